@@ -1,0 +1,242 @@
+//! The messages. A backend sees token ids only; one request is one sequence.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+pub type TokenId = u32;
+/// Counts from 1 and is never reused.
+pub type RequestId = u64;
+
+/// What a backend learns before it loads.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Start {
+    /// The text of `tokenizer.json`, for compiling grammars.
+    pub tokenizer_json: String,
+    pub eos_token_ids: Vec<TokenId>,
+}
+
+/// What a backend answers once it is loaded and warm.
+#[derive(Clone)]
+pub struct Ready {
+    pub limits: Limits,
+    pub capabilities: Capabilities,
+    /// `None` when the backend enforces no grammars.
+    pub grammar_check: Option<GrammarCheck>,
+}
+
+/// Says why the backend could not enforce a grammar. It may block, and may take Python's GIL, so
+/// call it from a blocking thread. Only grammars that pass may be submitted.
+pub type GrammarCheck = Arc<dyn Fn(&Grammar) -> Result<(), String> + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Limits {
+    pub max_input_tokens: u32,
+    pub max_total_tokens: u32,
+    /// Sequences that can run at once; more wait their turn.
+    pub max_batch_size: u32,
+    /// Every token id in a request must be below this.
+    pub vocab_size: u32,
+}
+
+/// The options that a backend honours. Validation refuses the others by name.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capabilities {
+    /// Sampling, as opposed to greedy decoding alone.
+    pub sampling: bool,
+    pub seed: bool,
+    /// The largest `top_k` that is applied exactly; `None` for any.
+    pub max_top_k: Option<u32>,
+    pub min_p: bool,
+    pub typical_p: bool,
+    /// Repetition, frequency and presence penalties.
+    pub penalties: bool,
+    pub logit_bias: bool,
+    pub min_new_tokens: bool,
+    pub logprobs: bool,
+    pub max_top_n: u32,
+    pub prompt_logprobs: bool,
+}
+
+impl Capabilities {
+    pub fn all() -> Self {
+        Self {
+            sampling: true,
+            seed: true,
+            max_top_k: None,
+            min_p: true,
+            typical_p: true,
+            penalties: true,
+            logit_bias: true,
+            min_new_tokens: true,
+            logprobs: true,
+            max_top_n: 20,
+            prompt_logprobs: true,
+        }
+    }
+}
+
+/// One validated sequence. It fits the backend's [`Limits`] and [`Capabilities`].
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Request {
+    /// Never empty. Shared, because `n` samples have one prompt.
+    pub prompt: Arc<[TokenId]>,
+    /// At least 1.
+    pub max_new_tokens: u32,
+    /// No stop token may be drawn until this many tokens are out.
+    pub min_new_tokens: u32,
+    /// The EOS ids (left out under `ignore_eos`) and the request's own stop tokens.
+    pub stop_token_ids: Vec<TokenId>,
+    pub sampling: Sampling,
+    pub logit_bias: Vec<(TokenId, f32)>,
+    pub grammar: Option<Grammar>,
+    /// Whether the client reads [`Token::logprob`]. A backend may skip the work if not.
+    pub logprobs: bool,
+    /// Alternatives to report at each position, prompt positions included.
+    pub top_n: u32,
+    pub prompt_logprobs: bool,
+    pub reuse_prefix: bool,
+}
+
+impl Request {
+    /// A greedy request with no option set.
+    pub fn greedy(prompt: impl Into<Arc<[TokenId]>>, max_new_tokens: u32) -> Self {
+        Self {
+            prompt: prompt.into(),
+            max_new_tokens,
+            min_new_tokens: 0,
+            stop_token_ids: Vec::new(),
+            sampling: Sampling::default(),
+            logit_bias: Vec::new(),
+            grammar: None,
+            logprobs: false,
+            top_n: 0,
+            prompt_logprobs: false,
+            reuse_prefix: true,
+        }
+    }
+}
+
+/// Resolved sampling options, applied in transformers' order: bias and penalties, temperature,
+/// top-k, top-p, min-p, typical-p. The default is greedy with everything off.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Sampling {
+    /// 0 is greedy, and then the four filters below are off.
+    pub temperature: f32,
+    /// 0 is off.
+    pub top_k: u32,
+    /// In (0, 1]; 1 is off.
+    pub top_p: f32,
+    /// In [0, 1]; 0 is off.
+    pub min_p: f32,
+    /// In (0, 1]; 1 is off.
+    pub typical_p: f32,
+    /// Counts prompt and generated tokens, as transformers does; 1 is off.
+    pub repetition_penalty: f32,
+    /// Counts generated tokens only, as OpenAI does.
+    pub frequency_penalty: f32,
+    /// Counts generated tokens only, as OpenAI does.
+    pub presence_penalty: f32,
+    /// The client's, or a fresh random one.
+    pub seed: u64,
+}
+
+impl Default for Sampling {
+    fn default() -> Self {
+        Self {
+            temperature: 0.0,
+            top_k: 0,
+            top_p: 1.0,
+            min_p: 0.0,
+            typical_p: 1.0,
+            repetition_penalty: 1.0,
+            frequency_penalty: 0.0,
+            presence_penalty: 0.0,
+            seed: 0,
+        }
+    }
+}
+
+impl Sampling {
+    pub fn is_greedy(&self) -> bool {
+        self.temperature == 0.0
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(tag = "kind", content = "source", rename_all = "snake_case")]
+pub enum Grammar {
+    /// A JSON Schema as text. "Any JSON object" is `{"type": "object"}`.
+    JsonSchema(Arc<str>),
+    /// A regular expression that the whole output matches.
+    Regex(Arc<str>),
+}
+
+/// From the router to the backend.
+#[derive(Debug)]
+pub enum Command {
+    Submit(RequestId, Box<Request>),
+    /// The request needs no further update. It may have ended already.
+    Cancel(RequestId),
+    /// Drop all work and return. Nothing follows.
+    Shutdown,
+}
+
+/// Log probabilities are the model's own, over its whole vocabulary, before bias, penalties,
+/// temperature, filters and grammar. A backend that cannot give that documents what it gives.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Token {
+    pub id: TokenId,
+    /// `None` where the backend has no value.
+    pub logprob: Option<f32>,
+    /// The `top_n` likeliest tokens at this position, likeliest first.
+    pub top: Vec<(TokenId, f32)>,
+}
+
+impl Token {
+    pub fn new(id: TokenId, logprob: Option<f32>) -> Self {
+        Self {
+            id,
+            logprob,
+            top: Vec::new(),
+        }
+    }
+}
+
+/// What one step did for one request.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Update {
+    pub id: RequestId,
+    /// None, one or several new tokens. A stop token is included, and is the last.
+    pub tokens: SmallVec<[Token; 1]>,
+    /// Sent once, no later than the first token.
+    pub prefill: Option<Box<Prefill>>,
+    /// Draft tokens checked in this step, and how many of them were right.
+    pub drafted: u16,
+    pub accepted: u16,
+    /// Set on the last update, and only there.
+    pub end: Option<End>,
+}
+
+/// What reading the prompt found.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Prefill {
+    /// Prompt tokens taken from the prefix cache.
+    pub cached_tokens: u32,
+    /// Seconds between the backend's receiving the request and starting on it, if it knows.
+    pub queued_seconds: Option<f32>,
+    /// If asked for: one entry for each prompt token but the first.
+    pub logprobs: Vec<Token>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum End {
+    /// The last token is one of `stop_token_ids`. This wins a tie with `Length`.
+    StopToken,
+    Length,
+    /// This request failed; others go on.
+    Failed(Box<str>),
+    /// The backend died or was shut down. Only the bridge itself sends this.
+    BackendGone(Box<str>),
+}

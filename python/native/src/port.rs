@@ -1,0 +1,210 @@
+//! The backend's end of the bridge, for backends that Python starts.
+//! `tgi_trtllm._backends.link` wraps it in typed messages.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use pythonize::{depythonize, pythonize};
+use tgi_trtllm_bridge::{
+    self as bridge, Command, End, GrammarCheck, Inbox, Outbox, Prefill, Ready, RequestId, Token,
+    TokenId, Update,
+};
+
+/// A bridge whose backend is still loading.
+#[pyclass(frozen, module = "tgi_trtllm._native")]
+pub(crate) struct Port {
+    start: bridge::Start,
+    unopened: Mutex<Option<bridge::Port>>,
+}
+
+impl Port {
+    pub(crate) fn new(port: bridge::Port) -> Self {
+        Self {
+            start: port.start().clone(),
+            unopened: Mutex::new(Some(port)),
+        }
+    }
+
+    /// Gives the bridge to the one backend that will serve it.
+    pub(crate) fn take(&self) -> PyResult<bridge::Port> {
+        let mut port = self.unopened.lock().unwrap_or_else(PoisonError::into_inner);
+        port.take()
+            .ok_or_else(|| PyRuntimeError::new_err("this port already has a backend"))
+    }
+}
+
+#[pymethods]
+impl Port {
+    #[getter]
+    fn tokenizer_json(&self) -> &str {
+        &self.start.tokenizer_json
+    }
+
+    #[getter]
+    fn eos_token_ids(&self) -> Vec<TokenId> {
+        self.start.eos_token_ids.clone()
+    }
+
+    /// Reports why the backend could not start. Does nothing once it has.
+    fn fail(&self, reason: &str) {
+        if let Ok(port) = self.take() {
+            port.fail(reason);
+        }
+    }
+
+    fn open(
+        &self,
+        limits: &Bound<'_, PyAny>,
+        capabilities: &Bound<'_, PyAny>,
+        check_grammar: Option<Py<PyAny>>,
+    ) -> PyResult<Channel> {
+        let ready = Ready {
+            limits: depythonize(limits)?,
+            capabilities: depythonize(capabilities)?,
+            grammar_check: check_grammar.map(grammar_check),
+        };
+        let (inbox, outbox) = self.take()?.open(ready);
+        Ok(Channel { inbox, outbox })
+    }
+}
+
+/// Wraps a Python function that takes a grammar as a dict and returns its fault, or `None`.
+pub(crate) fn grammar_check(check: Py<PyAny>) -> GrammarCheck {
+    Arc::new(move |grammar| {
+        let fault = Python::try_attach(|py| -> PyResult<Option<String>> {
+            check.bind(py).call1((pythonize(py, grammar)?,))?.extract()
+        });
+        match fault {
+            Some(Ok(None)) => Ok(()),
+            Some(Ok(Some(fault))) => Err(fault),
+            Some(Err(error)) => Err(error.to_string()),
+            None => Err("the server is shutting down".into()),
+        }
+    })
+}
+
+/// An open bridge.
+#[pyclass(frozen, module = "tgi_trtllm._native")]
+pub(crate) struct Channel {
+    inbox: Inbox,
+    outbox: Outbox,
+}
+
+/// A request's id and its fields, or `None` in their place for a cancel.
+type PyCommand<'py> = (RequestId, Option<Bound<'py, PyAny>>);
+
+#[pymethods]
+impl Channel {
+    /// Every command that has come, in order; with `wait`, at least one. `None` means shut down.
+    fn receive<'py>(&self, py: Python<'py>, wait: bool) -> PyResult<Option<Vec<PyCommand<'py>>>> {
+        let first = wait.then(|| py.detach(|| self.inbox.receive()));
+        let rest = std::iter::from_fn(|| self.inbox.try_receive());
+        let mut commands = Vec::new();
+        for command in first.into_iter().chain(rest) {
+            commands.push(match command {
+                Command::Submit(id, request) => (id, Some(pythonize(py, &request)?)),
+                Command::Cancel(id) => (id, None),
+                Command::Shutdown => return Ok(None),
+            });
+        }
+        Ok(Some(commands))
+    }
+
+    /// Sends one step: three columns for the requests that just got one more token, then the
+    /// requests that have more to say.
+    fn send(
+        &self,
+        ids: Vec<RequestId>,
+        tokens: Vec<TokenId>,
+        logprobs: Vec<f32>,
+        updates: Vec<PyUpdate>,
+    ) -> PyResult<()> {
+        let mut step = Vec::with_capacity(ids.len() + updates.len());
+        for ((id, token), logprob) in ids.into_iter().zip(tokens).zip(logprobs) {
+            step.push(Update {
+                id,
+                tokens: [Token::new(token, Some(logprob))].into(),
+                ..Update::default()
+            });
+        }
+        for update in updates {
+            step.push(update.try_into()?);
+        }
+        self.outbox.send(step);
+        Ok(())
+    }
+
+    fn report(&self, stats: &Bound<'_, PyAny>) -> PyResult<()> {
+        self.outbox.report(&depythonize(stats)?);
+        Ok(())
+    }
+
+    fn fail(&self, reason: &str) {
+        self.outbox.fail(reason);
+    }
+}
+
+#[derive(FromPyObject)]
+struct PyToken(TokenId, Option<f32>, Vec<(TokenId, f32)>);
+
+impl From<PyToken> for Token {
+    fn from(PyToken(id, logprob, top): PyToken) -> Self {
+        Self { id, logprob, top }
+    }
+}
+
+#[derive(FromPyObject)]
+struct PyPrefill {
+    cached_tokens: u32,
+    queued_seconds: Option<f32>,
+    logprobs: Vec<PyToken>,
+}
+
+#[derive(FromPyObject)]
+struct PyUpdate {
+    id: RequestId,
+    tokens: Vec<PyToken>,
+    prefill: Option<PyPrefill>,
+    drafted: u16,
+    accepted: u16,
+    end: Option<String>,
+    error: String,
+}
+
+impl TryFrom<PyUpdate> for Update {
+    type Error = PyErr;
+
+    fn try_from(update: PyUpdate) -> PyResult<Self> {
+        let end = match update.end.as_deref() {
+            None => None,
+            Some("stop_token") => Some(End::StopToken),
+            Some("length") => Some(End::Length),
+            Some("failed") => Some(End::Failed(update.error.into())),
+            Some(other) => return Err(PyValueError::new_err(format!("unknown end {other:?}"))),
+        };
+        let prefill = update.prefill.map(|prefill| Prefill {
+            cached_tokens: prefill.cached_tokens,
+            queued_seconds: prefill.queued_seconds,
+            logprobs: prefill.logprobs.into_iter().map(Token::from).collect(),
+        });
+        Ok(Self {
+            id: update.id,
+            tokens: update.tokens.into_iter().map(Token::from).collect(),
+            prefill: prefill.map(Box::new),
+            drafted: update.drafted,
+            accepted: update.accepted,
+            end,
+        })
+    }
+}
+
+/// Serves the port with the synthetic backend, without the GIL, until it is shut down.
+#[pyfunction]
+pub(crate) fn run_synthetic(port: &Port, options: &Bound<'_, PyAny>) -> PyResult<()> {
+    let py = options.py();
+    let options = depythonize(options)?;
+    let port = port.take()?;
+    py.detach(|| bridge::synthetic::run(port, options));
+    Ok(())
+}

@@ -1,0 +1,127 @@
+"""The bridge's messages in Python. `backends/bridge/src/contract.rs` defines each field."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_size: int
+    vocab_size: int
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    sampling: bool = True
+    seed: bool = True
+    max_top_k: int | None = None
+    min_p: bool = True
+    typical_p: bool = True
+    penalties: bool = True
+    logit_bias: bool = True
+    min_new_tokens: bool = True
+    logprobs: bool = True
+    max_top_n: int = 20
+    prompt_logprobs: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    kind: Literal["json_schema", "regex"]
+    source: str
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    id: int
+    prompt: Sequence[int]
+    max_new_tokens: int
+    min_new_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    sampling: Sampling = Sampling()
+    logit_bias: Sequence[tuple[int, float]] = ()
+    grammar: Grammar | None = None
+    logprobs: bool = False
+    top_n: int = 0
+    prompt_logprobs: bool = False
+    reuse_prefix: bool = True
+
+
+@dataclass(frozen=True, slots=True)
+class Cancel:
+    id: int
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float | None
+    top: Sequence[tuple[int, float]] = ()
+
+
+@dataclass(slots=True)
+class Prefill:
+    cached_tokens: int = 0
+    queued_seconds: float | None = None
+    logprobs: list[Token] = field(default_factory=list)
+
+
+End = Literal["stop_token", "length", "failed"]
+
+
+@dataclass(slots=True)
+class Update:
+    id: int
+    tokens: list[Token] = field(default_factory=list)
+    prefill: Prefill | None = None
+    drafted: int = 0
+    accepted: int = 0
+    end: End | None = None
+    error: str = ""
+    """Why, when `end` is "failed"."""
+
+
+@dataclass(slots=True)
+class Step:
+    """What one step produced.
+
+    Most requests just get one more token. Those travel in three columns, which cost no Python
+    object each; the rest are in `updates`. A request appears in one or the other.
+    """
+
+    ids: list[int] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
+
+    def as_updates(self) -> list[Update]:
+        columns = zip(self.ids, self.tokens, self.logprobs, strict=True)
+        return [
+            Update(id, [Token(token, logprob)]) for id, token, logprob in columns
+        ] + self.updates
+
+
+@dataclass
+class Stats:
+    waiting: int = 0
+    running: int = 0
+    kv_tokens_used: int = 0
+    kv_tokens_total: int = 0
+    preemptions: int = 0
+    prefill_steps: int = 0
+    decode_steps: int = 0

@@ -1,0 +1,78 @@
+"""A Python backend's open end of the bridge."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from types import TracebackType
+from typing import Any
+
+from tgi_trtllm import _native
+from tgi_trtllm._backends.contract import (
+    Cancel,
+    Capabilities,
+    Grammar,
+    Limits,
+    Request,
+    Sampling,
+    Stats,
+    Step,
+)
+
+GrammarCheck = Callable[[Grammar], str | None]
+"""Says why a grammar cannot be enforced, or None. The router calls it from its own threads."""
+
+
+def native_grammar_check(check: GrammarCheck) -> Callable[[dict[str, Any]], str | None]:
+    return lambda fields: check(Grammar(**fields))
+
+
+class Link:
+    """Opens the port, which tells the router that the backend is loaded and warm.
+
+    As a context manager, it reports an exception as the backend's death.
+    """
+
+    def __init__(
+        self,
+        port: _native.Port,
+        limits: Limits,
+        capabilities: Capabilities,
+        check_grammar: GrammarCheck | None,
+    ) -> None:
+        check = native_grammar_check(check_grammar) if check_grammar else None
+        self._channel = port.open(asdict(limits), asdict(capabilities), check)
+
+    def __enter__(self) -> "Link":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if error is not None:
+            self.fail(f"{type(error).__name__}: {error}")
+
+    def receive(self, *, wait: bool) -> list[Request | Cancel] | None:
+        """The commands so far; with `wait`, parks until there is one. None means shut down."""
+        commands = self._channel.receive(wait)
+        if commands is None:
+            return None
+        return [Cancel(id) if fields is None else _request(id, fields) for id, fields in commands]
+
+    def send(self, step: Step) -> None:
+        """Call once for every step, even an empty one: this is also the heartbeat."""
+        self._channel.send(step.ids, step.tokens, step.logprobs, step.updates)
+
+    def report(self, stats: Stats) -> None:
+        self._channel.report(vars(stats))
+
+    def fail(self, reason: str) -> None:
+        self._channel.fail(reason)
+
+
+def _request(id: int, fields: dict[str, Any]) -> Request:
+    fields["sampling"] = Sampling(**fields["sampling"])
+    if fields["grammar"] is not None:
+        fields["grammar"] = Grammar(**fields["grammar"])
+    return Request(id, **fields)
