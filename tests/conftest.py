@@ -1,0 +1,47 @@
+import contextlib
+
+import pytest
+
+from tests.support.models import model_folder
+from tests.support.server import Server
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def default_model():
+    return model_folder()
+
+
+@pytest.fixture(scope="session")
+def server():
+    """The default model on the embedded engine, in float32 like `reference`."""
+    with Server("--backend", "embedded", "--device", "cpu") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def synthetic_server():
+    """Answers with the prompt's own tokens, over and over."""
+    with Server("--backend", "synthetic") as server:
+        yield server
+
+
+@pytest.fixture
+def start_server():
+    """Starts servers that are stopped when the test ends."""
+    with contextlib.ExitStack() as servers:
+        yield lambda *flags, **options: servers.enter_context(Server(*flags, **options))
+
+
+@pytest.fixture(scope="session")
+def reference(default_model):
+    from tests.support.reference import Reference
+
+    return Reference(default_model)
