@@ -1,0 +1,68 @@
+//! What the router needs to know of a model and of the operator's limits.
+
+use std::collections::BTreeMap;
+
+use serde::Deserialize;
+use tgi_trtllm_bridge::TokenId;
+
+/// Plain data: finding and reading the model's files is the caller's work.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    /// A Hub id or a folder, for `/info`.
+    pub model_id: String,
+    /// The Hub commit, if the files came from there.
+    pub model_sha: Option<String>,
+    /// The name in answers and in `/v1/models`; `model_id` if unset.
+    pub served_model_name: Option<String>,
+    /// The backend's name, for `/info`.
+    pub backend: String,
+    /// The text of `tokenizer.json`.
+    pub tokenizer_json: String,
+    /// Jinja sources by name: `default`, `tool_use`. Empty for a base model.
+    pub chat_templates: BTreeMap<String, String>,
+    /// Variables for the templates, such as `bos_token`.
+    pub special_tokens: BTreeMap<String, String>,
+    pub eos_token_ids: Vec<TokenId>,
+    pub sampling_defaults: SamplingDefaults,
+    pub limits: RequestLimits,
+}
+
+/// From `generation_config.json`, whose other keys are ignored. A request that samples takes from
+/// here the options it leaves out; a greedy one takes nothing.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct SamplingDefaults {
+    pub temperature: Option<f32>,
+    pub top_k: Option<i64>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub typical_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+}
+
+/// The limits on one request that TGI's flags of the same names set.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RequestLimits {
+    /// Samples of one prompt: `n` and `best_of`.
+    pub max_best_of: u32,
+    /// Prompts in one request.
+    pub max_client_batch_size: u32,
+    pub max_stop_sequences: u32,
+    pub max_top_n_tokens: u32,
+    /// Large prompts that are tokenized at once; more wait their turn.
+    pub validation_workers: u32,
+}
+
+impl Default for RequestLimits {
+    fn default() -> Self {
+        Self {
+            max_best_of: 128,
+            max_client_batch_size: 1024,
+            max_stop_sequences: 256,
+            max_top_n_tokens: 20,
+            validation_workers: 2,
+        }
+    }
+}
