@@ -1,1 +1,3 @@
 """Serve large language models with TGI's and OpenAI's APIs."""
+
+__version__ = "0.1.0"

@@ -1,0 +1,35 @@
+"""Starts the synthetic backend, which runs in Rust without the GIL."""
+
+import json
+from dataclasses import asdict
+
+from tgi_trtllm import _native
+from tgi_trtllm._backends.contract import Limits
+from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.model import Model
+
+_DEFAULT_TOTAL_TOKENS = 8192
+_DEFAULT_BATCH_SIZE = 4096
+
+
+def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
+    limits = _limits(model, options, port.tokenizer_json)
+    settings = {"limits": asdict(limits), "step_seconds": options.synthetic_step_seconds}
+    _native.run_synthetic(port, settings)
+
+
+def _limits(model: Model, options: BackendOptions, tokenizer_json: str) -> Limits:
+    """The model's own, unless the options ask for more: there is no memory to run out of."""
+    context = model.config.get("max_position_embeddings") or _DEFAULT_TOTAL_TOKENS
+    if not isinstance(context, int):
+        raise UserError(f"max_position_embeddings in {model.folder}/config.json is not an integer.")
+    total = options.max_total_tokens or max(context, (options.max_input_tokens or 0) + 1)
+    tokenizer = json.loads(tokenizer_json)
+    added = [token["id"] + 1 for token in tokenizer.get("added_tokens", [])]
+    return Limits(
+        max_input_tokens=options.max_input_tokens or total - 1,
+        max_total_tokens=total,
+        max_batch_size=options.max_batch_size or _DEFAULT_BATCH_SIZE,
+        vocab_size=max([len(tokenizer["model"]["vocab"]), *added]),
+    )

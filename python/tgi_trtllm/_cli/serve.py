@@ -1,0 +1,112 @@
+"""`tgi-trtllm serve`."""
+
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+
+from tgi_trtllm._cli import logs
+from tgi_trtllm._cli.groups import FlagGroup, flag_groups
+from tgi_trtllm._cli.model_flags import MODEL_SECTIONS, runtime_options
+from tgi_trtllm._cli.server_flags import ServerFlags, ServerOptions
+from tgi_trtllm._cli.tgi_flags import TgiFlags
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import RuntimeOptions
+
+if TYPE_CHECKING:
+    from tgi_trtllm import _native
+
+logger = logging.getLogger(__name__)
+
+_CPU_WATCHDOG_SECONDS = 600
+_BACKEND_EXIT_SECONDS = 4
+
+
+@flag_groups
+def serve(
+    model_flags: Annotated[dict[str, Any], FlagGroup(MODEL_SECTIONS, dict)],
+    server_options: ServerFlags,
+    notes: TgiFlags,
+    model: Annotated[str | None, typer.Argument(metavar="MODEL", hidden=True)] = None,
+) -> None:
+    """Serve a model over HTTP.
+
+    MODEL is another way to give --model-id. Each flag is also an environment variable:
+    --max-input-tokens is MAX_INPUT_TOKENS. TGI's other flags are accepted too.
+    """
+    logs.to_router(json=server_options.json_output)
+    if model is not None:
+        if model_flags["model_id"] not in (None, model):
+            raise UserError(f"Two models are named: {model_flags['model_id']} and {model}.")
+        model_flags["model_id"] = model
+    options = runtime_options(**model_flags)
+    for note in notes:
+        logger.info("%s", note)
+    # A container's first process ignores SIGTERM unless it has a handler.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _serve(options, server_options)
+    except KeyboardInterrupt:
+        logger.info("Stopped while starting")
+        _exit_now(0)
+
+
+def _serve(options: RuntimeOptions, server_options: ServerOptions) -> None:
+    from tgi_trtllm._model.resolve import is_engine
+    from tgi_trtllm._runtime import Runtime, plan
+
+    # Listening comes first, so that liveness probes pass during a long download. But an engine may
+    # need several ranks, and then the port is the leader's.
+    may_have_ranks = options.backend == "executor" or (
+        options.backend == "auto" and is_engine(options.model)
+    )
+    server = None if may_have_ranks else _listen(server_options, _may_run_on_cpu(options))
+    planned = plan(options)
+    if planned.backend == "executor":
+        from tgi_trtllm._backends.executor.launch import run_ranks
+
+        if (status := run_ranks(planned.model, planned.options)) is not None:
+            raise typer.Exit(status)
+    server = server or _listen(server_options, on_cpu=False)
+
+    runtime = Runtime(planned, server_options.router)
+    try:
+        runtime.start()
+        server.serve(runtime.router)
+    except UserError as error:
+        logs.report(error)
+        runtime.close(_BACKEND_EXIT_SECONDS)
+        _exit_now(1)
+    except RuntimeError:  # The backend died, and the router has logged why.
+        runtime.close(_BACKEND_EXIT_SECONDS)
+        _exit_now(1)
+    if not runtime.close(_BACKEND_EXIT_SECONDS):
+        _exit_now(0)
+
+
+def _listen(options: ServerOptions, on_cpu: bool) -> "_native.Server":
+    from tgi_trtllm import _native
+
+    defaults = {"watchdog_timeout": _CPU_WATCHDOG_SECONDS} if on_cpu else {}
+    return _native.Server(defaults | options.server)
+
+
+def _may_run_on_cpu(options: RuntimeOptions) -> bool:
+    """Asks neither PyTorch nor nvidia-smi, which take seconds."""
+    device = options.backend_options.device
+    if options.backend not in ("auto", "embedded") or device is not None:
+        return device == "cpu"
+    return (
+        os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not Path("/dev/nvidiactl").exists()
+    )
+
+
+def _exit_now(status: int) -> NoReturn:
+    """Python's own exit would wait for downloads, or in MPI_Finalize for ranks that never come."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,73 @@
+"""TGI's flags that have no counterpart here, so that its command lines still parse."""
+
+import os
+from typing import Annotated, Any
+
+from tgi_trtllm._cli.groups import Flag, FlagGroup
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import flag_name
+
+_ONE_PROCESS = "there are no shard processes to connect"
+_CHUNKED = "new prompts join the running batch at every step"
+_NO_WATERMARK = "requests for a watermark are refused"
+_NO_TUNNEL = "there is no tunnel; run ngrok beside the server"
+_KERNELS = "the backend chooses its kernels"
+_ROPE = "Set rope_scaling in the model's config.json instead."
+
+IGNORED = {
+    "disable_custom_kernels": _KERNELS,
+    "disable_grammar_support": "grammars cost nothing until a request uses one",
+    "enable_prefill_logprobs": "prompt log probabilities are computed when a request asks",
+    "env": "GET /info tells the version and the backend",
+    "executor_worker": "the Executor runs inside this process",
+    "master_addr": _ONE_PROCESS,
+    "master_port": _ONE_PROCESS,
+    "max_image_fetch_size": "images are refused",
+    "max_waiting_tokens": _CHUNKED,
+    "ngrok": _NO_TUNNEL,
+    "ngrok_authtoken": _NO_TUNNEL,
+    "ngrok_edge": _NO_TUNNEL,
+    "shard_uds_path": _ONE_PROCESS,
+    "usage_stats": "nothing is ever reported",
+    "waiting_served_ratio": _CHUNKED,
+    "watermark_delta": _NO_WATERMARK,
+    "watermark_gamma": _NO_WATERMARK,
+}
+IGNORED_VARIABLES = {
+    "ATTENTION": _KERNELS,
+    "TGI_WIGGLE_ROOM": "--cuda-memory-fraction sizes the cache",
+}
+REFUSED = {
+    "lora_adapters": "Merge the adapter into its base model, and serve the result.",
+    "rope_factor": _ROPE,
+    "rope_scaling": _ROPE,
+    "weights_cache_override": "Give the folder as --model-id, or use --huggingface-hub-cache.",
+}
+_SWITCHES = (
+    "disable_custom_kernels",
+    "disable_grammar_support",
+    "enable_prefill_logprobs",
+    "ngrok",
+)
+
+
+def _flag(name: str) -> Flag:
+    if name == "env":
+        return Flag(name, bool, "", False, aliases=["-e"], reads_variable=False)
+    return Flag(name, bool, "", False) if name in _SWITCHES else Flag(name, str, "")
+
+
+def _notes(**values: Any) -> list[str]:
+    """One line for each setting that means nothing here. Values stay out: some are keys."""
+    for name, cure in REFUSED.items():
+        if values[name]:
+            raise UserError(
+                f"{flag_name(name)} ({name.upper()}) would change the answers, and is not "
+                f"supported. {cure}"
+            )
+    ignored = {flag_name(name): why for name, why in IGNORED.items() if values[name]}
+    ignored |= {name: why for name, why in IGNORED_VARIABLES.items() if os.environ.get(name)}
+    return [f"Ignoring {name}: {why}" for name, why in ignored.items()]
+
+
+TgiFlags = Annotated[list[str], FlagGroup({"TGI": [*map(_flag, IGNORED | REFUSED)]}, _notes)]

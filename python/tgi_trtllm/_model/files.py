@@ -1,0 +1,48 @@
+"""Reads a model's text files as editors on any system save them."""
+
+import codecs
+import json
+from pathlib import Path
+from typing import Any
+
+from tgi_trtllm._errors import UserError
+
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def read_text(path: Path) -> str:
+    """Decodes UTF-8 or UTF-16, drops a byte-order mark and turns every line ending into LF."""
+    try:
+        data = path.read_bytes()
+        refuse_lfs_pointer(path)
+        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it so.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path))
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise UserError(f"{path} is not valid JSON: {error.msg} ({where}).") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise UserError(
+                f"{path} is a Git LFS pointer, not the file itself. "
+                f"Run `git lfs pull` in {path.parent}."
+            )

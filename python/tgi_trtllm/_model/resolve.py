@@ -1,0 +1,95 @@
+"""From what the user named to files on this machine."""
+
+from pathlib import Path
+
+from tgi_trtllm._engines.locate import find_engine, find_tokenizer
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_json, read_json_if_present
+from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._model.source import Source
+from tgi_trtllm._model.tokenizer import fetch_tokenizer
+from tgi_trtllm._model.weights import fetch_weights
+
+_CONFIG_FILES = (
+    "config.json",
+    "generation_config.json",
+    "hf_quant_config.json",
+    "preprocessor_config.json",
+    "quantize_config.json",
+)
+
+
+def is_engine(options: ModelOptions) -> bool:
+    """A guess that downloads nothing, for what must be decided before the download."""
+    if options.model_id.startswith("s3://") or Path(options.model_id).expanduser().is_file():
+        return True
+    source = Source.find(options.model_id, options.revision)
+    return bool(source.files(["*.engine", "*/*.engine"])) or (
+        source.folder is not None
+        and "build_config" in read_json_if_present(source.folder / "config.json")
+    )
+
+
+def resolve_model(options: ModelOptions, *, weights: bool, trust_remote_code: bool) -> Model:
+    """Downloads what is missing. The weights come last, so that any mistake shows before them."""
+    if engine := find_engine(options.model_id, options.revision):
+        tokenizer = _named_tokenizer(options, trust_remote_code) or find_tokenizer(engine.folder)
+        return Model(
+            id=options.model_id,
+            kind="engine",
+            folder=engine.folder,
+            config=read_json(engine.folder / "config.json"),
+            tokenizer_folder=tokenizer,
+            generation_config=read_json_if_present(engine.folder / "generation_config.json")
+            or read_json_if_present(tokenizer / "generation_config.json"),
+            revision=engine.revision,
+        )
+
+    source = Source.find(options.model_id, options.revision)
+    folder = _fetch_configs(source, trust_remote_code)
+    model = Model(
+        id=options.model_id,
+        kind="checkpoint",
+        folder=folder,
+        config=read_json(folder / "config.json"),
+        tokenizer_folder=_named_tokenizer(options, trust_remote_code)
+        or fetch_tokenizer(options.model_id, options.revision, code=trust_remote_code),
+        generation_config=read_json_if_present(folder / "generation_config.json"),
+        revision=None if source.folder else folder.name,
+    )
+    if weights:
+        fetch_weights(source, allow_pickles=trust_remote_code)
+    return model
+
+
+def resolve_draft_model(name: str, *, weights: bool, trust_remote_code: bool) -> Path:
+    source = Source.find(name, None)
+    folder = _fetch_configs(source, trust_remote_code)
+    if weights:
+        fetch_weights(source, allow_pickles=trust_remote_code)
+    return folder
+
+
+def _named_tokenizer(options: ModelOptions, trust_remote_code: bool) -> Path | None:
+    name = options.tokenizer_name
+    if name is None:
+        return None
+    # A folder has no revisions, so beside one --revision means the tokenizer's, as in TGI.
+    is_folder = "://" in options.model_id or Path(options.model_id).expanduser().is_dir()
+    revision = options.revision if is_folder or name == options.model_id else None
+    return fetch_tokenizer(name, revision, code=trust_remote_code)
+
+
+def _fetch_configs(source: Source, code: bool) -> Path:
+    if source.files(["config.json"]):
+        return source.fetch([*_CONFIG_FILES, "*.py"] if code else _CONFIG_FILES)
+    if source.files(["adapter_config.json"]):
+        cure = "It is a LoRA adapter: merge it into its base model, and serve the result."
+    elif source.files(["*.gguf"]):
+        cure = "It holds GGUF files, which are not supported: use the original checkpoint."
+    elif inner := source.files(["*/config.json"]):
+        cure = f"Its subfolder {Path(inner[0]).parent} has one: give that folder."
+    else:
+        cure = "Give a checkpoint as transformers saves it, or a TensorRT-LLM engine folder."
+    raise UserError(f"{source.name} has no config.json. {cure}")

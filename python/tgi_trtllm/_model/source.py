@@ -1,0 +1,39 @@
+"""A folder or a Hub repository, behind one interface."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model import hub
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None
+    folder: Path | None
+    """None for a Hub repository."""
+
+    @classmethod
+    def find(cls, name: str, revision: str | None) -> "Source":
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(name, revision, hub.snapshot_in(path, revision) or path)
+        if path.exists():
+            raise UserError(f"{name} is a file. Give the folder that holds the model's files.")
+        if "://" in name:
+            raise UserError(f"{name} is a URL. Give a Hub id of the form owner/name, or a folder.")
+        if name.startswith(("/", ".", "~")) or name.count("/") > 1:
+            raise UserError(f"There is no folder {name}. In a container, check that it is mounted.")
+        return cls(name, revision, None)
+
+    def files(self, patterns: Iterable[str] = ("*",)) -> list[str]:
+        if self.folder is None:
+            return hub.matching(hub.list_files(self.name, self.revision), patterns)
+        found = {path for pattern in patterns for path in self.folder.glob(pattern)}
+        return sorted(path.relative_to(self.folder).as_posix() for path in found if path.is_file())
+
+    def fetch(self, patterns: Iterable[str]) -> Path:
+        """A folder that holds every matching file."""
+        return self.folder or hub.download(self.name, self.revision, patterns)

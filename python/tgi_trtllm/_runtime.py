@@ -1,0 +1,104 @@
+"""A model running behind the router, in this process. No sockets and no signals."""
+
+import logging
+import threading
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tgi_trtllm import _native
+from tgi_trtllm._backends.contract import Limits
+from tgi_trtllm._backends.options import BackendName, BackendOptions
+from tgi_trtllm._backends.select import choose_backend, entry_point
+from tgi_trtllm._engines.release import require_pinned_release
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.description import describe
+from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._model.resolve import is_engine, resolve_draft_model, resolve_model
+from tgi_trtllm._options import RuntimeOptions
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every file is on this machine, and nothing is loaded yet."""
+
+    model: Model
+    model_options: ModelOptions
+    backend: BackendName
+    options: BackendOptions
+
+
+def plan(asked: RuntimeOptions) -> Plan:
+    options = asked.backend_options
+    if asked.backend == "executor" and not is_engine(asked.model):
+        require_pinned_release()
+    weights = asked.backend != "synthetic" and not options.random_weights
+    trust = options.trust_remote_code
+    model = resolve_model(asked.model, weights=weights, trust_remote_code=trust)
+    backend, reason = choose_backend(asked.backend, model, options)
+    logger.info("Using the %s backend for %s, because %s", backend, model.id, reason)
+    if draft_id := asked.model.draft_model_id:
+        draft = resolve_draft_model(draft_id, weights=weights, trust_remote_code=trust)
+        options = replace(options, draft_model=draft)
+    if backend == "executor":
+        from tgi_trtllm._backends.executor.launch import prepare
+
+        model = prepare(model, options)
+    return Plan(model, asked.model, backend, options)
+
+
+class Runtime:
+    """The router, and the backend on a thread of its own."""
+
+    def __init__(self, plan: Plan, router_config: Mapping[str, Any] | None = None) -> None:
+        """`router_config` holds the keys of `_native.Router` that do not come from the model."""
+        trust = plan.options.trust_remote_code
+        config = describe(plan.model, plan.model_options, trust_remote_code=trust)
+        self.router = _native.Router({**config, "backend": plan.backend, **(router_config or {})})
+        self._plan = plan
+        self._error: BaseException | None = None
+        self._thread = threading.Thread(target=self._run, name="backend", daemon=True)
+
+    def start(self) -> Limits:
+        """Returns when the backend is loaded and warm."""
+        started = time.monotonic()
+        logger.info("Loading the %s backend", self._plan.backend)
+        self._thread.start()
+        try:
+            limits = Limits(**self.router.wait())
+        except RuntimeError as reason:
+            if isinstance(self._error, UserError):
+                raise self._error from None
+            raise UserError(
+                f"The {self._plan.backend} backend did not start: {reason}"
+            ) from self._error
+        logger.info(
+            "Loaded in %.1f s: up to %d input tokens, %d in all, and %d sequences in a batch",
+            time.monotonic() - started,
+            limits.max_input_tokens,
+            limits.max_total_tokens,
+            limits.max_batch_size,
+        )
+        return limits
+
+    def close(self, timeout: float | None = None) -> bool:
+        """Stops the backend. False means that it is still busy, most likely loading."""
+        self.router.close()
+        if self._thread.is_alive():
+            self._thread.join(timeout)
+        return not self._thread.is_alive()
+
+    def _run(self) -> None:
+        port = self.router.port
+        try:
+            entry_point(self._plan.backend)(port, self._plan.model, self._plan.options)
+        except BaseException as error:
+            self._error = error
+            logger.debug("The backend's traceback:", exc_info=True)
+            port.fail(f"{type(error).__name__}: {error}")
+        else:
+            port.fail("it returned without opening its port")
