@@ -1,0 +1,90 @@
+//! A chat request as every dialect hands it over.
+
+use std::sync::Arc;
+
+use serde_json::{Map, Value};
+
+/// Everything that decides a chat's prompt and how its answer is read.
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    pub messages: Vec<Message>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// `parallel_tool_calls: false`: at most one call in an answer.
+    pub single_tool_call: bool,
+    /// What the client's own grammar makes of the answer.
+    pub answer_format: AnswerFormat,
+    /// Unset: on, unless the final message is continued.
+    pub add_generation_prompt: Option<bool>,
+    /// Unset: on if the final message is text from the assistant, unless `add_generation_prompt`
+    /// is set.
+    pub continue_final_message: Option<bool>,
+    /// More variables for the template, such as `enable_thinking` or `documents`.
+    pub variables: Map<String, Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Message {
+    /// `system`, `developer`, `user`, `assistant`, `tool`, or a role of the template's own.
+    pub role: String,
+    pub content: Option<Content>,
+    pub name: Option<String>,
+    pub reasoning: Option<String>,
+    pub tool_calls: Vec<ToolCall>,
+    pub tool_call_id: Option<String>,
+}
+
+impl Message {
+    pub fn new(role: impl Into<String>, text: impl Into<String>) -> Self {
+        Self {
+            role: role.into(),
+            content: Some(Content::Text(text.into())),
+            ..Self::default()
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Content {
+    Text(String),
+    /// The text of each part. Dialects refuse parts of other kinds.
+    Parts(Vec<String>),
+}
+
+/// A call that the assistant made earlier in the conversation.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct ToolCall {
+    pub id: Option<String>,
+    pub name: String,
+    /// An object, or a string that holds one.
+    pub arguments: Value,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Tool {
+    pub name: String,
+    pub description: Option<String>,
+    /// The JSON Schema of the arguments.
+    pub parameters: Option<Value>,
+    /// The whole tool, if the client wrote it in OpenAI's chat shape. Templates print it as it is,
+    /// so its key order and extra keys are part of the prompt.
+    pub as_sent: Option<Value>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    None,
+    #[default]
+    Auto,
+    Required,
+    Named(String),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum AnswerFormat {
+    #[default]
+    Free,
+    /// The text of a JSON Schema.
+    JsonSchema(Arc<str>),
+    Regex,
+}

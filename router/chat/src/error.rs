@@ -1,0 +1,22 @@
+/// Why a conversation has no prompt. Every case is the client's or the model folder's doing.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ChatError {
+    /// The request contradicts itself. `field` is its name in OpenAI's API.
+    #[error("{message}")]
+    Invalid {
+        field: &'static str,
+        message: String,
+    },
+    /// The template is missing, does not compile, refused the conversation or ran out of fuel.
+    #[error("{0}")]
+    Template(String),
+}
+
+impl ChatError {
+    pub(crate) fn invalid(field: &'static str, message: impl Into<String>) -> Self {
+        Self::Invalid {
+            field,
+            message: message.into(),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! minijinja, set up to render what transformers' Jinja2 renders.
+
+mod dumps;
+mod python;
+
+use std::fmt::Write;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::{Serde, ValueKind};
+use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use serde_json::Map;
+
+pub(crate) use dumps::dumps;
+
+use crate::ChatError;
+
+/// One unit is an instruction, or 64 bytes of data.
+const FUEL: u64 = 20_000_000;
+const NAME: &str = "template";
+
+pub(crate) struct Jinja(Environment<'static>);
+
+/// Marks an error as the template's own refusal.
+#[derive(Debug, thiserror::Error)]
+#[error("raised by the template")]
+struct Raised;
+
+impl Jinja {
+    pub(crate) fn compile(source: &str) -> Result<Self, Error> {
+        let mut env = Environment::new();
+        env.set_syntax(
+            SyntaxConfig::builder()
+                .trim_blocks(true)
+                .lstrip_blocks(true)
+                .build()?,
+        );
+        env.set_auto_escape_callback(|_| AutoEscape::None);
+        // Debug information would copy the conversation into errors.
+        env.set_debug(false);
+        env.set_fuel(Some(FUEL));
+        env.set_unknown_method_callback(python::call_method);
+        env.set_formatter(|out, _, value| Ok(out.write_str(&python::str(value))?));
+        env.add_filter("string", |value: &Value| python::str(value).into_owned());
+        env.add_filter("trim", python::trim);
+        env.add_filter("tojson", dumps::tojson);
+        env.add_test("iterable", |value: &Value| {
+            !value.is_none() && value.try_iter().is_ok()
+        });
+        env.add_test("sequence", |value: &Value| {
+            use ValueKind::{Map, Seq, String, Undefined};
+            matches!(value.kind(), Seq | String | Map | Undefined)
+        });
+        env.add_function("raise_exception", raise_exception);
+        env.add_function("strftime_now", strftime_now);
+        let source = source.replace("\r\n", "\n").replace('\r', "\n");
+        env.add_template_owned(NAME, without_generation_tags(&source))?;
+        Ok(Self(env))
+    }
+
+    pub(crate) fn render(
+        &self,
+        variables: &Map<String, serde_json::Value>,
+    ) -> Result<String, ChatError> {
+        self.0
+            .get_template(NAME)
+            .and_then(|template| template.render(Serde(variables)))
+            .map_err(|error| ChatError::Template(explain(&error)))
+    }
+}
+
+fn explain(error: &Error) -> String {
+    let raised = std::error::Error::source(error).is_some_and(|source| source.is::<Raised>());
+    match error.detail() {
+        Some(reason) if raised => format!("the chat template refused the conversation: {reason}"),
+        _ if error.kind() == ErrorKind::OutOfFuel => format!(
+            "the chat template passed its work limit of {FUEL} steps; send fewer messages or tools"
+        ),
+        _ => format!("the chat template failed on this conversation: {error}"),
+    }
+}
+
+fn raise_exception(message: &Value) -> Result<Value, Error> {
+    Err(Error::new(ErrorKind::InvalidOperation, message.to_string()).with_source(Raised))
+}
+
+fn strftime_now(format: &str) -> Result<String, Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| invalid(format!("strftime_now cannot read the format {format:?}")))?;
+    Ok(text)
+}
+
+fn invalid(detail: impl Into<String>) -> Error {
+    Error::new(ErrorKind::InvalidOperation, detail.into())
+}
+
+/// `{% generation %}` marks text for training. `with` has the same scope and prints the same.
+fn without_generation_tags(source: &str) -> String {
+    let pieces = source.split("{%").enumerate().map(|(position, piece)| {
+        let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
+        match tag.trim_matches(['-', '+']).trim() {
+            "generation" | "endgeneration" if position > 0 => {
+                piece.replacen("generation", "with", 1)
+            }
+            _ => piece.to_owned(),
+        }
+    });
+    pieces.collect::<Vec<_>>().join("{%")
+}

@@ -1,0 +1,190 @@
+//! One template, and the way from a conversation to its prompt.
+
+use serde_json::{Map, Value};
+
+use crate::jinja::Jinja;
+use crate::output::format::{CallFormat, Tags};
+use crate::output::{Expected, OutputParser, Start};
+use crate::profile::Profile;
+use crate::schema::{Admit, call_schema};
+use crate::{
+    AnswerFormat, ChatError, ChatPrompt, Content, Conversation, Message, Tool, ToolChoice, history,
+    tools,
+};
+
+/// Put after the text to continue, to find its end in the prompt. The space shows whether the
+/// template trims.
+const END_OF_TEXT: &str = "END_OF_THE_TEXT_TO_CONTINUE ";
+
+pub(crate) struct Template {
+    jinja: Jinja,
+    special_tokens: Map<String, Value>,
+    pub(crate) profile: Profile,
+}
+
+impl Template {
+    pub(crate) fn new(
+        source: &str,
+        special_tokens: &Map<String, Value>,
+    ) -> Result<Self, minijinja::Error> {
+        let jinja = Jinja::compile(source)?;
+        Ok(Self {
+            profile: Profile::of(&jinja, source, special_tokens),
+            special_tokens: special_tokens.clone(),
+            jinja,
+        })
+    }
+
+    pub(crate) fn prompt(&self, mut chat: Conversation) -> Result<ChatPrompt, ChatError> {
+        let profile = &self.profile;
+        let schema = self.call_schema(&chat)?;
+        let constrained = schema.is_some() || chat.answer_format != AnswerFormat::Free;
+        let continued = take_continuation(&mut chat)?;
+
+        let mut messages = history::adapt(chat.messages, profile);
+        if !chat.tools.is_empty() && !profile.prints_tools {
+            let text = tools::instructions(&chat.tools, &chat.tool_choice, constrained);
+            history::instruct(&mut messages, text, profile);
+        }
+        let mut variables = self.special_tokens.clone();
+        variables.insert("documents".into(), Value::Null);
+        if constrained {
+            // The grammar applies from the first token, which leaves no room for reasoning.
+            variables.insert("enable_thinking".into(), false.into());
+        }
+        variables.extend(chat.variables);
+        variables.insert("messages".into(), history::to_json(&messages, profile));
+        let add_prompt = chat.add_generation_prompt.unwrap_or(continued.is_none());
+        variables.insert("add_generation_prompt".into(), add_prompt.into());
+        let mut text = self.render(variables, &mut chat.tools)?;
+        if continued.is_some() {
+            cut_for_continuation(&mut text)?;
+        }
+
+        let start = start_of_answer(&text, continued.as_deref(), profile.reasoning);
+        if constrained && let (Start::NewReasoning, Some(tags)) = (start, profile.reasoning) {
+            text.extend(["\n", tags.close, "\n\n"]);
+        }
+        let parser = OutputParser::new(Expected {
+            calls: match schema {
+                Some(_) => Some(CallFormat::Constrained),
+                None => (!chat.tools.is_empty()).then_some(profile.format),
+            },
+            tools: chat.tools,
+            single_call: chat.single_tool_call,
+            short_ids: profile.format == CallFormat::Mistral,
+            reasoning: profile.reasoning.filter(|_| !constrained),
+            start: if constrained { Start::NewAnswer } else { start },
+        });
+        Ok(ChatPrompt {
+            text,
+            schema,
+            parser,
+        })
+    }
+
+    /// Some templates fail on a tool with no description or parameters, so those get a second try.
+    fn render(
+        &self,
+        mut variables: Map<String, Value>,
+        tools: &mut [Tool],
+    ) -> Result<String, ChatError> {
+        let mut attempt = |tools: &[Tool]| {
+            let definitions: Vec<_> = tools.iter().map(Tool::definition).collect();
+            let definitions = Some(definitions).filter(|list| !list.is_empty());
+            variables.insert("tools".into(), definitions.into());
+            self.jinja.render(&variables)
+        };
+        attempt(tools).or_else(|error| {
+            match tools
+                .iter_mut()
+                .fold(false, |any, tool| tool.complete() | any)
+            {
+                true => attempt(tools),
+                false => Err(error),
+            }
+        })
+    }
+
+    fn call_schema(&self, chat: &Conversation) -> Result<Option<String>, ChatError> {
+        let mut tools: Vec<&Tool> = chat.tools.iter().collect();
+        let one_call = chat.single_tool_call || self.profile.one_call_a_turn;
+        let invalid = |message| Err(ChatError::invalid("response_format", message));
+        let admit = match (&chat.tool_choice, &chat.answer_format) {
+            _ if tools.is_empty() => return Ok(None),
+            (ToolChoice::Named(name), _) => {
+                tools.retain(|tool| tool.name == *name);
+                Admit::OneCall
+            }
+            (ToolChoice::Required, _) if one_call => Admit::OneCall,
+            (ToolChoice::Required, _) => Admit::Calls,
+            (_, AnswerFormat::Free) => return Ok(None),
+            (_, AnswerFormat::JsonSchema(source)) => match serde_json::from_str(source) {
+                Ok(answer) => Admit::CallOr(answer),
+                Err(error) => return invalid(format!("the answer's schema is not JSON: {error}")),
+            },
+            (_, AnswerFormat::Regex) => {
+                let cure = "use a JSON Schema, or set `tool_choice` to \"none\"";
+                return invalid(format!("a regular expression rules out tool calls; {cure}"));
+            }
+        };
+        let schema = call_schema(&tools, self.profile.format.arguments_key(), admit);
+        Ok(Some(schema.to_string()))
+    }
+}
+
+/// If the final message is to be continued, marks its end and returns its text.
+fn take_continuation(chat: &mut Conversation) -> Result<Option<String>, ChatError> {
+    let invalid = |message| Err(ChatError::invalid("continue_final_message", message));
+    let forced = matches!(
+        chat.tool_choice,
+        ToolChoice::Required | ToolChoice::Named(_)
+    );
+    let is_prefill = |last: &Message| {
+        last.role == "assistant" && last.content.is_some() && last.tool_calls.is_empty()
+    };
+    let new_turn = chat.add_generation_prompt;
+    let by_default = new_turn.is_none() && !forced && chat.messages.last().is_some_and(is_prefill);
+    if !chat.continue_final_message.unwrap_or(by_default) {
+        return Ok(None);
+    }
+    if new_turn == Some(true) {
+        return invalid("`continue_final_message` and `add_generation_prompt` cannot both be true");
+    }
+    let text = match chat
+        .messages
+        .last_mut()
+        .and_then(|last| last.content.as_mut())
+    {
+        Some(Content::Text(text)) => Some(text),
+        Some(Content::Parts(parts)) => parts.last_mut(),
+        None => None,
+    };
+    let Some(text) = text else {
+        return invalid("`continue_final_message` is set, but the final message has no text");
+    };
+    let continued = text.clone();
+    text.push_str(END_OF_TEXT);
+    Ok(Some(continued))
+}
+
+fn cut_for_continuation(prompt: &mut String) -> Result<(), ChatError> {
+    let mut end = prompt.rfind(END_OF_TEXT.trim_end()).ok_or_else(|| {
+        ChatError::Template("the chat template does not print the message to continue".into())
+    })?;
+    if !prompt[end..].starts_with(END_OF_TEXT) {
+        end = prompt[..end].trim_end().len();
+    }
+    prompt.truncate(end);
+    Ok(())
+}
+
+fn start_of_answer(prompt: &str, continued: Option<&str>, reasoning: Option<Tags>) -> Start {
+    let left_open = |text: &str, tags: Tags| text.rfind(tags.open) > text.rfind(tags.close);
+    match (reasoning, continued) {
+        (Some(tags), _) if prompt.trim_end().ends_with(tags.open) => Start::NewReasoning,
+        (Some(tags), Some(text)) if left_open(text, tags) => Start::MidReasoning,
+        (_, Some(text)) if !text.is_empty() => Start::MidContent,
+        _ => Start::NewAnswer,
+    }
+}

@@ -1,0 +1,87 @@
+//! The tools of a request: checked, and written out for the model.
+
+use std::collections::HashSet;
+
+use serde_json::{Value, json};
+
+use crate::jinja::dumps;
+use crate::{ChatError, Tool, ToolChoice};
+
+pub(crate) fn check(tools: &[Tool], choice: &ToolChoice) -> Result<(), ChatError> {
+    let mut names = HashSet::new();
+    for Tool {
+        name, parameters, ..
+    } in tools
+    {
+        let problem = if name.is_empty() {
+            "every tool needs a name".to_owned()
+        } else if !names.insert(name) {
+            format!("two tools are named {name:?}; give each its own name")
+        } else if !matches!(parameters, None | Some(Value::Null | Value::Object(_))) {
+            format!("the parameters of tool {name:?} must be a JSON Schema object")
+        } else {
+            continue;
+        };
+        return Err(ChatError::invalid("tools", problem));
+    }
+    let problem = match choice {
+        ToolChoice::Required if tools.is_empty() => {
+            "`tool_choice` requires a call, but `tools` is empty".to_owned()
+        }
+        ToolChoice::Named(name) if !names.contains(name) => {
+            format!("`tool_choice` names {name:?}, which is not in `tools`")
+        }
+        _ => return Ok(()),
+    };
+    Err(ChatError::invalid("tool_choice", problem))
+}
+
+impl Tool {
+    /// The tool as templates expect it.
+    pub(crate) fn definition(&self) -> Value {
+        let as_sent = self.as_sent.clone();
+        as_sent.unwrap_or_else(|| json!({ "type": "function", "function": self.function() }))
+    }
+
+    fn function(&self) -> Value {
+        let mut function = json!({ "name": self.name });
+        if let Some(description) = &self.description {
+            function["description"] = description.as_str().into();
+        }
+        if let Some(parameters) = &self.parameters {
+            function["parameters"] = parameters.clone();
+        }
+        function
+    }
+
+    /// Fills in what the APIs let a client omit, and says whether anything was missing.
+    pub(crate) fn complete(&mut self) -> bool {
+        let parameters = self.parameters.get_or_insert_default();
+        if !parameters.is_object() {
+            *parameters = json!({ "type": "object" });
+        }
+        let lacks_properties = parameters["properties"].is_null();
+        if lacks_properties {
+            parameters["properties"] = json!({});
+        }
+        let was_incomplete = lacks_properties || self.description.is_none();
+        if was_incomplete {
+            self.description.get_or_insert_default();
+            self.as_sent = None;
+        }
+        was_incomplete
+    }
+}
+
+/// Tells a model of the tools, when its template would not.
+pub(crate) fn instructions(tools: &[Tool], choice: &ToolChoice, constrained: bool) -> String {
+    const CALL: &str = r#"{"name": <the tool's name>, "arguments": <an object>}"#;
+    let list: Vec<_> = tools.iter().map(|tool| dumps(&tool.function())).collect();
+    let how = match choice {
+        ToolChoice::Named(name) => format!("Call the tool {name} by writing {CALL}."),
+        ToolChoice::Required => format!("Answer by calling a tool. A call is written {CALL}."),
+        _ if constrained => format!("To call a tool, write {CALL}. Otherwise just answer."),
+        _ => format!("To call a tool, write <tool_call>{CALL}</tool_call>. Otherwise just answer."),
+    };
+    format!("You have these tools:\n{}\n\n{how}", list.join("\n"))
+}
