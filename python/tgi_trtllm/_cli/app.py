@@ -9,6 +9,7 @@ import typer
 
 from tgi_trtllm import __version__
 from tgi_trtllm._cli import logs
+from tgi_trtllm._cli.bench import bench
 from tgi_trtllm._cli.groups import SectionedCommand
 from tgi_trtllm._cli.model_flags import MODEL_ID
 from tgi_trtllm._cli.serve import serve
@@ -22,6 +23,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(cls=SectionedCommand)(serve)
+app.command(cls=SectionedCommand)(bench)
 
 
 def _print_version(asked: bool) -> None:

@@ -1,0 +1,123 @@
+"""Spreads a workload over worker processes, and gathers their samples."""
+
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from typing import IO, cast
+
+from tgi_trtllm._bench.answer import RequestFailed
+from tgi_trtllm._bench.result import Result
+from tgi_trtllm._bench.target import Target
+from tgi_trtllm._bench.worker import Connected, Job, Samples
+from tgi_trtllm._bench.workload import Workload
+from tgi_trtllm._errors import UserError
+
+_STREAMS_FOR_A_WORKER = 32
+_MOST_WORKERS = 6
+
+
+def measure(
+    url: str,
+    workload: Workload,
+    *,
+    model: str | None = None,
+    api_key: str | None = None,
+    workers: int | None = None,
+    timeout: float = 600,
+    on_progress: Callable[[int], object] = lambda finished: None,
+) -> Result:
+    """Raises UserError as soon as a request fails, comes back short or is silent for `timeout`."""
+    target = Target(url, model, api_key, timeout)
+    template_tokens = target.warm_up(workload)
+    requests = [target.encode(workload, prompt) for prompt in workload.prompts(template_tokens)]
+    lanes = min(workload.concurrency, len(requests))
+    count = min(workers or _default_workers(lanes), lanes)
+    jobs = [
+        Job(
+            host=target.url.host,
+            port=target.port,
+            tls=target.tls,
+            # Dealt to the lanes in turn, so that every worker's lanes run dry together.
+            requests=[r for n, r in enumerate(requests) if n % lanes % count == worker],
+            connections=len(range(worker, lanes, count)),
+            input_tokens=workload.input_tokens,
+            output_tokens=workload.output_tokens,
+            timeout=timeout,
+        )
+        for worker in range(count)
+    ]
+    try:
+        return Result.of(target.model, workload, _run(jobs, on_progress))
+    except RequestFailed as error:
+        raise UserError(f"A request failed, so there is no result: {error}") from None
+
+
+def _default_workers(lanes: int) -> int:
+    """Leaves half of the cores to a server on the same machine."""
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    return max(1, min(lanes // _STREAMS_FOR_A_WORKER, cores // 2, _MOST_WORKERS))
+
+
+def _run(jobs: Sequence[Job], on_progress: Callable[[int], object]) -> list[Samples]:
+    workers = [_WorkerProcess() for _ in jobs]
+    with ThreadPoolExecutor(len(jobs)) as readers:
+        try:
+            for worker, job in zip(workers, jobs, strict=True):
+                worker.send(pickle.dumps(job))
+            for worker in workers:
+                worker.read_until(Connected)
+            for worker in workers:
+                worker.send(b"\n")
+
+            def report() -> None:
+                on_progress(sum(worker.finished for worker in workers))
+
+            futures = [readers.submit(worker.read_until, Samples, report) for worker in workers]
+            return [cast(Samples, future.result()) for future in as_completed(futures)]
+        finally:
+            for worker in workers:
+                worker.stop()
+
+
+class _WorkerProcess:
+    """Unlike `multiprocessing`, this neither forks the caller nor imports its script again."""
+
+    def __init__(self) -> None:
+        self.finished = 0
+        self._process = subprocess.Popen(
+            [sys.executable, "-c", "from tgi_trtllm._bench.worker import main; main()"],
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C is the parent's to handle.
+        )
+        self._input = cast(IO[bytes], self._process.stdin)
+        self._output = cast(IO[bytes], self._process.stdout)
+
+    def send(self, data: bytes) -> None:
+        self._input.write(data)
+        self._input.flush()
+
+    def read_until(self, kind: type, on_progress: Callable[[], None] = lambda: None) -> object:
+        while True:
+            try:
+                message = pickle.load(self._output)
+            except (EOFError, pickle.UnpicklingError):
+                raise RequestFailed("a worker of the benchmark died") from None
+            if isinstance(message, kind):
+                return message
+            if isinstance(message, RequestFailed):
+                raise message
+            self.finished = message
+            on_progress()
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        with suppress(BrokenPipeError):
+            self._input.close()
+        self._output.close()

@@ -1,0 +1,186 @@
+"""One process of the load generator. It talks to its parent in pickles, over its standard streams.
+
+The parent sends a `Job`; the worker connects and sends `Connected`; the parent sends a newline to
+start the clock; the worker sends counts of finished requests, then `Samples` or `RequestFailed`.
+"""
+
+import asyncio
+import os
+import pickle
+import resource
+import ssl
+import sys
+import time
+from array import array
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from tgi_trtllm._bench.answer import Answer, RequestFailed
+
+# Few enough for any server's backlog: a dropped SYN costs a second.
+_CONNECTS_AT_ONCE = 16
+_PROGRESS_SECONDS = 0.5
+_BUFFER = memoryview(bytearray(1 << 16))
+
+
+@dataclass(frozen=True)
+class Job:
+    host: str
+    port: int
+    tls: bool
+    requests: list[bytes]
+    connections: int
+    input_tokens: int
+    output_tokens: int
+    timeout: float
+
+
+class Connected:
+    pass
+
+
+@dataclass
+class Samples:
+    """Times are seconds on the monotonic clock, which all processes share."""
+
+    start: float
+    end: float = 0.0
+    cpu_seconds: float = 0.0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    events: int = 0
+    first_token: list[float] = field(default_factory=list)
+    per_token: list[float] = field(default_factory=list)
+    latency: list[float] = field(default_factory=list)
+    gaps: "array[float]" = field(default_factory=lambda: array("f"))
+
+    def add(self, answer: Answer, job: Job) -> None:
+        arrivals, usage = answer.arrivals, answer.usage
+        self.end = max(self.end, answer.heard)
+        self.input_tokens += usage.get("prompt_tokens", job.input_tokens)
+        self.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        self.events += len(arrivals)
+        self.first_token.append(arrivals[0] - answer.sent)
+        self.latency.append(answer.heard - answer.sent)
+        if job.output_tokens > 1:
+            self.per_token.append((answer.heard - arrivals[0]) / (job.output_tokens - 1))
+        self.gaps.extend([after - before for before, after in pairwise(arrivals)])
+
+
+class _Connection(asyncio.BufferedProtocol):
+    """Reads in callbacks, so that an event wakes no coroutine."""
+
+    transport: asyncio.Transport
+
+    def __init__(self) -> None:
+        self.answer: Answer | None = None
+        self._done: asyncio.Future[None] = asyncio.Future()
+
+    async def ask(self, request: bytes) -> Answer:
+        answer = self.answer = Answer(time.monotonic())
+        self._done = asyncio.Future()
+        self.transport.write(request)
+        await self._done
+        if not answer.response.keep_alive:
+            self.transport.close()
+        return answer
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        if answer := self.answer:
+            try:
+                answer.feed(_BUFFER[:nbytes].tobytes(), time.monotonic())
+            except RequestFailed as error:
+                self.finish(error)
+            else:
+                if answer.response.complete:
+                    self.finish(None)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        if answer := self.answer:
+            answer.response.feed_eof()
+            cut = RequestFailed("the server closed the connection before the answer's end")
+            self.finish(None if answer.response.complete else cut)
+
+    def finish(self, error: RequestFailed | None) -> None:
+        self.answer = None
+        if self._done.done():
+            return
+        if error:
+            self._done.set_exception(error)
+        else:
+            self._done.set_result(None)
+
+
+class _Worker:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._tls = ssl.create_default_context() if job.tls else None
+        self._connects = asyncio.Semaphore(_CONNECTS_AT_ONCE)
+        self._connections: list[_Connection] = []
+
+    async def run(self) -> Samples:
+        lanes = range(self._job.connections)
+        self._connections = await asyncio.gather(*(self._connect() for _ in lanes))
+        _send(Connected())
+        if not sys.stdin.buffer.readline():
+            raise SystemExit
+        cpu_before = time.process_time()
+        samples = Samples(start=time.monotonic())
+        requests = iter(self._job.requests)
+        work = asyncio.gather(*(self._run_lane(lane, requests, samples) for lane in lanes))
+        while not work.done():
+            await asyncio.wait([work], timeout=_PROGRESS_SECONDS)
+            self._end_silent_requests()
+            _send(len(samples.latency))
+        await work
+        samples.cpu_seconds = time.process_time() - cpu_before
+        return samples
+
+    async def _run_lane(self, lane: int, requests: Iterator[bytes], samples: Samples) -> None:
+        for request in requests:
+            if self._connections[lane].transport.is_closing():
+                self._connections[lane] = await self._connect()
+            answer = await self._connections[lane].ask(request)
+            answer.check(self._job.input_tokens, self._job.output_tokens)
+            samples.add(answer, self._job)
+
+    async def _connect(self) -> _Connection:
+        job, loop = self._job, asyncio.get_running_loop()
+        async with self._connects:
+            try:
+                opening = loop.create_connection(_Connection, job.host, job.port, ssl=self._tls)
+                transport, connection = await asyncio.wait_for(opening, job.timeout)
+            except (OSError, asyncio.TimeoutError) as error:
+                raise RequestFailed(f"no connection: {str(error) or 'timed out'}") from error
+        connection.transport = transport
+        return connection
+
+    def _end_silent_requests(self) -> None:
+        oldest = time.monotonic() - self._job.timeout
+        for connection in self._connections:
+            if connection.answer and connection.answer.heard < oldest:
+                connection.finish(RequestFailed(f"nothing came for {self._job.timeout:g} s"))
+
+
+def _send(message: object) -> None:
+    try:
+        pickle.dump(message, sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+    except BrokenPipeError:  # The parent is gone.
+        os._exit(1)
+
+
+def main() -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    job = pickle.load(sys.stdin.buffer)
+    try:
+        _send(asyncio.run(_Worker(job).run()))
+    except RequestFailed as error:
+        _send(error)
