@@ -1,0 +1,24 @@
+{{- define "tgi-trtllm.name" -}}
+{{- if contains .Chart.Name .Release.Name -}}
+{{- .Release.Name | trunc 63 | trimSuffix "-" -}}
+{{- else -}}
+{{- printf "%s-%s" .Release.Name .Chart.Name | trunc 63 | trimSuffix "-" -}}
+{{- end -}}
+{{- end -}}
+
+{{- define "tgi-trtllm.selector" -}}
+app.kubernetes.io/name: {{ .Chart.Name }}
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "tgi-trtllm.labels" -}}
+{{ include "tgi-trtllm.selector" . }}
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "tgi-trtllm.metadata" -}}
+name: {{ include "tgi-trtllm.name" . }}
+labels:
+  {{- include "tgi-trtllm.labels" . | nindent 2 }}
+{{- end -}}
