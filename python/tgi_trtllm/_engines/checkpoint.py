@@ -1,0 +1,84 @@
+"""A Hugging Face checkpoint, as TensorRT-LLM needs to see it."""
+
+import codecs
+import json
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tgi_trtllm._engines.release import installed_version
+from tgi_trtllm._engines.scratch import digest
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.model import Model
+
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_UNSCALED_ROPE = ("su", "longrope", "llama3", "yarn")
+"""With these, `max_position_embeddings` is already the extended length."""
+
+
+def setting(model: Model, *names: str) -> Any:
+    """The first of `names` that the language model's configuration has."""
+    sections = (model.config.get("text_config") or {}, model.config)
+    return next((s[name] for s in sections for name in names if s.get(name) is not None), None)
+
+
+def context_length(model: Model) -> int | None:
+    length = setting(model, "max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
+    rope = setting(model, "rope_scaling", "rope_parameters") or {}
+    kind = rope.get("type", rope.get("rope_type"))
+    factor = 1 if kind in _UNSCALED_ROPE else rope.get("factor", 1)
+    return length and math.ceil(length * factor)
+
+
+def fingerprint(model: Model) -> str:
+    """Changes when the weights do, without reading them."""
+    if model.revision:
+        return digest([model.id, model.revision])
+    weights = [*model.folder.glob("*.safetensors"), *model.folder.glob("*.bin")]
+    files = {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in weights}
+    return digest([str(model.folder.resolve()), model.config, files])
+
+
+@contextmanager
+def readable_checkpoint(model: Model) -> Iterator[Path]:
+    """The checkpoint's folder, or links to its files beside a `config.json` that was mended.
+
+    TensorRT-LLM reads no byte-order mark. And where transformers 5 wrote `rope_parameters`,
+    transformers 4 takes the default RoPE base without a word, which spoils every answer.
+    """
+    config = model.config
+    if (installed_version("transformers") or "").startswith("4."):
+        config = _for_transformers_4(config)
+    marked = (model.folder / "config.json").read_bytes().startswith(_BYTE_ORDER_MARKS)
+    if config == model.config and not marked:
+        yield model.folder
+        return
+    with TemporaryDirectory(prefix="tgi-trtllm-") as folder:
+        for path in model.folder.absolute().iterdir():
+            if path.name != "config.json":
+                Path(folder, path.name).symlink_to(path)
+        Path(folder, "config.json").write_text(json.dumps(config))
+        yield Path(folder)
+
+
+def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
+    config = dict(config)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _for_transformers_4(config["text_config"])
+    if not config.get("rope_parameters") or "rope_theta" in config:
+        return config
+    rope = dict(config.pop("rope_parameters"))
+    if "rope_theta" not in rope:
+        raise UserError(
+            "This config.json gives RoPE parameters for each kind of layer, as only transformers "
+            "5 reads them, and TensorRT-LLM runs on transformers 4 here. Use the config.json of "
+            "the model that this one was trained from, or --backend embedded."
+        )
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in rope:
+            config[key] = rope.pop(key)
+    config["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
+    return config

@@ -1,0 +1,141 @@
+"""Everything that can be known about an engine's chances before TensorRT-LLM is loaded."""
+
+import logging
+
+from tgi_trtllm._backends.contract import Limits
+from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._engines.engine import Engine
+from tgi_trtllm._engines.gpus import number_gpus_by_bus, visible_gpus
+from tgi_trtllm._engines.problems import (
+    Problem,
+    file_problems,
+    gpu_problems,
+    our_name,
+    refusal,
+    release_problems,
+)
+from tgi_trtllm._engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS
+from tgi_trtllm._engines.vocabulary import tokenizer_problems
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import flag_name
+
+logger = logging.getLogger(__name__)
+
+
+def check_engine(model: Model, options: BackendOptions) -> tuple[Engine, Limits]:
+    """The limits are the user's, and otherwise the engine's. Raises with every problem at once."""
+    refuse_options_of_other_backends(options)
+    engine = Engine.read(model.folder)
+    trust = options.trust_remote_code
+    problems = [
+        *machine_problems(engine),
+        *tokenizer_problems(engine, model.tokenizer_folder, trust_remote_code=trust),
+        *_build_option_problems(engine, options),
+        *_limit_problems(engine, options),
+    ]
+    if problems:
+        raise refusal(engine, model.id, problems, model.tokenizer_folder)
+    if engine.manifest is None:
+        logger.warning(
+            "%s was not built by `tgi-trtllm build-engine`, and does not record its GPU. If "
+            "TensorRT cannot deserialize it, build it again on this machine.",
+            model.id,
+        )
+    number_gpus_by_bus()
+    return engine, _limits(engine, options)
+
+
+def machine_problems(engine: Engine) -> list[Problem]:
+    gpus = visible_gpus()
+    return [*release_problems(engine), *file_problems(engine), *gpu_problems(engine, gpus)]
+
+
+def refuse_options_of_other_backends(options: BackendOptions) -> None:
+    if options.speculate or options.draft_model:
+        raise UserError(
+            "--speculate and --draft-model-id do not work with engines, which can run neither "
+            "n-gram nor EAGLE-3 drafts. Serve the checkpoint with --backend llmapi."
+        )
+    owners = {"llmapi_options": "llmapi", "device": "embedded", "random_weights": "embedded"}
+    for field, backend in owners.items():
+        if getattr(options, field):
+            raise UserError(
+                f"{flag_name(field)} does not work with engines. Leave it out, or serve the checkpoint "
+                f"with --backend {backend}."
+            )
+
+
+def _build_option_problems(engine: Engine, options: BackendOptions) -> list[Problem]:
+    """These are fixed when an engine is built, so at start-up they can only agree with it."""
+    fixed = {
+        "dtype": engine.dtype,
+        "quantize": our_name(QUANTIZATIONS, engine.quantization) or engine.quantization,
+        "kv_cache_dtype": our_name(KV_CACHE_DTYPES, engine.kv_cache_quantization)
+        or engine.kv_cache_quantization,
+    }
+    buildable = {
+        "dtype": ("float16", "bfloat16"),
+        "quantize": tuple(QUANTIZATIONS),
+        "kv_cache_dtype": tuple(KV_CACHE_DTYPES),
+    }
+    problems = []
+    for field, built in fixed.items():
+        asked = getattr(options, field)
+        if asked and asked.lower() != (built or "").lower():
+            text = (
+                f"{flag_name(field)} is {asked}, and the engine was built with {built or 'none'}. "
+                f"Leave out {flag_name(field)}."
+            )
+            problems.append(Problem(text, {field: asked} if asked in buildable[field] else None))
+    if options.num_shard not in (None, engine.tensor_parallel, engine.world_size):
+        text = (
+            f"--num-shard is {options.num_shard}, and the engine was built for "
+            f"{engine.world_size}. Leave out --num-shard."
+        )
+        shards = {"tensor_parallel_size": options.num_shard, "pipeline_parallel_size": 1}
+        problems.append(Problem(text, shards))
+    return problems
+
+
+def _limit_problems(engine: Engine, options: BackendOptions) -> list[Problem]:
+    ceilings = {
+        "max_total_tokens": engine.max_total_tokens,
+        "max_input_tokens": engine.max_input_tokens,
+        "max_batch_size": engine.max_batch_size,
+        "max_batch_prefill_tokens": engine.max_num_tokens,
+    }
+    problems = []
+    for field, ceiling in ceilings.items():
+        asked = getattr(options, field)
+        if asked is None or asked <= ceiling:
+            continue
+        rebuild = {field: asked}
+        if field == "max_input_tokens":
+            total = options.max_total_tokens or 0
+            rebuild = {"max_total_tokens": max(asked + 1, total, engine.max_total_tokens)}
+            if not engine.paged_context:
+                rebuild["max_batch_prefill_tokens"] = max(asked, engine.max_num_tokens)
+        text = f"{flag_name(field)} is {asked}, and the engine allows {ceiling}. Lower it, or leave it out."
+        problems.append(Problem(text, rebuild))
+    return problems
+
+
+def _limits(engine: Engine, options: BackendOptions) -> Limits:
+    total = options.max_total_tokens or engine.max_total_tokens
+    longest = min(engine.max_input_tokens, total - 1)
+    step = options.max_batch_prefill_tokens
+    if step and not engine.paged_context:
+        longest = min(longest, step)
+    if options.max_input_tokens and options.max_input_tokens > longest:
+        raise UserError(
+            f"--max-input-tokens is {options.max_input_tokens}, and the other limits allow "
+            f"{longest}. It must be below --max-total-tokens and, on an engine that cannot read "
+            "prompts in chunks, at most --max-batch-prefill-tokens."
+        )
+    return Limits(
+        max_input_tokens=options.max_input_tokens or longest,
+        max_total_tokens=total,
+        max_batch_size=options.max_batch_size or engine.max_batch_size,
+        vocab_size=engine.vocab_size,
+    )

@@ -1,0 +1,126 @@
+"""Finds the engine that `--model-id` names, and its tokenizer, in each layout that people use."""
+
+import glob
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from tgi_trtllm._engines import s3
+from tgi_trtllm._engines.engine import Engine
+from tgi_trtllm._engines.gpus import visible_gpus
+from tgi_trtllm._engines.manifest import MANIFEST_FILE
+from tgi_trtllm._engines.problems import refusal, release_problems
+from tgi_trtllm._engines.release import is_pinned
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_json
+from tgi_trtllm._model.source import Source
+from tgi_trtllm._model.tokenizer import TOKENIZER_FILES, has_tokenizer
+
+_ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")
+_ENGINE_FILES = ["*/" * depth + "*.engine" for depth in range(4)]
+_DESCRIPTION = ("config.json", MANIFEST_FILE)
+_CONTENT = ("rank*", "quant_cfg.json", "generation_config.json")
+
+
+@dataclass(frozen=True)
+class EngineSource:
+    folder: Path
+    revision: str | None
+    """The Hub commit, if the files came from there."""
+
+
+def find_engine(model_id: str, revision: str | None = None) -> EngineSource | None:
+    """Fetches what is not on this machine. None means that `model_id` is no engine."""
+    remote = model_id.startswith(s3.SCHEME)
+    if model_id.endswith(_ARCHIVES) and (remote or Path(model_id).expanduser().is_file()):
+        raise _archive(model_id)
+    source = s3.Prefix.open(model_id) if remote else Source.find(model_id, revision)
+    places = _engine_places(source)
+    if not places:
+        archives = source.files(f"*{ending}" for ending in _ARCHIVES)
+        if archives and not source.files(["config.json"]):
+            raise _archive(f"{model_id.rstrip('/')}/{archives[0]}")
+        if remote:
+            raise UserError(
+                f"{model_id} holds no engine (config.json beside rank0.engine). To serve a "
+                "checkpoint, copy it to a folder first."
+            )
+        return None
+
+    root = source.fetch(_inside(places, _DESCRIPTION))
+    place = _choose(model_id, {place: Engine.read(root / place) for place in places})
+    if source.folder is None:
+        # Weights are large: do not fetch those of an engine that cannot run.
+        engine = Engine.read(root / place)
+        if problems := release_problems(engine):
+            raise refusal(engine, model_id, problems)
+        tokenizer = _inside(_tokenizer_places(place), [*TOKENIZER_FILES, "generation_config.json"])
+        root = source.fetch([*_inside([place], [*_DESCRIPTION, *_CONTENT]), *tokenizer])
+    return EngineSource(root / place, None if remote or source.folder else root.name)
+
+
+def find_tokenizer(folder: Path) -> Path:
+    places = [Path(place) for place in _tokenizer_places(PurePosixPath(folder.absolute()))]
+    for place in places:
+        if has_tokenizer(place):
+            return place
+    raise UserError(
+        f"The engine has no tokenizer: there is no tokenizer.json in "
+        f"{' or '.join(map(str, places))}. Pass the Hub id or the folder of the model that it was "
+        "built from as --tokenizer-name."
+    )
+
+
+def _tokenizer_places(engine: PurePosixPath) -> list[PurePosixPath]:
+    beside = [engine.with_name("model_tokenizer")] if engine.name == "model_weights" else []
+    return [engine, engine / "tokenizer", *beside]
+
+
+def _engine_places(source: Source | s3.Prefix) -> list[PurePosixPath]:
+    root = PurePosixPath()
+    if source.files(["config.json"]):
+        if source.files(["*.engine"]):
+            return [root]
+        # A folder that lost its rank files is still an engine, and is refused as one.
+        if source.folder and "build_config" in read_json(source.folder / "config.json"):
+            return [root]
+        if source.files(["*.safetensors", "*.bin"]):
+            return []
+    places = {PurePosixPath(name).parent for name in source.files(_ENGINE_FILES)}
+    return sorted(place for place in places if source.files(_inside([place], ["config.json"])))
+
+
+def _choose(model_id: str, engines: dict[PurePosixPath, Engine]) -> PurePosixPath:
+    """A repository may hold one engine for each GPU or release."""
+    if len(engines) == 1:
+        return next(iter(engines))
+    gpus = visible_gpus()
+
+    def fits(engine: Engine) -> bool:
+        built_for = engine.manifest and engine.manifest.gpu.architecture
+        same_gpu = all(built_for in (None, gpu.architecture) for gpu in gpus[: engine.world_size])
+        return is_pinned(engine.version) and same_gpu and engine.world_size <= len(gpus)
+
+    fitting = [place for place, engine in engines.items() if fits(engine)]
+    if len(fitting) == 1:
+        return fitting[0]
+    listing = "".join(
+        f"\n  {place}: TensorRT-LLM {engine.version}, {engine.world_size} x "
+        f"{engine.manifest.gpu if engine.manifest else 'an unrecorded GPU'}"
+        for place, engine in engines.items()
+    )
+    raise UserError(
+        f"{model_id} holds {len(engines)} engines, of which {len(fitting) or 'none'} can run here. "
+        f"Give the folder or the s3:// prefix of one of them.{listing}"
+    )
+
+
+def _inside(places: list[PurePosixPath], patterns: tuple[str, ...] | list[str]) -> list[str]:
+    return [str(PurePosixPath(glob.escape(str(place)), p)) for place in places for p in patterns]
+
+
+def _archive(name: str) -> UserError:
+    return UserError(
+        f"{name} is an archive, and an engine is served from a folder. Unpack it "
+        f"(mkdir engine && tar -xf {PurePosixPath(name).name} -C engine), and give that folder, "
+        "or an s3:// prefix that holds its files."
+    )

@@ -1,0 +1,68 @@
+"""What `build-engine` records beside an engine, since TensorRT-LLM records too little."""
+
+import json
+from dataclasses import asdict, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from tgi_trtllm._engines.gpus import Gpu
+from tgi_trtllm._engines.recipe import Recipe
+from tgi_trtllm._engines.scratch import digest
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_json
+
+MANIFEST_FILE = "tgi_trtllm_manifest.json"
+FORMAT_VERSION = 1
+"""Raised only when a reader of the older version would misread the file. New keys are ignored."""
+
+
+@dataclass(frozen=True)
+class Manifest:
+    libraries: dict[str, str]
+    gpu: Gpu
+    options: Recipe
+    """With every default filled in, and `revision` the commit that was built."""
+    checkpoint_id: str
+    """Identifies the checkpoint: see `checkpoint.fingerprint`."""
+    vocabulary_sha256: str
+
+    @property
+    def identity(self) -> str:
+        """Equal for engines that can stand in for each other. An upgrade of ours keeps it."""
+        libraries = {name: v for name, v in self.libraries.items() if name != "tgi-trtllm"}
+        return digest(asdict(self) | {"libraries": libraries})
+
+    def write(self, folder: Path) -> None:
+        content = {"format_version": FORMAT_VERSION, **asdict(self)}
+        (folder / MANIFEST_FILE).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+
+    @staticmethod
+    def read(folder: Path) -> "Manifest | None":
+        """None for an engine that another tool built."""
+        path = folder / MANIFEST_FILE
+        if not path.exists():
+            return None
+        content = read_json(path)
+        if content.get("format_version") != FORMAT_VERSION:
+            raise UserError(
+                f"{path} has format version {content.get('format_version')}, and this tgi-trtllm "
+                f"reads version {FORMAT_VERSION}. Serve the engine with the release that built "
+                "it, or build it again with this one."
+            )
+        try:
+            return Manifest(
+                libraries=dict(content["libraries"]),
+                gpu=Gpu(**_known(content["gpu"], Gpu)),
+                options=Recipe(**_known(content["options"], Recipe)),
+                checkpoint_id=content["checkpoint_id"],
+                vocabulary_sha256=content["vocabulary_sha256"],
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{path} is damaged ({type(error).__name__}: {error}). Copy the engine's folder "
+                "again, or delete this file to serve the engine without the checks that need it."
+            ) from None
+
+
+def _known(content: dict[str, Any], kind: Any) -> dict[str, Any]:
+    return {field.name: content[field.name] for field in fields(kind) if field.name in content}
