@@ -51,7 +51,7 @@ _TIMEOUTS = (
         "For running requests after SIGTERM.  [default: 90]",
         aliases=["-g"],
     ),
-    Flag("client_timeout", float, "For a client that stops sending or reading.  [default: 60]"),
+    Flag("client_timeout", float, "For a client that stops sending or reading.  [default: 75]"),
     Flag(
         "watchdog_timeout",
         float,
