@@ -1,8 +1,8 @@
 /// Why a conversation has no prompt. Every case is the client's or the model folder's doing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ChatError {
-    /// The request contradicts itself. `field` is its name in OpenAI's API.
-    #[error("{message}")]
+    /// The request contradicts itself. `field` is the culprit's name in OpenAI's API.
+    #[error("`{field}` is invalid: {message}")]
     Invalid {
         field: &'static str,
         message: String,

@@ -57,7 +57,7 @@ impl ChatTemplates {
         if chat.messages.is_empty() {
             return Err(ChatError::invalid(
                 "messages",
-                "`messages` must hold at least one message",
+                "it must hold at least one message",
             ));
         }
         let reserved = ["messages", "tools", "add_generation_prompt"];
@@ -65,8 +65,7 @@ impl ChatTemplates {
             .iter()
             .find(|name| chat.variables.contains_key(**name))
         {
-            let message =
-                format!("`{name}` is a field of the request, not of `chat_template_kwargs`");
+            let message = format!("`{name}` is a field of the request itself");
             return Err(ChatError::invalid("chat_template_kwargs", message));
         }
         tools::check(&chat.tools, &chat.tool_choice)?;

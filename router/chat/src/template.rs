@@ -48,8 +48,9 @@ impl Template {
         }
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);
-        if constrained {
-            // The grammar applies from the first token, which leaves no room for reasoning.
+        // A grammar applies from the first token, which leaves no room for reasoning.
+        let effort = chat.variables.get("reasoning_effort");
+        if constrained || effort.is_some_and(|effort| effort == "none") {
             variables.insert("enable_thinking".into(), false.into());
         }
         variables.extend(chat.variables);
@@ -149,7 +150,7 @@ fn take_continuation(chat: &mut Conversation) -> Result<Option<String>, ChatErro
         return Ok(None);
     }
     if new_turn == Some(true) {
-        return invalid("`continue_final_message` and `add_generation_prompt` cannot both be true");
+        return invalid("it cannot be true together with `add_generation_prompt`");
     }
     let text = match chat
         .messages
@@ -161,7 +162,7 @@ fn take_continuation(chat: &mut Conversation) -> Result<Option<String>, ChatErro
         None => None,
     };
     let Some(text) = text else {
-        return invalid("`continue_final_message` is set, but the final message has no text");
+        return invalid("the final message has no text to continue");
     };
     let continued = text.clone();
     text.push_str(END_OF_TEXT);

@@ -26,10 +26,10 @@ pub(crate) fn check(tools: &[Tool], choice: &ToolChoice) -> Result<(), ChatError
     }
     let problem = match choice {
         ToolChoice::Required if tools.is_empty() => {
-            "`tool_choice` requires a call, but `tools` is empty".to_owned()
+            "it requires a call, but `tools` is empty".to_owned()
         }
         ToolChoice::Named(name) if !names.contains(name) => {
-            format!("`tool_choice` names {name:?}, which is not in `tools`")
+            format!("it names {name:?}, which is not in `tools`")
         }
         _ => return Ok(()),
     };

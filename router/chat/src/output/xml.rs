@@ -174,10 +174,8 @@ fn collect_types(schema: &Value, root: &Value, visits: &mut usize, types: &mut V
     let list = |key: &str| schema[key].as_array().into_iter().flatten();
     let named = list("type").chain([&schema["type"]]);
     let values = list("enum").chain(schema.get("const"));
-    let found = named
-        .filter_map(Value::as_str)
-        .chain(values.map(|value| type_of(value)));
-    for kind in found {
+    let value_types: Vec<&str> = values.map(type_of).collect();
+    for kind in named.filter_map(Value::as_str).chain(value_types) {
         if types.len() < 8 && !types.iter().any(|known| known == kind) {
             types.push(kind.to_owned());
         }
