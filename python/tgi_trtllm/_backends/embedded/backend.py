@@ -1,0 +1,73 @@
+"""Serves the bridge with the embedded engine."""
+
+import logging
+
+import torch
+
+from tgi_trtllm import _native
+from tgi_trtllm._backends.contract import Cancel, Capabilities
+from tgi_trtllm._backends.embedded.engine import Engine
+from tgi_trtllm._backends.embedded.settings import resolve
+from tgi_trtllm._backends.embedded.warm_up import warm_up
+from tgi_trtllm._backends.link import Link
+from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.model import Model
+
+_log = logging.getLogger(__name__)
+
+
+def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
+    engine = _start(port, model, options)
+    try:
+        with Link(port, engine.limits, Capabilities(), engine.grammars.check) as link:
+            _serve(engine, link)
+    finally:
+        engine.close()
+
+
+def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
+    if model.kind == "engine":
+        raise UserError(
+            f"{model.id} is a TensorRT-LLM engine, which only --backend executor can run. Give the "
+            "embedded engine the checkpoint that it was built from."
+        )
+    settings = resolve(options, model.config)
+    _log.info(
+        "The embedded engine runs on %s, in %s%s%s",
+        settings.device_note,
+        str(settings.dtype).removeprefix("torch."),
+        ", with FP8 weights" if options.quantize else "",
+        ", with an FP8 cache" if options.kv_cache_dtype else "",
+    )
+    if options.quantize and settings.device.type == "cpu":
+        _log.warning("The CPU only emulates FP8: it shows the answers, and is slower than float32")
+    try:
+        engine = Engine(
+            model.folder, model.config, settings, port.tokenizer_json, port.eos_token_ids
+        )
+        warm_up(engine)
+    except torch.OutOfMemoryError as error:
+        raise UserError(
+            f"{model.id} does not fit into the GPU's free memory. Stop what else uses the GPU, or "
+            "use --quantize fp8, a lower --cuda-memory-fraction, or a smaller model."
+        ) from error
+    _log.info(
+        "The KV cache holds %d tokens; up to %d sequences of %d tokens run at once",
+        engine.stats.kv_tokens_total,
+        engine.limits.max_batch_size,
+        engine.limits.max_total_tokens,
+    )
+    return engine
+
+
+def _serve(engine: Engine, link: Link) -> None:
+    link.report(engine.stats)
+    while (commands := link.receive(wait=not engine.busy)) is not None:
+        for command in commands:
+            if isinstance(command, Cancel):
+                engine.cancel(command.id)
+            else:
+                engine.add(command)
+        link.send(engine.step())
+        link.report(engine.stats)

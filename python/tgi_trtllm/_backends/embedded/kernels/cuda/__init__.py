@@ -1,0 +1,96 @@
+"""The kernels in Triton, with cuBLAS for the products of large batches."""
+
+import torch
+from torch import Tensor
+
+from tgi_trtllm._backends.embedded.kernels.cuda import attention, ngram, prompt, rows, sample, thin
+from tgi_trtllm._backends.embedded.kernels.cuda.launch import Gpu
+from tgi_trtllm._backends.embedded.kernels.cuda.store import store
+from tgi_trtllm._backends.embedded.kernels.operands import (
+    Attention,
+    Batch,
+    Draw,
+    Drawn,
+    Linear,
+    Norm,
+    Quantized,
+    Residual,
+)
+from tgi_trtllm._backends.embedded.kernels.twins import Kernels
+
+_ROW_SCALED_FROM = 257
+"""Below this many rows, an unscaled FP8 product and a pass that scales it beat the product that
+applies row and column scales itself."""
+
+
+class CudaKernels(Kernels):
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._one = torch.ones((), device=gpu.device)
+
+    def normalize(self, stream: Residual, norm: Norm) -> Tensor:
+        return rows.normalize(self._gpu, stream, norm)
+
+    def linear(self, x: Tensor, linear: Linear) -> Tensor:
+        if thin.takes(len(x), linear):
+            return thin.product(self._gpu, x, linear)
+        if linear.scale is None:
+            return super().linear(x, linear)
+        return self._fp8_product(rows.quantize(self._gpu, x), linear, x.dtype)
+
+    def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
+        if thin.takes(len(stream.value), linear):
+            return thin.product(self._gpu, stream.settle(), linear, norm=norm)
+        if linear.scale is None:
+            return super().project(stream, norm, linear)
+        x = rows.normalize_to_fp8(self._gpu, stream, norm)
+        return self._fp8_product(x, linear, stream.value.dtype)
+
+    def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
+        if thin.takes(len(x), linear):
+            thin.product(self._gpu, x, linear, add_to=stream.settle())
+        else:
+            super().accumulate(stream, x, linear)
+
+    def feed_forward(self, stream: Residual, norm: Norm, gate_up: Linear, down: Linear) -> None:
+        if thin.takes(len(stream.value), gate_up):
+            x = thin.product(self._gpu, stream.settle(), gate_up, norm=norm, gated=True)
+            self.accumulate(stream, x, down)
+            return
+        both = self.project(stream, norm, gate_up)
+        if down.quantizes(len(both)):
+            stream.pending = self._fp8_product(rows.gate_to_fp8(self._gpu, both), down, both.dtype)
+        else:
+            self.accumulate(stream, rows.gate(self._gpu, both), down)
+
+    def store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
+        store(self._gpu, qkv, layer, batch)
+
+    def attend(self, qkv: Tensor, layer: Attention, batch: Batch) -> Tensor:
+        output = qkv.new_empty(len(qkv), layer.heads * layer.head_size)
+        if batch.tiled_rows:
+            attention.attend_tiles(self._gpu, qkv, layer, batch, output)
+        if batch.blocks is not None:
+            prompt.attend_blocks(self._gpu, qkv, layer, batch, batch.blocks, output)
+        return output
+
+    def draw(self, logits: Tensor, draw: Draw) -> Drawn:
+        return sample.draw(logits, draw)
+
+    def draft_ngrams(
+        self, history: Tensor, table: Tensor, slots: Tensor, cursor: Tensor, feed: Tensor
+    ) -> None:
+        ngram.draft(history, table, slots, cursor, feed)
+
+    def _fp8_product(self, x: Quantized, linear: Linear, dtype: torch.dtype) -> Tensor:
+        weight, scale = linear.weight.T, linear.scale
+        row_scaled = self._gpu.is_hopper and dtype == torch.bfloat16
+        if scale is not None and row_scaled and len(x.values) >= _ROW_SCALED_FROM:
+            scales = x.scale[:, None], scale[None, :]
+            return torch._scaled_mm(
+                x.values, weight, *scales, linear.bias, out_dtype=dtype, use_fast_accum=True
+            )
+        product = torch._scaled_mm(
+            x.values, weight, self._one, self._one, out_dtype=torch.float32, use_fast_accum=True
+        )
+        return rows.rescale(self._gpu, product, x.scale, linear, dtype)

@@ -1,0 +1,68 @@
+"""Picks the kernels, the model and the drafter that the settings call for, and loads them."""
+
+import os
+import shutil
+from collections.abc import Mapping
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from tgi_trtllm._backends.embedded.kernels.twins import Kernels
+from tgi_trtllm._backends.embedded.models.base import CausalModel
+from tgi_trtllm._backends.embedded.models.checkpoint import Checkpoint
+from tgi_trtllm._backends.embedded.models.config import is_native, read_config
+from tgi_trtllm._backends.embedded.models.decoder import Decoder
+from tgi_trtllm._backends.embedded.models.weights import Weights, read_fp8_block
+from tgi_trtllm._backends.embedded.settings import Settings
+from tgi_trtllm._backends.embedded.speculation.drafter import Drafter
+from tgi_trtllm._backends.embedded.speculation.eagle import EagleDrafter
+from tgi_trtllm._backends.embedded.speculation.eagle_config import read_eagle_config
+from tgi_trtllm._backends.embedded.speculation.ngram import NgramDrafter
+from tgi_trtllm._errors import UserError
+
+
+def load_kernels(settings: Settings) -> Kernels:
+    if settings.device.type != "cuda":
+        return Kernels()
+    if find_spec("triton") is None:
+        raise UserError(
+            "The GPU kernels need Triton. Run `pip install triton`, or use --device cpu."
+        )
+    if not any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang"))):
+        raise UserError(
+            "Triton needs a C compiler and Python's headers to launch GPU kernels. Install them "
+            "(`apt-get install gcc python3-dev`), or use --device cpu."
+        )
+    from tgi_trtllm._backends.embedded.kernels.cuda import CudaKernels
+    from tgi_trtllm._backends.embedded.kernels.cuda.launch import Gpu
+
+    return CudaKernels(Gpu.of(settings.device))
+
+
+def load_model(
+    folder: Path, config: dict[str, Any], kernels: Kernels, settings: Settings
+) -> CausalModel:
+    fp8_block = read_fp8_block(config)
+    if not is_native(config):
+        raise UserError(f"The embedded engine cannot run {config.get('model_type')!r} models.")
+    weights = replace(_weights(folder, settings), fp8_block=fp8_block)
+    return Decoder(read_config(config), weights, kernels)
+
+
+def load_drafter(model: CausalModel, kernels: Kernels, settings: Settings) -> Drafter | None:
+    if (folder := settings.options.draft_model) is not None:
+        config = read_eagle_config(folder, len(model.attention))
+        return EagleDrafter(config, _weights(folder, settings), model, kernels, settings.slots)
+    return NgramDrafter(kernels) if settings.drafts else None
+
+
+def _weights(folder: Path, settings: Settings) -> Weights:
+    options = settings.options
+    tensors: Mapping[str, Tensor] | None = None
+    if not options.random_weights:
+        tensors = Checkpoint(folder, allow_pickle=options.trust_remote_code)
+    quantize = options.quantize is not None
+    return Weights(tensors, settings.device, settings.dtype, quantize, quantize or settings.has_fp8)

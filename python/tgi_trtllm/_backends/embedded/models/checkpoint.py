@@ -1,0 +1,84 @@
+"""Where tensors come from: a folder's files, or a random generator."""
+
+import json
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tgi_trtllm._errors import UserError
+
+
+class Checkpoint(Mapping[str, Tensor]):
+    """A folder's tensors by name. Each is read when it is asked for."""
+
+    def __init__(self, folder: Path, *, allow_pickle: bool = False) -> None:
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        if files := _weight_files(folder, "model.safetensors", "*.safetensors"):
+            for file in files:
+                self._add_safetensors(file)
+        elif files := _weight_files(folder, "pytorch_model.bin", "pytorch_model*.bin"):
+            if not allow_pickle:
+                raise UserError(
+                    f"{folder} has only pickled weights ({files[0].name}), which can run code as "
+                    "they load. Convert them to safetensors, or pass --trust-remote-code."
+                )
+            for file in files:
+                tensors = torch.load(file, map_location="cpu", weights_only=True)
+                self._readers |= {name: partial(tensors.get, name) for name in tensors}
+        else:
+            raise UserError(
+                f"{folder} has no weights (*.safetensors). Add them, or pass --random-weights to "
+                "measure speed without them."
+            )
+
+    def _add_safetensors(self, file: Path) -> None:
+        try:
+            reader = safe_open(file, framework="pt")
+        except (OSError, SafetensorError) as error:
+            raise UserError(
+                f"Cannot read the weights in {file} ({error}). Download or copy the file again; "
+                "in a git clone, run `git lfs pull`."
+            ) from error
+        names = reader.keys()
+        self._readers |= {name: partial(reader.get_tensor, name) for name in names}
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def _weight_files(folder: Path, single: str, pattern: str) -> list[Path]:
+    """Repositories may hold the same weights twice, so transformers' own names come first."""
+    if (folder / single).exists():
+        return [folder / single]
+    index = folder / f"{single}.index.json"
+    if not index.exists():
+        return sorted(folder.glob(pattern))
+    try:
+        names = json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()
+        return [folder / name for name in sorted(set(names))]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise UserError(f"{index} is damaged ({error!r}). Download or copy it again.") from error
+
+
+def random_tensor(
+    name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    """What transformers would start training from. The name is the seed."""
+    if len(shape) == 1 and name.endswith(".weight"):
+        return torch.ones(shape, dtype=dtype, device=device)
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape, dtype=dtype, device=device).normal_(std=0.02, generator=generator)

@@ -1,0 +1,74 @@
+"""Rotary position embeddings and the ways in which checkpoints stretch them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# "dynamic" only departs from the default beyond the trained length, which is never served.
+ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: Tensor
+    max_positions: int
+    amplitude: float = 1.0
+
+    @staticmethod
+    def read(parameters: dict[str, Any], head_size: int, max_positions: int) -> "Rope":
+        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+        frequencies = 1.0 / float(parameters["rope_theta"]) ** exponents
+        match parameters["rope_type"]:
+            case "linear":
+                return Rope(frequencies / parameters["factor"], max_positions)
+            case "llama3":
+                return Rope(_llama3(frequencies, parameters), max_positions)
+            case "yarn":
+                return _yarn(frequencies, parameters, max_positions)
+        return Rope(frequencies, max_positions)
+
+    def table(self, positions: int, device: torch.device) -> Tensor:
+        steps = torch.arange(positions, dtype=torch.float32, device=device)
+        angles = torch.outer(steps, self.frequencies.to(device))
+        return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.amplitude
+
+
+def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:
+    """Slows each frequency by `factor` where `kept` is 0, and leaves it where it is 1."""
+    return torch.lerp(frequencies / factor, frequencies, kept.clamp(0, 1))
+
+
+def _llama3(frequencies: Tensor, parameters: dict[str, Any]) -> Tensor:
+    turns = parameters["original_max_position_embeddings"] * frequencies / (2 * math.pi)
+    low, high = parameters["low_freq_factor"], parameters["high_freq_factor"]
+    return _blend(frequencies, parameters["factor"], (turns - low) / (high - low))
+
+
+def _yarn(frequencies: Tensor, parameters: dict[str, Any], max_positions: int) -> Rope:
+    trained = parameters.get("original_max_position_embeddings") or max_positions
+    factor = parameters.get("factor") or max_positions / trained
+    pairs = len(frequencies)
+
+    def pair_making(turns: float) -> float:
+        theta = parameters["rope_theta"]
+        return pairs * math.log(trained / (turns * 2 * math.pi)) / math.log(theta)
+
+    def gain(strength: float) -> float:
+        return 1.0 if factor <= 1 else 0.1 * strength * math.log(factor) + 1.0
+
+    first = pair_making(parameters.get("beta_fast") or 32)
+    last = pair_making(parameters.get("beta_slow") or 1)
+    if parameters.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, 2 * pairs - 1)
+    kept = 1 - (torch.arange(pairs) - first) / ((last - first) or 0.001)
+
+    amplitude = parameters.get("attention_factor")
+    if amplitude is None:
+        over, under = parameters.get("mscale"), parameters.get("mscale_all_dim")
+        amplitude = gain(over) / gain(under) if over and under else gain(1.0)
+    reach = max(max_positions, int(trained * factor))
+    return Rope(_blend(frequencies, factor, kept), reach, amplitude)

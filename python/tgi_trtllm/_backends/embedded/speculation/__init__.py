@@ -1,0 +1,1 @@
+"""Guesses the next few tokens, so that one step of the model can confirm several."""

@@ -1,0 +1,74 @@
+"""Reads an EAGLE-3 draft's `config.json`, in the plain or the speculators format."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tgi_trtllm._backends.embedded.models.config import DecoderConfig, is_native, read_config
+from tgi_trtllm._errors import UserError
+
+
+@dataclass(frozen=True)
+class EagleConfig:
+    decoder: DecoderConfig
+    draft_vocab_size: int
+    target_width: int
+    taps: tuple[int, ...]
+    """The target's layers whose incoming states it reads, in rising order."""
+    norm_before_residual: bool
+    norm_before_fc: bool
+    fc_norm: bool
+    norm_output: bool
+
+
+def read_eagle_config(folder: Path, target_layers: int) -> EagleConfig:
+    try:
+        saved: dict[str, Any] = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read the draft model's config.json in {folder}: {error}"
+        ) from error
+    eagle = saved.get("eagle_config") or {}
+    layer = {"model_type": "llama"} | (saved.get("transformer_layer_config") or saved)
+    layer.pop("auto_map", None)
+    is_eagle3 = saved.get("speculators_model_type", "eagle3") == "eagle3"
+    one_layer = layer.get("num_hidden_layers") == 1
+    if not (
+        is_eagle3 and one_layer and is_native(layer) and eagle.get("use_aux_hidden_state", True)
+    ):
+        raise UserError(
+            f"{folder} is not an EAGLE-3 draft: one Llama-like layer that reads several of the "
+            "model's hidden states. Give --draft-model-id such a draft, or omit it for n-grams."
+        )
+    decoder = read_config(layer)
+    flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
+    return EagleConfig(
+        decoder=decoder,
+        draft_vocab_size=saved.get("draft_vocab_size") or decoder.vocab_size,
+        target_width=saved.get("target_hidden_size") or decoder.width,
+        taps=_taps(saved, eagle, target_layers),
+        **{flag: bool(saved.get(flag, eagle.get(flag))) for flag in flags},
+    )
+
+
+def default_taps(layers: int) -> tuple[int, ...]:
+    """The states that EAGLE-3 reads unless its config says otherwise."""
+    return tuple(sorted((2, layers // 2, layers - 3)))
+
+
+def _taps(saved: dict[str, Any], eagle: dict[str, Any], layers: int) -> tuple[int, ...]:
+    key = "eagle_aux_hidden_state_layer_ids"
+    if saved.get(key):
+        taps = tuple(sorted(map(int, saved[key])))
+    elif eagle.get(key):
+        # The trainers that write `eagle_config` name the layer that produced a state.
+        taps = tuple(sorted(int(layer) + 1 for layer in eagle[key]))
+    else:
+        taps = default_taps(layers)
+    if taps[0] < 0 or taps[-1] > layers:
+        raise UserError(
+            f"The draft reads the states entering layers {list(taps)}, but the model has {layers} "
+            "layers. Use a draft that was trained for this model."
+        )
+    return taps
