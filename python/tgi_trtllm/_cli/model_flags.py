@@ -82,8 +82,8 @@ def runtime_options(
     if huggingface_hub_cache is not None:
         os.environ["HF_HUB_CACHE"] = str(huggingface_hub_cache)
     for old_name in ("HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"):
-        if token := os.environ.get(old_name):
-            os.environ.setdefault("HF_TOKEN", token)
+        if os.environ.get(old_name) and not os.environ.get("HF_TOKEN"):
+            os.environ["HF_TOKEN"] = os.environ[old_name]
     return RuntimeOptions.of(
         model_id,
         num_shard=_shards(sharded, num_shard),

@@ -1,0 +1,176 @@
+"""From flags and variables to options."""
+
+import os
+import re
+from dataclasses import fields
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import typer
+
+from tests.support.server import AMBIENT_OPTIONS
+from tgi_trtllm._backends import select
+from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._cli.app import app
+from tgi_trtllm._cli.groups import flag_groups
+from tgi_trtllm._cli.model_flags import ModelFlags
+from tgi_trtllm._cli.server_flags import ServerFlags
+from tgi_trtllm._cli.tgi_flags import TgiFlags
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.options import ModelOptions
+
+DOCS = Path(__file__).parents[2] / "docs"
+# Every flag of TGI 3.3's launcher and of its TensorRT-LLM backend.
+TGI_FLAGS = """
+    model-id revision validation-workers sharded num-shard quantize speculate dtype kv-cache-dtype
+    trust-remote-code max-concurrent-requests max-best-of max-stop-sequences max-top-n-tokens
+    max-input-tokens max-input-length max-total-tokens waiting-served-ratio max-waiting-tokens
+    max-batch-prefill-tokens max-batch-total-tokens max-batch-size cuda-graphs hostname port
+    prometheus-port shard-uds-path master-addr master-port huggingface-hub-cache rope-scaling
+    weights-cache-override disable-custom-kernels cuda-memory-fraction rope-factor json-output
+    otlp-endpoint otlp-service-name cors-allow-origin api-key watermark-gamma watermark-delta ngrok
+    ngrok-authtoken ngrok-edge tokenizer-config-path disable-grammar-support env lora-adapters
+    max-client-batch-size usage-stats payload-limit enable-prefill-logprobs tokenizer-name
+    graceful-termination-timeout executor-worker auth-token max-image-fetch-size
+"""
+
+
+@pytest.fixture
+def parse(monkeypatch):
+    def parse(line="", **variables):
+        inherited = {name: v for name, v in os.environ.items() if name not in AMBIENT_OPTIONS}
+        monkeypatch.setattr(os, "environ", inherited | {"HF_MODEL_ID": "a/b"} | variables)
+        parsed = SimpleNamespace()
+        probe = typer.Typer(add_completion=False)
+
+        @probe.command()
+        @flag_groups
+        def command(options: ModelFlags, serving: ServerFlags, notes: TgiFlags):
+            vars(parsed).update(vars(options), **vars(serving), notes=notes)
+
+        typer.main.get_command(probe)(line.split(), standalone_mode=False)
+        return parsed
+
+    return parse
+
+
+def flags_of(command):
+    parameters = typer.main.get_group(app).commands[command].params
+    return {name: p for p in parameters for name in p.opts if name.startswith("--")}
+
+
+def test_every_tgi_flag_and_variable_is_known():
+    flags = flags_of("serve")
+    for name in TGI_FLAGS.split():
+        variables = flags[f"--{name}"].envvar
+        assert name in ("env", "hostname") or name.upper().replace("-", "_") in variables
+
+
+def test_every_option_has_a_flag():
+    names = {field.name for field in (*fields(BackendOptions), *fields(ModelOptions))}
+    assert names - {flag.name for flag in flags_of("serve").values()} == {"draft_model"}
+
+
+@pytest.mark.parametrize("command", ["serve", "bench"])
+def test_every_flag_is_documented(command):
+    text = (DOCS / "options.md").read_text() + (DOCS / "from-tgi.md").read_text()
+    assert set(flags_of(command)) - set(re.findall(r"--[a-z-]+", text)) == set()
+
+
+def test_no_flags_mean_the_defaults(parse):
+    parsed = parse()
+    assert (parsed.model, parsed.backend) == (ModelOptions("a/b"), "auto")
+    assert (parsed.backend_options, parsed.notes) == (BackendOptions(), [])
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "expected"),
+    [
+        ("--max-input-tokens 5", {"MAX_INPUT_TOKENS": "9"}, {"max_input_tokens": 5}),
+        ("", {"MAX_INPUT_LENGTH": "9", "QUANTIZE": ""}, {"max_input_tokens": 9}),
+        ("", {"SM_NUM_GPUS": "2", "SHARDED": "true"}, {"num_shard": 2}),
+        ("", {"PREFIX_CACHING": "0"}, {"prefix_caching": False}),
+        ("", {"HF_MODEL_TRUST_REMOTE_CODE": "true"}, {"trust_remote_code": True}),
+        ("", {"TRUST_REMOTE_CODE": "false"}, {}),
+        ("--cuda-graphs 0", {}, {"cuda_graphs": False}),
+        ("--kv-cache-dtype fp8_e4m3fn --dtype auto", {}, {"kv_cache_dtype": "fp8"}),
+    ],
+)
+def test_backend_options(parse, line, variables, expected):
+    assert parse(line, **variables).backend_options == BackendOptions(**expected)
+
+
+@pytest.mark.parametrize(
+    ("line", "variables", "hostname"),
+    [
+        ("", {}, "127.0.0.1"),
+        ("", {"HOSTNAME": "123456789012"}, "127.0.0.1"),
+        ("", {"HOSTNAME": "0.0.0.0"}, "0.0.0.0"),
+        ("", {"HOSTNAME": "localhost", "TGI_TRTLLM_DEFAULT_HOSTNAME": "0.0.0.0"}, "0.0.0.0"),
+        ("--hostname ::1", {"HOSTNAME": "0.0.0.0"}, "::1"),
+    ],
+)
+def test_hostname(parse, line, variables, hostname):
+    assert parse(line, **variables).server["hostname"] == hostname
+
+
+def test_a_kubernetes_service_named_prometheus_opens_no_port(parse):
+    assert "prometheus_port" not in parse(PROMETHEUS_PORT="tcp://10.0.0.7:9090").server
+    assert parse(PROMETHEUS_PORT="9000").server["prometheus_port"] == 9000
+
+
+def test_origins_may_be_repeated_or_listed(parse):
+    parsed = parse("--cors-allow-origin https://a.example,https://b.example --cors-allow-origin *")
+    assert parsed.server["cors_allow_origin"] == ["https://a.example", "https://b.example", "*"]
+
+
+def test_the_hubs_cache_and_older_token_names_reach_the_library(parse):
+    parse("--huggingface-hub-cache /data", HF_API_TOKEN="t", HF_TOKEN="")
+    assert (os.environ["HF_HUB_CACHE"], os.environ["HF_TOKEN"]) == ("/data", "t")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "--backend trt",
+        "--dtype int8",
+        "--max-batch-size 0",
+        "--max-total-tokens 99999999999",
+        "--max-total-tokens 10 --max-input-tokens 10",
+        "--cuda-memory-fraction nan",
+        "--cuda-graphs many",
+        "--sharded false --num-shard 2",
+        "--draft-model-id c/d",
+        "--speculate -1",
+        "--max-concurrent-requests 0",
+        "--client-timeout inf",
+        "--prometheus-port 65536",
+        "--rope-scaling linear",
+    ],
+)
+def test_a_bad_value_is_refused_by_name(parse, line):
+    with pytest.raises(UserError, match=line.split()[0]):
+        parse(line)
+
+
+@pytest.mark.parametrize(
+    ("kind", "library", "gpus", "device", "expected"),
+    [
+        ("engine", None, 0, None, "executor"),
+        ("checkpoint", "1.3.0", 1, None, "llmapi"),
+        ("checkpoint", "1.3.0", 1, "cuda", "embedded"),
+        ("checkpoint", "1.3.0", 0, None, "embedded"),
+        ("checkpoint", None, 1, None, "embedded"),
+    ],
+)
+def test_what_auto_picks(monkeypatch, kind, library, gpus, device, expected):
+    monkeypatch.setattr(select, "installed_version", lambda: library)
+    monkeypatch.setattr(select, "visible_gpus", lambda: ["a GPU"] * gpus)
+    model = SimpleNamespace(id="m", kind=kind)
+    assert select.choose_backend("auto", model, BackendOptions(device=device)).backend == expected
+
+
+def test_an_engine_never_falls_back():
+    with pytest.raises(UserError, match="needs a checkpoint"):
+        select.choose_backend("embedded", SimpleNamespace(id="m", kind="engine"), BackendOptions())

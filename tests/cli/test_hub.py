@@ -1,0 +1,111 @@
+"""Hub ids, through the real huggingface-hub."""
+
+import threading
+
+import pytest
+from huggingface_hub import constants
+
+from tests.cli.folders import model_files
+from tests.cli.hub import Hub, commit_of
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.hub import _listing
+from tgi_trtllm._options import RuntimeOptions
+from tgi_trtllm._runtime import plan
+
+SMALL_FILES = {"config.json", "tokenizer.json", "tokenizer_config.json"}
+SHARDS = {"model-1.safetensors": "1", "model-2.safetensors": "2"}
+UNWANTED = ["consolidated.safetensors", "pytorch_model.bin", "onnx/config.json", "modeling.py"]
+REPOSITORIES = {
+    "team/model": {
+        "main": model_files(
+            **SHARDS,
+            **{"model.safetensors.index.json": {"weight_map": dict(enumerate(SHARDS))}},
+            **{name: name for name in UNWANTED},
+        ),
+        "v2": model_files(config_json={"model_type": "mistral"}),
+    },
+    "team/draft": {"main": {"config.json": b"{}", "model.safetensors": b"3"}},
+    "team/pickled": {"main": model_files(**{"pytorch_model.bin": "4", "modeling.py": "5"})},
+    "team/gated": {"main": model_files()},
+}
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub(REPOSITORIES) as hub:
+        threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        yield hub
+        hub.shutdown()
+    _listing.cache_clear()
+
+
+def start(model_id, backend="embedded", **options):
+    _listing.cache_clear()
+    return plan(RuntimeOptions.of(model_id, backend=backend, **options))
+
+
+def test_only_the_needed_files_are_downloaded_and_only_once(hub):
+    model = start("team/model").model
+    assert model.revision == commit_of("main")
+    assert sorted(hub.downloads) == sorted([*SMALL_FILES, *SHARDS, "model.safetensors.index.json"])
+    hub.downloads.clear()
+    assert start("team/model").model == model
+    assert hub.downloads == []
+
+
+@pytest.mark.parametrize("options", [{"random_weights": True}, {"backend": "synthetic"}])
+def test_weights_that_would_not_be_used_stay_on_the_hub(hub, options):
+    start("team/model", **options)
+    assert set(hub.downloads) == SMALL_FILES
+
+
+def test_revision(hub):
+    model = start("team/model", revision="v2", random_weights=True).model
+    assert (model.revision, model.config) == (commit_of("v2"), {"model_type": "mistral"})
+
+
+def test_a_draft_model_is_downloaded(hub):
+    options = start("team/model", draft_model_id="team/draft", speculate=3).options
+    assert (options.draft_model / "model.safetensors").read_bytes() == b"3"
+
+
+def test_code_and_pickles_are_downloaded_only_when_trusted(hub):
+    with pytest.raises(UserError, match="--trust-remote-code"):
+        start("team/pickled")
+    assert set(hub.downloads) == SMALL_FILES
+    start("team/pickled", trust_remote_code=True)
+    assert set(hub.downloads) == {*SMALL_FILES, "pytorch_model.bin", "modeling.py"}
+
+
+@pytest.mark.parametrize(
+    ("model_id", "revision", "message"),
+    [
+        ("team/gated", None, "team/gated is gated.*HF_TOKEN"),
+        ("team/modle", None, "team/modle is not a folder.*spelling"),
+        ("team/model", "v3", "no branch, tag or commit 'v3'"),
+        ("team/my model", None, "neither a folder nor a Hub id"),
+        ("/data/model", None, "no folder /data/model"),
+    ],
+)
+def test_a_wrong_name_is_explained(hub, model_id, revision, message):
+    with pytest.raises(UserError, match=message):
+        start(model_id, revision=revision)
+
+
+@pytest.mark.parametrize("why", ["HF_HUB_OFFLINE is set", "the Hub cannot be reached"])
+def test_without_the_hub_the_cache_is_used(hub, monkeypatch, why):
+    online = start("team/model").model
+    if "OFFLINE" in why:
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        hub.shutdown()
+        hub.server_close()
+    assert start("team/model").model == online
+    with pytest.raises(UserError, match=f"team/draft is neither a folder nor in the cache.*{why}"):
+        start("team/draft")
