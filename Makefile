@@ -3,6 +3,7 @@
 #   make serve [MODEL=hub/id] [ARGS='--port 8080']    answer on port 3000
 #   make test [ARGS='-k stream']                      Rust, C++ and Python tests
 #   make lint, make format
+#   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make wheel                                        build dist/*.whl
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -27,7 +28,7 @@ MAKEFLAGS += --no-print-directory
 # $(call require,TEST,WHAT IS MISSING,THE COMMAND THAT INSTALLS IT)
 require = @$(1) >/dev/null 2>&1 || { printf '%s is missing. Install it with:\n    %s\n' '$(2)' '$(3)' >&2; exit 1; }
 
-.PHONY: build serve test test-rust test-cpp test-python lint format wheel rust-tools cpp-tools
+.PHONY: build serve test test-rust test-cpp test-python lint format wheel check-headers rust-tools cpp-tools
 
 build: rust-tools .venv/runtime.stamp $(BIN)/tgi-trtllm
 	cargo build $(CARGO_FLAGS)
@@ -64,6 +65,9 @@ format: rust-tools .venv/dev.stamp
 
 wheel: rust-tools | $(BIN)/uv
 	$(BIN)/uv build --python $(BIN)/python --wheel --out-dir dist
+
+check-headers: | $(BIN)/uv
+	$(CPP) check-headers TRTLLM_INCLUDE='$(abspath $(TRTLLM_INCLUDE))'
 
 rust-tools:
 	$(call require,cargo --version,Rust,curl -sSf https://sh.rustup.rs | sh -s -- -y)

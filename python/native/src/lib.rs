@@ -2,10 +2,19 @@
 
 use pyo3::prelude::*;
 
+mod executor;
+mod errors;
+mod logging;
 mod port;
+mod router;
+mod server;
 
 #[pymodule]
 mod _native {
     #[pymodule_export]
+    use crate::executor::Executor;
+    #[pymodule_export]
     use crate::port::{Channel, Port, run_synthetic};
+    #[pymodule_export]
+    use crate::{logging::init_logging, logging::log, router::Router, server::Server};
 }

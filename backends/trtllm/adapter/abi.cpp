@@ -1,0 +1,104 @@
+#include "abi.h"
+
+#include <tensorrt_llm/plugins/api/tllmPlugin.h>
+
+#include <chrono>
+#include <cstdio>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "translate.h"
+
+namespace tle = tgi::tle;
+
+struct TgiExecutor {
+  explicit TgiExecutor(TgiConfig const& config)
+      : executor(std::string(config.engine_folder.begin(), config.engine_folder.end()),
+                 tle::ModelType::kDECODER_ONLY, tgi::to_config(config)),
+        vocab_size(config.vocab_size) {}
+
+  tle::Executor executor;
+  int32_t const vocab_size;
+
+  // The last step, which only the awaiting thread touches.
+  std::vector<tle::Response> responses;
+  std::vector<TgiOutput> outputs;
+  TgiStats stats{};
+};
+
+namespace {
+
+// A fixed buffer, so that reporting a failed allocation allocates nothing.
+char const* keep(char const* message) noexcept {
+  thread_local char kept[4096];
+  std::snprintf(kept, sizeof kept, "%s", message);
+  return kept;
+}
+
+template <typename Call>
+char const* guarded(Call call) noexcept {
+  try {
+    call();
+    return nullptr;
+  } catch (std::exception const& error) {
+    return keep(error.what());
+  } catch (...) {
+    return "TensorRT-LLM threw something that is not a std::exception";
+  }
+}
+
+// Before any other call: another release lays out the same classes differently.
+void check_version() {
+  std::string found = tle::version();
+  if (found != PINNED_VERSION) {
+    throw std::runtime_error("the installed TensorRT-LLM is " + found +
+                             ", but the executor backend needs " PINNED_VERSION
+                             ". Use this project's image, or serve a checkpoint with "
+                             "--backend llmapi");
+  }
+}
+
+}  // namespace
+
+uint32_t tgi_abi_version() noexcept { return TGI_ABI_VERSION; }
+
+char const* tgi_create(TgiConfig const* config, TgiExecutor** executor) noexcept {
+  return guarded([&] {
+    check_version();
+    if (!initTrtLlmPlugins()) throw std::runtime_error("TensorRT-LLM's plugins did not register");
+    *executor = new TgiExecutor(*config);
+  });
+}
+
+char const* tgi_enqueue(TgiExecutor* self, TgiRequest const* request,
+                        uint64_t* executor_id) noexcept {
+  return guarded([&] {
+    *executor_id = self->executor.enqueueRequest(tgi::to_request(*request, self->vocab_size));
+  });
+}
+
+char const* tgi_cancel(TgiExecutor* self, uint64_t executor_id) noexcept {
+  return guarded([&] { self->executor.cancelRequest(executor_id); });
+}
+
+char const* tgi_await(TgiExecutor* self, uint32_t timeout_ms, TgiStep* step) noexcept {
+  return guarded([&] {
+    // Freed before the wait, while the GPU is busy, and not between it and the new tokens.
+    self->outputs.clear();
+    self->responses.clear();
+    self->responses = self->executor.awaitResponses(std::chrono::milliseconds(timeout_ms));
+    for (auto const& response : self->responses) self->outputs.push_back(tgi::to_output(response));
+    tgi::update_stats(self->stats, self->executor.getLatestIterationStats());
+    *step = {{self->outputs.data(), self->outputs.size()}, self->stats};
+  });
+}
+
+char const* tgi_destroy(TgiExecutor* self) noexcept {
+  return guarded([&] {
+    std::unique_ptr<TgiExecutor> owned(self);
+    // The destructor would do it too, but a throw there ends the process.
+    owned->executor.shutdown();
+  });
+}

@@ -1,0 +1,144 @@
+// The adapter's C interface. It is private to this project: `src/abi.rs` is its mirror and its only
+// user, and any change to either raises TGI_ABI_VERSION.
+//
+// A function that can fail returns null, or a message that stays valid until the same thread's next
+// call. No exception leaves.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+#define TGI_ABI_VERSION 1
+#define TGI_EXPORT extern "C" __attribute__((visibility("default")))
+
+// Borrowed for the length of a call. `data` may be anything when `size` is 0.
+template <typename T>
+struct TgiSlice {
+  T const* data;
+  size_t size;
+
+  T const* begin() const { return data; }
+  T const* end() const { return data + size; }
+};
+using TgiText = TgiSlice<char>;
+using TgiTokens = TgiSlice<int32_t>;
+
+// The same on every rank.
+struct TgiConfig {
+  TgiText engine_folder;
+  int32_t vocab_size;
+  int32_t max_batch_size;
+  int32_t max_num_tokens;
+  int32_t kv_max_tokens;     // 0 leaves it to the fraction.
+  float kv_memory_fraction;  // Of the memory that the engine leaves free; 0 for the default.
+  bool chunked_context;
+  bool block_reuse;
+  bool cuda_graphs;
+  // For guided decoding, which an empty vocabulary turns off.
+  TgiSlice<TgiText> vocabulary;
+  TgiText tokenizer_json;
+  TgiTokens eos_token_ids;
+};
+
+// These mean what they do in the bridge's contract, which is not what they mean to the Executor.
+struct TgiSampling {
+  uint64_t seed;
+  float temperature;
+  int32_t top_k;
+  float top_p;
+  float min_p;
+  float repetition_penalty;
+  float frequency_penalty;
+  float presence_penalty;
+};
+
+struct TgiBias {
+  int32_t token;
+  float bias;
+};
+
+enum class TgiGrammar : uint8_t { kNone, kJsonSchema, kRegex };
+
+struct TgiRequest {
+  uint64_t client_id;  // Comes back in every output.
+  TgiTokens tokens;
+  int32_t prompt_length;  // Any further `tokens` were generated, and are penalised as such.
+  int32_t max_new_tokens;
+  TgiTokens stop_tokens;    // Emitted, with their log probability.
+  TgiTokens banned_tokens;  // Never drawn.
+  int32_t end_id;           // A stop token that obeys `min_new_tokens` but is not emitted; or -1.
+  int32_t min_new_tokens;
+  TgiSampling sampling;
+  TgiSlice<TgiBias> logit_bias;
+  TgiText grammar;
+  TgiGrammar grammar_kind;
+  bool logprobs;
+  uint64_t cache_salt;  // Unless it is 0, cached blocks are shared only with the same salt.
+};
+
+enum class TgiFinish : uint8_t {
+  kNotFinished,
+  kEndId,
+  kStopToken,
+  kLength,
+  kCancelled,
+  kFailed,         // This request alone.
+  kForwardFailed,  // A forward pass, and with it every request that the Executor had taken up.
+};
+
+struct TgiProgress {
+  int32_t reused_blocks;
+  float prefill_seconds;  // From being scheduled to the first token.
+  int32_t drafted;        // Both since the request began.
+  int32_t accepted;
+};
+
+struct TgiOutput {
+  uint64_t client_id;
+  TgiTokens tokens;          // The new ones: none, one or several.
+  TgiSlice<float> logprobs;  // One for each of `tokens`, or none.
+  TgiText error;
+  TgiProgress progress;
+  TgiFinish finish;
+};
+
+struct TgiStats {
+  // Iterations since the last step that scheduled anything.
+  uint32_t prefill_iterations;
+  uint32_t decode_iterations;
+  // At the latest iteration that reported them.
+  uint64_t kv_tokens_used;
+  uint64_t kv_tokens_total;
+};
+
+struct TgiStep {
+  TgiSlice<TgiOutput> outputs;  // In order for each request.
+  TgiStats stats;
+};
+
+// `abi.rs` asserts the same sizes.
+static_assert(sizeof(TgiConfig) == 88 && sizeof(TgiRequest) == 160);
+static_assert(sizeof(TgiOutput) == 80 && sizeof(TgiStep) == 40);
+
+struct TgiExecutor;
+
+TGI_EXPORT uint32_t tgi_abi_version() noexcept;
+
+// Loads the engine. With several ranks it returns once all of them have called it.
+TGI_EXPORT char const* tgi_create(TgiConfig const* config, TgiExecutor** executor) noexcept;
+
+// From one thread at a time: the Executor counts ids without a lock.
+TGI_EXPORT char const* tgi_enqueue(TgiExecutor* executor, TgiRequest const* request,
+                                   uint64_t* executor_id) noexcept;
+
+// The request goes on until it has been scheduled, and still ends with a final output.
+TGI_EXPORT char const* tgi_cancel(TgiExecutor* executor, uint64_t executor_id) noexcept;
+
+// Sleeps until there is output or the time is up. From one thread at a time, which may run beside
+// `tgi_enqueue` and `tgi_cancel`. The step is valid until the next call.
+TGI_EXPORT char const* tgi_await(TgiExecutor* executor, uint32_t timeout_ms,
+                                 TgiStep* step) noexcept;
+
+// The leader waits here for its running requests, so cancel them first. The other ranks call
+// nothing but this, and work inside it until the leader has called it too.
+TGI_EXPORT char const* tgi_destroy(TgiExecutor* executor) noexcept;

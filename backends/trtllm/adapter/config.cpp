@@ -1,0 +1,56 @@
+#include <string>
+#include <vector>
+
+#include "translate.h"
+
+namespace tgi {
+namespace {
+
+tle::KvCacheConfig kv_cache(TgiConfig const& config) {
+  tle::KvCacheConfig cache(config.block_reuse);
+  // A block reused in part is reported as a whole one, which would overstate the cached tokens.
+  cache.setEnablePartialReuse(false);
+  if (config.kv_max_tokens > 0) cache.setMaxTokens(config.kv_max_tokens);
+  if (config.kv_memory_fraction > 0) cache.setFreeGpuMemoryFraction(config.kv_memory_fraction);
+  return cache;
+}
+
+tle::ExtendedRuntimePerfKnobConfig cuda_graphs(TgiConfig const& config) {
+  tle::ExtendedRuntimePerfKnobConfig knobs;
+  knobs.setCudaGraphMode(config.cuda_graphs);
+  // One graph for each batch size; the default keeps a single one.
+  knobs.setCudaGraphCacheSize(config.max_batch_size);
+  return knobs;
+}
+
+tle::GuidedDecodingConfig guided_decoding(TgiConfig const& config) {
+  std::vector<std::string> vocabulary;
+  vocabulary.reserve(config.vocabulary.size);
+  for (auto const& token : config.vocabulary) vocabulary.emplace_back(token.begin(), token.end());
+
+  return tle::GuidedDecodingConfig(
+      tle::GuidedDecodingConfig::GuidedDecodingBackend::kXGRAMMAR, std::move(vocabulary),
+      std::string(config.tokenizer_json.begin(), config.tokenizer_json.end()),
+      tle::VecTokens(config.eos_token_ids.begin(), config.eos_token_ids.end()));
+}
+
+}  // namespace
+
+tle::ExecutorConfig to_config(TgiConfig const& config) {
+  // Leader mode is the default.
+  tle::ExecutorConfig result(/*maxBeamWidth=*/1);
+  result.setMaxBatchSize(config.max_batch_size);
+  result.setMaxNumTokens(config.max_num_tokens);
+  // An evicted request would resume with its grammar back at the start.
+  result.setSchedulerConfig(
+      tle::SchedulerConfig(tle::CapacitySchedulerPolicy::kGUARANTEED_NO_EVICT));
+  result.setKvCacheConfig(kv_cache(config));
+  result.setEnableChunkedContext(config.chunked_context);
+  result.setExtendedRuntimePerfKnobConfig(cuda_graphs(config));
+  // Otherwise they are shares of the top-k candidates alone, and always 0 when greedy.
+  result.setNormalizeLogProbs(false);
+  if (config.vocabulary.size > 0) result.setGuidedDecodingConfig(guided_decoding(config));
+  return result;
+}
+
+}  // namespace tgi

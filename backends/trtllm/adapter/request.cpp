@@ -1,0 +1,112 @@
+#include <algorithm>
+#include <cmath>
+#include <list>
+#include <stdexcept>
+#include <string>
+
+#include "translate.h"
+
+namespace tgi {
+namespace {
+
+// The Executor checks no token id, and one out of range reads or writes past a GPU buffer.
+void check_token(int32_t token, int32_t vocab_size) {
+  if (token < 0 || token >= vocab_size) {
+    throw std::invalid_argument("token id " + std::to_string(token) +
+                                " is outside the vocabulary of " + std::to_string(vocab_size));
+  }
+}
+
+tle::VecTokens checked(TgiTokens tokens, int32_t vocab_size) {
+  for (auto token : tokens) check_token(token, vocab_size);
+  return {tokens.begin(), tokens.end()};
+}
+
+float finite(float value, char const* name) {
+  if (!std::isfinite(value)) throw std::invalid_argument(std::string(name) + " must be finite");
+  return value;
+}
+
+std::list<tle::VecTokens> one_word_each(TgiTokens tokens, int32_t vocab_size) {
+  std::list<tle::VecTokens> words;
+  for (auto token : checked(tokens, vocab_size)) words.push_back({token});
+  return words;
+}
+
+tle::SamplingConfig sampling_config(TgiRequest const& request) {
+  auto const& sampling = request.sampling;
+  tle::SamplingConfig config(/*beamWidth=*/1);
+  float divisor = 1;
+  if (sampling.temperature == 0) {
+    // The Executor reads a temperature of 0 as 1.
+    config.setTopK(1);
+  } else {
+    config.setTemperature(finite(sampling.temperature, "temperature"));
+    // Even at 1: with neither top-k nor top-p the Executor is greedy at any temperature.
+    config.setTopP(sampling.top_p);
+    if (sampling.top_k > 0) config.setTopK(sampling.top_k);
+    if (sampling.min_p > 0) config.setMinP(sampling.min_p);
+    config.setSeed(sampling.seed);
+    // The kernel divides the logits by this first and subtracts the penalties after. The contract
+    // has it the other way round, which comes to dividing the penalties too.
+    divisor = sampling.temperature + 1e-6F;
+  }
+  if (sampling.repetition_penalty != 1) {
+    config.setRepetitionPenalty(finite(sampling.repetition_penalty, "repetition_penalty"));
+  }
+  if (sampling.frequency_penalty != 0 || sampling.presence_penalty != 0) {
+    config.setFrequencyPenalty(finite(sampling.frequency_penalty / divisor, "frequency_penalty"));
+    config.setPresencePenalty(finite(sampling.presence_penalty / divisor, "presence_penalty"));
+    // It spares the prompt from these two, and not from the repetition penalty.
+    config.setPromptIgnoreLength(request.prompt_length);
+  }
+  // Even at 0: the default is 1.
+  config.setMinTokens(request.min_new_tokens);
+  return config;
+}
+
+tle::Tensor embedding_bias(TgiSlice<TgiBias> entries, int32_t vocab_size) {
+  auto tensor = tle::Tensor::cpu(tle::DataType::kFP32, {vocab_size});
+  auto* values = static_cast<float*>(tensor.getData());
+  std::fill_n(values, vocab_size, 0.0F);
+  for (auto [token, bias] : entries) {
+    check_token(token, vocab_size);
+    values[token] += finite(bias, "logit_bias");
+  }
+  return tensor;
+}
+
+tle::GuidedDecodingParams guide(TgiRequest const& request) {
+  using Type = tle::GuidedDecodingParams::GuideType;
+  auto type = request.grammar_kind == TgiGrammar::kRegex ? Type::kREGEX : Type::kJSON_SCHEMA;
+  return tle::GuidedDecodingParams(type,
+                                   std::string(request.grammar.begin(), request.grammar.end()));
+}
+
+}  // namespace
+
+tle::Request to_request(TgiRequest const& request, int32_t vocab_size) {
+  tle::OutputConfig output;
+  // Only on demand: every response then carries all the values so far.
+  output.returnLogProbs = request.logprobs;
+  output.returnPerfMetrics = true;
+
+  tle::Request result(checked(request.tokens, vocab_size), request.max_new_tokens,
+                      /*streaming=*/true, sampling_config(request), output);
+  result.setClientId(request.client_id);
+  if (request.end_id >= 0) result.setEndId(request.end_id);
+  if (request.stop_tokens.size > 0) {
+    result.setStopWords(one_word_each(request.stop_tokens, vocab_size));
+  }
+  if (request.banned_tokens.size > 0) {
+    result.setBadWords(one_word_each(request.banned_tokens, vocab_size));
+  }
+  if (request.logit_bias.size > 0) {
+    result.setEmbeddingBias(embedding_bias(request.logit_bias, vocab_size));
+  }
+  if (request.grammar_kind != TgiGrammar::kNone) result.setGuidedDecodingParams(guide(request));
+  if (request.cache_salt != 0) result.setCacheSaltID(request.cache_salt);
+  return result;
+}
+
+}  // namespace tgi

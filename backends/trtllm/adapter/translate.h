@@ -1,0 +1,28 @@
+// Between the C interface and the Executor's types.
+//
+// Objects are made with the shortest constructor and then setters, because the positional
+// parameters move between releases.
+#pragma once
+
+#include <tensorrt_llm/executor/executor.h>
+
+#include <deque>
+
+#include "abi.h"
+
+namespace tgi {
+
+namespace tle = tensorrt_llm::executor;
+
+tle::ExecutorConfig to_config(TgiConfig const& config);
+
+// Throws on whatever the Executor would take in and then fail a whole forward pass on.
+tle::Request to_request(TgiRequest const& request, int32_t vocab_size);
+
+// The output points into the response.
+TgiOutput to_output(tle::Response const& response);
+
+// Counts the iterations anew, and keeps the cache figures if none of them has any.
+void update_stats(TgiStats& stats, std::deque<tle::IterationStats> const& iterations);
+
+}  // namespace tgi

@@ -1,0 +1,189 @@
+//! Loads the C++ adapter, and puts its rules about threads and lifetimes into types.
+
+use std::ffi::CStr;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
+use smallvec::SmallVec;
+use tgi_trtllm_bridge::{RequestId, Token};
+
+use crate::abi::{self, Finish};
+use crate::{Config, Error};
+
+/// The Executor's own name for a request, which only a cancel needs.
+pub(crate) type ExecutorId = u64;
+
+/// One response.
+#[derive(Default)]
+pub(crate) struct Output {
+    pub(crate) id: RequestId,
+    pub(crate) tokens: SmallVec<[Token; 1]>,
+    pub(crate) progress: abi::Progress,
+    pub(crate) finish: Finish,
+    pub(crate) error: String,
+}
+
+/// All that the Executor has produced since the last one.
+pub(crate) struct Step {
+    pub(crate) outputs: Vec<Output>,
+    pub(crate) stats: abi::Stats,
+}
+
+/// The Executor. It shuts down when both halves are dropped, and waits for its requests to end.
+struct Shared {
+    handle: abi::Handle,
+    enqueue: abi::Enqueue,
+    cancel: abi::Cancel,
+    wait: abi::Await,
+    destroy: abi::Destroy,
+}
+
+// SAFETY: the Executor belongs to no thread.
+unsafe impl Send for Shared {}
+// SAFETY: the two halves may run side by side, and `&mut self` keeps each to one call at a time.
+unsafe impl Sync for Shared {}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        // SAFETY: the handle is live, and nothing else can reach it any more.
+        if let Err(error) = check(unsafe { (self.destroy)(self.handle) }) {
+            tracing::error!("TensorRT-LLM failed to shut down: {error}");
+        }
+    }
+}
+
+pub(crate) struct Requests(Arc<Shared>);
+pub(crate) struct Responses(Arc<Shared>);
+
+pub(crate) fn load(path: &Path, config: &Config) -> Result<(Requests, Responses), Error> {
+    // SAFETY: the library is our adapter, whose initialisers and TensorRT-LLM's ask nothing of us.
+    let library =
+        unsafe { Library::open(Some(path), RTLD_NOW | RTLD_LOCAL) }.map_err(unloadable)?;
+    // Never unloaded: CUDA and MPI leave threads and exit handlers behind.
+    let library = std::mem::ManuallyDrop::new(library);
+    // SAFETY: every version of the interface has this function, with this type.
+    let version = unsafe { symbol::<abi::AbiVersion>(&library, "tgi_abi_version")?() };
+    if version != abi::VERSION {
+        return Err(Error::Load(format!(
+            "{} has version {version} of the adapter's interface, but this server needs version {}",
+            path.display(),
+            abi::VERSION
+        )));
+    }
+    // SAFETY: at this version the functions have the types in `abi`.
+    let (create, enqueue, cancel, wait, destroy) = unsafe {
+        (
+            symbol(&library, "tgi_create")?,
+            symbol(&library, "tgi_enqueue")?,
+            symbol(&library, "tgi_cancel")?,
+            symbol(&library, "tgi_await")?,
+            symbol(&library, "tgi_destroy")?,
+        )
+    };
+    let shared = Arc::new(Shared {
+        handle: start(create, config)?,
+        enqueue,
+        cancel,
+        wait,
+        destroy,
+    });
+    Ok((Requests(shared.clone()), Responses(shared)))
+}
+
+/// # Safety
+/// `T` must be the type of the function.
+unsafe fn symbol<T: Copy>(library: &Library, name: &str) -> Result<T, Error> {
+    // SAFETY: the caller vouches for the type, and the library stays loaded.
+    Ok(*unsafe { library.get::<T>(name) }.map_err(unloadable)?)
+}
+
+fn unloadable(error: libloading::Error) -> Error {
+    // The source holds the dynamic linker's own words, which name the missing file or symbol.
+    let source = std::error::Error::source(&error);
+    Error::Load(source.map_or_else(|| error.to_string(), ToString::to_string))
+}
+
+fn start(create: abi::Create, config: &Config) -> Result<abi::Handle, Error> {
+    let unguided = Default::default();
+    let guided = config.guided_decoding.as_ref().unwrap_or(&unguided);
+    let vocabulary: Vec<abi::Text> = guided.vocabulary.iter().map(|s| s[..].into()).collect();
+    let config = abi::Config {
+        engine_folder: config.engine_folder[..].into(),
+        vocab_size: config.vocab_size,
+        max_batch_size: config.max_batch_size,
+        max_num_tokens: config.max_num_tokens,
+        kv_max_tokens: config.kv_max_tokens.unwrap_or(0).min(i32::MAX as u32),
+        kv_memory_fraction: config.kv_memory_fraction.unwrap_or(0.0),
+        chunked_context: config.chunked_context,
+        block_reuse: config.block_reuse,
+        cuda_graphs: config.cuda_graphs,
+        vocabulary: vocabulary[..].into(),
+        tokenizer_json: guided.tokenizer_json[..].into(),
+        eos_token_ids: guided.eos_token_ids[..].into(),
+    };
+    let mut handle = std::ptr::null_mut();
+    // SAFETY: the adapter copies what it needs before it returns.
+    check(unsafe { create(&config, &mut handle) })?;
+    Ok(handle)
+}
+
+fn check(status: abi::Status) -> Result<(), Error> {
+    if status.is_null() {
+        return Ok(());
+    }
+    // SAFETY: a status is a C string until this thread's next call.
+    let message = unsafe { CStr::from_ptr(status) };
+    Err(Error::Executor(summary(message.to_bytes())))
+}
+
+/// TensorRT-LLM follows a message with its stack, which is for the log and not for clients.
+fn summary(message: &[u8]) -> String {
+    let message = String::from_utf8_lossy(message);
+    tracing::debug!("{message}");
+    message.lines().next().unwrap_or_default().into()
+}
+
+impl Requests {
+    pub(crate) fn enqueue(&mut self, request: &abi::Request) -> Result<ExecutorId, Error> {
+        let mut id = 0;
+        // SAFETY: the handle is live, and the adapter copies the request before it returns.
+        check(unsafe { (self.0.enqueue)(self.0.handle, request, &mut id) })?;
+        Ok(id)
+    }
+
+    pub(crate) fn cancel(&mut self, id: ExecutorId) -> Result<(), Error> {
+        // SAFETY: the handle is live, and any id is allowed.
+        check(unsafe { (self.0.cancel)(self.0.handle, id) })
+    }
+}
+
+impl Responses {
+    /// Sleeps until there is output or the time is up.
+    pub(crate) fn wait(&mut self, timeout: Duration) -> Result<Step, Error> {
+        let milliseconds = u32::try_from(timeout.as_millis()).unwrap_or(u32::MAX);
+        let mut step = abi::Step::default();
+        // SAFETY: the handle is live, and the step is copied before another call can be made.
+        check(unsafe { (self.0.wait)(self.0.handle, milliseconds, &mut step) })?;
+        Ok(Step {
+            outputs: step.outputs.get().iter().map(copy_output).collect(),
+            stats: step.stats,
+        })
+    }
+}
+
+fn copy_output(output: &abi::Output) -> Output {
+    let mut logprobs = output.logprobs.get().iter().copied();
+    let tokens = output.tokens.get().iter();
+    Output {
+        id: output.client_id,
+        tokens: tokens.map(|&id| Token::new(id, logprobs.next())).collect(),
+        progress: output.progress,
+        finish: output.finish,
+        error: match output.error.get() {
+            [] => String::new(),
+            message => summary(message),
+        },
+    }
+}

@@ -1,0 +1,40 @@
+//! What the Executor is started with. Python works it out from the engine and the user's options.
+
+use serde::Deserialize;
+use tgi_trtllm_bridge::TokenId;
+
+/// The same on every rank.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Config {
+    pub engine_folder: String,
+    pub vocab_size: u32,
+    /// The engine's own limit, whatever lower one the user has set.
+    pub max_input_tokens: u32,
+    pub max_batch_size: u32,
+    /// Tokens in one forward pass.
+    pub max_num_tokens: u32,
+    pub tokens_per_block: u32,
+    /// Each holds a batch of its own.
+    pub pipeline_stages: u32,
+    pub kv_max_tokens: Option<u32>,
+    /// The cache's share of the memory that the engine leaves free.
+    pub kv_memory_fraction: Option<f32>,
+    pub chunked_context: bool,
+    pub block_reuse: bool,
+    pub cuda_graphs: bool,
+    /// The most new tokens to ask of the Executor at a time, if a long answer can be resumed
+    /// cheaply from the cache.
+    pub max_leg_tokens: Option<u32>,
+    pub guided_decoding: Option<GuidedDecoding>,
+}
+
+/// What xgrammar needs to know of the tokenizer.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct GuidedDecoding {
+    /// The tokens as the tokenizer spells them, in the order of their ids.
+    pub vocabulary: Vec<String>,
+    pub tokenizer_json: String,
+    pub eos_token_ids: Vec<TokenId>,
+}

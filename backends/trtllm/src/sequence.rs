@@ -1,0 +1,209 @@
+//! One request of the bridge, run as one or more requests to the Executor: its legs.
+//!
+//! A leg after the first takes all the tokens so far as its prompt. There are two reasons for one:
+//!
+//! - The Executor sets aside cache for the longest answer that a request allows. A client that sets
+//!   no limit would hold a whole context's worth, and a few such would fill the GPU.
+//! - The Executor holds back only one stop token until `min_new_tokens`. Where there are several, a
+//!   first leg of that length bans them all.
+//!
+//! Stop tokens otherwise go as one-token stop words, because the Executor's `endId` drops the token
+//! and its log probability, and there is only one.
+
+use std::time::Instant;
+
+use tgi_trtllm_bridge::{End, Grammar, Prefill, Request, RequestId, Token, TokenId, Update};
+
+use crate::Config;
+use crate::abi::{self, Finish};
+use crate::adapter::Output;
+
+pub(crate) struct Sequence {
+    id: RequestId,
+    request: Box<Request>,
+    bias: Vec<abi::Bias>,
+    received: Instant,
+    tokens_per_block: u32,
+    max_leg_tokens: u32,
+    generated: u32,
+    /// The prompt and the answer so far, kept only if another leg may need them.
+    history: Vec<TokenId>,
+    /// The value of `generated` at which this leg stops.
+    leg_end: u32,
+    /// As last reported in this leg.
+    progress: abi::Progress,
+}
+
+impl Sequence {
+    /// Fails on the combinations that `Capabilities` has no way to rule out.
+    pub(crate) fn new(
+        id: RequestId,
+        mut request: Box<Request>,
+        config: &Config,
+    ) -> Result<Self, &'static str> {
+        let mut max_leg_tokens = config.max_leg_tokens.unwrap_or(u32::MAX);
+        if request.grammar.is_some() {
+            if request.min_new_tokens > 0 {
+                return Err("a grammar cannot be combined with a minimum number of tokens");
+            }
+            // Another leg would start the grammar again.
+            max_leg_tokens = u32::MAX;
+            // Even under `ignore_eos`: xgrammar throws if asked to go on, and that fails the batch.
+            let guided = config.guided_decoding.iter();
+            let eos_token_ids = guided.flat_map(|guided| &guided.eos_token_ids);
+            request.stop_token_ids.extend(eos_token_ids);
+        }
+        request.stop_token_ids.sort_unstable();
+        request.stop_token_ids.dedup();
+        let bias = request.logit_bias.iter();
+        let sequence = Self {
+            id,
+            bias: bias
+                .map(|&(token, bias)| abi::Bias { token, bias })
+                .collect(),
+            request,
+            received: Instant::now(),
+            tokens_per_block: config.tokens_per_block,
+            max_leg_tokens,
+            generated: 0,
+            history: Vec::new(),
+            leg_end: 0,
+            progress: abi::Progress::default(),
+        };
+        let (length, _) = sequence.plan_leg();
+        let resumes = length < sequence.request.max_new_tokens;
+        if resumes && sequence.prompt_length() + length > config.max_input_tokens {
+            return Err(
+                "the prompt and the minimum number of tokens exceed the engine's input limit",
+            );
+        }
+        Ok(sequence)
+    }
+
+    pub(crate) fn prompt_length(&self) -> u32 {
+        self.request.prompt.len() as u32
+    }
+
+    fn plan_leg(&self) -> (u32, Stops) {
+        let request = &self.request;
+        let length = (request.max_new_tokens - self.generated).min(self.max_leg_tokens);
+        let short_by = request.min_new_tokens.saturating_sub(self.generated);
+        match request.stop_token_ids[..] {
+            [] => (length, Stops::Allowed),
+            _ if short_by == 0 => (length, Stops::Allowed),
+            [token] if short_by < length => (length, Stops::After(short_by, token)),
+            _ => (length.min(short_by), Stops::Banned),
+        }
+    }
+
+    pub(crate) fn start_leg(&mut self) -> abi::Request<'_> {
+        let (length, stops) = self.plan_leg();
+        self.leg_end = self.generated + length;
+        self.progress = abi::Progress::default();
+        if self.history.is_empty() && self.leg_end < self.request.max_new_tokens {
+            self.history = self.request.prompt.to_vec();
+        }
+        let request = &*self.request;
+        let (grammar_kind, grammar) = match &request.grammar {
+            None => (abi::Grammar::None, ""),
+            Some(Grammar::JsonSchema(source)) => (abi::Grammar::JsonSchema, &**source),
+            Some(Grammar::Regex(source)) => (abi::Grammar::Regex, &**source),
+        };
+        let mut leg = abi::Request {
+            client_id: self.id,
+            tokens: match self.generated {
+                0 => request.prompt[..].into(),
+                _ => self.history[..].into(),
+            },
+            prompt_length: self.prompt_length(),
+            max_new_tokens: length,
+            stop_tokens: abi::Slice::default(),
+            banned_tokens: abi::Slice::default(),
+            end_id: -1,
+            min_new_tokens: 0,
+            sampling: self.sampling(),
+            logit_bias: self.bias[..].into(),
+            grammar: grammar.into(),
+            grammar_kind,
+            logprobs: request.logprobs,
+            cache_salt: if request.reuse_prefix { 0 } else { self.id },
+        };
+        match stops {
+            Stops::Allowed => leg.stop_tokens = request.stop_token_ids[..].into(),
+            Stops::Banned => leg.banned_tokens = request.stop_token_ids[..].into(),
+            Stops::After(count, token) => (leg.min_new_tokens, leg.end_id) = (count, token as i32),
+        }
+        leg
+    }
+
+    fn sampling(&self) -> abi::Sampling {
+        let sampling = &self.request.sampling;
+        // A later leg must not replay the first one's random numbers, nor a neighbouring seed's.
+        let offset = u64::from(self.generated).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+        abi::Sampling {
+            seed: sampling.seed.wrapping_add(offset),
+            temperature: sampling.temperature,
+            top_k: sampling.top_k,
+            top_p: sampling.top_p,
+            min_p: sampling.min_p,
+            repetition_penalty: sampling.repetition_penalty,
+            frequency_penalty: sampling.frequency_penalty,
+            presence_penalty: sampling.presence_penalty,
+        }
+    }
+
+    /// If the output ends a leg and the update has no `end`, another leg must be started.
+    pub(crate) fn advance(&mut self, output: Output) -> Update {
+        let mut tokens = output.tokens;
+        if let (Finish::EndId, &[token]) = (output.finish, &self.request.stop_token_ids[..]) {
+            tokens.push(Token::new(token, None));
+        }
+        let first = self.generated == 0 && !tokens.is_empty();
+        self.generated += tokens.len() as u32;
+        if !self.history.is_empty() {
+            self.history.extend(tokens.iter().map(|token| token.id));
+        }
+        let before = std::mem::replace(&mut self.progress, output.progress);
+        Update {
+            id: self.id,
+            prefill: first.then(|| Box::new(self.prefill())),
+            drafted: self.progress.drafted.saturating_sub(before.drafted) as u16,
+            accepted: self.progress.accepted.saturating_sub(before.accepted) as u16,
+            end: match output.finish {
+                Finish::NotFinished => None,
+                Finish::EndId | Finish::StopToken | Finish::Length => self.end(tokens.last()),
+                Finish::Cancelled => Some(End::Failed("the Executor cancelled the request".into())),
+                Finish::Failed | Finish::ForwardFailed => Some(End::Failed(output.error.into())),
+            },
+            tokens,
+        }
+    }
+
+    /// Goes by the tokens: with drafts, the Executor may name a stop word that the length cut off.
+    fn end(&self, last: Option<&Token>) -> Option<End> {
+        if last.is_some_and(|token| self.request.stop_token_ids.contains(&token.id)) {
+            return Some(End::StopToken);
+        }
+        // A leg that ends early was shortened to fit the engine, so the context is full.
+        let goes_on = self.generated == self.leg_end && self.leg_end < self.request.max_new_tokens;
+        (!goes_on).then_some(End::Length)
+    }
+
+    fn prefill(&self) -> Prefill {
+        let queued = self.received.elapsed().as_secs_f32() - self.progress.prefill_seconds;
+        let reused = self.progress.reused_blocks * self.tokens_per_block;
+        Prefill {
+            cached_tokens: reused.min(self.prompt_length() - 1),
+            queued_seconds: Some(queued.max(0.0)),
+            logprobs: Vec::new(),
+        }
+    }
+}
+
+/// What a leg does about the stop tokens.
+enum Stops {
+    Allowed,
+    Banned,
+    /// The only one is held back for this many tokens, as the Executor's `endId`.
+    After(u32, TokenId),
+}
