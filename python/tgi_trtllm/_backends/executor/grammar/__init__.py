@@ -1,0 +1,9 @@
+"""Decides which grammars TensorRT-LLM may see.
+
+It compiles them with xgrammar inside the forward pass, where one exception fails every running
+request and a slow compilation stalls them all. And xgrammar accepts much that it does not enforce.
+"""
+
+from tgi_trtllm._backends.executor.grammar.check import XGrammarCheck
+
+__all__ = ["XGrammarCheck"]

@@ -1,0 +1,93 @@
+"""What the Executor is told, and what clients may then ask of it."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+from tgi_trtllm._backends.contract import Capabilities, Limits
+from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._engines.engine import NO_SPECULATION, Engine
+from tgi_trtllm._errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# The sampling kernel cuts a larger top-k down to this, in silence.
+_MAX_TOP_K = 1024
+# The Executor refuses the whole of the free memory, which is TGI's default.
+_MAX_MEMORY_FRACTION = 0.95
+# Longer than most answers, and short enough that a request with no limit holds little cache.
+_LEG_TOKENS = 2048
+
+
+def executor_config(engine: Engine, limits: Limits, options: BackendOptions) -> dict[str, Any]:
+    """The fields of `Config` in `backends/trtllm/src/config.rs`, but for guided decoding."""
+    step = options.max_batch_prefill_tokens or engine.max_num_tokens
+    if engine.paged_context and step < engine.tokens_per_block:
+        raise UserError(
+            f"--max-batch-prefill-tokens is {step}, and the engine reads prompts in blocks of "
+            f"{engine.tokens_per_block} tokens. Raise it, or leave it out."
+        )
+    block_reuse = engine.block_reuse and options.prefix_caching
+    fraction, longest = options.cuda_memory_fraction, engine.max_input_tokens
+    return {
+        "engine_folder": str(engine.folder),
+        "vocab_size": engine.vocab_size,
+        "max_input_tokens": longest if engine.paged_context else min(longest, step),
+        "max_batch_size": limits.max_batch_size,
+        "max_num_tokens": step,
+        "tokens_per_block": engine.tokens_per_block,
+        "pipeline_stages": engine.pipeline_parallel,
+        "kv_max_tokens": options.max_batch_total_tokens,
+        "kv_memory_fraction": fraction and min(fraction, _MAX_MEMORY_FRACTION),
+        "chunked_context": engine.paged_context,
+        "block_reuse": block_reuse,
+        "cuda_graphs": options.cuda_graphs and not speculates(engine),
+        "max_leg_tokens": _LEG_TOKENS if block_reuse and not speculates(engine) else None,
+    }
+
+
+def speculates(engine: Engine) -> bool:
+    """An EAGLE, Medusa or lookahead engine has a decoder of its own, in place of the sampler."""
+    return engine.speculative_mode != NO_SPECULATION
+
+
+def capabilities(engine: Engine) -> Capabilities:
+    sampler = not speculates(engine)
+    return Capabilities(
+        sampling=sampler,
+        max_top_k=_MAX_TOP_K,
+        min_p=sampler,
+        typical_p=False,
+        penalties=sampler,
+        logit_bias=sampler,
+        min_new_tokens=sampler,
+        logprobs=sampler,
+        max_top_n=0,
+        prompt_logprobs=False,
+    )
+
+
+def fit_to_cache(limits: Limits, engine: Engine, options: BackendOptions, kv_tokens: int) -> Limits:
+    """If the cache cannot hold the engine's longest sequence, the Executor lowers its own limits,
+    to no less than all of the cache but one block, and has no getter for them."""
+    if kv_tokens == 0 or kv_tokens >= engine.max_total_tokens + engine.max_draft_tokens:
+        return limits
+    total = kv_tokens - engine.tokens_per_block - engine.max_draft_tokens
+    if total >= limits.max_total_tokens:
+        return limits
+    cure = "Raise --cuda-memory-fraction or --max-batch-total-tokens, or use more GPUs"
+    needed = options.max_total_tokens or (options.max_input_tokens or 1) + 1
+    if total < needed:
+        raise UserError(
+            f"The KV cache holds {kv_tokens} tokens, too few for a sequence of {needed}. {cure}, "
+            "or lower --max-total-tokens and --max-input-tokens."
+        )
+    logger.warning(
+        "The KV cache holds %d tokens, so a sequence may have %d and not the engine's %d. %s.",
+        kv_tokens,
+        total,
+        engine.max_total_tokens,
+        cure,
+    )
+    longest = min(limits.max_input_tokens, total - 1)
+    return replace(limits, max_total_tokens=total, max_input_tokens=longest)
