@@ -1,0 +1,7 @@
+"""A typed client for tgi-trtllm, which takes the place of the `text-generation` package."""
+
+from . import errors, types
+from .client import AsyncClient, Client
+
+__all__ = ["AsyncClient", "Client", "errors", "types"]
+__version__ = "0.1.0"
