@@ -1,0 +1,182 @@
+"""The arguments of `LLM`: what the flags fix, then the options file, then our defaults."""
+
+from collections.abc import Iterator
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tgi_trtllm._backends.llmapi.library import Library
+from tgi_trtllm._backends.llmapi.speculation import Speculation
+from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._engines.checkpoint import context_length
+from tgi_trtllm._engines.plan import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_text
+from tgi_trtllm._model.model import Model
+
+Arguments = dict[str, Any]
+
+_OWN_TOKENIZER = "the server tokenizes by itself: use --tokenizer-name"
+_RESERVED = {
+    "model": "use --model-id",
+    "revision": "use --revision",
+    "dtype": "use --dtype",
+    "trust_remote_code": "use --trust-remote-code",
+    "max_input_len": "use --max-input-tokens",
+    "tokenizer": _OWN_TOKENIZER,
+    "tokenizer_mode": _OWN_TOKENIZER,
+    "tokenizer_revision": _OWN_TOKENIZER,
+    "custom_tokenizer": _OWN_TOKENIZER,
+    "skip_tokenizer_init": _OWN_TOKENIZER,
+    "num_postprocess_workers": "the server decodes text by itself",
+    "guided_decoding_backend": "the server uses the one whose grammars it can check",
+    "max_beam_width": "the server does no beam search",
+    "backend": "the server uses the PyTorch runtime",
+}
+
+
+def refuse_unsupported(options: BackendOptions) -> None:
+    if options.device is not None:
+        raise UserError("--device is for --backend embedded. Choose with CUDA_VISIBLE_DEVICES.")
+    if options.quantize:
+        raise UserError(
+            "--backend llmapi takes the quantization from the checkpoint. Leave out --quantize "
+            "and serve a quantized one, or use --backend executor, which quantizes as it builds."
+        )
+    if options.dtype == "float32":
+        raise UserError("--backend llmapi cannot run --dtype float32. Use bfloat16 or float16.")
+    if options.kv_cache_dtype not in (None, "fp8"):
+        raise UserError(f"--kv-cache-dtype must be fp8, not {options.kv_cache_dtype}.")
+
+
+def read_options_file(path: Path | None) -> Arguments:
+    """JSON is YAML too."""
+    if path is None:
+        return {}
+    try:
+        content = yaml.safe_load(read_text(path))
+    except yaml.YAMLError as error:
+        raise UserError(f"{path} is neither YAML nor JSON: {error}") from error
+    if not isinstance(content, dict | None):
+        raise UserError(f"{path} must hold arguments of LLM by name, as `attn_backend: TRTLLM`.")
+    for name, why in _RESERVED.items():
+        if name in (content or {}):
+            raise UserError(f"{path} may not set {name}: {why}.")
+    return content or {}
+
+
+def merge_arguments(
+    library: Library,
+    model: Model,
+    options: BackendOptions,
+    speculation: Speculation | None,
+    from_file: Arguments,
+) -> Arguments:
+    """Has a dict in the place of each configuration object."""
+    path = options.llmapi_options
+    for name in from_file:
+        if not library.takes(name):
+            known = list(library.api.TorchLlmArgs.model_fields)
+            hint = "".join(f" Did you mean {m}?" for m in get_close_matches(str(name), known, 1))
+            raise UserError(f"{path}: TensorRT-LLM {library.version} has no option {name}.{hint}")
+    if "speculative_config" in from_file and speculation is None:
+        raise UserError(f"{path} sets speculative_config, which only tunes --speculate. Add that.")
+    for name in ("kv_cache_config", "speculative_config"):
+        if not isinstance(from_file.get(name, {}), dict):
+            raise UserError(f"{path}: {name} must hold options by name.")
+
+    arguments = _defaults(library, model, speculation)
+    for name, value in from_file.items():
+        nested = isinstance(arguments.get(name), dict) and isinstance(value, dict)
+        arguments[name] = arguments[name] | value if nested else value
+    for name, value, flag in _fixed(library, options, speculation):
+        section, _, key = name.rpartition(".")
+        theirs = from_file.get(section, {}) if section else from_file
+        if key in theirs and theirs[key] != value:
+            raise UserError(f"{path} sets {name}, which collides with {flag}. Keep one of them.")
+        (arguments[section] if section else arguments)[key] = value
+
+    if "cuda_graph_config" not in arguments:
+        batch = arguments["max_batch_size"]
+        arguments["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": batch}
+    _check_sizes(model, arguments)
+    return arguments
+
+
+def configured(
+    library: Library, arguments: Arguments, speculation: Speculation | None
+) -> Arguments:
+    """Puts the library's objects in the place of our dicts. It converts the others itself."""
+    classes = {"kv_cache_config": "KvCacheConfig", "cuda_graph_config": "CudaGraphConfig"}
+    if speculation:
+        classes["speculative_config"] = speculation.configuration
+    return arguments | {
+        name: getattr(library.api, kind)(**arguments[name])
+        for name, kind in classes.items()
+        if isinstance(arguments[name], dict)
+    }
+
+
+def _defaults(library: Library, model: Model, speculation: Speculation | None) -> Arguments:
+    defaults: Arguments = {
+        "max_batch_size": DEFAULT_BATCH_SIZE,
+        "max_num_tokens": DEFAULT_STEP_TOKENS,
+        "max_seq_len": context_length(model),
+        "enable_chunked_prefill": True,
+        "enable_iter_perf_stats": True,
+        "kv_cache_config": {},
+    }
+    if speculation:
+        defaults["speculative_config"] = dict(speculation.defaults)
+    elif library.has_two_samplers:
+        defaults["sampler_type"] = "TRTLLMSampler"
+    return defaults
+
+
+def _fixed(
+    library: Library, options: BackendOptions, speculation: Speculation | None
+) -> Iterator[tuple[str, Any, str]]:
+    """Each argument that a flag decides: its dotted name, its value, and the flag."""
+    fraction = options.cuda_memory_fraction
+    given = (
+        ("tensor_parallel_size", options.num_shard, "--num-shard"),
+        ("max_batch_size", options.max_batch_size, "--max-batch-size"),
+        ("max_seq_len", options.max_total_tokens, "--max-total-tokens"),
+        ("max_num_tokens", options.max_batch_prefill_tokens, "--max-batch-prefill-tokens"),
+        ("load_format", "dummy" if options.random_weights else None, "--random-weights"),
+        ("kv_cache_config.max_tokens", options.max_batch_total_tokens, "--max-batch-total-tokens"),
+        ("kv_cache_config.dtype", options.kv_cache_dtype, "--kv-cache-dtype"),
+        # 1 is TGI's default, and means no limit. The library needs room beside the cache.
+        (
+            "kv_cache_config.free_gpu_memory_fraction",
+            None if fraction == 1 else fraction,
+            "--cuda-memory-fraction",
+        ),
+    )
+    yield from (entry for entry in given if entry[1] is not None)
+    if not options.prefix_caching:
+        yield "kv_cache_config.enable_block_reuse", False, "--no-prefix-caching"
+    if not options.cuda_graphs:
+        yield "cuda_graph_config", None, "--cuda-graphs 0"
+    if speculation:
+        for key, value in speculation.fixed.items():
+            yield f"speculative_config.{key}", value, "--speculate"
+        if library.has_two_samplers:
+            # The C++ sampler takes one token a step.
+            yield "sampler_type", "auto", "--speculate"
+
+
+def _check_sizes(model: Model, arguments: Arguments) -> None:
+    context, total = context_length(model), arguments["max_seq_len"]
+    if total is None:
+        raise UserError(f"{model.id} does not state its context length. Pass --max-total-tokens.")
+    sizes = ("max_batch_size", "max_num_tokens", "max_seq_len")
+    for name in (*sizes, "tensor_parallel_size", "pipeline_parallel_size"):
+        value = arguments.get(name, 1)
+        if type(value) is not int or value < 1:
+            raise UserError(f"{name} in --llmapi-options must be 1 or more, not {value!r}.")
+    # The library would lower it with a warning, and cut the answers short.
+    if context and total > context:
+        raise UserError(f"--max-total-tokens is {total}, and {model.id} allows {context}.")

@@ -1,0 +1,122 @@
+"""One request, from its submission to its last update."""
+
+import secrets
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from tgi_trtllm._backends.contract import Prefill, Request, Token, Update
+from tgi_trtllm._backends.llmapi.sampler import Sampler
+
+_OTHER_SEED = 0x9E3779B97F4A7C15
+
+
+@dataclass(frozen=True)
+class Generator:
+    llm: Any
+    sampler: Sampler
+    unspelt: Sequence[int]
+    """Tokens to keep out of a grammar's answer."""
+    draft_tokens: int
+
+    async def generate(self, request: Request, deliver: Callable[[Update], None]) -> None:
+        """Raises what the library raises. Cancelling the task aborts the request."""
+        stops = list(dict.fromkeys(request.stop_token_ids))
+        # The library reuses a prefix only under the salt that stored it.
+        salt = None if request.reuse_prefix else secrets.token_hex(16)
+        generation = _Generation(self, request, salt, deliver, [])
+        seed = request.sampling.seed
+        if stops and request.min_new_tokens:
+            # Its `min_tokens` holds back one stop token of several, and one sampler counts the
+            # prompt. So the opening is a request of its own, with every stop token banned.
+            await generation.draw(request.min_new_tokens, [], stops, seed)
+            seed ^= _OTHER_SEED
+        if not generation.ended:
+            guarded = request.grammar and self.sampler.capabilities.logit_bias
+            rest = request.max_new_tokens - len(generation.drawn)
+            await generation.draw(rest, stops, self.unspelt if guarded else [], seed)
+
+
+@dataclass
+class _Generation:
+    generator: Generator
+    request: Request
+    salt: str | None
+    deliver: Callable[[Update], None]
+    drawn: list[int]
+    started: bool = False
+    ended: bool = False
+
+    async def draw(
+        self, count: int, stops: Sequence[int], banned: Sequence[int], seed: int
+    ) -> None:
+        generator, request = self.generator, self.request
+        result = generator.llm.generate_async(
+            [*request.prompt, *self.drawn],
+            sampling_params=generator.sampler.parameters(request, count, stops, banned, seed),
+            streaming=True,
+            cache_salt=self.salt,
+        )
+        read, steps = 0, 1
+        try:
+            # Every step yields the same object, with its lists grown.
+            async for _ in result:
+                output = result.outputs[0]
+                update = self._update(output, read, stops)
+                read += len(update.tokens)
+                if generator.draft_tokens and result.decoding_iter > steps:
+                    verified, steps = result.decoding_iter - steps, result.decoding_iter
+                    update.drafted = verified * generator.draft_tokens
+                    update.accepted = min(max(len(update.tokens) - verified, 0), update.drafted)
+                if not self.started:
+                    self.started = True
+                    update.prefill = Prefill(cached_tokens=result.cached_tokens)
+                if result.finished and update.end is None and (stops or read < count):
+                    self._end_early(update, output.finish_reason, stops)
+                self.ended = update.end is not None
+                self.deliver(update)
+                if self.ended:
+                    return
+        finally:
+            # Nothing waits for the abort: a request that was still queued never answers it.
+            if not result.finished:
+                with suppress(Exception):  # It fails if the library has shut down.
+                    result.abort()
+
+    def _update(self, output: Any, start: int, stops: Sequence[int]) -> Update:
+        """The end follows from the tokens, since the samplers break ties differently."""
+        request = self.request
+        update = Update(request.id)
+        logprobs = output.logprobs or ()
+        for index in range(start, len(output.token_ids)):
+            id = output.token_ids[index]
+            self.drawn.append(id)
+            entry = logprobs[index] if index < len(logprobs) else {}
+            update.tokens.append(_token(id, entry, request.top_n))
+            if id in stops:
+                update.end = "stop_token"
+            elif len(self.drawn) == request.max_new_tokens:
+                update.end = "length"
+            if update.end:
+                break
+        return update
+
+    @staticmethod
+    def _end_early(update: Update, reason: str | None, stops: Sequence[int]) -> None:
+        if reason == "length":  # The library's own limit on a sequence.
+            update.end = "length"
+        elif reason == "stop" and stops:  # A sampler that swallows `end_id`.
+            update.tokens.append(Token(stops[0], None))
+            update.end = "stop_token"
+        else:
+            update.end, update.error = "failed", f"TensorRT-LLM ended the request: {reason}"
+
+
+def _token(id: int, logprobs: dict[int, Any], top_n: int) -> Token:
+    """`logprobs` has the likeliest tokens, and the drawn one whether or not it is among them."""
+    own = logprobs[id].logprob if id in logprobs else None
+    if not top_n:
+        return Token(id, own)
+    ranked = sorted(logprobs.items(), key=lambda item: -item[1].logprob)
+    return Token(id, own, [(other, entry.logprob) for other, entry in ranked[:top_n]])

@@ -1,0 +1,51 @@
+"""Which of the library's two grammar engines is used, and the check that goes with it."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from tgi_trtllm._backends.embedded.sampling import grammar as llguidance
+from tgi_trtllm._backends.executor.grammar import XGrammarCheck, xgrammar
+from tgi_trtllm._backends.link import GrammarCheck
+from tgi_trtllm._model.files import read_json_if_present
+from tgi_trtllm._model.model import Model
+
+
+@dataclass(frozen=True)
+class Grammars:
+    tokenizer: Any
+    """The library reads grammars through it, so it is the router's own."""
+    engine: str | None = None
+    check: GrammarCheck | None = None
+    unspelt: Sequence[int] = ()
+    """Special tokens, which the engine would take for their text although the answer omits it."""
+
+
+@contextmanager
+def open_grammars(
+    model: Model, tokenizer_json: str, eos_token_ids: Sequence[int], vocab_size: int
+) -> Iterator[Grammars]:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    core = Tokenizer.from_str(tokenizer_json)
+    # The library ends a grammar with one token. The tokenizer's is the one that a chat model uses.
+    own = read_json_if_present(model.tokenizer_folder / "tokenizer_config.json").get("eos_token")
+    own = own.get("content") if isinstance(own, dict) else own
+    spelt = {core.id_to_token(id): id for id in eos_token_ids}
+    spelt.pop(None, None)
+    end = own if own in spelt else next(iter(spelt), None)
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=end)
+
+    if end is None:
+        yield Grammars(tokenizer)
+    elif xgrammar.unavailable():
+        # What other releases of xgrammar fail to enforce is not known. llguidance says so itself.
+        check = llguidance.Grammars(tokenizer_json, [spelt[end]], vocab_size).check
+        yield Grammars(tokenizer, "llguidance", check)
+    else:
+        added = core.get_added_tokens_decoder().items()
+        special = {id for id, token in added if token.special and id < vocab_size}
+        with XGrammarCheck(tokenizer_json, [spelt[end]], vocab_size) as helper:
+            yield Grammars(tokenizer, "xgrammar", helper, sorted(special - {spelt[end]}))

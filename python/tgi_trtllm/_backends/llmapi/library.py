@@ -1,0 +1,54 @@
+"""The installed TensorRT-LLM. Releases differ, so it is asked what it has, not what it is."""
+
+import re
+from dataclasses import dataclass, fields
+from importlib import import_module
+from typing import Any
+
+from tgi_trtllm._engines.release import installed_version
+from tgi_trtllm._errors import UserError
+
+OLDEST_RELEASE = (1, 2)
+
+
+@dataclass(frozen=True)
+class Library:
+    version: str
+    api: Any
+    """The module `tensorrt_llm.llmapi`."""
+
+    def takes(self, argument: str, configuration: str = "TorchLlmArgs") -> bool:
+        return argument in getattr(self.api, configuration).model_fields
+
+    def samples_with(self, parameter: str) -> bool:
+        return any(field.name == parameter for field in fields(self.api.SamplingParams))
+
+    @property
+    def has_two_samplers(self) -> bool:
+        """Until late in 1.3, a C++ sampler did what the PyTorch one silently left out."""
+        return self.takes("sampler_type")
+
+
+def require_release() -> str:
+    version = installed_version()
+    oldest = ".".join(map(str, OLDEST_RELEASE))
+    if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_RELEASE:
+        found = f"{version} is installed" if version else "it is not installed"
+        raise UserError(
+            f"--backend llmapi needs TensorRT-LLM {oldest} or later, but {found}. Use the "
+            "tgi-trtllm image, which has it, or --backend embedded."
+        )
+    return version
+
+
+def import_library() -> Library:
+    """Takes seconds, loads CUDA and starts MPI."""
+    version = require_release()
+    try:
+        return Library(version, import_module("tensorrt_llm.llmapi"))
+    except Exception as error:  # A broken installation also raises OSError and AssertionError.
+        raise UserError(
+            f"TensorRT-LLM {version} is installed, but cannot be imported "
+            f"({type(error).__name__}: {error}). Check it with `python -c 'import tensorrt_llm'`, "
+            "or use --backend embedded."
+        ) from error

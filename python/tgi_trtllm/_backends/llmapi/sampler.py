@@ -1,0 +1,117 @@
+"""What the library's sampler can honour, and a request in its terms.
+
+`SamplingParams` accepts every option in every release, and the sampler ignores those it lacks.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tgi_trtllm._backends.contract import Capabilities, Request, Sampling
+from tgi_trtllm._backends.llmapi.library import Library
+from tgi_trtllm._backends.llmapi.speculation import Speculation
+
+_NO_TOKEN = -1
+_NEVER = -1e9
+"""A bias that no logit overcomes. It is finite, so that it can be scaled by a temperature."""
+
+
+@dataclass(frozen=True)
+class Sampler:
+    library: Library
+    is_cpp: bool
+    capabilities: Capabilities
+    vocab_size: int
+
+    @staticmethod
+    def of(
+        library: Library,
+        arguments: dict[str, Any],
+        speculation: Speculation | None,
+        vocab_size: int,
+    ) -> "Sampler":
+        is_cpp = arguments.get("sampler_type") == "TRTLLMSampler"
+        complete = (is_cpp or not library.has_two_samplers) and speculation is None
+        in_model = speculation is not None and speculation.samples_in_the_model
+        greedy_only = (
+            speculation is not None
+            and in_model
+            and library.has_two_samplers
+            and not library.takes("allow_advanced_sampling", speculation.configuration)
+        )
+        # Before `logprobs_mode`, the PyTorch sampler reported the likeliest tokens, not the drawn.
+        reports_drawn = is_cpp or library.samples_with("logprobs_mode")
+        logprobs = reports_drawn and speculation is None
+        capabilities = Capabilities(
+            sampling=not greedy_only,
+            seed=complete,
+            max_top_k=1024 if is_cpp else None,
+            min_p=complete,
+            typical_p=False,
+            penalties=complete and library.samples_with("prompt_ignore_length"),
+            logit_bias=not in_model,
+            min_new_tokens=not in_model,
+            logprobs=logprobs,
+            max_top_n=20 if logprobs and not is_cpp else 0,
+            # The library gives the likeliest tokens at each position, and not the prompt's own.
+            prompt_logprobs=False,
+        )
+        return Sampler(library, is_cpp, capabilities, vocab_size)
+
+    def parameters(
+        self, request: Request, count: int, stops: Sequence[int], banned: Sequence[int], seed: int
+    ) -> Any:
+        """To draw up to `count` tokens, none of them `banned`, and end at one of `stops`."""
+        api = self.library.api
+        # The C++ sampler swallows `end_id`, but gives a stop word and its log probability. The
+        # PyTorch sampler gives both, and matches stop words slowly.
+        end_id = _NO_TOKEN if self.is_cpp or not stops else stops[0]
+        keywords: dict[str, Any] = {
+            "max_tokens": count,
+            "end_id": end_id,
+            "pad_id": 0,
+            "stop_token_ids": [id for id in stops if id != end_id] or None,
+            "include_stop_str_in_output": True,
+            "detokenize": False,
+            **self._sampling(request.sampling, len(request.prompt), seed),
+        }
+        if request.logprobs or request.top_n:
+            # Not 0, which some releases take for "none" and others for "the drawn token".
+            keywords["logprobs"] = max(1, request.top_n)
+        if request.logit_bias or banned:
+            keywords["embedding_bias"] = self._bias(request.logit_bias, banned)
+        if grammar := request.grammar:
+            kind = "json" if grammar.kind == "json_schema" else "regex"
+            keywords["guided_decoding"] = api.GuidedDecodingParams(**{kind: grammar.source})
+        return api.SamplingParams(**keywords)
+
+    def _sampling(self, sampling: Sampling, prompt_length: int, seed: int) -> dict[str, Any]:
+        keywords: dict[str, Any] = {"top_k": 1}
+        if sampling.temperature:
+            keywords = {
+                "temperature": sampling.temperature,
+                "top_k": sampling.top_k or None,
+                # With neither filter set, the C++ sampler is greedy at any temperature.
+                "top_p": sampling.top_p,
+                "min_p": sampling.min_p or None,
+                # PyTorch keeps seeds as signed numbers.
+                "seed": seed % 2**63 if self.capabilities.seed else None,
+            }
+        if sampling.repetition_penalty != 1:
+            keywords["repetition_penalty"] = sampling.repetition_penalty
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            # The C++ sampler subtracts these after it has divided by the temperature.
+            scale = (sampling.temperature or 1) if self.is_cpp else 1
+            keywords["frequency_penalty"] = sampling.frequency_penalty / scale
+            keywords["presence_penalty"] = sampling.presence_penalty / scale
+            keywords["prompt_ignore_length"] = prompt_length
+        return keywords
+
+    def _bias(self, biases: Sequence[tuple[int, float]], banned: Sequence[int]) -> Any:
+        import torch
+
+        bias = torch.zeros(self.vocab_size, dtype=torch.float32)
+        for id, value in biases:
+            bias[id] += value
+        bias[list(banned)] = _NEVER
+        return bias

@@ -1,0 +1,208 @@
+"""The library's worker process, as a thread around the embedded engine."""
+
+import itertools
+import json
+import queue
+import threading
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from backends.trtllm.stand_in.python.stand_in_model import Constraint
+from tensorrt_llm._stand_in_release import clear_fault, fault, record
+from tensorrt_llm._stand_in_sampler import Sampler
+from tensorrt_llm.llmapi.result import RequestError, RequestOutput
+from tgi_trtllm._backends.contract import Grammar
+from tgi_trtllm._backends.embedded.engine import Engine
+from tgi_trtllm._backends.executor.grammar import xgrammar
+from tgi_trtllm._backends.options import BackendOptions
+
+_CACHE_TOKENS = 16384
+
+
+@dataclass
+class Response:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    finish_reason: str | None = None
+    at_stop_word: bool = False
+    cached_tokens: int = 0
+    iteration: int = 0
+
+
+class Worker:
+    def __init__(self, args):
+        self._args = args
+        self._cache_tokens = args.kv_cache_config.max_tokens or _CACHE_TOKENS
+        # A sequence that the cache cannot hold is shortened, and no caller is told.
+        self._longest = min(args.max_seq_len, self._cache_tokens)
+        self._ids = itertools.count(1)
+        self._commands, self._iterations = queue.SimpleQueue(), []
+        self._results, self._unsent = {}, {}
+        self._compiler = None
+        self.is_shut_down = False
+        self._engine = self._load()
+        self._sampler = Sampler.of(args, self._engine.limits.vocab_size)
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def submit(self, prompt, parameters, salt):
+        id = next(self._ids)
+        result = RequestOutput(parameters, lambda: self._commands.put(lambda: self._abort(id)))
+        self._commands.put(lambda: self._add(id, result, prompt, parameters, salt))
+        return result
+
+    def take_iterations(self):
+        iterations, self._iterations = self._iterations, []
+        return iterations
+
+    def shut_down(self):
+        self.is_shut_down = True
+        self._commands.put(lambda: None)
+        self._thread.join()
+        self._engine.close()
+
+    def _load(self):
+        args = self._args
+        options = BackendOptions(
+            device="cpu",
+            dtype="float32",
+            max_batch_size=min(args.max_batch_size, 32),
+            max_total_tokens=self._longest,
+            max_batch_total_tokens=self._cache_tokens,
+            prefix_caching=args.kv_cache_config.enable_block_reuse,
+            random_weights=args.load_format == "dummy",
+        )
+        record("worker", config=json.loads(Path(args.model, "config.json").read_text()))
+        tokenizer = args.tokenizer.backend_tokenizer.to_str()
+        return Engine.load(Path(args.model), options, tokenizer, [args.tokenizer.eos_token_id or 0])
+
+    def _run(self):
+        while not self.is_shut_down:
+            if not self._commands.empty() or not self._results:
+                self._commands.get()()
+            elif (trouble := fault()) == "hang":
+                time.sleep(0.01)
+            elif trouble:
+                self._fail(trouble)
+            else:
+                self._step()
+
+    def _add(self, id, result, prompt, parameters, salt):
+        self._results[id], self._unsent[id] = result, Response()
+        try:
+            room = self._longest - len(prompt)
+            if room <= 0:
+                raise ValueError(f"`default_max_tokens` ({room}) must be greater than 0")
+            request = self._sampler.request(id, prompt, parameters, room, reuse=salt is None)
+            self._engine.add(*self._guided(request, parameters.guided_decoding))
+        except Exception as error:
+            self._send({id: RequestError(str(error))})
+
+    def _guided(self, request, guide):
+        if guide is None:
+            return request, None
+        kind = "regex" if guide.json is None else "json_schema"
+        grammar = Grammar(kind, guide.regex if guide.json is None else guide.json)
+        if self._args.guided_decoding_backend == "llguidance":
+            return replace(request, grammar=grammar), None
+        assert self._args.guided_decoding_backend == "xgrammar", "no guided decoding backend is set"
+        tokenizer, size = self._args.tokenizer, self._sampler.vocab_size
+        if self._compiler is None:
+            # Special tokens are spelt out like any other.
+            spelling = {id: piece for piece, id in tokenizer.get_vocab().items()}
+            self._compiler = xgrammar.Compiler(
+                {
+                    "vocabulary": [spelling.get(id, "") for id in range(size)],
+                    "tokenizer_json": tokenizer.backend_tokenizer.to_str(),
+                    "eos_token_ids": [tokenizer.eos_token_id],
+                }
+            )
+        return request, Constraint(self._compiler.compile(grammar.kind, grammar.source), size)
+
+    def _abort(self, id):
+        record("abort")
+        if id not in self._results:
+            return
+        if self._unsent[id].iteration:
+            self._send({id: Response(finish_reason="cancelled")})
+        else:  # A request that is still queued is dropped, and never answered.
+            self._forget(id)
+
+    def _fail(self, trouble):
+        if trouble == "fail-once":
+            clear_fault()
+        # A failing forward pass is each running request's own error. A dead worker ends the LLM.
+        self.is_shut_down = trouble == "crash"
+        kind = RuntimeError if self.is_shut_down else RequestError
+        self._send({id: kind("CUDA error: an illegal memory access") for id in self._results})
+
+    def _step(self):
+        prefills = self._engine.stats.prefill_steps
+        ready = {}
+        for update in self._engine.step().as_updates():
+            if update.id in self._results and (response := self._collect(update)):
+                ready[update.id] = response
+        if self._args.enable_iter_perf_stats:
+            self._note_iteration(self._engine.stats.prefill_steps > prefills)
+        self._send(ready)
+
+    def _collect(self, update):
+        if update.end == "failed":
+            return RequestError(update.error)
+        response, parameters = self._unsent[update.id], self._results[update.id]._parameters
+        if update.prefill:
+            response.cached_tokens = update.prefill.cached_tokens
+        for token in update.tokens:
+            response.at_stop_word = update.end == "stop_token" and token.id != parameters.end_id
+            if self._sampler.is_cpp and token.id == parameters.end_id:
+                continue
+            response.tokens.append(token.id)
+            if entry := self._sampler.logprobs(token, parameters.logprobs):
+                response.logprobs.append(entry)
+        response.finish_reason = {"stop_token": "stop"}.get(update.end, update.end)
+        # Under speculation every draft is right, so a step brings them all and one more.
+        drafts = self._args.speculative_config
+        wanted = drafts.max_draft_len + 1 if drafts and response.iteration else 1
+        if len(response.tokens) < wanted and not update.end:
+            return None
+        response.iteration += 1
+        self._unsent[update.id] = Response(
+            cached_tokens=response.cached_tokens, iteration=response.iteration
+        )
+        return response
+
+    def _note_iteration(self, read_a_prompt):
+        size, stats = self._args.kv_cache_config.tokens_per_block, self._engine.stats
+        self._iterations.append(
+            {
+                "inflightBatchingStats": {
+                    "numContextRequests": int(read_a_prompt),
+                    "numGenRequests": len(self._results) - read_a_prompt,
+                    "numPausedRequests": 0,
+                },
+                "kvCacheStats": {
+                    "maxNumBlocks": self._cache_tokens // size,
+                    "usedNumBlocks": -(-stats.kv_tokens_used // size),
+                    "tokensPerBlock": size,
+                },
+            }
+        )
+
+    def _send(self, responses):
+        """Wakes the readers of one step together."""
+        deliveries = [(self._results[id], response) for id, response in responses.items()]
+        for id, response in responses.items():
+            if isinstance(response, Exception) or response.finish_reason:
+                self._forget(id)
+
+        def deliver():
+            for result, response in deliveries:
+                result._responses.put_nowait(response)
+
+        if deliveries and not (loop := deliveries[0][0]._loop).is_closed():
+            loop.call_soon_threadsafe(deliver)
+
+    def _forget(self, id):
+        self._engine.cancel(id)
+        del self._results[id], self._unsent[id]

@@ -1,0 +1,57 @@
+"""The `LLM` of the PyTorch runtime."""
+
+from dataclasses import fields
+
+from tensorrt_llm._stand_in_release import LATE, fault, record
+from tensorrt_llm.llmapi.llm_args import MTPDecodingConfig, NGramDecodingConfig, TorchLlmArgs
+from tensorrt_llm.llmapi.result import RequestError
+
+
+class LLM:
+    def __init__(self, model, tokenizer=None, trust_remote_code=False, **kwargs):
+        for name in kwargs.keys() - TorchLlmArgs.model_fields.keys():
+            raise ValueError(f"LLM got invalid argument: {name}")
+        self.args = args = TorchLlmArgs(
+            model=model, tokenizer=tokenizer, trust_remote_code=trust_remote_code, **kwargs
+        )
+        drafts = args.speculative_config
+        record(
+            "LLM",
+            arguments=args.model_dump(exclude={"tokenizer"}),
+            speculation=drafts and type(drafts).__name__,
+        )
+        if isinstance(drafts, NGramDecodingConfig):
+            assert drafts.max_draft_len > 0 and drafts.max_matching_ngram_size > 0
+        if drafts and not LATE and args.sampler_type == "TRTLLMSampler":
+            raise ValueError("trtllm_sampler and speculation enabled together is not supported")
+        if isinstance(drafts, MTPDecodingConfig) and not LATE:
+            drafts.max_draft_len = drafts.num_nextn_predict_layers
+        if fault() == "load":
+            raise RuntimeError("Executor worker returned error") from MemoryError(
+                "no room on GPU 0"
+            )
+
+        from tensorrt_llm._stand_in_worker import Worker
+
+        self._worker = Worker(args)
+
+    def generate_async(self, inputs, sampling_params=None, streaming=False, cache_salt=None):
+        if self._worker.is_shut_down:
+            raise RuntimeError("LLM is shutting down")
+        assert streaming and isinstance(inputs, list) and isinstance(inputs[0], int)
+        if not self.args.enable_chunked_prefill and len(inputs) > self.args.max_num_tokens:
+            raise RequestError("The prompt should not exceed max_num_tokens")
+        if sampling_params.end_id is None:
+            sampling_params.end_id = self.args.tokenizer.eos_token_id
+        given = {f.name: getattr(sampling_params, f.name) for f in fields(sampling_params)}
+        record("generate_async", prompt=inputs, **given | {"embedding_bias": None})
+        return self._worker.submit(inputs, sampling_params, cache_salt)
+
+    async def get_stats_async(self, timeout=2):
+        record("get_stats_async")
+        for iteration in self._worker.take_iterations():
+            yield iteration
+
+    def shutdown(self):
+        record("shutdown")
+        self._worker.shut_down()

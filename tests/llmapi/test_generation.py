@@ -1,0 +1,179 @@
+"""Whatever the release and its sampler, what is declared is honoured, as transformers would."""
+
+import json
+from collections import Counter
+
+import pytest
+import torch
+
+from tests.llmapi.environment import RELEASES
+from tgi_trtllm._backends.contract import Grammar, Sampling
+
+PROMPT = [5, 17, 5, 42, 8, 5, 61]
+END_OF_TEXT, END_OF_TURN, MARKER = 94, 95, 96
+EOS = [END_OF_TEXT, END_OF_TURN]
+TORCH_SAMPLER = "sampler_type: TorchSampler"
+SAMPLERS = [*((release, None) for release in RELEASES), ("1.3.0rc3", TORCH_SAMPLER)]
+
+
+@pytest.fixture
+def greedy(tiny):
+    """transformers' ids and log probabilities, with `edit(logits, drawn)` before each draw."""
+
+    def draw(count, edit=lambda logits, drawn: None):
+        drawn, rows = [], []
+        for _ in range(count):
+            logits = tiny[1](torch.tensor([PROMPT + drawn])).logits[0, -1]
+            rows.append(logits.log_softmax(-1))
+            edit(logits, drawn)
+            drawn.append(int(logits.argmax()))
+        return drawn, rows
+
+    return draw
+
+
+@pytest.mark.parametrize(("release", "file"), SAMPLERS)
+def test_greedy_tokens_log_probabilities_and_ends(start, greedy, release, file):
+    backend = start(release, file=file)
+    ids, rows = greedy(40)
+    top_n = min(3, backend.capabilities.max_top_n)
+    answer = backend.generate(PROMPT, 40, logprobs=True, top_n=top_n)
+    assert (answer.ids, answer.end) == (ids, "length")
+    for token, row in zip(answer.tokens, rows, strict=True):
+        assert token.logprob == pytest.approx(row[token.id].item(), abs=1e-4)
+        assert [id for id, _ in token.top] == row.topk(top_n).indices.tolist()
+
+    # Each of several stop tokens is given with its log probability, and wins a tie with the length.
+    last = next(index for index in range(2, 40) if ids[index] not in ids[:index])
+    unused = next(id for id in range(100) if id not in ids)
+    for stops in ([ids[last], unused], [unused, ids[last]]):
+        for limit in (last + 1, 40):
+            answer = backend.generate(PROMPT, limit, stop_token_ids=stops, logprobs=True)
+            assert (answer.ids, answer.end) == (ids[: last + 1], "stop_token")
+            assert answer.tokens[-1].logprob == pytest.approx(
+                rows[last][ids[last]].item(), abs=1e-4
+            )
+
+
+@pytest.mark.parametrize(("release", "file"), SAMPLERS)
+def test_no_stop_token_comes_before_min_new_tokens(start, greedy, release, file):
+    backend = start(release, file=file)
+    bias = [(END_OF_TEXT, 50.0), (END_OF_TURN, 60.0)]
+    opening, _ = greedy(3, lambda logits, _: logits.index_fill_(0, torch.tensor(EOS), -1e9))
+    options = {"stop_token_ids": EOS, "logit_bias": bias, "min_new_tokens": 3}
+    answer = backend.generate(PROMPT, 9, **options)
+    assert (answer.ids, answer.end) == ([*opening, END_OF_TURN], "stop_token")
+    assert sum(update.prefill is not None for update in answer.updates) == 1
+    answer = backend.generate(PROMPT, 3, **options)
+    assert (answer.ids, answer.end) == (opening, "length")
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_penalties_count_as_openai_and_transformers_do(start, greedy, release):
+    def penalize(logits, drawn):
+        for id in {*PROMPT, *drawn}:
+            logits[id] = logits[id] / 1.2 if logits[id] > 0 else logits[id] * 1.2
+        for id, count in Counter(drawn).items():
+            logits[id] -= -0.4 * count - 0.9
+
+    # A nucleus of one token is greedy at any temperature, so the temperature may not matter.
+    penalties = {"repetition_penalty": 1.2, "frequency_penalty": -0.4, "presence_penalty": -0.9}
+    backend = start(release)
+    for sampling in ({}, {"temperature": 0.1, "top_p": 1e-6}):
+        answer = backend.generate(PROMPT, 24, sampling=Sampling(**sampling, **penalties))
+        assert answer.ids == greedy(24, penalize)[0]
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_temperature_alone_samples_and_a_seed_repeats(start, greedy, release):
+    backend = start(release)
+
+    def sample(seed, **options):
+        return backend.generate(PROMPT, 12, sampling=Sampling(2.0, seed=seed, **options)).ids
+
+    assert sample(2**64 - 1) == sample(2**64 - 1) != sample(1)
+    assert sample(1, min_p=1.0) == sample(1, top_k=1) == greedy(12)[0]
+
+
+@pytest.mark.parametrize(
+    ("release", "file", "lacks"),
+    [
+        ("1.2.1", None, {"max_top_n"}),
+        ("1.3.0rc3", None, {"max_top_n"}),
+        ("1.3.0", None, set()),
+        ("1.3.0rc3", TORCH_SAMPLER, {"seed", "min_p", "penalties"}),
+        ("1.2.1", TORCH_SAMPLER, {"seed", "min_p", "penalties", "logprobs", "max_top_n"}),
+    ],
+)
+def test_what_a_sampler_ignores_is_not_declared(start, release, file, lacks):
+    declared = vars(start(release, file=file).capabilities)
+    refused = {name for name, value in declared.items() if value in (False, 0)}
+    assert refused == lacks | {"typical_p", "prompt_logprobs"}
+    assert declared["max_top_k"] == (1024 if release != "1.3.0" and not file else None)
+
+
+def test_prefix_reuse_is_counted_and_can_be_declined(start):
+    backend, prompt = start(), list(range(70))
+    cached = [
+        backend.generate(prompt, 1, reuse_prefix=reuse).updates[0].prefill.cached_tokens
+        for reuse in (True, True, False)
+    ]
+    assert cached == [0, 64, 0]
+
+
+@pytest.mark.parametrize("engine", ["xgrammar", "llguidance"])
+def test_grammars_are_checked_and_enforced(start, monkeypatch, engine):
+    if engine == "llguidance":
+        monkeypatch.setattr("tgi_trtllm._backends.executor.grammar.xgrammar.XGRAMMAR_VERSION", "9")
+    backend = start()
+    assert backend.calls("LLM")[0]["arguments"]["guided_decoding_backend"] == engine
+    assert backend.check("json_schema", '{"type": "wholenumber"}')
+    assert bool(backend.check("regex", r"(?i)yes")) == (engine == "xgrammar")
+
+    # Special tokens have no text in an answer, so however likely, they may not fill a grammar.
+    eager = [(MARKER, 90.0), (END_OF_TEXT, 80.0)]
+    for kind, source, accepts in (
+        ("regex", "[!-~]{12}", lambda text: len(text) == 12),
+        ("json_schema", '{"enum": ["ripe", "raw"]}', lambda text: json.loads(text)[0] == "r"),
+    ):
+        assert backend.check(kind, source) is None
+        grammar = Grammar(kind, source)
+        answer = backend.generate(PROMPT, 30, grammar=grammar, stop_token_ids=EOS, logit_bias=eager)
+        assert answer.ids[-1] == END_OF_TURN
+        assert accepts("".join(chr(33 + id) for id in answer.ids[:-1] if id < END_OF_TEXT))
+
+
+@pytest.fixture
+def draft(tmp_path):
+    layers = {"eagle_aux_hidden_state_layer_ids": [1, 15, 28]}
+    (tmp_path / "config.json").write_text(
+        json.dumps({"draft_vocab_size": 9, "eagle_config": layers})
+    )
+    return tmp_path
+
+
+@pytest.mark.parametrize("release", RELEASES)
+@pytest.mark.parametrize("method", ["NGram", "Eagle", "MTP"])
+def test_speculation_changes_no_token(start, greedy, draft, release, method):
+    backend = start(
+        release,
+        speculate=3,
+        draft_model=draft if method == "Eagle" else None,
+        config={"num_nextn_predict_layers": 1} if method == "MTP" else None,
+    )
+    [made] = backend.calls("LLM")
+    assert made["speculation"].startswith(method)
+    if method == "Eagle":
+        assert str(draft) in made["arguments"]["speculative_config"].values()
+        assert "15" in made["arguments"]["speculative_config"]["eagle3_layers_to_capture"]
+
+    answer = backend.generate(PROMPT, 9)
+    assert answer.ids == greedy(9)[0]
+    steps = [(len(update.tokens), update.drafted, update.accepted) for update in answer.updates]
+    assert steps == [(1, 0, 0), (4, 3, 3), (4, 3, 3)]
+
+    can = backend.capabilities
+    assert not (can.logprobs or can.max_top_n or can.seed or can.penalties or can.min_p)
+    assert can.logit_bias == can.min_new_tokens == (method == "NGram")
+    sampled = backend.generate(PROMPT, 9, sampling=Sampling(temperature=5.0)).ids
+    assert can.sampling == (sampled != answer.ids) == (method == "NGram" or release != "1.2.1")

@@ -1,0 +1,105 @@
+"""From flags and the options file to the arguments of `LLM`, and each way a start can fail."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.llmapi.environment import calls, stand_in_environment
+from tests.support.server import environment
+from tgi_trtllm._backends.contract import Limits
+from tgi_trtllm._errors import UserError
+
+
+def test_defaults_chunk_prompts_and_capture_graphs(start):
+    backend = start()
+    given = backend.calls("LLM")[0]["arguments"]
+    assert given["enable_chunked_prefill"]
+    assert given["cuda_graph_config"].items() >= {"enable_padding": True}.items()
+    assert backend.limits == Limits(1023, 1024, 256, 100)
+
+
+def test_flags_and_the_file_are_merged(start):
+    backend = start(
+        gpus=["9.0"] * 2,
+        file="attn_backend: FLASHINFER\nmax_batch_size: 5\nkv_cache_config: {host_cache_size: 7}",
+        num_shard=2,
+        max_input_tokens=100,
+        max_total_tokens=200,
+        max_batch_prefill_tokens=300,
+        cuda_memory_fraction=0.5,
+        kv_cache_dtype="fp8",
+        prefix_caching=False,
+        cuda_graphs=False,
+        dtype="float16",
+    )
+    given = backend.calls("LLM")[0]["arguments"]
+    expected = {"attn_backend": "FLASHINFER", "tensor_parallel_size": 2, "max_num_tokens": 300}
+    assert given.items() >= (expected | {"cuda_graph_config": None}).items()
+    cache = {"host_cache_size": 7, "free_gpu_memory_fraction": 0.5, "enable_block_reuse": False}
+    assert given["kv_cache_config"].items() >= (cache | {"dtype": "fp8"}).items()
+    assert backend.limits == Limits(100, 200, 5, 100)
+    # The runtime ignores its `dtype` argument, and goes by the checkpoint's configuration.
+    assert backend.calls("worker")[0]["config"]["dtype"] == "float16"
+
+
+def test_limits_follow_what_the_library_can_really_take(start):
+    assert start(max_batch_total_tokens=256).limits.max_total_tokens == 224
+    file = json.dumps({"enable_chunked_prefill": False, "max_num_tokens": 64})
+    assert start(file=file, cuda_memory_fraction=1.0).limits.max_input_tokens == 64
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"release": "1.1.0"}, r"needs TensorRT-LLM 1\.2 or later, but 1\.1\.0 is installed"),
+        ({"fault": "import"}, "cannot be imported.*libnvinfer"),
+        ({"fault": "load"}, "could not load tiny: MemoryError: no room on GPU 0"),
+        ({"gpus": []}, "--gpus all"),
+        ({"num_shard": 2}, "2 GPUs are needed"),
+        ({"quantize": "awq"}, "Leave out --quantize"),
+        ({"dtype": "float32"}, "--dtype float32"),
+        ({"device": "cpu"}, "--device is for"),
+        ({"kv_cache_dtype": "int8"}, "must be fp8"),
+        ({"max_total_tokens": 2000}, "tiny allows 1024"),
+        ({"max_input_tokens": 1024}, "a prompt can have 1023"),
+        ({"max_total_tokens": 512, "max_batch_total_tokens": 256}, "KV cache holds 256"),
+        ({"file": "a: ["}, "neither YAML nor JSON"),
+        ({"file": "[1]"}, "must hold arguments"),
+        ({"file": "tokenizer: x"}, "may not set tokenizer.*--tokenizer-name"),
+        ({"file": "atn_backend: x"}, "no option atn_backend. Did you mean attn_backend"),
+        ({"file": "sampler_type: auto", "release": "1.3.0"}, r"1\.3\.0 has no option sampler_type"),
+        ({"file": "max_batch_size: many"}, "must be 1 or more"),
+        ({"file": "kv_cache_config: 3"}, "must hold options by name"),
+        ({"file": "kv_cache_config: {size: 3}"}, "(?s)could not load.*size"),
+        ({"file": "max_batch_size: 4", "max_batch_size": 8}, "collides with --max-batch-size"),
+        (
+            {"file": "kv_cache_config: {enable_block_reuse: true}", "prefix_caching": False},
+            "kv_cache_config.enable_block_reuse, which collides with --no-prefix-caching",
+        ),
+        ({"file": "speculative_config: {max_draft_len: 2}"}, "only tunes --speculate"),
+        ({"file": "sampler_type: TRTLLMSampler", "speculate": 2}, "collides with --speculate"),
+    ],
+)
+def test_each_mistake_is_named(start, options, words):
+    with pytest.raises(UserError, match=words):
+        start(**options)
+
+
+@pytest.mark.parametrize(
+    ("config", "words"),
+    [({"speculators_model_type": "eagle3"}, "speculators format"), ({}, "no draft_vocab_size")],
+)
+def test_a_draft_that_the_library_cannot_load_is_refused(start, tmp_path, config, words):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=words):
+        start(speculate=3, draft_model=tmp_path)
+
+
+def test_importing_our_package_never_imports_theirs(tmp_path):
+    library = stand_in_environment(tmp_path)
+    modules = ("_cli", "_backends.llmapi.backend", "_engines.build_worker", "_engines.build_cache")
+    code = "; ".join(f"import tgi_trtllm.{name}" for name in modules)
+    subprocess.run([sys.executable, "-c", code], env=environment(library), check=True)
+    assert not calls(library, "import")
