@@ -20,7 +20,7 @@ def write_engine(
     **build_config,
 ):
     """The defaults are those of `trtllm-build`."""
-    model = json.loads(Path(checkpoint, "config.json").read_text())
+    model = json.loads(Path(checkpoint, "config.json").read_bytes())
     context = model.get("max_position_embeddings") or model.get("n_positions", 2048)
     config = {
         "version": version,

@@ -77,14 +77,15 @@ def build_engine(
     source = options.model
 
     from tgi_trtllm._engines.build import build, is_built, manifest_for
+    from tgi_trtllm._engines.locate import holds_engine
     from tgi_trtllm._engines.plan import make_plan
     from tgi_trtllm._engines.recipe import Recipe
     from tgi_trtllm._engines.release import require_pinned_release
-    from tgi_trtllm._model.resolve import is_engine, resolve_model
+    from tgi_trtllm._model.resolve import resolve_model
 
     if not dry_run:
         require_pinned_release()
-    if is_engine(source):
+    if holds_engine(source.model_id, source.revision):
         raise UserError(f"{source.model_id} is no checkpoint. Give the Hub id or folder of one.")
     recipe = replace(Recipe.of(source, options.backend_options), **own)
     trust = recipe.trust_remote_code

@@ -22,11 +22,11 @@ def inspect(
 
     The exit status is 0 if it can, and 1 if not.
     """
+    from tgi_trtllm._backends.executor.adapter import find_adapter
     from tgi_trtllm._engines.checks import machine_problems
     from tgi_trtllm._engines.engine import Engine
     from tgi_trtllm._engines.locate import find_engine, find_tokenizer
     from tgi_trtllm._engines.problems import Problem, explain
-    from tgi_trtllm._engines.release import require_pinned_release
     from tgi_trtllm._engines.vocabulary import tokenizer_problems
     from tgi_trtllm._model.tokenizer import fetch_tokenizer
 
@@ -48,7 +48,7 @@ def inspect(
     except UserError as error:
         problems.append(Problem(str(error)))
     try:
-        require_pinned_release()
+        find_adapter()
     except UserError as error:
         problems.append(Problem(str(error)))
 

@@ -61,10 +61,8 @@ def is_built(manifest: Manifest, output: Path) -> bool:
 def build(plan: Plan, manifest: Manifest, output: Path) -> None:
     """Does nothing if the engine is there, also when another process has just built it."""
     output = output.resolve()
-    # A mounted volume cannot be renamed over, and its parent is another file system.
-    in_place = os.path.ismount(output) or (
-        output.is_dir() and not os.access(output.parent, os.W_OK)
-    )
+    # A folder that exists may be a mounted volume, which nothing can be renamed over.
+    in_place = output.is_dir()
     place = output / _SCRATCH if in_place else output.with_name(f".{output.name}{_SCRATCH}")
     with exclusive_scratch(place) as scratch:
         if is_built(manifest, output):

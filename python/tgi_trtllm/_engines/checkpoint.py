@@ -43,15 +43,21 @@ def fingerprint(model: Model) -> str:
 
 
 @contextmanager
-def readable_checkpoint(model: Model) -> Iterator[Path]:
+def readable_checkpoint(model: Model, dtype: str | None = None) -> Iterator[Path]:
     """The checkpoint's folder, or links to its files beside a `config.json` that was mended.
 
     TensorRT-LLM reads no byte-order mark. And where transformers 5 wrote `rope_parameters`,
-    transformers 4 takes the default RoPE base without a word, which spoils every answer.
+    transformers 4 takes the default RoPE base without a word, which spoils every answer. Its
+    PyTorch runtime takes `dtype` from this file alone, whatever its argument says.
     """
     config = model.config
     if (installed_version("transformers") or "").startswith("4."):
         config = _for_transformers_4(config)
+    if dtype and dtype != setting(model, "dtype", "torch_dtype"):
+        typed = {"dtype": dtype, "torch_dtype": dtype}
+        config = config | typed
+        if config.get("text_config"):
+            config["text_config"] = config["text_config"] | typed
     marked = (model.folder / "config.json").read_bytes().startswith(_BYTE_ORDER_MARKS)
     if config == model.config and not marked:
         yield model.folder

@@ -61,8 +61,8 @@ def refuse_options_of_other_backends(options: BackendOptions) -> None:
     for field, backend in owners.items():
         if getattr(options, field):
             raise UserError(
-                f"{flag_name(field)} does not work with engines. Leave it out, or serve the checkpoint "
-                f"with --backend {backend}."
+                f"{flag_name(field)} does not work with engines. Leave it out, or serve the "
+                f"checkpoint with --backend {backend}."
             )
 
 
@@ -116,8 +116,8 @@ def _limit_problems(engine: Engine, options: BackendOptions) -> list[Problem]:
             rebuild = {"max_total_tokens": max(asked + 1, total, engine.max_total_tokens)}
             if not engine.paged_context:
                 rebuild["max_batch_prefill_tokens"] = max(asked, engine.max_num_tokens)
-        text = f"{flag_name(field)} is {asked}, and the engine allows {ceiling}. Lower it, or leave it out."
-        problems.append(Problem(text, rebuild))
+        text = f"{flag_name(field)} is {asked}, and the engine allows {ceiling}."
+        problems.append(Problem(f"{text} Lower it, or leave it out.", rebuild))
     return problems
 
 

@@ -28,10 +28,17 @@ class EngineSource:
     """The Hub commit, if the files came from there."""
 
 
+def holds_engine(model_id: str, revision: str | None = None) -> bool:
+    """Whether `find_engine` would take `model_id` for one. Downloads nothing."""
+    if model_id.startswith(s3.SCHEME) or _is_local_archive(model_id):
+        return True
+    return bool(_engine_places(Source.find(model_id, revision)))
+
+
 def find_engine(model_id: str, revision: str | None = None) -> EngineSource | None:
     """Fetches what is not on this machine. None means that `model_id` is no engine."""
     remote = model_id.startswith(s3.SCHEME)
-    if model_id.endswith(_ARCHIVES) and (remote or Path(model_id).expanduser().is_file()):
+    if _is_local_archive(model_id) or (remote and model_id.endswith(_ARCHIVES)):
         raise _archive(model_id)
     source = s3.Prefix.open(model_id) if remote else Source.find(model_id, revision)
     places = _engine_places(source)
@@ -116,6 +123,10 @@ def _choose(model_id: str, engines: dict[PurePosixPath, Engine]) -> PurePosixPat
 
 def _inside(places: list[PurePosixPath], patterns: tuple[str, ...] | list[str]) -> list[str]:
     return [str(PurePosixPath(glob.escape(str(place)), p)) for place in places for p in patterns]
+
+
+def _is_local_archive(name: str) -> bool:
+    return name.endswith(_ARCHIVES) and Path(name).expanduser().is_file()
 
 
 def _archive(name: str) -> UserError:
