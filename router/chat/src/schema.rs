@@ -46,7 +46,7 @@ pub(crate) fn call_schema(tools: &[&Tool], arguments_key: &str, admit: Admit) ->
     schema
 }
 
-/// Arguments are an object, and a function takes none that it does not list.
+/// Arguments are an object. A function that lists its arguments takes no others.
 fn arguments_schema(tool: &Tool) -> Value {
     let given = tool.parameters.as_ref().and_then(Value::as_object);
     let mut schema = given.cloned().unwrap_or_default();
@@ -59,9 +59,11 @@ fn arguments_schema(tool: &Tool) -> Value {
     let required = schema.get("required").and_then(Value::as_array);
     let lists_required = required.is_none_or(|names| names.iter().all(|n| listed(n).is_some()));
     schema.entry("type").or_insert("object".into());
-    if !takes_any && lists_required {
-        schema.entry("properties").or_insert(json!({}));
-        schema.entry("additionalProperties").or_insert(false.into());
+    if lists_required {
+        // Said outright, because the two grammar engines default to opposite answers.
+        schema
+            .entry("additionalProperties")
+            .or_insert(takes_any.into());
     }
     schema.into()
 }
