@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde_json::{Map, Value};
 use tgi_trtllm_bridge::TokenId;
 
 /// Plain data: finding and reading the model's files is the caller's work.
@@ -22,7 +23,7 @@ pub struct Config {
     /// Jinja sources by name: `default`, `tool_use`. Empty for a base model.
     pub chat_templates: BTreeMap<String, String>,
     /// Variables for the templates, such as `bos_token`.
-    pub special_tokens: BTreeMap<String, String>,
+    pub special_tokens: Map<String, Value>,
     pub eos_token_ids: Vec<TokenId>,
     pub sampling_defaults: SamplingDefaults,
     pub limits: RequestLimits,

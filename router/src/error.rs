@@ -3,6 +3,8 @@
 use std::borrow::Cow;
 use std::fmt;
 
+use tgi_trtllm_chat::ChatError;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
     /// The body is not JSON.
@@ -28,8 +30,26 @@ pub enum ErrorKind {
     Internal,
 }
 
+impl ErrorKind {
+    /// TGI's `error_type`, which is also the label in metrics and logs.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Malformed | Self::Invalid | Self::ContextLength | Self::TooLarge => "validation",
+            Self::Template => "template_error",
+            Self::Unauthorized => "unauthorized",
+            Self::NotFound => "not_found",
+            Self::MethodNotAllowed => "method_not_allowed",
+            Self::Timeout => "timeout",
+            Self::Overloaded => "overloaded",
+            Self::Generation => "generation",
+            Self::Unavailable => "unavailable",
+            Self::Internal => "internal",
+        }
+    }
+}
+
 /// Pairs of a field's name in [`crate::Prompt`] and its name on the wire.
-pub type FieldNames = &'static [(&'static str, &'static str)];
+pub type FieldNames = Vec<(&'static str, &'static str)>;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Error {
@@ -53,13 +73,18 @@ impl Error {
         Self::new(ErrorKind::Invalid, problem).about(field)
     }
 
+    /// For an option that would change the answer if it were ignored.
+    pub(crate) fn unsupported(field: impl Into<Cow<'static, str>>) -> Self {
+        Self::invalid(field, "is not supported by this server; leave it out")
+    }
+
     pub(crate) fn about(mut self, field: impl Into<Cow<'static, str>>) -> Self {
         self.field = Some(field.into());
         self
     }
 
     /// Calls the field what the client called it.
-    pub(crate) fn renamed(self, names: FieldNames) -> Self {
+    pub(crate) fn renamed(self, names: &FieldNames) -> Self {
         match names.iter().find(|(ours, _)| self.field() == Some(ours)) {
             Some((_, theirs)) => self.about(*theirs),
             None => self,
@@ -85,3 +110,14 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<ChatError> for Error {
+    fn from(error: ChatError) -> Self {
+        match error {
+            ChatError::Invalid { field, message } => {
+                Self::invalid(field, format!("is invalid: {message}"))
+            }
+            ChatError::Template(message) => Self::new(ErrorKind::Template, message),
+        }
+    }
+}

@@ -6,7 +6,20 @@
 //! ```
 
 mod config;
+mod dialects;
 mod error;
+mod generation;
+mod generator;
+mod model;
+mod prompt;
+pub mod serving;
+mod tokenizer;
+mod validation;
 
 pub use config::{Config, RequestLimits, SamplingDefaults};
 pub use error::{Error, ErrorKind, FieldNames};
+pub use generation::{Answer, Call, Choice, End, Finish, Generation, Prefill, Step, Token, Usage};
+pub use generator::Generator;
+pub use model::Model;
+pub use prompt::{Input, Logprobs, Options, Prompt, SamplingOptions, Source};
+pub use tokenizer::Tokenizer;

@@ -1,0 +1,57 @@
+//! `/v1/chat/completions`.
+
+mod messages;
+mod request;
+mod response;
+mod stream;
+mod tools;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::IntoResponse;
+
+pub(in crate::dialects) use self::request::ChatRequest;
+use self::response::{ChatChoice, Layout};
+use self::stream::{ChatChunkChoice, ChatEvents};
+use super::envelope::{Chunks, Completion, Envelope};
+use super::{OpenAi, OpenAiError};
+use crate::dialects::tgi::{stream_headers, timing_headers};
+use crate::dialects::{JsonBody, Reply, sse};
+use crate::{Generator, Logprobs};
+
+/// Answer a chat
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
+    (status = 200, description = "The answer, or chunks and then `[DONE]`", content(
+        (Completion<ChatChoice> = "application/json"),
+        (Completion<ChatChunkChoice> = "text/event-stream"))),
+    (status = "default", description = "An error", body = OpenAiError),
+))]
+pub(in crate::dialects) async fn chat(
+    State(generator): State<Generator>,
+    JsonBody(mut request, _): JsonBody<ChatRequest, OpenAi>,
+) -> Reply<OpenAi> {
+    let characters = request.characters();
+    let prompt = request.take_prompt()?;
+    let layout = Layout {
+        logprobs: prompt.options.logprobs == Logprobs::Required,
+        token_ids: request.return_token_ids == Some(true),
+    };
+    let model = generator.model();
+    if request.stream == Some(true) {
+        let generation = generator.stream(prompt).await?;
+        let envelope = Envelope::new("chatcmpl-", "chat.completion.chunk", model);
+        let chunks = Chunks::new(&envelope, request.stream_options);
+        let events = sse::respond(generation, ChatEvents::new(model.clone(), chunks, layout));
+        return Ok((stream_headers(characters), events).into_response());
+    }
+
+    let envelope = Envelope::new("chatcmpl-", "chat.completion", model);
+    let answer = generator.answer(prompt).await?;
+    let choice = |(index, choice)| ChatChoice::new(index, choice, layout, model.tokenizer());
+    let completion = Completion {
+        envelope,
+        choices: answer.choices.iter().enumerate().map(choice).collect(),
+        usage: Some(answer.usage.into()),
+    };
+    Ok((timing_headers(&answer, characters), Json(completion)).into_response())
+}

@@ -1,0 +1,95 @@
+//! `/v1/completions`.
+
+mod choice;
+mod request;
+
+use std::sync::Arc;
+
+use axum::Json;
+use axum::extract::State;
+use axum::response::IntoResponse;
+
+use self::choice::{CompletionChoice, Layout, Stretch};
+use self::request::CompletionRequest;
+use super::envelope::{Chunks, Completion, Envelope};
+use super::{OpenAi, OpenAiError};
+use crate::dialects::sse::{self, Encoder, Events};
+use crate::dialects::tgi::{stream_headers, timing_headers};
+use crate::dialects::{JsonBody, Reply};
+use crate::{Generation, Generator, Model, Step};
+
+/// Continue one prompt or several
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
+    (status = 200, description = "The answer, or chunks and then `[DONE]`", content(
+        (Completion<CompletionChoice> = "application/json"),
+        (Completion<CompletionChoice> = "text/event-stream"))),
+    (status = "default", description = "An error", body = OpenAiError),
+))]
+pub(in crate::dialects) async fn complete(
+    State(generator): State<Generator>,
+    JsonBody(mut request, _): JsonBody<CompletionRequest, OpenAi>,
+) -> Reply<OpenAi> {
+    let characters = request.characters();
+    let (prompt, layout) = request.take_prompt()?;
+    let model = generator.model();
+    let envelope = Envelope::new("cmpl-", "text_completion", model);
+    if request.stream == Some(true) {
+        let generation = generator.stream(prompt).await?;
+        let encoder = CompletionEvents {
+            model: model.clone(),
+            chunks: Chunks::new(&envelope, request.stream_options),
+            layout,
+            offsets: vec![0; generation.choices()],
+        };
+        let events = sse::respond(generation, encoder);
+        return Ok((stream_headers(characters), events).into_response());
+    }
+
+    let answer = generator.answer(prompt).await?;
+    let choices = answer.choices.iter().enumerate().map(|(index, choice)| {
+        let whole = Stretch {
+            index,
+            prompt: Some((&choice.prompt, &choice.prefill.tokens)),
+            text: &choice.text,
+            tokens: &choice.tokens,
+            end: Some(&choice.end),
+        };
+        CompletionChoice::new(whole, &mut 0, &layout, model.tokenizer())
+    });
+    let completion = Completion {
+        envelope,
+        choices: choices.collect(),
+        usage: Some(answer.usage.into()),
+    };
+    Ok((timing_headers(&answer, characters), Json(completion)).into_response())
+}
+
+struct CompletionEvents {
+    model: Arc<Model>,
+    chunks: Chunks,
+    layout: Layout,
+    /// Each choice's `text_offset` so far.
+    offsets: Vec<usize>,
+}
+
+impl Encoder for CompletionEvents {
+    type Dialect = OpenAi;
+
+    fn step(&mut self, step: Step, generation: &Generation, events: &mut Events) {
+        let prefill = step.prefill.as_deref();
+        let stretch = Stretch {
+            index: step.choice,
+            prompt: prefill.map(|found| (&**generation.prompt(step.choice), &*found.tokens)),
+            text: &step.content(),
+            tokens: step.token.as_slice(),
+            end: step.end.as_deref(),
+        };
+        let offset = &mut self.offsets[step.choice];
+        let choice = CompletionChoice::new(stretch, offset, &self.layout, self.model.tokenizer());
+        self.chunks.write(&choice, generation.usage(), events);
+    }
+
+    fn end(&mut self, generation: &Generation, events: &mut Events) {
+        self.chunks.end(generation.usage(), events);
+    }
+}

@@ -1,0 +1,148 @@
+//! One sequence on the backend, as a stream of steps.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use futures_util::Stream;
+use tgi_trtllm_bridge::{self as bridge, Client, Request, TokenId, Update, Updates};
+
+use super::text::TextReader;
+use super::{End, Finish, Prefill, Step, Token};
+use crate::serving::{Observer, Permit, SequenceObserver};
+use crate::{Error, ErrorKind};
+
+/// Empty once it has ended, so that its slot is free and the backend told before the client reads.
+pub(super) struct Sequence(Option<Box<Running>>);
+
+struct Running {
+    choice: usize,
+    seed: Option<u64>,
+    updates: Updates,
+    /// What is left of the latest update, its tokens last first.
+    update: Update,
+    /// The prompt, if its tokens are to be reported.
+    scored_prompt: Option<Arc<[TokenId]>>,
+    started: bool,
+    text: TextReader,
+    observer: SequenceObserver,
+    _slot: Permit,
+}
+
+impl Sequence {
+    pub(super) fn submit(
+        client: &Client,
+        request: Request,
+        choice: usize,
+        text: TextReader,
+        slot: Permit,
+        observer: &Observer,
+    ) -> Self {
+        let sampling = request.sampling;
+        Self(Some(Box::new(Running {
+            choice,
+            seed: (!sampling.is_greedy()).then_some(sampling.seed),
+            update: Update::default(),
+            scored_prompt: request.prompt_logprobs.then(|| request.prompt.clone()),
+            started: false,
+            text,
+            observer: observer.sequence(&request),
+            updates: client.submit(request),
+            _slot: slot,
+        })))
+    }
+}
+
+impl Stream for Sequence {
+    type Item = Result<Step, Error>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        let Some(running) = &mut self.0 else {
+            return Poll::Ready(None);
+        };
+        ready!(running.poll_update(context));
+        let step = running.step();
+        if !step.as_ref().is_ok_and(|step| step.end.is_none()) {
+            self.0 = None;
+        }
+        Poll::Ready(Some(step))
+    }
+}
+
+impl Running {
+    /// Waits until there is a token or an end.
+    fn poll_update(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        while self.update.tokens.is_empty() && self.update.end.is_none() {
+            let Some(mut update) = ready!(self.updates.poll_next(context)) else {
+                break;
+            };
+            self.observer.update(&update);
+            update.tokens.reverse();
+            update.prefill = update.prefill.or(self.update.prefill.take());
+            self.update = update;
+        }
+        Poll::Ready(())
+    }
+
+    fn step(&mut self) -> Result<Step, Error> {
+        let token = self.update.tokens.pop();
+        let last = match &self.update.end {
+            _ if !self.update.tokens.is_empty() => None,
+            Some(bridge::End::StopToken) => Some(Finish::Eos),
+            Some(bridge::End::Length) => Some(Finish::Length),
+            Some(bridge::End::Failed(reason)) if token.is_none() => {
+                let message = format!("Request failed during generation: {reason}");
+                return Err(Error::new(ErrorKind::Generation, message));
+            }
+            Some(bridge::End::BackendGone(reason)) if token.is_none() => {
+                let message = format!("The answer is incomplete: {reason}");
+                return Err(Error::new(ErrorKind::Unavailable, message));
+            }
+            _ => None,
+        };
+        let mut step = Step {
+            choice: self.choice,
+            prefill: (!self.started).then(|| Box::new(self.prefill())),
+            ..Step::default()
+        };
+        self.started = true;
+        let finish = match token {
+            _ if self.text.rules.score_only => Some(Finish::Length),
+            Some(token) => {
+                let token = step.token.insert(token.into());
+                self.text.push(token, last, &mut step.deltas)
+            }
+            None => Some(self.text.finish(last.unwrap_or_default(), &mut step.deltas)),
+        };
+        step.end = finish.map(|finish| Box::new(self.end(finish)));
+        Ok(step)
+    }
+
+    fn prefill(&mut self) -> Prefill {
+        let found = self.update.prefill.take().unwrap_or_default();
+        let prompt = self.scored_prompt.take().unwrap_or_default();
+        let scores = found.logprobs.into_iter().map(Token::from);
+        let mut scores = std::iter::once(Token::default()).chain(scores);
+        let token = |(&id, text)| Token {
+            id,
+            text,
+            ..scores.next().unwrap_or_default()
+        };
+        let texts = self.text.model.tokenizer.texts(&prompt);
+        Prefill {
+            cached_tokens: found.cached_tokens,
+            tokens: prompt.iter().zip(texts).map(token).collect(),
+        }
+    }
+
+    fn end(&mut self, finish: Finish) -> End {
+        self.observer.finish(finish.name(), self.text.generated);
+        End {
+            calls_tools: finish != Finish::Length && self.text.called_tools(),
+            finish,
+            generated_tokens: self.text.generated,
+            seed: self.seed,
+            timings: self.observer.timings(),
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! One sequence's tokens to its text: decoding, then stop strings, then tool calls and reasoning.
+
+use std::sync::Arc;
+
+use tgi_trtllm_bridge::{Request, TokenId};
+use tgi_trtllm_chat::{Delta, OutputParser};
+
+use super::stops::{StopMatcher, StopStrings};
+use super::{Finish, Token};
+use crate::tokenizer::Decoder;
+use crate::{Model, Options};
+
+/// The options that the router applies itself.
+#[derive(Clone)]
+pub(crate) struct TextRules {
+    stop: StopStrings,
+    keep_stop: bool,
+    keep_special_tokens: bool,
+    /// `max_new_tokens` was 0.
+    pub(super) score_only: bool,
+}
+
+impl TextRules {
+    pub(crate) fn new(options: &Options) -> Self {
+        Self {
+            stop: StopStrings::new(&options.stop),
+            keep_stop: options.keep_stop,
+            keep_special_tokens: options.keep_special_tokens,
+            score_only: options.max_new_tokens == Some(0),
+        }
+    }
+}
+
+pub(super) struct TextReader {
+    pub(super) model: Arc<Model>,
+    pub(super) rules: TextRules,
+    pub(super) generated: u32,
+    min_new_tokens: u32,
+    max_new_tokens: u32,
+    stop_token_ids: Vec<TokenId>,
+    decoder: Decoder,
+    stops: StopMatcher,
+    parser: Option<OutputParser>,
+}
+
+impl TextReader {
+    pub(super) fn new(
+        model: Arc<Model>,
+        request: &Request,
+        rules: TextRules,
+        parser: Option<OutputParser>,
+    ) -> Self {
+        let tokenizer = &model.tokenizer;
+        let shown = |id| rules.keep_special_tokens || !tokenizer.is_special(id);
+        Self {
+            decoder: Decoder::new(tokenizer, &request.prompt, shown),
+            stops: StopMatcher::new(rules.stop.clone(), rules.keep_stop),
+            generated: 0,
+            min_new_tokens: request.min_new_tokens,
+            max_new_tokens: request.max_new_tokens,
+            stop_token_ids: request.stop_token_ids.clone(),
+            model,
+            rules,
+            parser,
+        }
+    }
+
+    /// Fills in the token's text, adds what may be shown to `deltas`, and says whether the
+    /// sequence ends here. `last` is the backend's word that it does.
+    pub(super) fn push(
+        &mut self,
+        token: &mut Token,
+        last: Option<Finish>,
+        deltas: &mut Vec<Delta>,
+    ) -> Option<Finish> {
+        self.generated += 1;
+        let skipped = self.is_skipped(token.id);
+        let stop = self.stop_at(token.id, skipped);
+        let dropped = |stop: &Finish| *stop == Finish::Eos || !self.rules.keep_stop;
+        token.hidden = skipped || stop.as_ref().is_some_and(dropped);
+        let full = (self.generated >= self.max_new_tokens).then_some(Finish::Length);
+        let finish = stop.or(last).or(full);
+
+        let tokenizer = &self.model.tokenizer;
+        let mut text = String::new();
+        if !token.hidden {
+            self.decoder.push(tokenizer, token.id, &mut text);
+        }
+        if finish.is_some() {
+            self.decoder.finish(tokenizer, &mut text);
+        }
+        token.text = match token.hidden {
+            true => tokenizer.text(token.id).into(),
+            false => text.clone(),
+        };
+
+        let matched = self.stops.push(&mut text, self.may_stop());
+        if self.rules.keep_stop && !token.hidden {
+            token.text.truncate(text.len());
+        }
+        let finish = matched.map(Finish::StopString).or(finish);
+        token.reasoning = self.release(text, finish.is_some(), deltas);
+        finish
+    }
+
+    /// Ends a sequence whose last update brought no token.
+    pub(super) fn finish(&mut self, finish: Finish, deltas: &mut Vec<Delta>) -> Finish {
+        let mut text = String::new();
+        self.decoder.finish(&self.model.tokenizer, &mut text);
+        let matched = self.stops.push(&mut text, self.may_stop());
+        self.release(text, true, deltas);
+        matched.map_or(finish, Finish::StopString)
+    }
+
+    pub(super) fn called_tools(&self) -> bool {
+        let calls = self.parser.as_ref().map(OutputParser::tool_calls);
+        calls.is_some_and(|count| count > 0)
+    }
+
+    fn may_stop(&self) -> bool {
+        self.generated > self.min_new_tokens
+    }
+
+    /// A special token that marks a tool call or reasoning must reach the parser.
+    fn is_skipped(&self, id: TokenId) -> bool {
+        let tokenizer = &self.model.tokenizer;
+        let is_marker = |parser: &OutputParser| parser.is_marker(&tokenizer.text(id));
+        tokenizer.is_special(id)
+            && !self.rules.keep_special_tokens
+            && !self.parser.as_ref().is_some_and(is_marker)
+    }
+
+    fn stop_at(&self, id: TokenId, skipped: bool) -> Option<Finish> {
+        if !self.may_stop() {
+            return None;
+        }
+        if self.stop_token_ids.contains(&id) {
+            let is_eos = self.model.config.eos_token_ids.contains(&id);
+            return Some(match is_eos {
+                true => Finish::Eos,
+                false => Finish::StopToken(id),
+            });
+        }
+        // Clients name special tokens as stop strings, though the text will never hold them.
+        let bytes = skipped.then(|| self.model.tokenizer.bytes(id))?;
+        Some(Finish::StopString(self.rules.stop.find(bytes)?.into()))
+    }
+
+    /// Returns whether the text belongs to the model's reasoning.
+    fn release(&mut self, mut text: String, last: bool, deltas: &mut Vec<Delta>) -> bool {
+        if last {
+            self.stops.finish(&mut text);
+        }
+        let Some(parser) = &mut self.parser else {
+            if !text.is_empty() {
+                deltas.push(Delta::Content(text));
+            }
+            return false;
+        };
+        parser.push(&text, deltas);
+        let reasoning = parser.is_reasoning();
+        if last {
+            parser.finish(deltas);
+        }
+        reasoning
+    }
+}

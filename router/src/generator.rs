@@ -1,0 +1,126 @@
+//! The one way in: every dialect and the offline API start work here.
+
+use std::sync::Arc;
+
+use tgi_trtllm_bridge::{Client, Grammar};
+use tgi_trtllm_chat::Conversation;
+
+use crate::serving::{Observer, Operations, Refusal};
+use crate::validation::{self, Validator};
+use crate::{Answer, Error, ErrorKind, Generation, Model, Prompt};
+
+/// The most text that is tokenized for its own sake: about a million tokens.
+const MAX_TOKENIZE_BYTES: usize = 4 << 20;
+
+/// A model and its running backend. Cheap to clone.
+#[derive(Clone)]
+pub struct Generator(Arc<Shared>);
+
+struct Shared {
+    model: Arc<Model>,
+    client: Client,
+    operations: Operations,
+    validator: Validator,
+}
+
+impl Generator {
+    pub(crate) fn new(model: Model, client: Client, operations: Operations) -> Self {
+        let model = Arc::new(model);
+        Self(Arc::new(Shared {
+            validator: Validator::new(model.clone(), client.backend().clone()),
+            model,
+            client,
+            operations,
+        }))
+    }
+
+    pub fn model(&self) -> &Arc<Model> {
+        &self.0.model
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.0.client
+    }
+
+    pub(crate) fn operations(&self) -> &Operations {
+        &self.0.operations
+    }
+
+    /// Admits, validates and submits a prompt. Whatever is wrong with it shows here, before the
+    /// first step.
+    pub async fn stream(&self, prompt: Prompt) -> Result<Generation, Error> {
+        self.start(prompt, true).await
+    }
+
+    /// The stream, collected. Dropping the future cancels the request.
+    pub async fn answer(&self, prompt: Prompt) -> Result<Answer, Error> {
+        Answer::collect(self.start(prompt, false).await?).await
+    }
+
+    async fn start(&self, mut prompt: Prompt, streamed: bool) -> Result<Generation, Error> {
+        let observer = self.0.operations.telemetry.observe();
+        let field_names = std::mem::take(&mut prompt.field_names);
+        let started = self.submit(prompt, streamed, &observer).await;
+        started.map_err(|error| {
+            observer.failed(match error.kind() {
+                ErrorKind::Template => "template",
+                ErrorKind::Unavailable => "draining",
+                kind => kind.name(),
+            });
+            error.renamed(&field_names)
+        })
+    }
+
+    async fn submit(
+        &self,
+        prompt: Prompt,
+        streamed: bool,
+        observer: &Observer,
+    ) -> Result<Generation, Error> {
+        let fanout = validation::fanout(&prompt, &self.0.model.config.limits)?;
+        if streamed && fanout.is_contest() {
+            let problem = "cannot be streamed, because the best is known only at the end";
+            return Err(Error::invalid("best_of", problem));
+        }
+        // Before tokenizing, so that an overloaded server spends nothing on what it refuses.
+        let permit = self.0.operations.admission.admit(fanout.sequences())?;
+        let valid = self.0.validator.validate(prompt, fanout).await?;
+        Ok(Generation::start(self, valid, permit, observer))
+    }
+
+    /// The prompt that the chat template makes of a conversation.
+    pub(crate) async fn render(
+        &self,
+        mut conversation: Conversation,
+        grammar: Option<&Grammar>,
+    ) -> Result<String, Error> {
+        conversation.answer_format = validation::answer_format(grammar);
+        self.0.validator.render(conversation).await
+    }
+
+    /// Runs `work`, which tokenizes `text`, where that will not hold up other requests.
+    pub(crate) async fn tokenizing<T: Send + 'static>(
+        &self,
+        text: String,
+        work: impl FnOnce(&Model, String) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let size = text.len();
+        if size > MAX_TOKENIZE_BYTES {
+            let message =
+                format!("the text has {size} bytes, and the limit is {MAX_TOKENIZE_BYTES}");
+            return Err(Error::new(ErrorKind::Invalid, message));
+        }
+        self.0.validator.with_text(text, work).await
+    }
+}
+
+impl From<Refusal> for Error {
+    fn from(refusal: Refusal) -> Self {
+        let kind = match refusal {
+            Refusal::Overloaded => ErrorKind::Overloaded,
+            Refusal::Draining => ErrorKind::Unavailable,
+            Refusal::TooLarge { .. } => ErrorKind::Invalid,
+        };
+        Self::new(kind, refusal.to_string())
+    }
+}

@@ -1,0 +1,48 @@
+//! The part of a model that lives in the router: its tokenizer and chat templates.
+
+use std::mem::take;
+
+use tgi_trtllm_bridge::Start;
+use tgi_trtllm_chat::ChatTemplates;
+
+use crate::{Config, Error, Tokenizer};
+
+pub struct Model {
+    pub(crate) config: Config,
+    pub(crate) tokenizer: Tokenizer,
+    pub(crate) templates: ChatTemplates,
+}
+
+impl Model {
+    pub fn load(mut config: Config) -> Result<Self, Error> {
+        let templates = take(&mut config.chat_templates);
+        let templates = ChatTemplates::new(templates, take(&mut config.special_tokens))?;
+        match templates.summary() {
+            Some(summary) => tracing::info!("Chat template loaded; {summary}"),
+            None => tracing::info!("The model has no chat template, so chats will be refused"),
+        }
+        Ok(Self {
+            tokenizer: Tokenizer::from_json(&config.tokenizer_json)?,
+            templates,
+            config,
+        })
+    }
+
+    /// What the backend must know before it loads.
+    pub fn start(&self) -> Start {
+        Start {
+            tokenizer_json: self.config.tokenizer_json.clone(),
+            eos_token_ids: self.config.eos_token_ids.clone(),
+        }
+    }
+
+    /// The name that answers carry.
+    pub fn name(&self) -> &str {
+        let served = self.config.served_model_name.as_ref();
+        served.unwrap_or(&self.config.model_id)
+    }
+
+    pub fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+}

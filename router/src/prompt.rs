@@ -1,0 +1,115 @@
+//! A request as a dialect or a library call hands it over, before any check.
+
+use std::collections::BTreeMap;
+
+use tgi_trtllm_bridge::{Grammar, TokenId};
+use tgi_trtllm_chat::Conversation;
+
+use crate::FieldNames;
+
+#[derive(Clone, Debug)]
+pub struct Prompt {
+    pub input: Input,
+    pub options: Options,
+    /// Errors name `input` or a field of [`Options`], unless this says what the client calls it.
+    pub field_names: FieldNames,
+}
+
+#[derive(Clone, Debug)]
+pub enum Input {
+    /// Each is continued on its own.
+    Sources(Vec<Source>),
+    /// Its `answer_format` is set from [`Options::grammar`].
+    Chat(Box<Conversation>),
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Text(String),
+    /// Used as they are: no special token is added.
+    Tokens(Vec<TokenId>),
+}
+
+/// The default samples until EOS or the end of the context.
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// Cut to the room that the context has left. 0 only scores the prompt.
+    pub max_new_tokens: Option<u32>,
+    pub min_new_tokens: Option<u32>,
+    pub sampling: SamplingOptions,
+    pub logit_bias: BTreeMap<TokenId, f32>,
+    pub grammar: Option<Grammar>,
+
+    pub stop: Vec<String>,
+    pub stop_token_ids: Vec<TokenId>,
+    pub ignore_eos: bool,
+    /// Whether a matched stop string or stop token stays in the text. EOS never does.
+    pub keep_stop: bool,
+    pub keep_special_tokens: bool,
+
+    /// Answers for each source.
+    pub n: Option<u32>,
+    /// Samples for each source, of which a collected answer keeps the `n` likeliest.
+    pub best_of: Option<u32>,
+
+    pub logprobs: Logprobs,
+    pub top_n: u32,
+    pub prompt_logprobs: bool,
+
+    /// Keeps only the last so many tokens of a prompt.
+    pub truncate: Option<u32>,
+    /// Unset: on for text, and off for a chat, whose template writes them.
+    pub add_special_tokens: Option<bool>,
+    /// Reads the whole prompt afresh, whatever the prefix cache holds.
+    pub skip_prefix_cache: bool,
+}
+
+/// Unset options come from [`crate::SamplingDefaults`], unless the temperature is 0: greedy.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SamplingOptions {
+    /// Asks for sampling outright. A request that asks in no way is served greedily by a backend
+    /// that cannot sample.
+    pub do_sample: bool,
+    pub temperature: Option<f32>,
+    /// 0 and -1 are off.
+    pub top_k: Option<i64>,
+    pub top_p: Option<f32>,
+    pub min_p: Option<f32>,
+    pub typical_p: Option<f32>,
+    pub repetition_penalty: Option<f32>,
+    pub frequency_penalty: Option<f32>,
+    pub presence_penalty: Option<f32>,
+    pub seed: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Logprobs {
+    #[default]
+    Off,
+    /// For a wire format that always has the field: it is null if the backend has no value.
+    IfAvailable,
+    Required,
+}
+
+impl Prompt {
+    pub fn new(input: Input, options: Options) -> Self {
+        Self {
+            input,
+            options,
+            field_names: Vec::new(),
+        }
+    }
+}
+
+impl Input {
+    pub fn text(text: impl Into<String>) -> Self {
+        Self::Sources(vec![Source::Text(text.into())])
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        match self {
+            Self::Sources(sources) => sources.len(),
+            Self::Chat(_) => 1,
+        }
+    }
+}

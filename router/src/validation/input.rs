@@ -1,0 +1,164 @@
+//! Text and chats to token ids that fit the model.
+
+use tgi_trtllm_bridge::{Grammar, Limits, TokenId};
+use tgi_trtllm_chat::{AnswerFormat, Content, Conversation, Message, OutputParser};
+
+use crate::{Error, ErrorKind, Input, Model, Options, Source, Tokenizer};
+
+/// What a tool, a call or a template variable is taken to weigh, since none is text yet.
+const STRUCTURE_BYTES: usize = 1024;
+/// What a template is taken to add around a message.
+const MESSAGE_BYTES: usize = 32;
+
+/// Roughly how many bytes of text encoding this will go through.
+pub(super) fn size(input: &Input) -> usize {
+    let size = |source: &Source| match source {
+        Source::Text(text) => text.len() + 1,
+        // Ids need only a comparison each.
+        Source::Tokens(ids) => ids.len() / 64,
+    };
+    match input {
+        Input::Sources(sources) => sources.iter().map(size).sum(),
+        Input::Chat(conversation) => chat_size(conversation),
+    }
+}
+
+pub(super) fn chat_size(conversation: &Conversation) -> usize {
+    let size = |message: &Message| {
+        let content = match &message.content {
+            Some(Content::Text(text)) => text.len(),
+            Some(Content::Parts(parts)) => parts.iter().map(|part| part.len() + 1).sum(),
+            None => 0,
+        };
+        let others = [&message.reasoning, &message.name, &message.tool_call_id];
+        let others: usize = others.into_iter().flatten().map(String::len).sum();
+        let calls = message.tool_calls.len() * STRUCTURE_BYTES;
+        MESSAGE_BYTES + message.role.len() + content + others + calls
+    };
+    let structures = conversation.tools.len() + conversation.variables.len();
+    conversation.messages.iter().map(size).sum::<usize>() + structures * STRUCTURE_BYTES
+}
+
+#[derive(Default)]
+pub(super) struct Encoded {
+    pub(super) prompts: Vec<Vec<TokenId>>,
+    /// The schema that a forced tool call must fit, which replaces the request's own grammar.
+    pub(super) tool_schema: Option<String>,
+    pub(super) parser: Option<OutputParser>,
+}
+
+pub(super) struct Encoder {
+    limits: Limits,
+    truncate: Option<u32>,
+    add_special_tokens: Option<bool>,
+    answer_format: AnswerFormat,
+}
+
+impl Encoder {
+    pub(super) fn new(options: &Options, limits: Limits) -> Self {
+        Self {
+            limits,
+            truncate: options.truncate,
+            add_special_tokens: options.add_special_tokens,
+            answer_format: answer_format(options.grammar.as_ref()),
+        }
+    }
+
+    pub(super) fn encode(&self, model: &Model, input: Input) -> Result<Encoded, Error> {
+        match input {
+            Input::Sources(sources) => {
+                let encode = |source| match source {
+                    Source::Text(text) => self.tokenize(&model.tokenizer, &text, true),
+                    Source::Tokens(ids) => self.fit(ids),
+                };
+                Ok(Encoded {
+                    prompts: sources.into_iter().map(encode).collect::<Result<_, _>>()?,
+                    ..Encoded::default()
+                })
+            }
+            Input::Chat(mut conversation) => {
+                conversation.answer_format = self.answer_format.clone();
+                let chat = model.templates.render(*conversation)?;
+                Ok(Encoded {
+                    prompts: vec![self.tokenize(&model.tokenizer, &chat.text, false)?],
+                    tool_schema: chat.schema,
+                    parser: chat.parser,
+                })
+            }
+        }
+    }
+
+    /// A prompt must leave room for one new token.
+    fn max_tokens(&self) -> usize {
+        let limits = self.limits;
+        let room = limits.max_total_tokens.saturating_sub(1);
+        limits.max_input_tokens.min(room) as usize
+    }
+
+    fn tokenize(
+        &self,
+        tokenizer: &Tokenizer,
+        mut text: &str,
+        special_tokens_by_default: bool,
+    ) -> Result<Vec<TokenId>, Error> {
+        // No time is spent on text that cannot fit. The factor keeps a cut far from the kept tail.
+        let most = tokenizer.most_bytes(2 * self.max_tokens());
+        if text.len() > most {
+            if self.truncate.is_none() {
+                return Err(self.too_long(format!("{} bytes of text", text.len())));
+            }
+            let starts = (text.len() - most..).find(|&at| text.is_char_boundary(at));
+            text = &text[starts.unwrap_or(0)..];
+        }
+        let add_special_tokens = self.add_special_tokens.unwrap_or(special_tokens_by_default);
+        self.fit(tokenizer.encode(text, add_special_tokens)?)
+    }
+
+    fn fit(&self, mut ids: Vec<TokenId>) -> Result<Vec<TokenId>, Error> {
+        if let Some(kept) = self.truncate {
+            let kept = self.max_tokens().min(kept as usize);
+            ids.drain(..ids.len().saturating_sub(kept));
+        }
+        if ids.is_empty() {
+            return Err(Error::invalid("input", "cannot be empty"));
+        }
+        if ids.len() > self.max_tokens() {
+            return Err(self.too_long(format!("{} tokens", ids.len())));
+        }
+        check_ids("input", ids.iter().copied(), self.limits)?;
+        Ok(ids)
+    }
+
+    /// Gateways look for "this model's maximum context length is" to fall back to another model.
+    fn too_long(&self, size: String) -> Error {
+        let (context, limit) = (self.limits.max_total_tokens, self.max_tokens());
+        let problem = format!(
+            "has {size}, but this model's maximum context length is {context} tokens, \
+             of which a prompt may take {limit}"
+        );
+        Error::new(ErrorKind::ContextLength, problem).about("input")
+    }
+}
+
+pub(crate) fn answer_format(grammar: Option<&Grammar>) -> AnswerFormat {
+    match grammar {
+        None => AnswerFormat::Free,
+        Some(Grammar::JsonSchema(schema)) => AnswerFormat::JsonSchema(schema.clone()),
+        Some(Grammar::Regex(_)) => AnswerFormat::Regex,
+    }
+}
+
+pub(super) fn check_ids(
+    field: &'static str,
+    mut ids: impl Iterator<Item = TokenId>,
+    limits: Limits,
+) -> Result<(), Error> {
+    let size = limits.vocab_size;
+    match ids.find(|&id| id >= size) {
+        Some(id) => {
+            let problem = format!("has the token id {id}, but this model's ids are below {size}");
+            Err(Error::invalid(field, problem))
+        }
+        None => Ok(()),
+    }
+}

@@ -1,0 +1,110 @@
+//! Turns a [`Prompt`] into requests that the backend can run as they are, or refuses it by name.
+
+mod grammar;
+mod input;
+mod options;
+mod sampling;
+mod workers;
+
+use std::sync::Arc;
+
+use tgi_trtllm_bridge::{Grammar, Ready, Request, TokenId};
+use tgi_trtllm_chat::{Conversation, OutputParser};
+
+use self::grammar::GrammarChecker;
+pub(crate) use self::input::answer_format;
+pub(crate) use self::options::{Fanout, fanout};
+pub(crate) use self::sampling::seed_of_sample;
+use self::workers::Workers;
+use crate::generation::TextRules;
+use crate::{Error, Model, Prompt};
+
+pub(crate) struct ValidRequest {
+    /// One for each source, with the seed of its first sample.
+    pub(crate) requests: Vec<Request>,
+    pub(crate) fanout: Fanout,
+    pub(crate) rules: TextRules,
+    pub(crate) parser: Option<OutputParser>,
+}
+
+pub(crate) struct Validator {
+    model: Arc<Model>,
+    backend: Ready,
+    workers: Workers,
+    grammars: GrammarChecker,
+}
+
+impl Validator {
+    pub(crate) fn new(model: Arc<Model>, backend: Ready) -> Self {
+        Self {
+            workers: Workers::new(model.config.limits.validation_workers),
+            grammars: GrammarChecker::new(backend.grammar_check.clone()),
+            model,
+            backend,
+        }
+    }
+
+    /// Cheap checks come first, so that a refusal is quick.
+    pub(crate) async fn validate(
+        &self,
+        prompt: Prompt,
+        fanout: Fanout,
+    ) -> Result<ValidRequest, Error> {
+        let Prompt { input, options, .. } = prompt;
+        let shared = options::shared_request(&options, fanout, &self.model, &self.backend)?;
+        let rules = TextRules::new(&options);
+        if let Some(grammar) = &options.grammar {
+            self.grammars.check(grammar, "grammar").await?;
+        }
+
+        let encoder = input::Encoder::new(&options, self.backend.limits);
+        let (model, size) = (self.model.clone(), input::size(&input));
+        let encode = move || encoder.encode(&model, input);
+        let encoded = self.workers.run(size, encode).await?;
+        let grammar = match encoded.tool_schema {
+            Some(schema) => {
+                let grammar = Grammar::JsonSchema(schema.into());
+                self.grammars.check(&grammar, "tools").await?;
+                Some(grammar)
+            }
+            None => options.grammar.clone(),
+        };
+        if grammar.is_some() {
+            options::check_may_end(&options)?;
+        }
+
+        let request = |prompt: Vec<TokenId>| {
+            let room = self.backend.limits.max_total_tokens - prompt.len() as u32;
+            let mut request = shared.clone();
+            request.prompt = prompt.into();
+            request.max_new_tokens = shared.max_new_tokens.min(room);
+            request.min_new_tokens = shared.min_new_tokens.min(room);
+            request.grammar = grammar.clone();
+            request.sampling.seed = options.sampling.seed.unwrap_or_else(sampling::fresh_seed);
+            request
+        };
+        Ok(ValidRequest {
+            requests: encoded.prompts.into_iter().map(request).collect(),
+            fanout,
+            rules,
+            parser: encoded.parser,
+        })
+    }
+
+    /// Runs work on a text where its size will not hold up other requests.
+    pub(crate) async fn with_text<T: Send + 'static>(
+        &self,
+        text: String,
+        work: impl FnOnce(&Model, String) -> Result<T, Error> + Send + 'static,
+    ) -> Result<T, Error> {
+        let (model, size) = (self.model.clone(), text.len());
+        self.workers.run(size, move || work(&model, text)).await
+    }
+
+    /// The prompt that the chat template makes of a conversation.
+    pub(crate) async fn render(&self, conversation: Conversation) -> Result<String, Error> {
+        let (model, size) = (self.model.clone(), input::chat_size(&conversation));
+        let render = move || Ok(model.templates.render(conversation)?.text);
+        self.workers.run(size, render).await
+    }
+}

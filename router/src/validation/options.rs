@@ -1,0 +1,179 @@
+//! Checks the options against the operator's limits and the backend's abilities.
+
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+use tgi_trtllm_bridge::{Ready, Request};
+
+use super::input::check_ids;
+use super::sampling;
+use crate::{Error, Logprobs, Model, Options, Prompt, RequestLimits};
+
+const MAX_STOP_STRING_BYTES: usize = 4096;
+const MAX_STOP_TOKEN_IDS: usize = 1024;
+
+/// How many sequences a request becomes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fanout {
+    sources: usize,
+    /// Sequences for each source, and how many of them are answers.
+    pub(crate) samples: u32,
+    pub(crate) kept: u32,
+}
+
+impl Fanout {
+    pub(crate) fn sequences(self) -> usize {
+        self.sources * self.samples as usize
+    }
+
+    pub(crate) fn is_contest(self) -> bool {
+        self.samples > self.kept
+    }
+}
+
+pub(crate) fn fanout(prompt: &Prompt, limits: &RequestLimits) -> Result<Fanout, Error> {
+    let sources = prompt.input.count();
+    if sources == 0 {
+        return Err(Error::invalid("input", "cannot be empty"));
+    }
+    let most_prompts = limits.max_client_batch_size.max(1) as usize;
+    at_most("input", sources, most_prompts, "prompts")?;
+    let most_samples = limits.max_best_of.max(1);
+    let kept = prompt.options.n.unwrap_or(1);
+    in_range("n", kept, &(1..=most_samples))?;
+    let samples = prompt.options.best_of.unwrap_or(kept);
+    in_range("best_of", samples, &(kept..=most_samples))?;
+    Ok(Fanout {
+        sources,
+        samples,
+        kept,
+    })
+}
+
+/// The request that all sequences start from. It has no prompt, grammar or seed yet.
+pub(super) fn shared_request(
+    options: &Options,
+    fanout: Fanout,
+    model: &Model,
+    backend: &Ready,
+) -> Result<Request, Error> {
+    let (config, can) = (&model.config, &backend.capabilities);
+    let sampling = sampling::resolve(&options.sampling, &config.sampling_defaults, backend)?;
+    if fanout.is_contest() && sampling.is_greedy() {
+        let problem = "needs sampling, because greedy answers are all the same";
+        return Err(Error::invalid("best_of", problem));
+    }
+    check_lengths(options, backend)?;
+    check_stops(options, &config.limits, backend)?;
+    check_logit_bias(options, backend)?;
+
+    let required = options.logprobs == Logprobs::Required;
+    needs("logprobs", required, can.logprobs)?;
+    needs("best_of", fanout.is_contest(), can.logprobs)?;
+    needs("top_n", options.top_n > 0, can.max_top_n > 0)?;
+    needs(
+        "prompt_logprobs",
+        options.prompt_logprobs,
+        can.prompt_logprobs,
+    )?;
+    let most_top = can.max_top_n.min(config.limits.max_top_n_tokens);
+    in_range("top_n", options.top_n, &(0..=most_top))?;
+    let wanted = options.logprobs != Logprobs::Off || options.top_n > 0 || fanout.is_contest();
+
+    let eos = config.eos_token_ids.iter().copied();
+    let eos = eos.filter(|&id| !options.ignore_eos && id < backend.limits.vocab_size);
+    let mut stop_token_ids: Vec<_> = eos.collect();
+    for id in &options.stop_token_ids {
+        if !stop_token_ids.contains(id) {
+            stop_token_ids.push(*id);
+        }
+    }
+    Ok(Request {
+        prompt: Default::default(),
+        // To score a prompt the backend must draw a token, which the stream then leaves out.
+        max_new_tokens: options.max_new_tokens.unwrap_or(u32::MAX).max(1),
+        min_new_tokens: options.min_new_tokens.unwrap_or(0),
+        stop_token_ids,
+        sampling,
+        logit_bias: options.logit_bias.clone().into_iter().collect(),
+        grammar: None,
+        logprobs: wanted && can.logprobs,
+        top_n: options.top_n.min(backend.limits.vocab_size),
+        prompt_logprobs: options.prompt_logprobs,
+        reuse_prefix: !options.skip_prefix_cache,
+    })
+}
+
+fn check_lengths(options: &Options, backend: &Ready) -> Result<(), Error> {
+    if options.truncate == Some(0) {
+        return Err(Error::invalid("truncate", "must be at least 1"));
+    }
+    let least = options.min_new_tokens.unwrap_or(0);
+    let most = options.max_new_tokens.unwrap_or(u32::MAX);
+    in_range("min_new_tokens", least, &(0..=most))?;
+    let available = backend.capabilities.min_new_tokens;
+    needs("min_new_tokens", least > 0, available)
+}
+
+fn check_stops(options: &Options, limits: &RequestLimits, backend: &Ready) -> Result<(), Error> {
+    let most = limits.max_stop_sequences as usize;
+    at_most("stop", options.stop.len(), most, "strings")?;
+    let longest = options.stop.iter().map(String::len).max().unwrap_or(0);
+    at_most("stop", longest, MAX_STOP_STRING_BYTES, "bytes in a string")?;
+    let ids = &options.stop_token_ids;
+    at_most("stop_token_ids", ids.len(), MAX_STOP_TOKEN_IDS, "ids")?;
+    check_ids("stop_token_ids", ids.iter().copied(), backend.limits)
+}
+
+fn check_logit_bias(options: &Options, backend: &Ready) -> Result<(), Error> {
+    let (biases, available) = (&options.logit_bias, backend.capabilities.logit_bias);
+    needs("logit_bias", !biases.is_empty(), available)?;
+    check_ids("logit_bias", biases.keys().copied(), backend.limits)?;
+    let check = |&bias| in_range("logit_bias", bias, &(-100.0..=100.0));
+    biases.values().try_for_each(check)
+}
+
+/// Once a grammar is complete it allows only EOS, so nothing may forbid that.
+pub(super) fn check_may_end(options: &Options) -> Result<(), Error> {
+    let field = match options {
+        Options {
+            ignore_eos: true, ..
+        } => "ignore_eos",
+        Options {
+            min_new_tokens: Some(1..),
+            ..
+        } => "min_new_tokens",
+        _ => return Ok(()),
+    };
+    let problem = "cannot be combined with structured output or a forced tool call";
+    Err(Error::invalid(field, problem))
+}
+
+pub(super) fn needs(field: &'static str, used: bool, available: bool) -> Result<(), Error> {
+    if used && !available {
+        let problem = "is not supported by the backend that this server runs; leave it out";
+        return Err(Error::invalid(field, problem));
+    }
+    Ok(())
+}
+
+pub(super) fn in_range<T: PartialOrd + Display>(
+    field: &'static str,
+    value: T,
+    range: &RangeInclusive<T>,
+) -> Result<(), Error> {
+    if !range.contains(&value) {
+        let (least, most) = (range.start(), range.end());
+        let problem = format!("must be between {least} and {most}, not {value}");
+        return Err(Error::invalid(field, problem));
+    }
+    Ok(())
+}
+
+fn at_most(field: &'static str, count: usize, limit: usize, what: &str) -> Result<(), Error> {
+    if count > limit {
+        let problem = format!("has {count} {what}, and the limit is {limit}");
+        return Err(Error::invalid(field, problem));
+    }
+    Ok(())
+}
