@@ -4,6 +4,7 @@
 #   make test [ARGS='-k stream']                      Rust, C++ and Python tests
 #   make lint, make format
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
+#   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
 #   make wheel                                        build dist/*.whl
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -28,7 +29,7 @@ MAKEFLAGS += --no-print-directory
 # $(call require,TEST,WHAT IS MISSING,THE COMMAND THAT INSTALLS IT)
 require = @$(1) >/dev/null 2>&1 || { printf '%s is missing. Install it with:\n    %s\n' '$(2)' '$(3)' >&2; exit 1; }
 
-.PHONY: build serve test test-rust test-cpp test-python lint format wheel check-headers rust-tools cpp-tools
+.PHONY: build serve test test-rust test-cpp test-python lint format wheel check-headers check-source rust-tools cpp-tools
 
 build: rust-tools .venv/runtime.stamp $(BIN)/tgi-trtllm
 	cargo build $(CARGO_FLAGS)
@@ -68,6 +69,9 @@ wheel: rust-tools | $(BIN)/uv
 
 check-headers: | $(BIN)/uv
 	$(CPP) check-headers TRTLLM_INCLUDE='$(abspath $(TRTLLM_INCLUDE))'
+
+check-source: build .venv/dev.stamp
+	$(BIN)/python -m tests.llmapi.check_source '$(TRTLLM_SOURCE)'
 
 rust-tools:
 	$(call require,cargo --version,Rust,curl -sSf https://sh.rustup.rs | sh -s -- -y)

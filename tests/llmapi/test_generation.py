@@ -9,7 +9,7 @@ import torch
 from tests.llmapi.environment import RELEASES
 from tgi_trtllm._backends.contract import Grammar, Sampling
 
-PROMPT = [5, 17, 5, 42, 8, 5, 61]
+PROMPT = [5, 5, *range(0, 90, 3)]
 END_OF_TEXT, END_OF_TURN, MARKER = 94, 95, 96
 EOS = [END_OF_TEXT, END_OF_TURN]
 TORCH_SAMPLER = "sampler_type: TorchSampler"

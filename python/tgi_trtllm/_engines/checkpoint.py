@@ -30,7 +30,7 @@ def context_length(model: Model) -> int | None:
     rope = setting(model, "rope_scaling", "rope_parameters") or {}
     kind = rope.get("type", rope.get("rope_type"))
     factor = 1 if kind in _UNSCALED_ROPE else rope.get("factor", 1)
-    return length and math.ceil(length * factor)
+    return math.ceil(float(length * factor)) if length else None
 
 
 def fingerprint(model: Model) -> str:

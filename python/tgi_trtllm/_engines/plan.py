@@ -33,7 +33,7 @@ class Plan:
         plugins: dict[str, Any] = {"multiple_profiles": True, "use_paged_context_fmha": True}
         if recipe.quantize != "fp8" and not _is_quantized(self.model):
             plugins["gemm_plugin"] = "auto"
-        arguments = {
+        arguments: dict[str, Any] = {
             "dtype": recipe.dtype,
             "tensor_parallel_size": recipe.tensor_parallel_size,
             "pipeline_parallel_size": recipe.pipeline_parallel_size,
