@@ -48,7 +48,9 @@ impl Admission {
     }
 
     pub(crate) fn default_limit(backend: &Limits) -> u32 {
-        let limit = backend.max_batch_size.saturating_mul(QUEUE_DEPTH_IN_BATCHES);
+        let limit = backend
+            .max_batch_size
+            .saturating_mul(QUEUE_DEPTH_IN_BATCHES);
         limit.max(SMALLEST_DEFAULT_LIMIT)
     }
 

@@ -1,9 +1,18 @@
 //! Keeps the server up and truthful: admission, health, shutdown, and what operators can see.
 
 mod admission;
+mod config;
+mod exit;
+mod http;
+mod loading;
+mod server;
 mod telemetry;
+mod watchdog;
 
 pub(crate) use admission::{Admission, Permit, Refusal};
+pub use config::{ServerConfig, SetupError};
+pub use loading::Loading;
+pub use server::{Failure, Server};
 pub(crate) use telemetry::{Observer, SequenceObserver, Telemetry, Timings};
 pub use telemetry::{init_logging, log};
 

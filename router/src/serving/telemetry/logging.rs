@@ -36,9 +36,8 @@ fn filter(level: &str) -> Result<EnvFilter, String> {
         "critical" | "fatal" => "error",
         other => other,
     };
-    let mistake = || {
-        format!("LOG_LEVEL is {level:?}. Set it to trace, debug, info, warn, error or off.")
-    };
+    let mistake =
+        || format!("LOG_LEVEL is {level:?}. Set it to trace, debug, info, warn, error or off.");
     // A lone unknown word would be read as a module's name, and silence everything else.
     if !directives.contains(['=', ',']) && directives.parse::<LevelFilter>().is_err() {
         return Err(mistake());

@@ -223,7 +223,10 @@ impl Definitions {
     /// 0, 1, 2, 3, 4, 6, 8, 12 and so on. Equal steps would put most of a long context in one.
     fn tokens(&self, name: &str, help: &str) -> Histogram {
         let steps = (0..20).flat_map(|power| [2 << power, 3 << power]);
-        let bounds = [0, 1].into_iter().chain(steps).map(|bound: u32| bound.into());
+        let bounds = [0, 1]
+            .into_iter()
+            .chain(steps)
+            .map(|bound: u32| bound.into());
         self.histogram(name, help, bounds.collect())
     }
 

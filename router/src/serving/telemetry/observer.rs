@@ -78,7 +78,9 @@ impl Observer {
         let submitted = Instant::now();
         let metrics = &self.0.telemetry.metrics().sequences;
         metrics.input_length.observe(request.prompt.len() as f64);
-        metrics.max_new_tokens.observe(request.max_new_tokens.into());
+        metrics
+            .max_new_tokens
+            .observe(request.max_new_tokens.into());
         let mut summary = self.summary();
         summary.sequences += 1;
         summary.prompt_tokens += request.prompt.len() as u64;
@@ -169,8 +171,12 @@ impl SequenceObserver {
         let record = &self.request.0;
         let metrics = &record.telemetry.metrics().sequences;
         let seconds_since = |moment: Instant| (now - moment).as_secs_f64();
-        metrics.first_token.observe(seconds_since(record.origin.arrived));
-        metrics.prefill.observe(self.started.map_or(0.0, seconds_since));
+        metrics
+            .first_token
+            .observe(seconds_since(record.origin.arrived));
+        metrics
+            .prefill
+            .observe(self.started.map_or(0.0, seconds_since));
         self.request.summary().first_token.get_or_insert(now);
     }
 

@@ -90,7 +90,11 @@ impl Traces {
 
 /// gRPC, as in TGI, unless the URL or OpenTelemetry's own variables call for HTTP.
 fn exporter(endpoint: &str) -> Result<SpanExporter, Box<dyn std::error::Error>> {
-    let scheme = if endpoint.contains("://") { "" } else { "http://" };
+    let scheme = if endpoint.contains("://") {
+        ""
+    } else {
+        "http://"
+    };
     let endpoint = format!("{scheme}{}", endpoint.trim_end_matches('/'));
     let uri: Uri = endpoint.parse()?;
     let protocol = std::env::var("OTEL_EXPORTER_OTLP_TRACES_PROTOCOL")
@@ -124,7 +128,10 @@ fn attributes(origin: &Origin, summary: &Summary) -> [KeyValue; 8] {
         KeyValue::new("tgi.outcome", summary.outcome()),
         count("tgi.sequences", summary.sequences.into()),
         count("gen_ai.usage.input_tokens", summary.prompt_tokens),
-        count("gen_ai.usage.cache_read.input_tokens", summary.cached_tokens),
+        count(
+            "gen_ai.usage.cache_read.input_tokens",
+            summary.cached_tokens,
+        ),
         count("gen_ai.usage.output_tokens", summary.generated_tokens),
     ]
 }

@@ -1,0 +1,130 @@
+//! Reads a request's body into memory, within limits of size and time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::Request;
+use bytes::Bytes;
+use http_body::Body as _;
+use http_body_util::BodyExt;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::serving::ServerConfig;
+use crate::{Error, ErrorKind};
+
+/// Bodies up to this size are always read, so that large uploads cannot shut out ordinary ones.
+const SMALL_BODY: usize = 64 << 10;
+/// All larger bodies together may take this much memory, or four of the largest if that is more.
+const SHARED_BYTES: usize = 1 << 30;
+
+pub(super) struct BodyReader {
+    limit: usize,
+    timeout: Duration,
+    /// One permit a byte.
+    memory: Arc<Semaphore>,
+}
+
+/// Holds its share of the memory for as long as any slice of it lives.
+#[derive(Default)]
+struct Buffer {
+    bytes: Vec<u8>,
+    shares: Option<OwnedSemaphorePermit>,
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl BodyReader {
+    pub(super) fn new(config: &ServerConfig) -> Self {
+        let limit = config.payload_limit;
+        let memory = limit
+            .saturating_mul(4)
+            .clamp(SHARED_BYTES, Semaphore::MAX_PERMITS);
+        Self {
+            limit,
+            timeout: config.client_timeout,
+            memory: Arc::new(Semaphore::new(memory)),
+        }
+    }
+
+    pub(super) async fn read(&self, request: Request) -> Result<Request, Error> {
+        let (head, body) = request.into_parts();
+        let Ok(buffer) = tokio::time::timeout(self.timeout, self.collect(body)).await else {
+            let seconds = self.timeout.as_secs_f64();
+            let message = format!("The body did not arrive within {seconds} s (--client-timeout)");
+            return Err(Error::new(ErrorKind::Timeout, message));
+        };
+        Ok(Request::from_parts(head, Bytes::from_owner(buffer?).into()))
+    }
+
+    /// Memory follows the bytes that have come, not the length that the client announced.
+    async fn collect(&self, mut body: Body) -> Result<Buffer, Error> {
+        self.check_size(body.size_hint().lower())?;
+        let mut buffer = Buffer::default();
+        while let Some(frame) = body.frame().await {
+            let frame = frame.map_err(|error| {
+                Error::new(
+                    ErrorKind::Malformed,
+                    format!("Cannot read the body: {error}"),
+                )
+            })?;
+            let Some(data) = frame.data_ref() else {
+                continue;
+            };
+            let size = buffer.bytes.len() + data.len();
+            self.check_size(size as u64)?;
+            if size > SMALL_BODY {
+                self.reserve(&mut buffer, data.len())?;
+            }
+            buffer.bytes.extend_from_slice(data);
+        }
+        Ok(buffer)
+    }
+
+    fn check_size(&self, size: u64) -> Result<(), Error> {
+        let limit = self.limit;
+        if size <= limit as u64 {
+            return Ok(());
+        }
+        let message = format!("The body is over the limit of {limit} bytes (--payload-limit)");
+        Err(Error::new(ErrorKind::TooLarge, message))
+    }
+
+    fn reserve(&self, buffer: &mut Buffer, bytes: usize) -> Result<(), Error> {
+        let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
+        let share = self
+            .memory
+            .clone()
+            .try_acquire_many_owned(bytes)
+            .map_err(|_| {
+                Error::new(ErrorKind::Overloaded, "Too many large requests are waiting")
+            })?;
+        match &mut buffer.shares {
+            Some(shares) => shares.merge(share),
+            None => buffer.shares = Some(share),
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn large_bodies_share_a_budget_and_small_ones_do_not() {
+        let mut reader = BodyReader::new(&ServerConfig::default());
+        reader.memory = Arc::new(Semaphore::new(3 * SMALL_BODY));
+        let read = |size| reader.read(Request::new(vec![b' '; size].into()));
+        let held = read(3 * SMALL_BODY).await.unwrap();
+        let refusal = read(2 * SMALL_BODY).await.unwrap_err();
+        assert_eq!(refusal.kind(), ErrorKind::Overloaded);
+        assert!(read(SMALL_BODY).await.is_ok());
+        drop(held);
+        assert!(read(2 * SMALL_BODY).await.is_ok());
+    }
+}

@@ -1,0 +1,64 @@
+//! From a config to a running [`Generator`]. No socket or signal is involved, so the HTTP server
+//! and in-process callers share it.
+
+use std::num::NonZeroU32;
+use std::time::Duration;
+
+use tgi_trtllm_bridge::{self as bridge, Connecting, Limits, Port, Ready, StartError};
+use tokio::runtime::Handle;
+
+use super::{Admission, Operations, SetupError, Telemetry};
+use crate::{Config, Generator, Model};
+
+/// A router that has its tokenizer and templates, and whose backend may still be loading.
+pub struct Loading {
+    model: Model,
+    connecting: Connecting,
+    backend: Option<Ready>,
+    max_concurrent_requests: Option<NonZeroU32>,
+}
+
+impl Loading {
+    /// The [`Port`] goes to the thread that runs the backend.
+    pub fn new(
+        config: Config,
+        max_concurrent_requests: Option<NonZeroU32>,
+    ) -> Result<(Self, Port), SetupError> {
+        let start = bridge::Start {
+            tokenizer_json: config.tokenizer_json.clone(),
+            eos_token_ids: config.eos_token_ids.clone(),
+        };
+        let model = Model::load(config).map_err(|error| SetupError(error.to_string()))?;
+        let (connecting, port) = bridge::connect(start);
+        let loading = Self {
+            model,
+            connecting,
+            backend: None,
+            max_concurrent_requests,
+        };
+        Ok((loading, port))
+    }
+
+    /// The backend's limits, or `None` if it is still loading after `timeout`.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Limits>, StartError> {
+        if self.backend.is_none() {
+            self.backend = self.connecting.wait(timeout)?;
+        }
+        Ok(self.backend.as_ref().map(|backend| backend.limits))
+    }
+
+    /// `None` unless [`Self::wait`] has seen the backend ready.
+    pub(super) fn run(self, runtime: &Handle, telemetry: Telemetry) -> Option<Generator> {
+        let backend = self.backend?;
+        let limit = self.max_concurrent_requests.map(NonZeroU32::get);
+        let limit = limit.unwrap_or_else(|| Admission::default_limit(&backend.limits));
+        let admission = Admission::new(limit);
+        let (client, dispatcher) = self.connecting.finish(backend);
+        runtime.spawn(dispatcher.run());
+        let operations = Operations {
+            admission,
+            telemetry,
+        };
+        Some(Generator::new(self.model, client, operations))
+    }
+}
