@@ -1,0 +1,38 @@
+"""Chat requests that are large in one way each."""
+
+from tests.operations.routes import CHAT
+
+
+def long_prompt(tokens):
+    return CHAT.body(1, " the ferry leaves at dawn every single day" * (tokens // 8))
+
+
+def many_turns(turns):
+    exchange = [
+        {"role": "user", "content": "When does the ferry leave, and from which pier?"},
+        {"role": "assistant", "content": "At dawn, from the second pier."},
+    ]
+    return CHAT.body(1, messages=[*exchange * turns, exchange[0]])
+
+
+def schema(properties):
+    field = {"type": "string", "description": "What the harbour master needs to know."}
+    return {"type": "object", "properties": {f"field_{n}": field for n in range(properties)}}
+
+
+def many_tools(count):
+    functions = ({"name": f"tool_{n}", "parameters": schema(5)} for n in range(count))
+    return CHAT.body(1, tools=[{"type": "function", "function": each} for each in functions])
+
+
+def large_schema(properties):
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema(properties)}}
+    return CHAT.body(1, response_format=wanted, ignore_eos=False)
+
+
+def many_stop_strings(count):
+    return CHAT.body(1, stop=[f"{n} bottles of ginger beer " * 40 for n in range(count)])
+
+
+def long_answer(tokens):
+    return CHAT.body(tokens, stop=["never said"])

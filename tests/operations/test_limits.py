@@ -1,0 +1,80 @@
+"""What users really send fits; past a limit, the refusal names it."""
+
+import json
+
+import pytest
+
+from tests.operations import large_requests
+from tests.operations.clients import ask
+from tests.operations.routes import CHAT, GENERATE, ROUTES
+from tests.support.server import Server
+
+PAYLOAD_LIMIT = 16 << 20
+
+
+@pytest.fixture(scope="module")
+def roomy():
+    with Server("--backend", "synthetic", "--max-total-tokens", 131_072) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("build", "size", "least_tokens"),
+    [
+        (large_requests.long_prompt, 128_000, 128_000),
+        (large_requests.many_turns, 1000, 20_000),
+        (large_requests.many_tools, 100, 10_000),
+        (large_requests.many_stop_strings, 256, 1),
+        (large_requests.large_schema, 1000, 1),
+    ],
+)
+def test_large_requests_work(roomy, build, size, least_tokens):
+    response = roomy.http.post(CHAT.path, json=build(size))
+    assert response.status_code == 200, response.text
+    assert response.json()["usage"]["prompt_tokens"] >= least_tokens
+
+
+def nested(depth):
+    return json.loads('{"a":' * depth + "1" + "}" * depth)
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "limit"),
+    [
+        (CHAT, lambda: large_requests.long_prompt(132_000), "131072"),
+        (CHAT, lambda: large_requests.long_prompt(2_000_000), "131072"),
+        (CHAT, lambda: large_requests.many_stop_strings(257), "256"),
+        (CHAT, lambda: CHAT.body(1, stop="a" * 4097), "4096"),
+        (CHAT, lambda: CHAT.body(1, stop_token_ids=list(range(1025))), "1024"),
+        (CHAT, lambda: CHAT.body(1, n=129), "128"),
+        (CHAT, lambda: large_requests.large_schema(20_000), "1048576"),
+        (CHAT, lambda: CHAT.body(1, chat_template_kwargs=nested(128)), "127"),
+        (
+            GENERATE,
+            lambda: GENERATE.body(1, grammar={"type": "regex", "value": "a" * 65_537}),
+            "65536",
+        ),
+    ],
+)
+def test_a_refusal_names_the_limit(roomy, route, body, limit):
+    response = roomy.http.post(route.path, json=body())
+    assert response.status_code in (400, 422)
+    assert limit in route.ending(response.status_code, response.text)
+    assert ask(roomy) == 2
+
+
+def padded(route, size):
+    return json.dumps(route.body(1)).encode().ljust(size)
+
+
+def test_a_body_of_exactly_the_limit_is_read(roomy):
+    assert roomy.http.post(CHAT.path, content=padded(CHAT, PAYLOAD_LIMIT)).status_code == 200
+
+
+@pytest.mark.parametrize("announced", [True, False])
+@pytest.mark.parametrize("route", [route for route in ROUTES if not route.stream], ids=str)
+def test_one_byte_more_is_refused_in_the_dialect(roomy, route, announced):
+    body = padded(route, PAYLOAD_LIMIT + 1)
+    response = roomy.http.post(route.path, content=body if announced else iter([body]))
+    assert response.status_code == 413
+    assert f"{PAYLOAD_LIMIT} bytes (--payload-limit)" in route.ending(413, response.text)

@@ -1,0 +1,44 @@
+"""JSON logs and request ids."""
+
+import json
+import re
+
+import pytest
+
+from tests.operations.routes import CHAT_STREAM, GENERATE
+
+
+def line_of(server, request_id):
+    return json.loads(server.wait_for_log(f'(?m)^.*"request_id":"{request_id}".*$')[0])
+
+
+def test_every_line_is_json_from_python_and_from_rust(scripted):
+    lines = [json.loads(line) for line in scripted.log.splitlines()]
+    assert all({"timestamp", "level", "message"} <= line.keys() for line in lines)
+    messages = "\n".join(line["message"] for line in lines)
+    assert "Using the synthetic backend" in messages and "Listening on" in messages
+
+
+def test_a_request_has_one_line_under_the_id_that_its_client_gave(scripted):
+    body, headers = CHAT_STREAM.body(5, n=2), {"x-request-id": "order-66"}
+    response = scripted.http.post(CHAT_STREAM.path, json=body, headers=headers)
+    assert response.headers["x-request-id"] == "order-66"
+    line = line_of(scripted, "order-66")
+    expected = {
+        "route": CHAT_STREAM.path,
+        "outcome": "length",
+        "sequences": 2,
+        "generated_tokens": 10,
+    }
+    assert {name: line[name] for name in expected} == expected
+    assert 0 < line["first_token_ms"] < line["total_ms"]
+    assert scripted.log.count("order-66") == 1
+
+
+@pytest.mark.parametrize("given", [None, "", 'a" level="ERROR', "a" * 129])
+def test_a_missing_or_unsafe_id_is_replaced(scripted, given):
+    headers = {} if given is None else {"x-request-id": given}
+    response = scripted.http.post(GENERATE.path, json=GENERATE.body(1, top_p=7), headers=headers)
+    request_id = response.headers["x-request-id"]
+    assert re.fullmatch("[0-9a-f]{32}", request_id)
+    assert line_of(scripted, request_id)["outcome"] == "validation"
