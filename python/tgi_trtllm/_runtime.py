@@ -11,12 +11,13 @@ from tgi_trtllm import _native
 from tgi_trtllm._backends.contract import Limits
 from tgi_trtllm._backends.options import BackendName, BackendOptions
 from tgi_trtllm._backends.select import choose_backend, entry_point
+from tgi_trtllm._engines.locate import holds_engine
 from tgi_trtllm._engines.release import require_pinned_release
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._model.options import ModelOptions
-from tgi_trtllm._model.resolve import is_engine, resolve_draft_model, resolve_model
+from tgi_trtllm._model.resolve import resolve_draft_model, resolve_model
 from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
@@ -33,22 +34,22 @@ class Plan:
 
 
 def plan(asked: RuntimeOptions) -> Plan:
-    options = asked.backend_options
-    if asked.backend == "executor" and not is_engine(asked.model):
+    options, source = asked.backend_options, asked.model
+    if asked.backend == "executor" and not holds_engine(source.model_id, source.revision):
         require_pinned_release()
     weights = asked.backend != "synthetic" and not options.random_weights
     trust = options.trust_remote_code
-    model = resolve_model(asked.model, weights=weights, trust_remote_code=trust)
+    model = resolve_model(source, weights=weights, trust_remote_code=trust)
     backend, reason = choose_backend(asked.backend, model, options)
     logger.info("Using the %s backend for %s, because %s", backend, model.id, reason)
-    if draft_id := asked.model.draft_model_id:
+    if draft_id := source.draft_model_id:
         draft = resolve_draft_model(draft_id, weights=weights, trust_remote_code=trust)
         options = replace(options, draft_model=draft)
     if backend == "executor":
         from tgi_trtllm._backends.executor.launch import prepare
 
         model = prepare(model, options)
-    return Plan(model, asked.model, backend, options)
+    return Plan(model, source, backend, options)
 
 
 class Runtime:

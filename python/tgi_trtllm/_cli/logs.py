@@ -21,7 +21,7 @@ class _RouterLog(logging.Handler):
         self._log = _native.log
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._log(record.levelno, record.name, _printable(self.format(record)))
+        self._log(record.levelno, record.name, self.format(record))
 
 
 def to_terminal() -> None:
@@ -43,8 +43,3 @@ def report(error: UserError) -> None:
         logger.error("%s", error)
     else:
         print(f"Error: {error}", file=sys.stderr, flush=True)
-
-
-def _printable(text: str) -> str:
-    """A file name that is not UTF-8 reaches Python as lone surrogates, which Rust refuses."""
-    return text.encode(errors="backslashreplace").decode()

@@ -56,13 +56,13 @@ def serve(
 
 
 def _serve(options: RuntimeOptions, server_options: ServerOptions) -> None:
-    from tgi_trtllm._model.resolve import is_engine
+    from tgi_trtllm._engines.locate import holds_engine
     from tgi_trtllm._runtime import Runtime, plan
 
     # Listening comes first, so that liveness probes pass during a long download. But an engine may
     # need several ranks, and then the port is the leader's.
     may_have_ranks = options.backend == "executor" or (
-        options.backend == "auto" and is_engine(options.model)
+        options.backend == "auto" and holds_engine(options.model.model_id, options.model.revision)
     )
     server = None if may_have_ranks else _listen(server_options, _may_run_on_cpu(options))
     planned = plan(options)

@@ -20,17 +20,6 @@ _CONFIG_FILES = (
 )
 
 
-def is_engine(options: ModelOptions) -> bool:
-    """A guess that downloads nothing, for what must be decided before the download."""
-    if options.model_id.startswith("s3://") or Path(options.model_id).expanduser().is_file():
-        return True
-    source = Source.find(options.model_id, options.revision)
-    return bool(source.files(["*.engine", "*/*.engine"])) or (
-        source.folder is not None
-        and "build_config" in read_json_if_present(source.folder / "config.json")
-    )
-
-
 def resolve_model(options: ModelOptions, *, weights: bool, trust_remote_code: bool) -> Model:
     """Downloads what is missing. The weights come last, so that any mistake shows before them."""
     if engine := find_engine(options.model_id, options.revision):
