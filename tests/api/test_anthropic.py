@@ -1,0 +1,142 @@
+"""/v1/messages, through Anthropic's client."""
+
+import anthropic
+import pydantic
+import pytest
+
+from tests.api.chat_servers import BOOK, HISTORY, SCRIPT, SCRIPTED_ARGUMENTS
+
+TOOLS = [{"name": "find_book", "description": "Finds a book.", "input_schema": BOOK}]
+GREEDY = {"extra_body": {"temperature": 0}}
+
+
+def messages(server):
+    return anthropic.Anthropic(base_url=server.url, api_key="-", max_retries=0).messages
+
+
+def request(text, **options):
+    chat = [{"role": "user", "content": text}]
+    return {"model": "any", "max_tokens": 200, "messages": chat, **options}
+
+
+def both_ways(server, options):
+    with messages(server).stream(**options) as stream:
+        streamed = stream.get_final_message()
+    return messages(server).create(**options), streamed
+
+
+def test_the_answer_and_its_counts_are_those_of_transformers(server, reference):
+    options = request("Name a river.", system=[{"type": "text", "text": "Be brief."}], max_tokens=4)
+    chat = [HISTORY[0], *options["messages"]]
+    ids = reference.tokenizer.apply_chat_template(
+        chat, add_generation_prompt=True, return_dict=False
+    )
+    text = reference.greedy(ids, 4).text
+    for message in both_ways(server, options | GREEDY):
+        assert [block.text for block in message.content] == [text]
+        assert (message.usage.input_tokens, message.usage.output_tokens) == (len(ids), 4)
+        assert (message.role, message.stop_reason) == ("assistant", "max_tokens")
+    del options["max_tokens"]
+    assert messages(server).count_tokens(**options).input_tokens == len(ids)
+
+
+@pytest.mark.parametrize(
+    ("stops", "text", "reason", "sequence"),
+    [
+        ([], "The harbour", "end_turn", None),
+        (["harb"], "The ", "stop_sequence", "harb"),
+        (["The"], "", "stop_sequence", "The"),
+    ],
+)
+def test_stop_reasons(scripted, stops, text, reason, sequence):
+    for message in both_ways(scripted, request("The harbour", stop_sequences=stops)):
+        assert message.content[0].text == text
+        assert (message.stop_reason, message.stop_sequence) == (reason, sequence)
+
+
+def test_thinking_text_and_calls_are_blocks(scripted):
+    for message in both_ways(scripted, request(SCRIPT, tools=TOOLS)):
+        thinking, text, *calls = message.content
+        assert (thinking.thinking, text.text) == ("Two books.", "Looking.")
+        assert [call.input for call in calls] == SCRIPTED_ARGUMENTS
+        assert {call.name for call in calls} == {"find_book"}
+        assert message.stop_reason == "tool_use"
+
+
+def test_events_come_in_order(scripted):
+    events = messages(scripted).create(**request("<think>a</think>b"), stream=True)
+    block = ["content_block_start", "content_block_delta", "content_block_stop"]
+    order = ["message_start", *block, *block, "message_delta", "message_stop"]
+    assert [event.type for event in events] == order
+
+
+def test_a_tool_loop_reaches_the_template(scripted):
+    length, echo = scripted.echo_of(HISTORY)
+    call = [
+        {"type": "thinking", "thinking": "A book.", "signature": ""},
+        {"type": "text", "text": "Looking."},
+        {"type": "tool_use", "id": "c1", "name": "find_book", "input": {"title": "Emma"}},
+    ]
+    result = [
+        {
+            "type": "tool_result",
+            "tool_use_id": "c1",
+            "content": [{"type": "text", "text": "Shelf 4"}],
+        },
+        {"type": "text", "text": "Thanks.", "cache_control": {"type": "ephemeral"}},
+    ]
+    chat = [HISTORY[1], {"role": "assistant", "content": call}, {"role": "user", "content": result}]
+    options = request("", messages=chat, system="Be brief.", max_tokens=length)
+    message = messages(scripted).create(**options, extra_body={"ignore_eos": True})
+    assert (message.usage.input_tokens, message.content[0].text) == (length, echo)
+
+
+def test_thinking_is_asked_of_the_template(scripted):
+    chat = HISTORY[1:2]
+    count = messages(scripted).count_tokens(
+        model="any", messages=chat, thinking={"type": "adaptive"}
+    )
+    assert count.input_tokens == scripted.echo_of(chat, enable_thinking=True)[0]
+    assert count.input_tokens > scripted.echo_of(chat)[0]
+
+
+@pytest.mark.parametrize(
+    "choice",
+    [{"type": "any", "disable_parallel_tool_use": True}, {"type": "tool", "name": "find_book"}],
+)
+def test_a_forced_call(server, choice):
+    message = messages(server).create(**request("Hi", tools=TOOLS, tool_choice=choice), **GREEDY)
+    (call,) = message.content
+    assert (message.stop_reason, call.name) == ("tool_use", "find_book")
+    assert call.input["title"] in BOOK["properties"]["title"]["enum"]
+
+
+def test_structured_output(server):
+    class Fruit(pydantic.BaseModel):
+        ripe: bool
+
+    message = messages(server).parse(**request("Is it ripe?"), output_format=Fruit, **GREEDY)
+    assert isinstance(message.parsed_output, Fruit)
+
+
+IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        (request([IMAGE]), "`messages[0].content[0]` holds `image`"),
+        (request("Hi", messages=[]), "`messages`"),
+        (request("Hi", max_tokens=0), "`max_tokens`"),
+        (request("Hi", tools=[{"type": "web_search_20250305", "name": "w"}]), "web_search"),
+        (request("Hi", tools=TOOLS, tool_choice={"type": "tool"}), "`tool_choice.name`"),
+        (request("a " * 9000), "prompt is too long"),
+    ],
+)
+def test_refusals_have_anthropics_shape(scripted, options, reason, stream):
+    with pytest.raises(anthropic.BadRequestError) as raised:
+        messages(scripted).create(**options, stream=stream)
+    body = raised.value.body
+    assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
+    assert reason in body["error"]["message"]
