@@ -6,6 +6,12 @@ from tests.support.models import model_folder
 from tests.support.server import Server
 
 
+def pytest_addoption(parser):
+    group = parser.getgroup("the conformance suite on a real GPU")
+    group.addoption("--conformance", metavar="FLAGS", help="test the server that these flags start")
+    group.addoption("--conformance-model", metavar="ID", help="a small chat model on the Hub")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
