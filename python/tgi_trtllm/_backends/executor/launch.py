@@ -46,12 +46,12 @@ def prepare(model: Model, options: BackendOptions) -> Model:
 
 def run_ranks(model: Model, options: BackendOptions) -> int | None:
     """The exit status if this process supervised the ranks, or None if it is the one to serve."""
+    world_size = Engine.read(model.folder).world_size
     if ranks.is_leader():
-        ranks.report_to_supervisor()
+        ranks.report_to_supervisor(world_size)
         return None
     if int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) > 1:
         raise UserError("Start this command once, without mpirun: it starts the ranks itself.")
-    world_size = Engine.read(model.folder).world_size
     if world_size == 1:
         return None
     check_engine(model, options)
@@ -82,9 +82,7 @@ def _mpirun_command(world_size: int) -> list[str]:
 def _supervise(command: list[str], folder: Path, world_size: int) -> int:
     leader = ranks.Leader(folder, world_size)
     environment = {**_MPI_DEFAULTS, **os.environ, ranks.FOLDER_VARIABLE: str(folder)}
-    mpirun = subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
-    )
+    mpirun: subprocess.Popen[bytes] | None = None
     stopped_early = False
 
     def pass_on(number: int, _frame: object) -> None:
@@ -92,12 +90,18 @@ def _supervise(command: list[str], folder: Path, world_size: int) -> int:
         if pid := leader.pid():
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, number)
-        else:
-            stopped_early = True
+            return
+        stopped_early = True
+        if mpirun is not None:
             mpirun.terminate()
 
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, pass_on)
+    mpirun = subprocess.Popen(
+        command, env=environment, stdin=subprocess.DEVNULL, start_new_session=True
+    )
+    if stopped_early:
+        mpirun.terminate()
     status = mpirun.wait()
     if stopped_early:
         return 0

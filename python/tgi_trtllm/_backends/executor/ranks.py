@@ -12,7 +12,7 @@ import select
 import signal
 import threading
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -43,8 +43,11 @@ def is_leader() -> bool:
     return FOLDER_VARIABLE in os.environ
 
 
-def report_to_supervisor() -> None:
+def report_to_supervisor(world_size: int) -> None:
     """If the supervisor is then killed, the leader stops as if it had been told to."""
+    # Before a signal can come, so that the followers notice a leader that stops while starting.
+    for rank in range(1, world_size):
+        _outlet(str(rank))
     pipe = _send(_TO_SUPERVISOR, os.getpid())
     _when_closed(pipe, partial(os.kill, os.getpid(), signal.SIGTERM))
 
@@ -82,8 +85,14 @@ def _path(name: str) -> Path:
     return Path(os.environ[FOLDER_VARIABLE], name)
 
 
+@cache
+def _outlet(name: str) -> int:
+    """Waits for the reader. It is closed only by the end of this process."""
+    return os.open(_path(name), os.O_WRONLY)
+
+
 def _send(name: str, message: object) -> int:
-    pipe = os.open(_path(name), os.O_WRONLY)
+    pipe = _outlet(name)
     with os.fdopen(pipe, "w", closefd=False) as lines:
         lines.write(json.dumps(message) + "\n")
     return pipe
