@@ -86,19 +86,19 @@ class Sampler:
         return api.SamplingParams(**keywords)
 
     def _sampling(self, sampling: Sampling, prompt_length: int, seed: int) -> dict[str, Any]:
+        """Neutral values are spelt out, so that no release fills in a default of the model's."""
         keywords: dict[str, Any] = {"top_k": 1}
         if sampling.temperature:
             keywords = {
                 "temperature": sampling.temperature,
-                "top_k": sampling.top_k or None,
+                "top_k": sampling.top_k,
                 # With neither filter set, the C++ sampler is greedy at any temperature.
                 "top_p": sampling.top_p,
-                "min_p": sampling.min_p or None,
+                "min_p": sampling.min_p,
                 # PyTorch keeps seeds as signed numbers.
                 "seed": seed % 2**63 if self.capabilities.seed else None,
             }
-        if sampling.repetition_penalty != 1:
-            keywords["repetition_penalty"] = sampling.repetition_penalty
+        keywords["repetition_penalty"] = sampling.repetition_penalty
         if sampling.frequency_penalty or sampling.presence_penalty:
             # The C++ sampler subtracts these after it has divided by the temperature.
             scale = (sampling.temperature or 1) if self.is_cpp else 1

@@ -32,6 +32,6 @@ class Statistics:
             stats.decode_steps += 1
         stats.preemptions += batch.get("numPausedRequests", 0)
         if cache := iteration.get("kvCacheStats"):
-            self.tokens_per_block = cache["tokensPerBlock"]
-            stats.kv_tokens_total = cache["maxNumBlocks"] * self.tokens_per_block
-            stats.kv_tokens_used = cache["usedNumBlocks"] * self.tokens_per_block
+            self.tokens_per_block = cache.get("tokensPerBlock", 0)
+            stats.kv_tokens_total = cache.get("maxNumBlocks", 0) * self.tokens_per_block
+            stats.kv_tokens_used = cache.get("usedNumBlocks", 0) * self.tokens_per_block
