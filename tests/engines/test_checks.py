@@ -244,8 +244,10 @@ def test_manifests_of_other_versions(built):
     assert "has format version 2" in refusal(built)
 
 
-def test_a_broken_config_is_named(tmp_path, checkpoint):
+def test_a_broken_file_is_named(tmp_path, checkpoint):
     engine = write_engine(tmp_path / "e", checkpoint)
+    edit(checkpoint / "tokenizer.json", lambda tokenizer: tokenizer.update(model=None))
+    assert "tokenizer.json holds no vocabulary" in refusal(engine, checkpoint)
     edit(engine / "config.json", lambda config: config.update(pretrained_config=[]))
     assert "config.json is not the configuration of" in refusal(engine, checkpoint)
 

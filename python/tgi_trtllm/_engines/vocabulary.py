@@ -3,10 +3,12 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from tgi_trtllm._engines.engine import Engine
 from tgi_trtllm._engines.problems import Problem
 from tgi_trtllm._engines.scratch import digest
+from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.tokenizer import load_tokenizer
 
@@ -33,7 +35,17 @@ class Vocabulary:
                 folder, config, str(folder), trust_remote_code=trust_remote_code
             )
             content = json.loads(loaded.json)
-        tokens = content.get("model", {}).get("vocab", {})
+        try:
+            return Vocabulary._of(content, config)
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            raise UserError(
+                f"{folder / 'tokenizer.json'} holds no vocabulary ({type(error).__name__}: "
+                f"{error}). Copy it again, or name another with --tokenizer-name."
+            ) from None
+
+    @staticmethod
+    def _of(content: dict[str, Any], config: dict[str, Any]) -> "Vocabulary":
+        tokens = content["model"]["vocab"]
         if isinstance(tokens, list):  # Unigram lists each piece with its score.
             tokens = {piece: id for id, (piece, _) in enumerate(tokens)}
         added = {token["content"]: token["id"] for token in content.get("added_tokens", [])}
