@@ -35,8 +35,7 @@ class Plan:
 
 def plan(asked: RuntimeOptions) -> Plan:
     options, source = asked.backend_options, asked.model
-    if asked.backend == "executor" and not holds_engine(source.model_id, source.revision):
-        require_pinned_release()
+    _require_library(asked)
     weights = asked.backend != "synthetic" and not options.random_weights
     trust = options.trust_remote_code
     model = resolve_model(source, weights=weights, trust_remote_code=trust)
@@ -50,6 +49,19 @@ def plan(asked: RuntimeOptions) -> Plan:
 
         model = prepare(model, options)
     return Plan(model, source, backend, options)
+
+
+def _require_library(asked: RuntimeOptions) -> None:
+    """Before a checkpoint is downloaded for nothing. An engine gets fuller checks of its own."""
+    needs_library = asked.backend in ("executor", "llmapi")
+    if not needs_library or holds_engine(asked.model.model_id, asked.model.revision):
+        return
+    if asked.backend == "executor":
+        require_pinned_release()
+    else:
+        from tgi_trtllm._backends.llmapi.library import require_release
+
+        require_release()
 
 
 class Runtime:

@@ -51,6 +51,7 @@ def test_help_imports_nothing_slow(arguments):
         (["FOLDER", "--port", "70000"], "--port"),
         (["FOLDER", "--backend", "embedded"], "no weights"),
         (["FOLDER", "--backend", "executor"], "TensorRT-LLM 1.2.1"),
+        (["FOLDER", "--backend", "llmapi"], "TensorRT-LLM"),
         (["FOLDER", "--backend", "synthetic", "--chat-template", "{% if %}"], "template"),
         (["FOLDER", "--lora-adapters", "a/b"], "--lora-adapters .* not supported"),
         (["bench", "--concurrency", "1,x"], "--concurrency"),

@@ -37,7 +37,7 @@ def _eos_token_ids(model: Model, tokenizer_eos: int | None) -> list[int]:
     """The model's, and the tokenizer's too: chat tuning often changes only that one."""
     configs = (model.generation_config, model.config, model.config.get("text_config") or {})
     declared = (config.get("eos_token_id") for config in configs)
-    value = next((value for value in declared if value is not None), [])
+    value: Any = next((value for value in declared if value is not None), [])
     ids = value if isinstance(value, list) else [value]
     if not all(type(id) is int for id in ids):
         raise UserError(
