@@ -3,7 +3,8 @@
     .venv/bin/python -m benchmarks.bench_client
 
 Each stream gets one token in each step, so every event is a TCP segment of its own: the client's
-worst case. Its CPU time for an event gives the rate at which one worker would saturate a core.
+worst case. A busy machine merges some, so the client's CPU time is counted for each read, which
+gives the least rate at which one worker would saturate a core.
 """
 
 import argparse
@@ -30,12 +31,13 @@ def main() -> None:
                 chat=chat,
             )
             result = measure(server.url, workload, workers=1)
-            cost = result.client_cpu_seconds / result.events
+            cost = result.client_cpu_seconds / result.reads
             print(
                 f"{'chat' if chat else 'completions':12}"
-                f"{result.output_tokens_per_second:,.0f} of {options.rate:,} tokens/s; "
-                f"{cost * 1e6:.1f} µs of client CPU for an event, "
-                f"or {1 / cost:,.0f} events/s for each worker"
+                f"{result.output_tokens_per_second:,.0f} of {options.rate:,} tokens/s, "
+                f"{result.events / result.reads:.2f} events in a read; "
+                f"{cost * 1e6:.1f} µs of client CPU for a read, "
+                f"or {1 / cost:,.0f} reads/s for each worker"
             )
 
 

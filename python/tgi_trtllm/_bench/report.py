@@ -80,9 +80,11 @@ def plot(results: Sequence[Result], path: Path) -> None:
             point = (result.output_tokens_per_second, times.p50)
             streams = str(result.workload.concurrency)
             axes.annotate(streams, point, xytext=(5, -10), textcoords="offset points", fontsize=8)
+        axes.margins(0.08)
         axes.set_xlim(left=0)
         if name == "first_token_ms":
             axes.set_yscale("log")
+            axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
         else:
             axes.set_ylim(bottom=0)
         axes.xaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))

@@ -37,6 +37,8 @@ class Result:
     output_tokens: int
     events: int
     """Events that held tokens: as many as `output_tokens` when each is streamed alone."""
+    reads: int
+    """Reads from a socket that brought those events: fewer, if some had to wait for the next."""
     output_tokens_per_second: float
     requests_per_second: float
     first_token_ms: Milliseconds | None
@@ -64,6 +66,7 @@ class Result:
             cached_input_tokens=sum(w.cached_tokens for w in workers),
             output_tokens=output_tokens,
             events=sum(w.events for w in workers),
+            reads=sum(w.reads for w in workers),
             output_tokens_per_second=output_tokens / seconds,
             requests_per_second=requests / seconds,
             first_token_ms=Milliseconds.of(w.first_token for w in workers),

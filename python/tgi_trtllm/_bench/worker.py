@@ -51,6 +51,7 @@ class Samples:
     input_tokens: int = 0
     cached_tokens: int = 0
     events: int = 0
+    reads: int = 0
     first_token: list[float] = field(default_factory=list)
     per_token: list[float] = field(default_factory=list)
     latency: list[float] = field(default_factory=list)
@@ -62,6 +63,7 @@ class Samples:
         self.input_tokens += usage.get("prompt_tokens", job.input_tokens)
         self.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         self.events += len(arrivals)
+        self.reads += len(set(arrivals))
         self.first_token.append(arrivals[0] - answer.sent)
         self.latency.append(answer.heard - answer.sent)
         if job.output_tokens > 1:
