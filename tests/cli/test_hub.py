@@ -1,9 +1,10 @@
 """Hub ids, through the real huggingface-hub."""
 
+import socket
 import threading
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 
 from tests.cli.folders import model_files
 from tests.cli.hub import Hub, commit_of
@@ -30,13 +31,27 @@ REPOSITORIES = {
 }
 
 
+@pytest.fixture(autouse=True)
+def loopback_only(monkeypatch):
+    """A huggingface-hub that kept its own address must fail the test, not ask the real Hub."""
+    look_up = socket.getaddrinfo
+
+    def guarded(host, *arguments, **options):
+        if host != "127.0.0.1":
+            pytest.fail(f"looked up {host}")
+        return look_up(host, *arguments, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", guarded)
+
+
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     with Hub(REPOSITORIES) as hub:
         threading.Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         template = hub.url + "/{repo_id}/resolve/{revision}/{filename}"
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        for module in (constants, file_download):  # Before 1.0, the second has its own copy.
+            monkeypatch.setattr(module, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
