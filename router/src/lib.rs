@@ -13,6 +13,8 @@ mod generator;
 mod model;
 mod prompt;
 pub mod serving;
+#[cfg(test)]
+mod tests;
 mod tokenizer;
 mod validation;
 

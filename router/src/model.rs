@@ -2,7 +2,6 @@
 
 use std::mem::take;
 
-use tgi_trtllm_bridge::Start;
 use tgi_trtllm_chat::ChatTemplates;
 
 use crate::{Config, Error, Tokenizer};
@@ -22,18 +21,10 @@ impl Model {
             None => tracing::info!("The model has no chat template, so chats will be refused"),
         }
         Ok(Self {
-            tokenizer: Tokenizer::from_json(&config.tokenizer_json)?,
+            tokenizer: Tokenizer::from_json(&take(&mut config.tokenizer_json))?,
             templates,
             config,
         })
-    }
-
-    /// What the backend must know before it loads.
-    pub fn start(&self) -> Start {
-        Start {
-            tokenizer_json: self.config.tokenizer_json.clone(),
-            eos_token_ids: self.config.eos_token_ids.clone(),
-        }
     }
 
     /// The name that answers carry.

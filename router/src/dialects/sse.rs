@@ -19,7 +19,7 @@ use super::Dialect;
 use crate::{Error, Generation, Step};
 
 /// A stream that was silent for one whole period gets a comment, so that proxies keep it open.
-const KEEP_ALIVE: Duration = Duration::from_secs(10);
+const KEEP_ALIVE: Duration = Duration::from_millis(if cfg!(test) { 100 } else { 10_000 });
 /// Events that are ready share a frame, up to about this size.
 const FRAME_BYTES: usize = 32 << 10;
 

@@ -68,12 +68,6 @@ impl Tokenizer {
         self.pieces.is_special(id)
     }
 
-    /// A size in bytes that no text of so many tokens exceeds. The floor leaves room for what a
-    /// normalizer removes.
-    pub(crate) fn most_bytes(&self, tokens: usize) -> usize {
-        tokens.saturating_mul(self.pieces.longest.max(32))
-    }
-
     /// The text that each of the ids adds to those before it, special tokens included.
     pub(crate) fn texts(&self, ids: &[TokenId]) -> Vec<String> {
         let mut decoder = Decoder::new(self, &[], |_| true);

@@ -53,8 +53,6 @@ impl Scheme {
 
 pub(super) struct Pieces {
     pub(super) scheme: Scheme,
-    /// The length in bytes of the longest token.
-    pub(super) longest: usize,
     bytes: Vec<u8>,
     /// Token `id` is `bytes[bounds[id]..bounds[id + 1]]`.
     bounds: Vec<usize>,
@@ -86,10 +84,8 @@ impl Pieces {
             });
             bounds.push(bytes.len());
         }
-        let lengths = bounds.windows(2).map(|pair| pair[1] - pair[0]);
         Self {
             scheme,
-            longest: lengths.max().unwrap_or(0),
             bytes,
             bounds,
             special,

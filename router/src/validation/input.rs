@@ -10,6 +10,12 @@ const STRUCTURE_BYTES: usize = 1024;
 /// What a template is taken to add around a message.
 const MESSAGE_BYTES: usize = 32;
 
+/// A text with more bytes than this for each token of the context is first counted in slices.
+const PLAUSIBLE_TOKEN_BYTES: usize = 8;
+const SLICE_BYTES: usize = 64 << 10;
+/// More tokens than cutting a text in two can add to it.
+const TOKENS_PER_CUT: usize = 128;
+
 /// Roughly how many bytes of text encoding this will go through.
 pub(super) fn size(input: &Input) -> usize {
     let size = |source: &Source| match source {
@@ -101,17 +107,41 @@ impl Encoder {
         mut text: &str,
         special_tokens_by_default: bool,
     ) -> Result<Vec<TokenId>, Error> {
-        // No time is spent on text that cannot fit. The factor keeps a cut far from the kept tail.
-        let most = tokenizer.most_bytes(2 * self.max_tokens());
-        if text.len() > most {
+        if let Some(tail) = self.overflowing_tail(tokenizer, text)? {
             if self.truncate.is_none() {
-                return Err(self.too_long(format!("{} bytes of text", text.len())));
+                let (bytes, tokens) = (text.len(), self.max_tokens());
+                return Err(self.too_long(format!("{bytes} bytes and over {tokens} tokens")));
             }
-            let starts = (text.len() - most..).find(|&at| text.is_char_boundary(at));
-            text = &text[starts.unwrap_or(0)..];
+            text = tail;
         }
         let add_special_tokens = self.add_special_tokens.unwrap_or(special_tokens_by_default);
         self.fit(tokenizer.encode(text, add_special_tokens)?)
+    }
+
+    /// An end of the text that is sure to hold too many tokens. Finding one costs what the context
+    /// allows, however long the text is.
+    fn overflowing_tail<'a>(
+        &self,
+        tokenizer: &Tokenizer,
+        text: &'a str,
+    ) -> Result<Option<&'a str>, Error> {
+        if text.len() <= SLICE_BYTES.max(PLAUSIBLE_TOKEN_BYTES * self.max_tokens()) {
+            return Ok(None);
+        }
+        let (mut start, mut tokens) = (text.len(), 0);
+        while start > SLICE_BYTES {
+            let end = start;
+            start -= SLICE_BYTES;
+            while !text.is_char_boundary(start) {
+                start += 1;
+            }
+            let count = tokenizer.encode(&text[start..end], false)?.len();
+            tokens += count.saturating_sub(TOKENS_PER_CUT);
+            if tokens > self.max_tokens() {
+                return Ok(Some(&text[start..]));
+            }
+        }
+        Ok(None)
     }
 
     fn fit(&self, mut ids: Vec<TokenId>) -> Result<Vec<TokenId>, Error> {

@@ -1,0 +1,9 @@
+//! The real routes and the real bridge, in front of a backend that follows a script.
+
+mod capabilities;
+mod failures;
+mod harness;
+mod options;
+mod streaming;
+mod text;
+mod vocabularies;
