@@ -2,6 +2,7 @@
 
 use std::io;
 use std::pin::{Pin, pin};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -35,22 +36,28 @@ pub(super) async fn serve(
         timeout,
         stalled: None,
     };
+    let had_a_request = AtomicBool::new(false);
+    let service = service_fn(|request| {
+        had_a_request.store(true, Relaxed);
+        routes().oneshot(request)
+    });
     let connection = http1::Builder::new()
         .timer(TokioTimer::new())
         .header_read_timeout(timeout)
         .max_buf_size(BUFFER_BYTES)
         // Events are small: copying them into one buffer is cheaper than a vectored write.
         .writev(false)
-        .serve_connection(
-            TokioIo::new(socket),
-            service_fn(move |request| routes().oneshot(request)),
-        );
+        .serve_connection(TokioIo::new(socket), service);
     let result = async {
         let mut connection = pin!(connection);
         tokio::select! {
             biased;
             result = connection.as_mut() => return result,
             () = closing(&mut phase) => connection.as_mut().graceful_shutdown(),
+        }
+        // hyper would wait for the rest of a first request's head, which may never come.
+        if !had_a_request.load(Relaxed) {
+            return Ok(());
         }
         connection.await
     };

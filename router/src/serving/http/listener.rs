@@ -103,7 +103,7 @@ async fn accept(
     listener: TcpListener,
     site: Arc<Site>,
     timeout: Duration,
-    routes: impl Fn() -> Router + Clone + Send + 'static,
+    routes: impl Fn() -> Router + Clone + Send + Sync + 'static,
 ) {
     let mut phase = site.watch();
     loop {
