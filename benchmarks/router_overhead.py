@@ -41,6 +41,7 @@ class Target(NamedTuple):
 
 class Round(NamedTuple):
     microseconds_per_event: float
+    kernel_share: float
     events_per_second: float
 
 
@@ -107,12 +108,13 @@ async def one_stream(port: int, number: int) -> bytes:
 
 
 async def one_round(target: Target, waves: int) -> Round:
-    cpu, started, events = cpu_seconds(target.process), time.monotonic(), 0
+    before, started, events = target.process.cpu_times(), time.monotonic(), 0
     for _ in range(waves):
         bodies = await asyncio.gather(*(one_stream(target.port, n) for n in range(STREAMS)))
         events += sum(body.count(b"data: {") for body in bodies)
-    cpu, elapsed = cpu_seconds(target.process) - cpu, time.monotonic() - started
-    return Round(cpu / events * 1e6, events / elapsed)
+    after, elapsed = target.process.cpu_times(), time.monotonic() - started
+    user, kernel = after.user - before.user, after.system - before.system
+    return Round((user + kernel) / events * 1e6, kernel / (user + kernel), events / elapsed)
 
 
 def measure(name: str, target: Target, rounds: int) -> float:
@@ -121,13 +123,16 @@ def measure(name: str, target: Target, rounds: int) -> float:
     results = [asyncio.run(one_round(target, waves=3)) for _ in range(rounds)]
     costs = [result.microseconds_per_event for result in results]
     rate = statistics.median(result.events_per_second for result in results)
+    kernel = statistics.median(result.kernel_share for result in results)
     time.sleep(1)
     before = cpu_seconds(target.process)
     time.sleep(IDLE_SECONDS)
     idle = (cpu_seconds(target.process) - before) / IDLE_SECONDS
     cost = statistics.median(costs)
     spread = f"{min(costs):.1f} to {max(costs):.1f}"
-    print(f"| {name} | {cost:.1f} ({spread}) | {rate:,.0f} | {idle:.1%} |", flush=True)
+    print(
+        f"| {name} | {cost:.1f} ({spread}) | {kernel:.0%} | {rate:,.0f} | {idle:.1%} |", flush=True
+    )
     return cost
 
 
@@ -149,14 +154,15 @@ def main() -> None:
     if options.dynamo_python:
         model_folder()
         enter_namespace()
-    print("| Front end | CPU µs per event | Events/s | Idle CPU |\n| --- | --- | --- | --- |")
+    print("| Front end | CPU µs per event | In the kernel | Events/s | Idle CPU |")
+    print("| --- " * 5 + "|")
     for pace, step_seconds, speedup in [("unpaced", 0, 0), ("paced", options.step_seconds, 1)]:
         with ours(step_seconds) as target:
             cost = measure(f"tgi-trtllm, {pace}", target, options.rounds)
         if options.dynamo_python:
             with dynamo(options.dynamo_python, speedup) as target:
                 baseline = measure(f"Dynamo, {pace}", target, options.rounds)
-            print(f"| ours over Dynamo's, {pace} | {cost / baseline:.2f} | | |")
+            print(f"| ours over Dynamo's, {pace} | {cost / baseline:.2f} | | | |")
 
 
 if __name__ == "__main__":

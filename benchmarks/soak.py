@@ -6,6 +6,7 @@ python -m benchmarks.soak --real-model # ten minutes on the embedded engine
 
 import argparse
 import asyncio
+import gc
 import json
 import math
 import random
@@ -66,12 +67,16 @@ class Soak:
         seeds = (f"{self.seed}/{number}" for number in range(self.streams))
         clients = asyncio.gather(*(self._client(random.Random(seed)) for seed in seeds))
         process = psutil.Process(self.server.pid)
+        shown = 0
         while not clients.done():
             await asyncio.wait([clients], timeout=0.25)
             now = await asyncio.to_thread(metrics, self.server)
             self.most_open = max(self.most_open, now["tgi_admitted_sequences"])
-            if self._progress() >= WARM_UP:
-                self.resident_bytes.append(process.memory_info().rss)
+            resident, progress = process.memory_info().rss, self._progress()
+            if progress >= WARM_UP:
+                self.resident_bytes.append(resident)
+            if shown < (shown := int(min(progress, 1) * 20)):
+                print(f"{shown / 20:.0%}: {resident / 2**20:.1f} MiB", file=sys.stderr)
         await clients
 
     async def _client(self, chance: random.Random) -> None:
@@ -150,7 +155,9 @@ def main() -> None:
     parser.add_argument("--streams", type=int, help="default: 5,000, or 32 on the real model")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    # Paced like a busy GPU: unpaced, a request would be over before the next one was open.
+    # Collecting among thousands of live connections would be most of this process's work.
+    gc.set_threshold(100_000)
+    # Slow steps keep the streams open: unpaced, a request is over before the next one is sent.
     synthetic = ["--backend", "synthetic", "--synthetic-step-seconds", 0.2]
     flags = ["--backend", "embedded"] if options.real_model else synthetic
     with Server(*flags, env={"LOG_LEVEL": "info,request=error"}) as server:

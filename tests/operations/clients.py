@@ -23,9 +23,16 @@ class Call:
 
     def ending(self):
         """The number of tokens, or the error."""
+        text = self._read()
+        return self.route.ending(self.response.status, text)
+
+    def json(self):
+        return json.loads(self._read())
+
+    def _read(self):
         try:
             self.response.begin()
-            return self.route.ending(self.response.status, self.response.read().decode())
+            return self.response.read().decode()
         finally:
             self.vanish()
 

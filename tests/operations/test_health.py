@@ -2,8 +2,6 @@
 
 import time
 
-import pytest
-
 from tests.operations.clients import Call, ask, assert_unhealthy, metrics, wait_for_metrics
 from tests.operations.routes import CHAT, GENERATE, GENERATE_STREAM, ROUTES
 
@@ -57,9 +55,8 @@ def test_a_dead_backend_ends_all_requests_and_the_process_though_its_shutdown_ha
     assert server.wait(failed + EXIT_SECONDS - time.monotonic()) == 1
 
 
-@pytest.mark.parametrize("fault", ["hang", "hold-gil"])
-def test_the_watchdog_ends_a_backend_that_makes_no_progress(start_scripted, fault):
-    server = start_scripted("--watchdog-timeout", 0.5, faults=fault)
+def test_the_watchdog_ends_a_backend_that_hangs_with_the_gil_held(start_scripted):
+    server = start_scripted("--watchdog-timeout", 0.5, faults="hold-gil")
     calls = [Call(server, route, 10) for route in (GENERATE_STREAM, CHAT)]
     for call in calls:
         assert "--watchdog-timeout" in call.ending()

@@ -39,6 +39,12 @@ def test_a_stalled_reader_is_dropped_and_a_client_that_only_waits_is_not(impatie
         stalled.ending()
 
 
+def test_a_reader_whose_socket_is_full_loses_nothing(synthetic_server):
+    paused = Call(synthetic_server, CHAT_STREAM, 8000, small_window=True)
+    assert ask(synthetic_server, CHAT_STREAM, 8000) == 8000
+    assert paused.ending() == 8000
+
+
 def test_a_head_that_never_ends_is_refused(impatient):
     response = impatient.http.get("/health", headers={"padding": "a" * 200_000})
     assert response.status_code == 431
