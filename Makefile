@@ -5,6 +5,7 @@
 #   make lint, make format
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
+#   make soak [ARGS=--real-model]                     a million requests, or ten minutes
 #   make wheel                                        build dist/*.whl
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -29,7 +30,7 @@ MAKEFLAGS += --no-print-directory
 # $(call require,TEST,WHAT IS MISSING,THE COMMAND THAT INSTALLS IT)
 require = @$(1) >/dev/null 2>&1 || { printf '%s is missing. Install it with:\n    %s\n' '$(2)' '$(3)' >&2; exit 1; }
 
-.PHONY: build serve test test-rust test-cpp test-python lint format wheel check-headers check-source rust-tools cpp-tools
+.PHONY: build serve test test-rust test-cpp test-python lint format soak wheel check-headers check-source rust-tools cpp-tools
 
 build: rust-tools .venv/runtime.stamp $(BIN)/tgi-trtllm
 	cargo build $(CARGO_FLAGS)
@@ -63,6 +64,9 @@ format: rust-tools .venv/dev.stamp
 	$(BIN)/ruff format
 	cargo fmt --all
 	$(CPP) format
+
+soak: build .venv/dev.stamp
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 wheel: rust-tools | $(BIN)/uv
 	$(BIN)/uv build --python $(BIN)/python --wheel --out-dir dist
