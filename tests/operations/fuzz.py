@@ -17,7 +17,12 @@ PATIENCE_SECONDS = 1
 SCHEMA = {"type": "object", "properties": {"title": {"type": "string", "pattern": "a+"}}}
 TOOL = {"name": "find", "description": "Finds.", "parameters": SCHEMA}
 CALL = '<think>Hm</think><tool_call>{"name": "find", "arguments": {"title": "鲸"}}</tool_call>'
-PIECES = [*CALL.partition("</think>"), *'{}[]":,\\\n\r\0 𝔸\u2028', "<|im_end|>", "{{ 7*7 }}"]
+PIECES = [
+    *CALL.partition("</think>"),
+    *'{}[]":,\\\n\r\0 \U0001d538\u2028',
+    "<|im_end|>",
+    "{{ 7*7 }}",
+]
 VALUES = [
     *(None, True, False, "", [], {}, [[]], [None], {"": {}}, {"$ref": "#"}, "(a{99}){99}", "(?<"),
     *(0, 1, 2, -1, 0.5, -0.0, 1e-45, 3e38, 1e308, 49151, 49152, 2**31, 2**32, 2**64, -(2**63)),
@@ -35,7 +40,7 @@ OPTIONS = {
     ],
     "completions": [
         {"prompt": [[1, 2], [3]], "echo": True, "logprobs": 2, "logit_bias": {"5": 1}},
-        {"n": 2, "stop": ["at", "𝔸"], "min_tokens": 2, "stop_token_ids": [5], **SAMPLING},
+        {"n": 2, "stop": ["at", "\U0001d538"], "min_tokens": 2, "stop_token_ids": [5], **SAMPLING},
     ],
     "chat": [
         {"logprobs": True, "top_logprobs": 2, "frequency_penalty": 1, "min_p": 0.1, **SAMPLING},

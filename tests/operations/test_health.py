@@ -2,8 +2,11 @@
 
 import time
 
+import pytest
+
 from tests.operations.clients import Call, ask, assert_unhealthy, metrics, wait_for_metrics
 from tests.operations.routes import CHAT, GENERATE, GENERATE_STREAM, ROUTES
+from tests.support.server import run_cli
 
 READINESS = ["/health", "/health/ready", "/ping", "/"]
 EXIT_SECONDS = 10
@@ -28,6 +31,13 @@ def test_a_loading_server_is_alive_but_not_ready(start_scripted):
     server.wait_ready()
     assert statuses(server, [*READINESS, "/v2/health/ready", "/health/live", "/info"]) == {200}
     assert ask(server) == 2
+
+
+@pytest.mark.parametrize("flag", ["--port", "--prometheus-port"])
+def test_a_taken_port_fails_before_the_model_is_looked_for(scripted, flag):
+    result = run_cli("serve", "--model-id", "/no/such/model", "--port", 0, flag, scripted.port)
+    assert result.returncode == 1
+    assert f"Port {scripted.port} is already in use" in result.stderr and flag in result.stderr
 
 
 def test_requests_that_the_backend_fails_end_in_their_dialect_and_harm_no_other(scripted):

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
-use bytes::Bytes;
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -25,17 +24,14 @@ pub(super) struct BodyReader {
     memory: Arc<Semaphore>,
 }
 
-/// Holds its share of the memory for as long as any slice of it lives.
+/// A body's part of the shared memory. Hold it until the handler returns, since what is parsed
+/// from a body outlives its bytes.
+pub(super) type Share = Option<OwnedSemaphorePermit>;
+
 #[derive(Default)]
 struct Buffer {
     bytes: Vec<u8>,
-    shares: Option<OwnedSemaphorePermit>,
-}
-
-impl AsRef<[u8]> for Buffer {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
+    share: Share,
 }
 
 impl BodyReader {
@@ -51,14 +47,15 @@ impl BodyReader {
         }
     }
 
-    pub(super) async fn read(&self, request: Request) -> Result<Request, Error> {
+    pub(super) async fn read(&self, request: Request) -> Result<(Request, Share), Error> {
         let (head, body) = request.into_parts();
         let Ok(buffer) = tokio::time::timeout(self.timeout, self.collect(body)).await else {
             let seconds = self.timeout.as_secs_f64();
             let message = format!("The body did not arrive within {seconds} s (--client-timeout)");
             return Err(Error::new(ErrorKind::Timeout, message));
         };
-        Ok(Request::from_parts(head, Bytes::from_owner(buffer?).into()))
+        let Buffer { bytes, share } = buffer?;
+        Ok((Request::from_parts(head, bytes.into()), share))
     }
 
     /// Memory follows the bytes that have come, not the length that the client announced.
@@ -103,9 +100,9 @@ impl BodyReader {
             .map_err(|_| {
                 Error::new(ErrorKind::Overloaded, "Too many large requests are waiting")
             })?;
-        match &mut buffer.shares {
-            Some(shares) => shares.merge(share),
-            None => buffer.shares = Some(share),
+        match &mut buffer.share {
+            Some(held) => held.merge(share),
+            None => buffer.share = Some(share),
         }
         Ok(())
     }

@@ -13,7 +13,7 @@ use tokio::sync::watch;
 use tower_http::cors::CorsLayer;
 
 use super::access::{ApiKey, cors};
-use super::body::BodyReader;
+use super::body::{BodyReader, Share};
 use super::probes;
 use crate::dialects::{self, error_response};
 use crate::serving::telemetry::Origin;
@@ -127,7 +127,7 @@ impl Site {
         routes.layer(from_fn_with_state(self.clone(), identify))
     }
 
-    async fn check(&self, request: Request) -> Result<Request, Error> {
+    async fn check(&self, request: Request) -> Result<(Request, Share), Error> {
         if let Some(api_key) = &self.api_key {
             api_key.check(&request)?;
         }
@@ -135,7 +135,7 @@ impl Site {
             if self.generator().is_none() && !probes::is_probe(&request) {
                 self.readiness()?;
             }
-            return Ok(request);
+            return Ok((request, None));
         }
         self.readiness()?;
         let mut phase = self.watch();
@@ -157,7 +157,7 @@ async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) -> R
     let uri = request.uri().clone();
     let result = match site.check(request).await {
         // A bug in a handler costs its own request a 500, rather than a silent close.
-        Ok(request) => (AssertUnwindSafe(next.run(request)).catch_unwind().await)
+        Ok((request, _share)) => (AssertUnwindSafe(next.run(request)).catch_unwind().await)
             .map_err(|_| Error::new(ErrorKind::Internal, "The server failed on this request")),
         Err(refusal) => Err(refusal),
     };
