@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Container
 from pathlib import Path
 from typing import Annotated
 
@@ -56,19 +57,19 @@ def _root(
 
 def main() -> None:
     logs.to_terminal()
+    group = typer.main.get_group(app)
     try:
-        app(_with_command(sys.argv[1:]), prog_name="tgi-trtllm")
+        group(_with_command(sys.argv[1:], group.commands), prog_name="tgi-trtllm")
     except UserError as error:
         logs.report(error)
         sys.exit(1)
 
 
-def _with_command(arguments: list[str]) -> list[str]:
+def _with_command(arguments: list[str], commands: Container[str]) -> list[str]:
     """TGI has no commands, and its command lines must keep working."""
     if not arguments:
         return ["serve"] if any(map(os.environ.get, MODEL_ID.variables)) else ["--help"]
     first = arguments[0]
-    commands = typer.main.get_group(app).commands
     if first in commands or first in ("-h", "--help", "-V", "--version"):
         return arguments
     is_model = "/" in first or Path(first).is_dir()
