@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import socket
 import sys
 from pathlib import Path
@@ -87,6 +88,22 @@ def test_a_backend_that_cannot_start_gets_one_message_in_the_logs_format(folder)
     ]
     assert len(errors) == 1
     assert re.search("synthetic backend did not start.*/absent/weights", json.dumps(errors))
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_slow_start_quietly(folder, start_server, number):
+    script = (
+        "from tgi_trtllm._backends.synthetic import backend; from tgi_trtllm._cli import main;"
+        "import time; backend.run = lambda *arguments: time.sleep(600); main()"
+    )
+    flags = ["--model-id", folder, "--backend", "synthetic"]
+    server = start_server(*flags, command=[sys.executable, "-c", script], ready=False)
+    server.wait_listening()
+    server.wait_for_log("Loading the synthetic backend")
+    assert server.http.get("/health").status_code == 503
+    server.signal(number)
+    assert server.wait() == 0
+    assert "Traceback" not in server.log
 
 
 def test_a_tgi_command_line_works_unchanged(folder, start_server):
