@@ -7,6 +7,7 @@ from tgi_trtllm._backends.embedded.speculation.drafter import MAX_DRAFTED_ROWS
 
 _PROBING_SHARE = 0.02
 """The share of time that may be lost to trying the slower way, to notice when it stops being so."""
+_MIN_STEPS_APART = 4
 _TIME_SMOOTHING = 0.3
 _YIELD_SMOOTHING = 0.1
 
@@ -41,7 +42,7 @@ class Backoff:
         gain = self._yield * seconds[False] - seconds[True]
         speculate = gain > 0
         probe_loss = gain / self._yield if speculate else -gain
-        if self._budget >= probe_loss:
+        if self._budget >= max(probe_loss, _MIN_STEPS_APART * _PROBING_SHARE * seconds[False]):
             self._budget = 0.0
             speculate = not speculate
         return self._drafts if speculate else 0

@@ -29,9 +29,9 @@ def draw(logits: Tensor, draw: Draw) -> Drawn:
     return Drawn(tokens, logprobs, normalizers)
 
 
-@triton.jit(do_not_specialize_on_alignment=["options", "seeds", "positions"])
+@triton.jit(do_not_specialize_on_alignment=["filters", "seeds", "positions"])
 def _draw(
-    logits, options, seeds, positions, tokens, logprobs, normalizers, stride,
+    logits, filters, seeds, positions, tokens, logprobs, normalizers, stride,
     SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
@@ -39,10 +39,10 @@ def _draw(
     token, peak = _race(logits, _NOTHING, _NOTHING, 0.0, 1.0, None, None, SIZE, BLOCK)
     normalizer = peak + tl.log(_mass(logits, _NOTHING, _NOTHING, peak, 1.0, SIZE, BLOCK))
 
-    temperature = tl.load(options + 4 * row)
+    temperature = tl.load(filters + 4 * row)
     if temperature > 0:
-        top_k = tl.load(options + 4 * row + 1).to(tl.int32)
-        top_p, min_p = tl.load(options + 4 * row + 2), tl.load(options + 4 * row + 3)
+        top_k = tl.load(filters + 4 * row + 1).to(tl.int32)
+        top_p, min_p = tl.load(filters + 4 * row + 2), tl.load(filters + 4 * row + 3)
         sharpness = 1 / temperature
         floor = tl.full([], _NOTHING, tl.float32)
         if top_k > 0:

@@ -25,6 +25,7 @@ class Tiling(NamedTuple):
     """Its columns for each pass."""
     warps: int
     stages: int = 1
+    vec: int = 8
 
 
 def takes(rows: int, linear: Linear) -> bool:
@@ -58,7 +59,7 @@ def product(
     (_one_row if rows == 1 else _few_rows)[(-(-weight_rows // tiling.outputs),)](
         x, norm and norm.gain, linear.weight, linear.scale, linear.bias, output,
         rows, norm.eps if norm else 0.0, outputs, inputs,
-        tiling.outputs, columns, gated, add_to is not None,
+        tiling.outputs, columns, gated, add_to is not None, tiling.vec,
         num_warps=tiling.warps, num_stages=tiling.stages, **gpu.chaining,
     )  # fmt: skip
     return output
@@ -84,6 +85,12 @@ def _load_columns(pointers, columns, INPUTS: tl.constexpr, PASS: tl.constexpr, E
 
 
 @triton.jit
+def _fold(x):
+    """Sums the eight neighbouring columns that a thread holds, which frees its registers."""
+    return tl.sum(tl.reshape(x, [x.shape[0], x.shape[1] // 8, 8]), axis=2)
+
+
+@triton.jit
 def _finish(
     y, weight_rows, bias, output, rows,
     OUTPUTS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
@@ -106,25 +113,25 @@ def _finish(
 def _one_row(
     x, gain, weight, scale, bias, output, rows, eps, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     TILE: tl.constexpr, PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    CHAINED: tl.constexpr,
+    VEC: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     weight_rows = _weight_rows(OUTPUTS, TILE, GATED)
     weights = weight + weight_rows.to(tl.int64)[:, None] * INPUTS
-    columns = tl.arange(0, PASS)[None, :]
+    columns = tl.max_contiguous(tl.arange(0, PASS), VEC)[None, :]
     # The first weights are on their way while the kernel before is still finishing.
     w = _load_columns(weights, columns, INPUTS, PASS, "evict_first")
     await_inputs(CHAINED)
 
-    sums = tl.zeros([TILE, PASS], tl.float32)
-    squares = tl.zeros([1, PASS], tl.float32)
+    sums = tl.zeros([TILE, PASS // 8], tl.float32)
+    squares = tl.zeros([1, PASS // 8], tl.float32)
     for start in tl.static_range(0, INPUTS, PASS):
         if start > 0:
             w = _load_columns(weights, start + columns, INPUTS, PASS, "evict_first")
         values = _load_columns(x, start + columns, INPUTS, PASS, "").to(tl.float32)
         if gain is not None:
-            squares += values * values
+            squares += _fold(values * values)
             values *= _load_columns(gain, start + columns, INPUTS, PASS, "").to(tl.float32)
-        sums += w.to(tl.float32) * values
+        sums += _fold(w.to(tl.float32) * values)
 
     y = tl.sum(sums, axis=1)
     if gain is not None:
@@ -138,7 +145,7 @@ def _one_row(
 def _few_rows(
     x, gain, weight, scale, bias, output, rows, eps, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
     TILE: tl.constexpr, PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr,
-    CHAINED: tl.constexpr,
+    VEC: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     weight_rows = _weight_rows(OUTPUTS, TILE, GATED)
     weights = weight + weight_rows.to(tl.int64)[None, :] * INPUTS

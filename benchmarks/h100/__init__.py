@@ -1,0 +1,1 @@
+"""The GPU suite. Run it with `python -m benchmarks.h100`."""

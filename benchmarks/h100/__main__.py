@@ -1,0 +1,67 @@
+"""The embedded engine on one GPU, with Llama-3.1-8B's shape, beside transformers.
+
+    .venv/bin/python -m benchmarks.h100 [PART ...] [--output FOLDER]
+
+All parts together take about ten minutes on an H100. Nothing is downloaded.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+from benchmarks.h100 import baseline, served, speculation
+from benchmarks.h100.figure import Figure
+from benchmarks.h100.model import save_model
+
+PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
+    "bf16": served.measure_bf16,
+    "fp8": served.measure_fp8,
+    "fp8-long": served.measure_fp8_long,
+    "curve": served.measure_curve,
+    "speculation": speculation.measure_step_cost,
+    "back-off": speculation.measure_backing_off,
+    "transformers": baseline.measure_transformers,
+}
+
+
+def run_part(name: str, model: Path, output: Path) -> list[Figure]:
+    precision = "fp8" if name in ("fp8", "fp8-long", "curve") else "bf16"
+    # The first part of each precision finds no compiled kernel.
+    os.environ["TRITON_CACHE_DIR"] = str(model.parent / f"kernels-{precision}")
+    arguments = (model, output / "latency-throughput.png") if name == "curve" else (model,)
+    figures = []
+    for figure in PARTS[name](*arguments):
+        print(figure, flush=True)
+        figures.append(figure)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(PARTS)}")
+    parser.add_argument("--output", type=Path, default=Path("build/h100"))
+    options = parser.parse_args()
+    if unknown := set(options.parts) - set(PARTS):
+        parser.error(f"no such part: {', '.join(unknown)}")
+    options.output.mkdir(parents=True, exist_ok=True)
+    subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
+
+    figures: list[Figure] = []
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_model(Path(scratch) / "model")
+        for name in options.parts or PARTS:
+            # A process for each part, which hands the GPU back empty.
+            with ProcessPoolExecutor(1, get_context("fork")) as process:
+                figures += process.submit(run_part, name, model, options.output).result()
+            report = json.dumps([figure._asdict() for figure in figures], indent=1)
+            (options.output / "figures.json").write_text(report)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,47 @@
+"""What drafting and verifying cost. Random weights say nothing about how many drafts are right."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks.h100.figure import Figure
+from benchmarks.h100.model import save_draft
+from benchmarks.h100.served import run, serve, throughput
+
+_STEPS = 100
+_DRAFTS = 3
+
+
+def measure_step_cost(model: Path) -> Iterator[Figure]:
+    """In process, because a server would back off from drafts that are all wrong."""
+    from tgi_trtllm._backends.contract import Request
+    from tgi_trtllm._backends.embedded.engine import Engine
+    from tgi_trtllm._backends.options import BackendOptions
+
+    def step_ms(options: BackendOptions) -> float:
+        engine = Engine.load(model, options)
+        if engine._backoff is not None:
+            engine._backoff.drafts = lambda sequences: _DRAFTS
+        engine.add(Request(1, range(1000, 1128), 4096))
+        for _ in range(10):
+            engine.step()
+        started = time.perf_counter()
+        for _ in range(_STEPS):
+            engine.step()
+        return (time.perf_counter() - started) / _STEPS * 1000
+
+    # Small caches, so that the engines fit beside each other.
+    common = {"random_weights": True, "max_batch_total_tokens": 8192, "max_batch_size": 8}
+    plain = step_ms(BackendOptions(**common))
+    yield Figure("bf16, one stream, a plain step", plain, "ms")
+    for name, draft in {"EAGLE-3": save_draft(model.parent / "draft"), "n-gram": None}.items():
+        cost = step_ms(BackendOptions(**common, speculate=_DRAFTS, draft_model=draft))
+        label = f"bf16, one stream, a step with {_DRAFTS} {name} drafts"
+        yield Figure(label, cost, "ms", f"{cost / plain:.2f} plain steps")
+
+
+def measure_backing_off(model: Path) -> Iterator[Figure]:
+    """A random draft is useless, so this shows what is lost when speculation cannot pay."""
+    with serve(model, "--draft-model-id", str(save_draft(model.parent / "draft"))) as (server, _):
+        yield throughput("bf16, useless draft", run(server, (128, 128), 4, concurrency=1))
+        yield throughput("bf16, useless draft", run(server, (128, 128), 4096))

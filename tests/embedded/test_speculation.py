@@ -1,0 +1,165 @@
+"""Speculation changes how many steps an answer takes, and nothing else."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.embedded.checkpoints import save_random
+from tests.embedded.drafts import save_draft
+from tests.embedded.driving import (
+    LIKE_A_GPU,
+    always_speculate,
+    answer,
+    answer_all,
+    assert_greedy,
+    crowd,
+    load,
+    random_prompt,
+)
+from tgi_trtllm._backends.contract import Request, Sampling
+from tgi_trtllm._backends.embedded.speculation.backoff import Backoff
+from tgi_trtllm._backends.embedded.speculation.eagle import EagleDrafter
+from tgi_trtllm._errors import UserError
+
+CRAMPED = {"max_batch_total_tokens": 160, "max_batch_prefill_tokens": 40, "max_batch_size": 8}
+FEW_TOKENS = [(token, 12.0) for token in (3, 4, 5)]
+"""A bias that makes a random model repeat itself, so that some drafts are right and some wrong."""
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    """Deep enough that a layer number has two digits."""
+    folder = tmp_path_factory.mktemp("deep")
+    return folder, save_random(folder, "llama", num_hidden_layers=16, initializer_range=0.05)
+
+
+@pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
+@pytest.mark.parametrize(
+    "sampling",
+    [Sampling(), Sampling(temperature=0.7, top_p=0.9, frequency_penalty=0.05, seed=5)],
+    ids=["greedy", "sampled"],
+)
+def test_ngrams_give_the_tokens_of_plain_decoding(tiny, settings, sampling):
+    requests = crowd(10, sampling=sampling, logit_bias=FEW_TOKENS, top_n=2)
+    plain = answer_all(load(tiny.folder), requests)
+    engine = always_speculate(load(tiny.folder, settings, speculate=3, **CRAMPED))
+    speculated = answer_all(engine, requests, arrivals_per_step=2)
+    assert engine.stats.preemptions > 0
+    assert 0 < sum(one.accepted for one in speculated) < sum(one.drafted for one in speculated)
+    for expected, actual in zip(plain, speculated, strict=True):
+        assert (actual.ids, actual.end) == (expected.ids, expected.end)
+        for ours, theirs in zip(actual.tokens, expected.tokens, strict=True):
+            assert ours.logprob == pytest.approx(theirs.logprob, abs=2e-4)
+            assert [id for id, _ in ours.top] == [id for id, _ in theirs.top]
+
+
+def test_nothing_accepted_past_the_end_is_delivered(default_model, reference):
+    engine = always_speculate(load(default_model, LIKE_A_GPU, speculate=3))
+    prompt = reference.tokenizer.encode("one two three four five " * 4 + "one")
+    expected = reference.greedy(prompt, 6).ids
+    for length in (2, 3, 6):
+        answered = answer(engine, prompt, length)
+        assert (answered.ids, answered.end) == (expected[:length], "length")
+    assert answered.accepted >= 3
+    stopped = answer(engine, prompt, 20, stop_token_ids=[expected[2]])
+    assert (stopped.ids, stopped.end) == (expected[:3], "stop_token")
+
+
+def test_speculation_reaches_the_last_position(tiny):
+    engine = load(tiny.folder, LIKE_A_GPU, speculate=3, max_batch_total_tokens=48)
+    answered = answer(always_speculate(engine), [3] * 9, 39, logit_bias=[(3, 100.0)])
+    assert (answered.ids, answered.end) == ([3] * 39, "length")
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {},
+        {"taps": [15, 2, 9], "flags": ["fc_norm", "norm_output"]},
+        {
+            "speculators": True,
+            "taps": [2, 9, 15],
+            "flags": ["norm_before_residual", "norm_before_fc"],
+        },
+    ],
+    ids=["default", "plain", "speculators"],
+)
+def test_eagle_drafts_are_those_of_the_reference(deep, tmp_path, monkeypatch, saved):
+    folder, target = deep
+    draft = save_draft(tmp_path / "draft", target.config, **saved)
+    engine = load(folder, LIKE_A_GPU, draft_model=draft.folder, max_batch_prefill_tokens=20)
+    requests = [Request(id, random_prompt(length, id), 5) for id, length in enumerate((45, 1, 17))]
+    proposed, propose = [], EagleDrafter.propose
+
+    def record(drafter, state, slots, *rest):
+        propose(drafter, state, slots, *rest)
+        for sequence in engine._scheduler.running.values():
+            if sequence.slot in slots:
+                length = int(state.cursor[sequence.slot]) + 1
+                proposed.append((sequence.id, length, state.feed[sequence.slot, 1:].tolist()))
+
+    monkeypatch.setattr(EagleDrafter, "propose", record)
+    answers = answer_all(always_speculate(engine), requests)
+    for request, answered in zip(requests, answers, strict=True):
+        assert_greedy(target, request, answered)
+    assert len(proposed) >= 9
+    for id, length, drafts in proposed:
+        tokens = [*requests[id].prompt, *answers[id].ids][:length]
+        assert drafts == draft.propose(target, tokens, 3)
+
+
+def test_eagle_keeps_up_while_speculation_is_off(deep, tmp_path):
+    folder, target = deep
+    draft = save_draft(tmp_path / "draft", target.config)
+    engine, prompt = load(folder, draft_model=draft.folder), random_prompt(10)
+    schedule = iter([0, 0, 0, 0, 3])
+    engine._backoff.drafts = lambda sequences: next(schedule)
+    engine.add(Request(1, prompt, 50))
+    steps = [engine.step().as_updates()[0] for _ in range(4)]
+    engine.step()
+    tokens = prompt + [update.tokens[0].id for update in steps]
+    assert engine._runner._state.feed[0, 1:].tolist() == draft.propose(target, tokens, 3)
+
+
+def test_eagle_in_a_crowd_with_an_fp8_cache(deep, tmp_path):
+    folder, target = deep
+    draft = save_draft(tmp_path / "draft", target.config)
+    requests = [replace(request, max_new_tokens=6) for request in crowd(4)]
+    plain = answer_all(load(folder, kv_cache_dtype="fp8"), requests)
+    engine = load(folder, LIKE_A_GPU, kv_cache_dtype="fp8", draft_model=draft.folder, **CRAMPED)
+    speculated = answer_all(always_speculate(engine), requests)
+    assert [one.ids for one in speculated] == [one.ids for one in plain]
+
+
+def test_a_draft_for_another_model_is_refused(deep, tiny, tmp_path):
+    draft = save_draft(tmp_path / "draft", deep[1].config, taps=[2, 9, 15])
+    with pytest.raises(UserError, match="the model has 3 layers"):
+        load(tiny.folder, draft_model=draft.folder)
+    with pytest.raises(UserError, match="not an EAGLE-3 draft"):
+        load(tiny.folder, draft_model=tiny.folder)
+
+
+def simulated_rate(backoff, steps, step_cost, accepted):
+    """Tokens for each unit of time, where a plain step costs one."""
+    tokens = time = 0.0
+    for _ in range(steps):
+        speculates = backoff.drafts(1) > 0
+        cost = step_cost if speculates else 1.0
+        backoff.observe(1, accepted if speculates else None, cost)
+        tokens, time = tokens + 1 + accepted * speculates, time + cost
+    return tokens / time
+
+
+@pytest.mark.parametrize("step_cost", [1.05, 1.3, 3.0])
+def test_useless_drafts_cost_under_five_percent(step_cost):
+    assert simulated_rate(Backoff(3), 1000, step_cost, accepted=0) > 0.95
+
+
+def test_speculation_resumes_when_drafts_turn_useful():
+    backoff = Backoff(3)
+    simulated_rate(backoff, 1000, 1.3, accepted=0)
+    assert simulated_rate(backoff, 1000, 1.3, accepted=2) > 0.93 * 3 / 1.3
+
+
+def test_a_large_batch_never_speculates():
+    assert (Backoff(3).drafts(128), Backoff(3).drafts(129)) == (3, 0)

@@ -1,0 +1,52 @@
+"""These tests need a GPU, except under Triton's interpreter, which runs the kernels on the CPU."""
+
+import os
+from typing import Any, NamedTuple
+
+import pytest
+
+
+class Bench(NamedTuple):
+    kernels: Any
+    twins: Any
+    device: Any
+    dtype: Any
+
+    def random(self, *shape, scale=1.0):
+        import torch
+
+        return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
+
+
+@pytest.fixture(scope="session")
+def bench():
+    import torch
+
+    from tgi_trtllm._backends.embedded.kernels.cuda import CudaKernels
+    from tgi_trtllm._backends.embedded.kernels.cuda.launch import Gpu
+    from tgi_trtllm._backends.embedded.kernels.twins import Kernels
+
+    torch.manual_seed(0)
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        _mend_interpreter_fp8()
+        # The interpreter has no bfloat16 arithmetic.
+        gpu, dtype = Gpu(torch.device("cpu"), is_hopper=False, roomy=True), torch.float16
+    else:
+        gpu, dtype = Gpu.of(torch.device("cuda", 0)), torch.bfloat16
+    return Bench(CudaKernels(gpu), Kernels(), gpu.device, dtype)
+
+
+def _mend_interpreter_fp8():
+    """Its own conversion loses the carry when rounding reaches the next power of two."""
+    import numpy as np
+    import torch
+    from triton.runtime import interpreter
+
+    types = {"fp32": torch.float32, "fp16": torch.float16, "fp8e4nv": torch.float8_e4m3fn}
+
+    def convert(data, source, target, rounding):
+        values = torch.frombuffer(bytearray(data.tobytes()), dtype=types[source.name])
+        converted = values.to(types[target.name]).view(torch.uint8).numpy()
+        return converted.view(np.dtype(f"uint{target.primitive_bitwidth}")).reshape(data.shape)
+
+    interpreter._convert_float = convert

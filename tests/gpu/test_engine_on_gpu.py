@@ -1,0 +1,157 @@
+"""The whole GPU path, graphs and overlap included, against transformers on the same weights.
+
+Rounding to bfloat16 moves any implementation away from the float32 answer, so the yardstick is how
+far it moves transformers itself.
+"""
+
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests.embedded.checkpoints import save_random
+from tests.embedded.drafts import save_draft
+from tests.embedded.driving import (
+    always_speculate,
+    answer_all,
+    assert_greedy,
+    crowd,
+    greedy_errors,
+    load,
+    random_prompt,
+    reference_logits,
+)
+from tgi_trtllm._backends.contract import Request, Sampling
+from tgi_trtllm._backends.embedded.warm_up import warm_up
+
+pytestmark = pytest.mark.gpu
+
+SMALL = {
+    "vocab_size": 5003,
+    "hidden_size": 512,
+    "intermediate_size": 1408,
+    "num_attention_heads": 8,
+    "initializer_range": 0.05,
+    "max_position_embeddings": 2048,
+}
+LLAMA_8B_LAYERS = {
+    "vocab_size": 32_000,
+    "hidden_size": 4096,
+    "intermediate_size": 14_336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "num_hidden_layers": 2,
+    "initializer_range": 0.02,
+    "max_position_embeddings": 2048,
+}
+CRAMPED = {"device": "cuda", "max_batch_total_tokens": 1536, "max_batch_prefill_tokens": 600}
+
+
+def requests(**fields):
+    long = Request(100, random_prompt(1100), 8, **fields)
+    growing = [Request(200 + id, random_prompt(9, id), 220, **fields) for id in range(8)]
+    return [*crowd(24, longest=200, **fields), long, *growing]
+
+
+def run_crowded(engine):
+    answers = answer_all(engine, requests())
+    assert engine.stats.preemptions > 0
+    assert any(answered.prefill.cached_tokens for answered in answers)
+    alone = Request(1, random_prompt(70), 30)
+    return list(zip([*requests(), alone], answers + answer_all(engine, [alone]), strict=True))
+
+
+@pytest.mark.parametrize(
+    ("variant", "shape", "speculate"),
+    [
+        ("llama3-rope", LLAMA_8B_LAYERS, 0),
+        ("mistral", SMALL, 0),
+        ("qwen2", SMALL, 3),
+        ("qwen3", SMALL, 0),
+    ],
+)
+def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, variant, shape, speculate):
+    model = save_random(tmp_path, variant, **shape).cuda()
+    for parameter in model.parameters():
+        parameter.copy_(parameter.bfloat16())
+    narrow = copy.deepcopy(model)
+    for parameter in narrow.parameters():
+        parameter.data = parameter.data.bfloat16()
+    engine = load(tmp_path, speculate=speculate, **CRAMPED)
+    ours, theirs, below_best = [], [], []
+    for request, answered in run_crowded(always_speculate(engine) if speculate else engine):
+        misreported, below = greedy_errors(model, request.prompt, answered)
+        tokens = torch.tensor([*request.prompt, *answered.ids])
+        wide, rounded = (reference_logits(one, tokens).log_softmax(-1) for one in (model, narrow))
+        drift = (wide - rounded)[:-1].gather(1, tokens[1:, None])[len(request.prompt) - 1 :, 0]
+        ours.append(misreported)
+        theirs.append(drift.abs())
+        below_best.append(below)
+    ours, theirs, below_best = map(torch.cat, (ours, theirs, below_best))
+    print(f"{variant}: mean error {ours.mean():.4f}, transformers' {theirs.mean():.4f}")
+    assert ours.mean() < 1.25 * theirs.mean()
+    assert ours.max() < 2 * theirs.max()
+    assert below_best.max() < 4 * theirs.max()
+
+
+@pytest.mark.parametrize("draft", [None, "ngram", "eagle"])
+def test_float32_agrees_closely(tmp_path, draft):
+    model = save_random(tmp_path, "llama", **SMALL, num_hidden_layers=4).cuda()
+    options = {"speculate": 3} if draft else {}
+    if draft == "eagle":
+        options["draft_model"] = save_draft(tmp_path / "draft", model.config).folder
+    engine = load(tmp_path, dtype="float32", **CRAMPED, **options)
+    for request, answered in run_crowded(always_speculate(engine) if draft else engine):
+        assert_greedy(model, request, answered, tolerance=1e-3)
+
+
+def test_sampling_options_give_the_tokens_of_the_cpu(tmp_path):
+    save_random(tmp_path, "llama", **SMALL)
+    samplings = [
+        Sampling(temperature=0.8, top_p=0.9, seed=1),
+        Sampling(temperature=1.2, top_k=20, repetition_penalty=1.3, seed=2**64 - 1),
+        Sampling(frequency_penalty=0.5, presence_penalty=0.5),
+        Sampling(temperature=1.0, min_p=0.1, typical_p=0.8, seed=3),
+    ]
+    asked = [
+        replace(request, sampling=sampling, logit_bias=[(9, 2.0)], top_n=2, max_new_tokens=12)
+        for request, sampling in zip(crowd(4), samplings, strict=True)
+    ]
+    on_gpu = answer_all(load(tmp_path, dtype="float32", **CRAMPED), asked)
+    on_cpu = answer_all(load(tmp_path), asked)
+    assert [answered.ids for answered in on_gpu] == [answered.ids for answered in on_cpu]
+
+
+def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
+    model = save_random(tmp_path, "llama", **SMALL).cuda()
+    fp8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
+
+    def mean_error(answers):
+        errors = [
+            greedy_errors(model, request.prompt, answered)[0] for request, answered in answers
+        ]
+        return torch.cat(errors).mean()
+
+    on_cpu = answer_all(load(tmp_path, **fp8), requests()[:25])
+    twins = mean_error(zip(requests(), on_cpu, strict=False))
+    assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **fp8))) < 1.25 * twins
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"quantize": "fp8", "kv_cache_dtype": "fp8", "speculate": 3}]
+)
+def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options):
+    import triton
+
+    save_random(tmp_path, "llama", **SMALL | {"intermediate_size": 1424})
+    engine = load(tmp_path, device="cuda", max_batch_total_tokens=200_000, **options)
+    warm_up(engine)
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
+    sampling = Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
+    answer_all(engine, requests(sampling=sampling, top_n=3, prompt_logprobs=True), 1)
+    answer_all(engine, crowd(700), 64)
+    assert compiled == []

@@ -1,0 +1,72 @@
+"""Sampling and n-gram drafting must give exactly their twins' tokens."""
+
+import pytest
+import torch
+
+from tests.gpu.compare import INTERPRETED, needs_kernels, sizes
+from tgi_trtllm._backends.embedded import PAGE
+from tgi_trtllm._backends.embedded.kernels.operands import Draw
+
+pytestmark = needs_kernels
+
+OPTIONS = [
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+    (0.7, 0, 0.9, 0),
+    (2, 0, 0.05, 0),
+    (3, 1, 1, 0),
+    (3, 20, 1, 0),
+    (1.5, 50, 0.6, 0),
+    (4, 2**24, 1, 0),
+    (3, 0, 1, 0.3),
+    (3, 0, 1, 1),
+    (2, 40, 0.8, 0.2),
+    (1e-6, 0, 0.5, 0),
+    (1e6, 5, 1, 0),
+]
+
+
+def make_draw(bench, rows):
+    options = torch.tensor([OPTIONS[row % len(OPTIONS)] for row in range(rows)])
+    seeds = torch.randint(-(2**63), 2**63 - 1, (rows,))
+    return Draw(*(x.to(bench.device) for x in (options, seeds, torch.randint(10**5, (rows,)))))
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("vocab_size", sizes([333], [50_257, 128_256]))
+def test_draw(bench, vocab_size, wide):
+    rows = len(OPTIONS) * (2 if INTERPRETED else 10)
+    logits, draw = bench.random(rows, vocab_size, scale=3), make_draw(bench, rows)
+    if wide:
+        logits = logits.float() + torch.rand_like(logits, dtype=torch.float32) / 100
+        logits[torch.rand_like(logits) < 0.9] = -torch.inf
+    actual, expected = bench.kernels.draw(logits, draw), bench.twins.draw(logits, draw)
+    assert actual.tokens.tolist() == expected.tokens.tolist()
+    torch.testing.assert_close(actual.logprobs, expected.logprobs, atol=1e-4, rtol=0)
+    chosen = logits.gather(1, actual.tokens[:, None])[:, 0].float()
+    assert torch.equal(actual.logprobs, chosen - actual.normalizers)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_a_broken_row_ends_with_a_valid_token_and_says_so(bench, value):
+    logits = bench.random(len(OPTIONS), 333)
+    logits[:, ::3] = value
+    drawn = bench.kernels.draw(logits, make_draw(bench, len(logits)))
+    assert ((drawn.tokens >= 0) & (drawn.tokens < 333)).all()
+    assert not drawn.logprobs.isfinite().any()
+
+
+@pytest.mark.parametrize("drafts", [1, 3])
+def test_ngram_drafts(bench, drafts):
+    lengths = [0, 1, 2, 5, 40, 1100]
+    pages = 1100 // PAGE + 1
+    table = torch.randperm(len(lengths) * pages).view(len(lengths), pages).int()
+    history = torch.randint(5, (table.numel() * PAGE,))
+    slots, cursor = torch.randperm(len(lengths)), torch.tensor(lengths)
+    inputs = [tensor.to(bench.device) for tensor in (history, table, slots, cursor)]
+    actual = torch.randint(5, (len(lengths), 1 + drafts), device=bench.device)
+    expected = actual.clone()
+    bench.kernels.draft_ngrams(*inputs, actual)
+    bench.twins.draft_ngrams(*inputs, expected)
+    assert actual.tolist() == expected.tolist()
