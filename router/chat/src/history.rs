@@ -27,7 +27,7 @@ impl Message {
     }
 
     /// Adds a paragraph at the end.
-    fn append(&mut self, more: &str) {
+    pub(crate) fn append(&mut self, more: &str) {
         let mut text = self.take_text();
         if !text.is_empty() && !more.is_empty() {
             text.push_str("\n\n");

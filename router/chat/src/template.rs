@@ -41,10 +41,18 @@ impl Template {
         let constrained = schema.is_some() || chat.answer_format != AnswerFormat::Free;
         let continued = take_continuation(&mut chat)?;
 
+        let after_result = chat.messages.last().is_some_and(|last| last.role == "tool");
         let mut messages = history::adapt(chat.messages, profile);
         if !chat.tools.is_empty() && !profile.prints_tools {
             let text = tools::instructions(&chat.tools, &chat.tool_choice, constrained);
             history::instruct(&mut messages, text, profile);
+            let may_answer = after_result && chat.tool_choice == ToolChoice::Auto;
+            if let Some(last) = messages
+                .last_mut()
+                .filter(|last| may_answer && last.role == "user")
+            {
+                last.append(tools::AFTER_RESULT);
+            }
         }
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);

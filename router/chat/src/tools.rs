@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 use crate::jinja::dumps;
 use crate::{ChatError, Tool, ToolChoice};
 
+/// A small model that was never trained on tools tends to repeat its call unless told this.
+pub(crate) const AFTER_RESULT: &str = "If this is enough, tell me the answer in your own words.";
+
 pub(crate) fn check(tools: &[Tool], choice: &ToolChoice) -> Result<(), ChatError> {
     let mut names = HashSet::new();
     for Tool {

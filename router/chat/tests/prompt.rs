@@ -87,7 +87,7 @@ fn a_template_of_alternating_turns_still_shows_tools_calls_and_results() {
     let turns: Vec<_> = text.split('|').collect();
     assert!(turns[0].contains(r#"{"name": "f"}"#) && turns[0].ends_with("\n\nGo"));
     assert!(turns[1].ends_with(r#"<tool_call>{"name": "f", "arguments": {"n": 2}}</tool_call>"#));
-    assert_eq!(turns[2], "Result of f: r2\n\nResult of f: r1");
+    assert!(turns[2].starts_with("Result of f: r2\n\nResult of f: r1\n\nIf this is enough"));
 }
 
 #[test]
