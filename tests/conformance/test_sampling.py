@@ -44,15 +44,15 @@ def test_requests_in_one_batch_each_follow_their_own_options(backend, oracle):
 
 
 def test_frequency_and_presence_penalties_count_the_answer_and_not_the_prompt(backend, oracle):
-    penalties = {"frequency_penalty": 2.0, "presence_penalty": 2.0}
-    # Hot but with one candidate: the same choices, unless the temperature changes the penalties.
-    hot = {**UNFILTERED, "temperature": 50.0, "top_k": 1}
-    greedy, sampled = at_once(
-        partial(backend.generate, TICKS, 9, **penalties),
-        partial(backend.generate, TICKS, 9, **penalties, **hot),
-    )
-    for answer in (greedy, sampled):
-        oracle.assert_greedy(TICKS, answer.ids, frequency=2.0, presence=2.0)
+    def penalised(by, **parameters):
+        return backend.generate(TICKS, 9, frequency_penalty=by, presence_penalty=by, **parameters)
+
+    # Hot but with one candidate: greedy choices, unless the temperature magnifies the penalties.
+    hot = {**UNFILTERED, "temperature": 100.0, "top_p": 1e-7}
+    strong, slight = at_once(partial(penalised, 2.0), partial(penalised, 0.1, **hot))
+    oracle.assert_greedy(TICKS, strong.ids, frequency=2.0, presence=2.0)
+    oracle.assert_greedy(TICKS, slight.ids, frequency=0.1, presence=0.1)
+    assert strong.ids != slight.ids
 
 
 def test_min_p_is_applied_or_refused(backend, oracle):

@@ -1,5 +1,7 @@
 """Each way that starting can fail names its cause and its cure."""
 
+import subprocess
+
 import pytest
 
 from tests.executor.stand_in import PREFIX, echo_engine, set_fault
@@ -22,6 +24,14 @@ def test_the_adapter_is_missing_or_is_something_else(engine, machine):
     assert "which is not a file" in refusal(engine, machine, TGI_TRTLLM_ADAPTER="/none.so")
     message = refusal(engine, machine, TGI_TRTLLM_ADAPTER=PREFIX / "lib/libtensorrt_llm.so")
     assert "tgi_abi_version" in message and "cmake --install" in message
+
+
+def test_the_adapter_is_from_another_version_of_the_server(engine, machine, tmp_path):
+    source = 'extern "C" unsigned tgi_abi_version() { return 999; }'
+    compiler = ["c++", "-shared", "-fPIC", "-x", "c++", "-", "-o", tmp_path / "old.so"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    message = refusal(engine, machine, TGI_TRTLLM_ADAPTER=tmp_path / "old.so")
+    assert "has version 999 of the adapter's interface" in message
 
 
 def test_the_library_is_another_release(engine, machine):

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -18,8 +19,9 @@ tle::KvCacheConfig kv_cache(TgiConfig const& config) {
 tle::ExtendedRuntimePerfKnobConfig cuda_graphs(TgiConfig const& config) {
   tle::ExtendedRuntimePerfKnobConfig knobs;
   knobs.setCudaGraphMode(config.cuda_graphs);
-  // One graph for each batch size; the default keeps a single one.
-  knobs.setCudaGraphCacheSize(config.max_batch_size);
+  // A graph serves one batch size and range of lengths, and the default keeps a single one. The
+  // Executor keeps no more than the batch size, and NVIDIA's own benchmark no more than 1000.
+  knobs.setCudaGraphCacheSize(std::min(config.max_batch_size, 1000));
   return knobs;
 }
 

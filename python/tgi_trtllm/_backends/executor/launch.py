@@ -1,4 +1,4 @@
-"""What comes before the router: the engine's checks, and for several ranks the supervisor.
+"""What comes before the router: building the engine, and for several ranks the supervisor.
 
     supervisor ── mpirun ─┬─ rank 0: the same command again, which serves
                           └─ ranks 1 to N: `follower`

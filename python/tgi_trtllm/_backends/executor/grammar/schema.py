@@ -120,7 +120,7 @@ class _Reader:
         return target
 
     def _resolved(self, schema: Any) -> Schema:
-        seen = set()
+        seen: set[str] = set()
         while isinstance(schema, dict) and schema.get("$ref", "") not in {"", *seen}:
             seen.add(schema["$ref"])
             schema = self._target(schema["$ref"])
