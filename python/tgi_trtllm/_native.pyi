@@ -51,6 +51,20 @@ class Router:
 
     def close(self) -> None: ...
 
+class Inbox:
+    def take(self, count: int, seconds: float) -> list[tuple[int, dict[str, Any]]]:
+        """Every event so far, once there are `count` or `seconds` have passed."""
+
+    def fileno(self) -> int: ...
+    def cancel(self, keys: list[int]) -> None: ...
+
+class Offline:
+    """Runs a router for callers in this process."""
+
+    def __init__(self, router: Router) -> None: ...
+    def submit(self, inbox: Inbox, tasks: list[tuple[int, Any]]) -> None: ...
+    def close(self) -> None: ...
+
 class Server:
     """Binds at once and answers liveness probes. It takes over SIGTERM and SIGINT."""
 

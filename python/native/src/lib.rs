@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 mod executor;
 mod errors;
 mod logging;
+mod offline;
 mod port;
 mod router;
 mod server;
@@ -13,6 +14,8 @@ mod server;
 mod _native {
     #[pymodule_export]
     use crate::executor::Executor;
+    #[pymodule_export]
+    use crate::offline::{Inbox, Offline};
     #[pymodule_export]
     use crate::port::{Channel, Port, run_synthetic};
     #[pymodule_export]

@@ -13,12 +13,14 @@ mod structured;
 mod tgi;
 mod triton;
 mod turns;
+mod whole;
 
 use axum::Router;
 use axum::response::Response;
 
 use self::body::{Count, JsonBody, Seed, Strings};
 use self::failure::{Dialect, Failure, Reply};
+pub(crate) use self::openai::library;
 use crate::{Error, Generator};
 
 /// Every API route and the API's documentation.

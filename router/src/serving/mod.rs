@@ -4,6 +4,7 @@ mod admission;
 mod config;
 mod exit;
 mod http;
+mod in_process;
 mod loading;
 mod server;
 mod telemetry;
@@ -11,6 +12,7 @@ mod watchdog;
 
 pub(crate) use admission::{Admission, Permit, Refusal};
 pub use config::{ServerConfig, SetupError};
+pub use in_process::{Event, InProcess, Request, Task};
 pub use loading::Loading;
 pub use server::{Failure, Server};
 pub(crate) use telemetry::{Observer, SequenceObserver, Telemetry, Timings};

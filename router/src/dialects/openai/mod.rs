@@ -4,6 +4,7 @@ mod chat;
 mod completions;
 mod envelope;
 mod extensions;
+pub(crate) mod library;
 mod models;
 mod request;
 

@@ -1,0 +1,5 @@
+"""Inference without a server.
+
+llm, batch, ray_data ── Task ──> Runner (this process, or replicas on Ray) ──> the router
+                     <── Event ──
+"""

@@ -1,0 +1,220 @@
+"""`tgi_trtllm.LLM`."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import AsyncGenerator, Generator, Iterable
+from contextlib import aclosing, closing
+from itertools import islice
+from typing import TYPE_CHECKING, Any, overload
+
+from tgi_trtllm._offline.calls import Call, Messages, Params, Prompt
+from tgi_trtllm._offline.loop import events_of
+from tgi_trtllm._offline.params import ChatOptions, EngineOptions
+from tgi_trtllm._offline.progress import Progress, is_watched
+from tgi_trtllm._offline.results import Chunk, Result, chunk_of, result_of
+from tgi_trtllm._offline.runner import Lane, in_order
+from tgi_trtllm._offline.session import Session, runtime_options
+from tgi_trtllm._offline.tasks import Event, generated_tokens
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+
+class LLM:
+    """A model in this process, with the server's validation, templates and finish reasons.
+
+    Calls from several threads or tasks share one batch. Leaving a call in any way, Ctrl-C
+    included, cancels its requests and keeps the model loaded.
+
+    A request that the server would refuse raises `UserError`; a failure of the backend raises
+    `RuntimeError`.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
+        """Loads a Hub id, a checkpoint or an engine. The options are the flags of `serve`."""
+        self._session = Session(runtime_options(model, options))
+
+    def __enter__(self) -> LLM:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Stops the backend and frees its device."""
+        self._session.close()
+
+    @overload
+    def generate(
+        self,
+        prompts: Prompt,
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        raise_errors: bool = True,
+    ) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        raise_errors: bool = True,
+    ) -> list[Result]: ...
+    def generate(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        raise_errors: bool = True,
+    ) -> Result | list[Result]:
+        """Continues text or token ids. Many prompts give a list of results, in their order.
+
+        `params` holds for all prompts, or is a list with an entry for each. `progress` is on by
+        default for several prompts in a terminal or a notebook. With `raise_errors=False`, a
+        prompt that fails gets a result with an `error`, and the rest go on.
+        """
+        return self._answer(Call("answer", "prompt", prompts, params, {}), progress, raise_errors)
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        raise_errors: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> Result: ...
+    @overload
+    def chat(
+        self,
+        messages: Iterable[Messages],
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        raise_errors: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]: ...
+    def chat(
+        self,
+        messages: Messages | Iterable[Messages],
+        params: Params = None,
+        *,
+        progress: bool | None = None,
+        raise_errors: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> Result | list[Result]:
+        """As `generate`, for one list of OpenAI's messages or many."""
+        call = Call("answer", "chat", messages, params, options)
+        return self._answer(call, progress, raise_errors)
+
+    def stream(
+        self,
+        prompts: Prompt | Messages | Iterable[Prompt] | Iterable[Messages],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> Generator[Chunk, None, None]:
+        """A chunk for each token of what `generate` or `chat` would answer."""
+        call = Call("stream", "either", prompts, params, options)
+        tasks = enumerate(call.tasks())
+        with closing(Lane(self._session, eager=True)) as lane:
+            while True:
+                if more := list(islice(tasks, lane.capacity - len(lane.running))):
+                    lane.submit(more)
+                if not lane.running:
+                    return
+                for index, event in lane.collect():
+                    call.check(index, event)
+                    if event["kind"] == "piece":
+                        yield chunk_of(event, index)
+
+    @overload
+    async def generate_async(
+        self, prompts: Prompt, params: Params = None, *, raise_errors: bool = True
+    ) -> Result: ...  # type: ignore[overload-overlap]
+    @overload
+    async def generate_async(
+        self, prompts: Iterable[Prompt], params: Params = None, *, raise_errors: bool = True
+    ) -> list[Result]: ...
+    async def generate_async(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        params: Params = None,
+        *,
+        raise_errors: bool = True,
+    ) -> Result | list[Result]:
+        """`generate` for asyncio."""
+        return await self._answer_async(Call("answer", "prompt", prompts, params, {}), raise_errors)
+
+    @overload
+    async def chat_async(
+        self,
+        messages: Messages,
+        params: Params = None,
+        *,
+        raise_errors: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> Result: ...
+    @overload
+    async def chat_async(
+        self,
+        messages: Iterable[Messages],
+        params: Params = None,
+        *,
+        raise_errors: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> list[Result]: ...
+    async def chat_async(
+        self,
+        messages: Messages | Iterable[Messages],
+        params: Params = None,
+        *,
+        raise_errors: bool = True,
+        **options: Unpack[ChatOptions],
+    ) -> Result | list[Result]:
+        """`chat` for asyncio."""
+        call = Call("answer", "chat", messages, params, options)
+        return await self._answer_async(call, raise_errors)
+
+    async def stream_async(
+        self,
+        prompts: Prompt | Messages | Iterable[Prompt] | Iterable[Messages],
+        params: Params = None,
+        **options: Unpack[ChatOptions],
+    ) -> AsyncGenerator[Chunk, None]:
+        """`stream` for asyncio."""
+        call = Call("stream", "either", prompts, params, options)
+        async with aclosing(events_of(self._session, list(call.tasks()))) as events:
+            async for index, event in events:
+                call.check(index, event)
+                if event["kind"] == "piece":
+                    yield chunk_of(event, index)
+
+    def _answer(self, call: Call, progress: bool | None, strict: bool) -> Result | list[Result]:
+        count = len(call.inputs)
+        shown = count > 1 and is_watched() if progress is None else progress
+        bar = Progress(count, "prompt", shown=shown)
+
+        def note(index: int, event: Event) -> None:
+            if strict:
+                call.check(index, event)
+            bar.advance(generated_tokens(event))
+
+        work: Iterable[tuple[Any, Any]] = zip(call.inputs, call.tasks(), strict=True)
+        with closing(bar), closing(Lane(self._session)) as lane:
+            runs = in_order(lane, work, note)
+            results = [result_of(event, given) for run in runs for given, event in run]
+        return results[0] if call.single else results
+
+    async def _answer_async(self, call: Call, strict: bool) -> Result | list[Result]:
+        found = {}
+        async with aclosing(events_of(self._session, list(call.tasks()))) as events:
+            async for index, event in events:
+                if strict:
+                    call.check(index, event)
+                found[index] = result_of(event, call.inputs[index])
+        return found[0] if call.single else [found[index] for index in range(len(found))]

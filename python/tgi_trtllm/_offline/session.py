@@ -1,0 +1,81 @@
+"""A model loaded in this process, with the router in front of it."""
+
+import contextlib
+import gc
+import os
+import sys
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from tgi_trtllm import _native
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._offline.params import EngineOptions, require_known
+from tgi_trtllm._offline.tasks import Task
+from tgi_trtllm._options import RuntimeOptions
+from tgi_trtllm._runtime import Plan, Runtime, plan
+
+# Callers bound their own work by `capacity`, so the router never has to refuse any.
+_ROUTER = {"max_concurrent_requests": 2**32 - 1}
+_QUEUE_DEPTH_IN_BATCHES = 4
+_SMALLEST_CAPACITY = 256
+_CLOSE_SECONDS = 60
+
+
+class Session:
+    def __init__(self, options: RuntimeOptions) -> None:
+        planned = plan(options)
+        _require_one_rank(planned)
+        runtime = Runtime(planned, _ROUTER)
+        try:
+            self.limits = runtime.start()
+            self._router = _native.Offline(runtime.router)
+        except BaseException:
+            runtime.close(timeout=0)
+            raise
+        self.capacity = max(
+            _QUEUE_DEPTH_IN_BATCHES * self.limits.max_batch_size, _SMALLEST_CAPACITY
+        )
+        """So many tasks in flight keep the backend's batch full."""
+        self._pid = os.getpid()
+        # Also runs at exit, where a backend thread that is still in PyTorch would abort Python.
+        self._close = weakref.finalize(self, _close, self._router, runtime, self._pid)
+
+    def submit(self, inbox: _native.Inbox, tasks: list[tuple[int, Task]]) -> None:
+        if os.getpid() != self._pid:
+            raise UserError("An LLM does not survive a fork. Make it in the process that uses it.")
+        self._router.submit(inbox, tasks)
+
+    def close(self) -> None:
+        self._close()
+
+
+def runtime_options(model: str | os.PathLike[str], options: Mapping[str, Any]) -> RuntimeOptions:
+    require_known(options, EngineOptions.__annotations__, "an option of the engine")
+    return RuntimeOptions.of(os.fspath(model), **options)
+
+
+def _require_one_rank(planned: Plan) -> None:
+    if planned.backend != "executor":
+        return
+    from tgi_trtllm._engines.engine import Engine
+
+    if (ranks := Engine.read(planned.model.folder).world_size) > 1:
+        raise UserError(
+            f"This engine has {ranks} ranks, which cannot run inside one process. Use the server: "
+            f"tgi-trtllm serve --model-id {planned.model.id}"
+        )
+
+
+def _close(router: _native.Offline, runtime: Runtime, pid: int) -> None:
+    if os.getpid() != pid:
+        return
+    router.close()
+    # The garbage collector may call this on the backend's own thread, which cannot be joined.
+    with contextlib.suppress(RuntimeError):
+        runtime.close(_CLOSE_SECONDS)
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        gc.collect()
+        if torch.cuda.is_initialized():
+            torch.cuda.empty_cache()
