@@ -17,6 +17,7 @@ pub mod serving;
 mod tests;
 mod tokenizer;
 mod validation;
+mod workers;
 
 pub use config::{Config, RequestLimits, SamplingDefaults};
 pub use error::{Error, ErrorKind, FieldNames};

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::LazyLock;
 
 use axum::extract::{FromRequest, Request};
 use bytes::Bytes;
@@ -11,10 +12,11 @@ use serde_json::error::Category;
 use utoipa::ToSchema;
 
 use super::{Dialect, Failure};
+use crate::workers::Workers;
 use crate::{Error, ErrorKind};
 
-/// Parsing more than this on a thread that serves streams would show as a pause in them.
-const INLINE_BYTES: usize = 64 << 10;
+/// By bytes of body. One at the size limit can take forty times its size once parsed.
+static PARSERS: LazyLock<Workers> = LazyLock::new(|| Workers::new(64 << 10, 1 << 20, 2));
 /// The parser quotes a wrong value whole, and that could be megabytes.
 const MAX_QUOTED_CHARS: usize = 300;
 
@@ -43,11 +45,7 @@ pub(super) async fn read(request: Request) -> Result<Bytes, Error> {
 }
 
 pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(bytes: Bytes) -> Result<T, Error> {
-    if bytes.len() <= INLINE_BYTES {
-        return parse_now(&bytes);
-    }
-    let parsed = tokio::task::spawn_blocking(move || parse_now(&bytes)).await;
-    parsed.map_err(|_| Error::new(ErrorKind::Internal, "reading the body failed"))?
+    PARSERS.run(bytes.len(), move || parse_now(&bytes)).await
 }
 
 fn parse_now<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {

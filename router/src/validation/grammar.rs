@@ -5,8 +5,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tgi_trtllm_bridge::{Grammar, GrammarCheck};
 
-use super::workers::Lane;
 use crate::Error;
+use crate::workers::Lane;
 
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_REGEX_BYTES: usize = 64 << 10;

@@ -4,7 +4,6 @@ mod grammar;
 mod input;
 mod options;
 mod sampling;
-mod workers;
 
 use std::sync::Arc;
 
@@ -15,9 +14,13 @@ use self::grammar::GrammarChecker;
 pub(crate) use self::input::answer_format;
 pub(crate) use self::options::{Fanout, fanout};
 pub(crate) use self::sampling::seed_of_sample;
-use self::workers::Workers;
 use crate::generation::TextRules;
+use crate::workers::Workers;
 use crate::{Error, Model, Prompt};
+
+/// Tokenizing this many bytes costs little more than handing them to another thread.
+const SMALL_BYTES: usize = 512;
+const ORDINARY_BYTES: usize = 64 << 10;
 
 pub(crate) struct ValidRequest {
     /// One for each source, with the seed of its first sample.
@@ -36,8 +39,9 @@ pub(crate) struct Validator {
 
 impl Validator {
     pub(crate) fn new(model: Arc<Model>, backend: Ready) -> Self {
+        let large_at_once = model.config.limits.validation_workers as usize;
         Self {
-            workers: Workers::new(model.config.limits.validation_workers),
+            workers: Workers::new(SMALL_BYTES, ORDINARY_BYTES, large_at_once),
             grammars: GrammarChecker::new(backend.grammar_check.clone()),
             model,
             backend,

@@ -11,6 +11,8 @@ use crate::{Error, Logprobs, Model, Options, Prompt, RequestLimits};
 
 const MAX_STOP_STRING_BYTES: usize = 4096;
 const MAX_STOP_TOKEN_IDS: usize = 1024;
+/// Each sequence has its own copy.
+const MAX_BIASES: usize = 1 << 20;
 
 /// How many sequences a request becomes.
 #[derive(Clone, Copy, Debug)]
@@ -65,7 +67,7 @@ pub(super) fn shared_request(
     }
     check_lengths(options, backend)?;
     check_stops(options, &config.limits, backend)?;
-    check_logit_bias(options, backend)?;
+    check_logit_bias(options, fanout, backend)?;
 
     let required = options.logprobs == Logprobs::Required;
     needs("logprobs", required, can.logprobs)?;
@@ -125,9 +127,11 @@ fn check_stops(options: &Options, limits: &RequestLimits, backend: &Ready) -> Re
     check_ids("stop_token_ids", ids.iter().copied(), backend.limits)
 }
 
-fn check_logit_bias(options: &Options, backend: &Ready) -> Result<(), Error> {
+fn check_logit_bias(options: &Options, fanout: Fanout, backend: &Ready) -> Result<(), Error> {
     let (biases, available) = (&options.logit_bias, backend.capabilities.logit_bias);
     needs("logit_bias", !biases.is_empty(), available)?;
+    let copies = biases.len().saturating_mul(fanout.sequences());
+    at_most("logit_bias", copies, MAX_BIASES, "entries over all samples")?;
     check_ids("logit_bias", biases.keys().copied(), backend.limits)?;
     let check = |&bias| in_range("logit_bias", bias, &(-100.0..=100.0));
     biases.values().try_for_each(check)

@@ -1,5 +1,7 @@
 //! What chat and completion responses have in common, whole and streamed.
 
+use axum::Json;
+use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
@@ -26,16 +28,25 @@ impl Envelope {
             system_fingerprint: concat!("tgi-trtllm-", env!("CARGO_PKG_VERSION")),
         }
     }
+
+    pub(super) fn respond(self, choices: Vec<impl Serialize>, usage: Usage) -> Response {
+        let completion = Completion {
+            envelope: self,
+            choices,
+            usage: Some(usage.into()),
+        };
+        Json(completion).into_response()
+    }
 }
 
 /// A whole response. A stream's chunks have the same shape.
 #[derive(Serialize, ToSchema)]
 pub(super) struct Completion<Choice> {
     #[serde(flatten)]
-    pub(super) envelope: Envelope,
-    pub(super) choices: Vec<Choice>,
+    envelope: Envelope,
+    choices: Vec<Choice>,
     /// In a stream, only where `stream_options` asks for it.
-    pub(super) usage: Option<TokenUsage>,
+    usage: Option<TokenUsage>,
 }
 
 #[derive(Serialize, ToSchema)]

@@ -7,9 +7,9 @@ use axum::response::IntoResponse;
 use super::request::GenerateRequest;
 use super::response::GenerateResponse;
 use super::stream::{StreamResponse, TokenEvents};
-use super::{Tgi, TgiError, stream_headers, timing_headers};
-use crate::Generator;
-use crate::dialects::{JsonBody, Reply, sse};
+use super::{Tgi, TgiError, stream_headers};
+use crate::dialects::{JsonBody, Reply, sse, whole};
+use crate::{Answer, Generator, Tokenizer};
 
 /// `/` follows the Inference API: it echoes the prompt by default, and answers in an array.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,7 +27,7 @@ pub(super) async fn generate(
     State(generator): State<Generator>,
     JsonBody(request, _): JsonBody<GenerateRequest, Tgi>,
 ) -> Reply<Tgi> {
-    whole(&generator, request, Route::Named).await
+    collected(&generator, request, Route::Named).await
 }
 
 /// Stream an answer, token by token
@@ -54,19 +54,22 @@ pub(in crate::dialects) async fn root(
 ) -> Reply<Tgi> {
     match request.stream {
         Some(true) => streamed(&generator, request, Route::Root).await,
-        _ => whole(&generator, request, Route::Root).await,
+        _ => collected(&generator, request, Route::Root).await,
     }
 }
 
-async fn whole(generator: &Generator, request: GenerateRequest, route: Route) -> Reply<Tgi> {
+async fn collected(generator: &Generator, request: GenerateRequest, route: Route) -> Reply<Tgi> {
     let (prompt, layout) = request.into_prompt(false, route == Route::Root)?;
     let answer = generator.answer(prompt).await?;
-    let headers = timing_headers(&answer, layout.characters);
-    let response = GenerateResponse::new(&answer, &layout, generator.model().tokenizer());
-    Ok(match route {
-        Route::Named => (headers, Json(response)).into_response(),
-        Route::Root => (headers, Json([response])).into_response(),
-    })
+    let characters = layout.characters;
+    let write = move |answer: &Answer, tokenizer: &Tokenizer| {
+        let response = GenerateResponse::new(answer, &layout, tokenizer);
+        match route {
+            Route::Named => Json(response).into_response(),
+            Route::Root => Json([response]).into_response(),
+        }
+    };
+    Ok(whole::respond(answer, characters, generator.model(), write).await?)
 }
 
 async fn streamed(generator: &Generator, request: GenerateRequest, route: Route) -> Reply<Tgi> {

@@ -41,7 +41,6 @@ struct Parameters {
     presence_penalty: Option<f32>,
     seed: Option<Seed>,
     /// The text ends with the first of these to appear.
-    #[serde(alias = "stop_sequences")]
     stop: Option<Strings>,
     ignore_eos: Option<bool>,
     /// Keeps only the last so many tokens of the prompt.

@@ -6,7 +6,6 @@ mod response;
 mod stream;
 mod tools;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::IntoResponse;
 
@@ -15,9 +14,9 @@ use self::response::{ChatChoice, Layout};
 use self::stream::{ChatChunkChoice, ChatEvents};
 use super::envelope::{Chunks, Completion, Envelope};
 use super::{OpenAi, OpenAiError};
-use crate::dialects::tgi::{stream_headers, timing_headers};
-use crate::dialects::{JsonBody, Reply, sse};
-use crate::{Generator, Logprobs};
+use crate::dialects::tgi::stream_headers;
+use crate::dialects::{JsonBody, Reply, sse, whole};
+use crate::{Answer, Generator, Logprobs, Tokenizer};
 
 /// Answer a chat
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
@@ -47,11 +46,10 @@ pub(in crate::dialects) async fn chat(
 
     let envelope = Envelope::new("chatcmpl-", "chat.completion", model);
     let answer = generator.answer(prompt).await?;
-    let choice = |(index, choice)| ChatChoice::new(index, choice, layout, model.tokenizer());
-    let completion = Completion {
-        envelope,
-        choices: answer.choices.iter().enumerate().map(choice).collect(),
-        usage: Some(answer.usage.into()),
+    let write = move |answer: &Answer, tokenizer: &Tokenizer| {
+        let choice = |(index, choice)| ChatChoice::new(index, choice, layout, tokenizer);
+        let choices = answer.choices.iter().enumerate().map(choice);
+        envelope.respond(choices.collect(), answer.usage)
     };
-    Ok((timing_headers(&answer, characters), Json(completion)).into_response())
+    Ok(whole::respond(answer, characters, model, write).await?)
 }

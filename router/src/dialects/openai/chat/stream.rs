@@ -10,7 +10,7 @@ use super::response::{ChatLogprobs, Layout};
 use crate::dialects::openai::OpenAi;
 use crate::dialects::openai::envelope::{Chunks, StopReason, finish_reason};
 use crate::dialects::sse::{Encoder, Events};
-use crate::{Generation, Model, Step};
+use crate::{Generation, Model, Step, Usage};
 
 #[derive(Default, Serialize, ToSchema)]
 pub(super) struct ChatChunkChoice<'a> {
@@ -114,6 +114,11 @@ impl ChatEvents {
     /// Opens every choice in order, which OpenAI's client relies on. This waits for the first
     /// token, because benchmarks take the first chunk's time for that token's.
     fn open(&self, generation: &Generation, events: &mut Events) {
+        let usage = Usage {
+            generated_tokens: 0,
+            reasoning_tokens: 0,
+            ..generation.usage()
+        };
         for index in 0..generation.choices() {
             let choice = ChatChunkChoice {
                 index,
@@ -125,7 +130,7 @@ impl ChatEvents {
                 prompt_token_ids: self.layout.token_ids.then(|| &**generation.prompt(index)),
                 ..ChatChunkChoice::default()
             };
-            self.chunks.write(&choice, generation.usage(), events);
+            self.chunks.write(&choice, usage, events);
         }
     }
 }

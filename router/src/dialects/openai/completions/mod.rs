@@ -5,7 +5,6 @@ mod request;
 
 use std::sync::Arc;
 
-use axum::Json;
 use axum::extract::State;
 use axum::response::IntoResponse;
 
@@ -14,9 +13,9 @@ use self::request::CompletionRequest;
 use super::envelope::{Chunks, Completion, Envelope};
 use super::{OpenAi, OpenAiError};
 use crate::dialects::sse::{self, Encoder, Events};
-use crate::dialects::tgi::{stream_headers, timing_headers};
-use crate::dialects::{JsonBody, Reply};
-use crate::{Generation, Generator, Model, Step};
+use crate::dialects::tgi::stream_headers;
+use crate::dialects::{JsonBody, Reply, whole};
+use crate::{Answer, Generation, Generator, Model, Step, Tokenizer};
 
 /// Continue one prompt or several
 #[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest, responses(
@@ -46,22 +45,20 @@ pub(in crate::dialects) async fn complete(
     }
 
     let answer = generator.answer(prompt).await?;
-    let choices = answer.choices.iter().enumerate().map(|(index, choice)| {
-        let whole = Stretch {
-            index,
-            prompt: Some((&choice.prompt, &choice.prefill.tokens)),
-            text: &choice.text,
-            tokens: &choice.tokens,
-            end: Some(&choice.end),
-        };
-        CompletionChoice::new(whole, &mut 0, &layout, model.tokenizer())
-    });
-    let completion = Completion {
-        envelope,
-        choices: choices.collect(),
-        usage: Some(answer.usage.into()),
+    let write = move |answer: &Answer, tokenizer: &Tokenizer| {
+        let choices = answer.choices.iter().enumerate().map(|(index, choice)| {
+            let all = Stretch {
+                index,
+                prompt: Some((&choice.prompt, &choice.prefill.tokens)),
+                text: &choice.text,
+                tokens: &choice.tokens,
+                end: Some(&choice.end),
+            };
+            CompletionChoice::new(all, &mut 0, &layout, tokenizer)
+        });
+        envelope.respond(choices.collect(), answer.usage)
     };
-    Ok((timing_headers(&answer, characters), Json(completion)).into_response())
+    Ok(whole::respond(answer, characters, model, write).await?)
 }
 
 struct CompletionEvents {
