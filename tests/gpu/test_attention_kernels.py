@@ -35,7 +35,7 @@ BATCHES = sizes(
     [([(0, 1), (150, 1), (17, 7)], 16), ([(70, 1), (3, 9), (45, 140)], None)],
     [
         ([(7001, 1)], 1),
-        ([(n * 7 % 300, 1) for n in range(130)] + [(20, 50)], 192),
+        ([(n * 7 % 300, 1) for n in range(130)] + [(20, 50), (0, 5), (300, 129)], 320),
         ([(n * 13 % 200, 1) for n in range(600)] + [(0, 33), (0, 1000), (2047, 1025)], None),
     ],
 )
@@ -53,7 +53,7 @@ def make_batch(bench, layer, chunks, padded_rows):
         plan.new_pages += [(slot, index, next(free)) for index in range(-(-(cached + new) // PAGE))]
     state.follow(plan)
     layout = Layout(tile_rows(layer), 132, state.padding_slot)
-    packed, shape, padded = layout.pack(plan, padded_rows)
+    packed, shape, padded = layout.pack(plan, [padded_rows] if padded_rows else [])
     assert padded == (padded_rows is not None)
     return state.batch(torch.from_numpy(packed).to(bench.device), shape), plan.rows, pages
 

@@ -9,7 +9,7 @@ from tgi_trtllm._backends.embedded.kernels.twins import quantize_rows
 
 pytestmark = needs_kernels
 
-ROWS = sizes([1, 5, 19], [16, 300])
+ROWS = sizes([1, 3, 19], [4, 300])
 # Two FP8 roundings of almost equal values can differ by a whole step, a sixteenth of the value.
 TOLERANCE = {False: 0.01, True: 0.035}
 
@@ -35,7 +35,8 @@ def linears(bench, outputs, inputs, fp8, bias):
 def test_a_layer_of_products(bench, rows, width, mlp_width, fp8, bias):
     if INTERPRETED and fp8 and rows > 1:
         bench = bench._replace(kernels=_with_emulated_fp8_product(bench.kernels))
-    value, pending = bench.random(rows, width), bench.random(rows, width)
+    # Coarse enough that their sum is exact.
+    value, pending = ((bench.random(rows, width) * 16).round() / 16 for _ in range(2))
     gain = 1 + bench.random(width, scale=0.2)
     square = linears(bench, width, width, fp8, bias)
     gate_up = linears(bench, 2 * mlp_width, width, fp8, bias)
@@ -58,9 +59,19 @@ def test_a_layer_of_products(bench, rows, width, mlp_width, fp8, bias):
             fed.settle(),
         ]
 
-    expected = run(bench.twins, 1, torch.float32)
+    expected = run(_with_rounded_products(bench), 1, torch.float32)
     for actual, twin in zip(run(bench.kernels, 0, bench.dtype), expected, strict=True):
         assert_near(actual, twin, TOLERANCE[fp8 and rows > 1])
+
+
+def _with_rounded_products(bench):
+    """The next FP8 rounding magnifies any difference in how a product was stored."""
+
+    class Rounded(type(bench.twins)):
+        def linear(self, x, linear):
+            return super().linear(x, linear).to(bench.dtype).float()
+
+    return Rounded()
 
 
 def _with_emulated_fp8_product(kernels):

@@ -1,6 +1,8 @@
 """Serves the bridge with the embedded engine."""
 
+import gc
 import logging
+from contextlib import closing
 
 import torch
 
@@ -18,12 +20,13 @@ _log = logging.getLogger(__name__)
 
 
 def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
-    engine = _start(port, model, options)
     try:
-        with Link(port, engine.limits, Capabilities(), engine.grammars.check) as link:
-            _serve(engine, link)
+        _serve(_start(port, model, options), port)
     finally:
-        engine.close()
+        # A program that goes on, such as a notebook, gets the device's memory back.
+        gc.unfreeze()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
@@ -61,13 +64,16 @@ def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
     return engine
 
 
-def _serve(engine: Engine, link: Link) -> None:
-    link.report(engine.stats)
-    while (commands := link.receive(wait=not engine.busy)) is not None:
-        for command in commands:
-            if isinstance(command, Cancel):
-                engine.cancel(command.id)
-            else:
-                engine.add(command)
-        link.send(engine.step())
+def _serve(engine: Engine, port: _native.Port) -> None:
+    # A full collection would walk all of PyTorch's objects, and stall every stream meanwhile.
+    gc.freeze()
+    with closing(engine), Link(port, engine.limits, Capabilities(), engine.grammars.check) as link:
         link.report(engine.stats)
+        while (commands := link.receive(wait=not engine.busy)) is not None:
+            for command in commands:
+                if isinstance(command, Cancel):
+                    engine.cancel(command.id)
+                else:
+                    engine.add(command)
+            link.send(engine.step())
+            link.report(engine.stats)

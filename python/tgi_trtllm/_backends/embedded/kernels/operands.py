@@ -117,7 +117,8 @@ class Batch:
     span: Tensor
     """[1]: the least context worth a split of its own."""
     blocks: Tensor | None = None
-    """[blocks, 3]: the chunk's first row, its length, and the block's offset in it."""
+    """[blocks, 3]: the chunk's first row, its length, and the block's offset in it. A length of
+    0 is padding."""
 
     @cached_property
     def runs(self) -> list[Run]:

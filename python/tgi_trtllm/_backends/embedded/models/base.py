@@ -13,7 +13,7 @@ class Forward(NamedTuple):
     """[rows, width]: what `CausalModel.logits` reads."""
     taps: Tensor | None
     """[rows, taps, width]: the residual stream entering each layer asked for. The layer count
-    itself names the stream after the last layer, before the final norm."""
+    itself names the stream after the last layer, before the final norm; one more, after it."""
 
 
 class CausalModel(Protocol):

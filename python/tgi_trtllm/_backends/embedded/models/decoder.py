@@ -98,6 +98,8 @@ class Decoder:
             qkv = kernels.project(stream, layer.attention_norm, layer.qkv)
             layer.finish(kernels, stream, qkv, batch)
         hidden = tapped[len(self._layers)] = stream.settle()
+        if len(self._layers) + 1 in taps:
+            tapped[len(self._layers) + 1] = kernels.normalize(stream, self._norm)
         return Forward(hidden, torch.stack([tapped[tap] for tap in taps], dim=1) if taps else None)
 
     def logits(self, hidden: Tensor) -> Tensor:

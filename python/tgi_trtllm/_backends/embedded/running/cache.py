@@ -62,7 +62,8 @@ def _free_bytes(model: CausalModel, settings: Settings, max_length: int) -> int:
     allowed = int(total * settings.memory_fraction) - torch.cuda.memory_reserved(settings.device)
     logit_rows = min(settings.step_rows, settings.slots * (1 + settings.drafts))
     step = (
-        settings.step_rows * model.row_bytes
+        # Graphs keep a step's memory for themselves, and each its result besides.
+        (settings.step_rows + 2 * max(settings.row_buckets, default=0)) * model.row_bytes
         + logit_rows * model.vocab_size * settings.dtype.itemsize
         + WIDE_ROWS * max(model.vocab_size, max_length) * 4 * _WIDE_COPIES
         + settings.slots * max_length // PAGE * 4

@@ -12,7 +12,13 @@ from torch import Tensor
 from tgi_trtllm._backends.embedded.progress import track
 from tgi_trtllm._backends.embedded.running.transfer import staged, upload
 
-ROW_BUCKETS = (1, 2, 4, 8, 16, 24, *range(32, 128, 16), *range(128, 256, 32), *range(256, 513, 64))
+ROW_BUCKETS = (
+    *(1, 2, 4, 8, 16, 24),
+    *range(32, 128, 16),
+    *range(128, 256, 32),
+    *range(256, 1024, 64),
+    *range(1024, 2049, 128),
+)
 """Above these, the GPU takes longer over a step than the host takes to launch it."""
 
 _Result = TypeVar("_Result")
@@ -39,9 +45,9 @@ class Graphs(Generic[_Result]):
         if device.type == "cuda":
             self._record(blank)
 
-    def size_for(self, rows: int) -> int | None:
-        index = bisect_left(self._sizes, rows)
-        return self._sizes[index] if index < len(self._sizes) else None
+    def sizes_for(self, rows: int) -> Sequence[int]:
+        """Those that are large enough, smallest first."""
+        return self._sizes[bisect_left(self._sizes, rows) :]
 
     def replay(self, packed: NDArray[np.int64], size: int) -> _Result:
         if size not in self._recorded:

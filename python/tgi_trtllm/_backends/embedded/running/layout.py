@@ -1,5 +1,6 @@
 """Lays a plan out as rows, and packs it into the one array that a step uploads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, TypeVar
@@ -17,10 +18,10 @@ FED = -1
 _SHORT_CHUNK = 32
 """Up to this size a chunk is better cut into tiles, whose context can be split, than blocks."""
 _MAX_TILED_READS = 65_536
-"""Each tile reads its whole context. Beyond this many tokens for all chunks together, blocks win
-even though they cannot replay as a graph."""
+"""Each tile reads its whole context. Beyond this many tokens for all chunks together, blocks win."""
 _MIN_SPAN = 64
-_TOLERABLE_SPAN = 4096
+_TOLERABLE_SPAN = 16_384
+"""One program reads this many tokens in less time than it takes to launch a step without a graph."""
 
 _Array = TypeVar("_Array", Tensor, NDArray[np.int64])
 
@@ -37,9 +38,12 @@ class Shape:
 
     @staticmethod
     def padded(rows: int) -> "Shape":
-        """Holds any mix of that many rows."""
-        splits = MAX_SPLITS if rows <= 8 else 16 if rows <= 32 else 4 if rows <= 128 else 1
-        return Shape(rows, tiled_rows=rows, tiles=rows, blocks=0, splits=splits)
+        """A small batch splits contexts to fill the GPU; a large one has room for long chunks.
+        None does both, because merging the splits would overwrite the rows of the blocks."""
+        if rows > BLOCK_ROWS:
+            return Shape(rows, rows, tiles=rows, blocks=2 * rows // BLOCK_ROWS + 2, splits=1)
+        splits = MAX_SPLITS if rows <= 8 else 16 if rows <= 32 else 4
+        return Shape(rows, rows, tiles=rows, blocks=0, splits=splits)
 
     def blank(self, padding_slot: int) -> NDArray[np.int64]:
         """A packed batch of nothing but padding."""
@@ -69,25 +73,31 @@ class Layout:
         """The context length that gives every processor an equal share."""
         return max(_MIN_SPAN, sum(contexts) // self.parallel_tiles)
 
-    def pack(self, plan: Plan, padded_rows: int | None) -> tuple[NDArray[np.int64], Shape, bool]:
-        """Uses the padded shape of a recorded graph where that is faster, and says whether."""
-        contexts = [len(sequence.tokens) for sequence in (*plan.speculating, *plan.decoding)]
-        if padded_rows is not None:
-            shape = Shape.padded(padded_rows)
+    def pack(self, plan: Plan, recorded: Sequence[int]) -> tuple[NDArray[np.int64], Shape, bool]:
+        """Pads to one of the `recorded` sizes if a graph suits the plan, and says whether."""
+        decoding = [len(sequence.tokens) for sequence in (*plan.speculating, *plan.decoding)]
+        shapes = map(Shape.padded, recorded)
+        padded = next(shapes, None)
+        if padded and not padded.blocks:
             reads = self._tile_contexts(plan.chunks)
-            span = self.span(contexts + reads)
-            balanced = max(contexts + reads) / shape.splits <= max(_TOLERABLE_SPAN, 2 * span)
-            if balanced and sum(reads) <= _MAX_TILED_READS:
-                tiles = self._tiles(plan, plan.chunks)
-                return self._fill(plan, shape, span, tiles, []), shape, True
+            span = self.span(decoding + reads)
+            if sum(reads) <= _MAX_TILED_READS and _is_balanced(decoding + reads, span, padded):
+                return (
+                    self._fill(plan, padded, span, self._tiles(plan, plan.chunks), []),
+                    padded,
+                    True,
+                )
+            padded = next((shape for shape in shapes if shape.blocks), None)
 
         short = [chunk for chunk in plan.chunks if chunk.size <= _SHORT_CHUNK]
-        contexts += self._tile_contexts(short)
+        contexts = decoding + self._tile_contexts(short)
         span = self.span(contexts)
-        splits = min(MAX_SPLITS, -(-max(contexts, default=1) // span))
         tiles = self._tiles(plan, short)
         tiled_rows = plan.decode_rows + sum(chunk.size for chunk in short)
         blocks = _blocks(tiled_rows, plan.chunks[len(short) :])
+        if padded and len(blocks) <= padded.blocks and _is_balanced(contexts, span, padded):
+            return self._fill(plan, padded, span, tiles, blocks), padded, True
+        splits = min(MAX_SPLITS, -(-max(contexts, default=1) // span))
         shape = Shape(plan.rows, tiled_rows, len(tiles), len(blocks), splits)
         return self._fill(plan, shape, span, tiles, blocks), shape, False
 
@@ -110,7 +120,7 @@ class Layout:
         spans, tokens, slots, offsets, packed_tiles, packed_blocks = shape.unpack(packed)
         spans[0] = span
         packed_tiles[: tiles.size] = tiles.ravel()
-        packed_blocks[:] = np.ravel(blocks)
+        packed_blocks[: 3 * len(blocks)] = np.ravel(blocks)
 
         drafted, row = len(plan.speculating) * plan.width, plan.decode_rows
         tokens[:row] = FED
@@ -126,6 +136,11 @@ class Layout:
             slots[rows] = sequence.slot
             offsets[rows] = np.arange(start, end)
         return packed
+
+
+def _is_balanced(contexts: list[int], span: int, shape: Shape) -> bool:
+    """Whether the shape splits the longest context finely enough."""
+    return max(contexts, default=0) / shape.splits <= max(_TOLERABLE_SPAN, 2 * span)
 
 
 def _blocks(first_row: int, chunks: list[Chunk]) -> list[tuple[int, int, int]]:

@@ -79,7 +79,7 @@ class Runner:
         self._sampler.follow(plan)
         if self._drafting and plan.speculating:
             self._drafting.propose(plan.speculating)
-        packed, shape, recorded = self._layout.pack(plan, self._graphs.size_for(plan.rows))
+        packed, shape, recorded = self._layout.pack(plan, self._graphs.sizes_for(plan.rows))
         if recorded:
             return Launched(plan, *self._graphs.replay(packed, shape.rows))
         return Launched(plan, *self._forward(upload(packed, self._device), shape))

@@ -45,7 +45,7 @@ class Drafting:
         self._graphs = Graphs(propose, lambda size: self._pack([], size), sizes, state.device)
 
     def propose(self, sequences: list[Sequence]) -> None:
-        size = self._graphs.size_for(len(sequences)) or len(sequences)
+        size = min(self._graphs.sizes_for(len(sequences)), default=len(sequences))
         self._graphs.replay(self._pack(sequences, size), size)
 
     def _pack(self, sequences: list[Sequence], size: int) -> NDArray[np.int64]:

@@ -12,7 +12,6 @@ from torch import Tensor
 from tgi_trtllm._backends.embedded.kernels.cuda.launch import Gpu, await_inputs, power_of_two
 from tgi_trtllm._backends.embedded.kernels.cuda.softmax import UNSEEN, absorb, load_cached, sees
 from tgi_trtllm._backends.embedded.kernels.operands import (
-    FP8,
     MAX_SPLITS,
     Attention,
     Batch,
@@ -23,12 +22,10 @@ _FEW_SPLITS = 4
 
 
 def _tiling(gpu: Gpu, layer: Attention, splits: int) -> tuple[int, int, int]:
-    """Keys for each pass, warps and pipeline stages, as measured on an H100."""
+    """Keys for each pass, warps and pipeline stages, as measured on Hopper GPUs."""
     if layer.head_size * layer.cache.itemsize > 256 or not gpu.roomy:
         return 32, 4, 2
-    if splits > _FEW_SPLITS:
-        return 64, 4, 2
-    return (32, 1, 3) if layer.cache.dtype == FP8 else (64, 4, 3)
+    return (64, 4, 2) if splits > _FEW_SPLITS else (32, 1, 2)
 
 
 def attend_tiles(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, output: Tensor) -> None:
