@@ -154,6 +154,8 @@ def fuzz(server, cases, tokens):
                     status, text = response.result()
                     statuses[status] += 1
                     check(status, text.decode())
+                else:
+                    statuses["left"] += 1
             except Exception as error:
                 raise AssertionError(f"case {number}: {path} {body!r}: {response}") from error
             finally:

@@ -6,6 +6,7 @@ import pytest
 
 from tests.operations.clients import Call, ask, assert_unhealthy, metrics, wait_for_metrics
 from tests.operations.routes import CHAT, GENERATE, GENERATE_STREAM, ROUTES
+from tests.support.models import DEFAULT_MODEL
 from tests.support.server import run_cli
 
 READINESS = ["/health", "/health/ready", "/ping", "/"]
@@ -34,10 +35,11 @@ def test_a_loading_server_is_alive_but_not_ready(start_scripted):
 
 
 @pytest.mark.parametrize("flag", ["--port", "--prometheus-port"])
-def test_a_taken_port_fails_before_the_model_is_looked_for(scripted, flag):
-    result = run_cli("serve", "--model-id", "/no/such/model", "--port", 0, flag, scripted.port)
+def test_a_taken_port_fails_before_the_model_is_loaded(scripted, flag):
+    result = run_cli("serve", "--model-id", DEFAULT_MODEL, "--port", 0, flag, scripted.port)
     assert result.returncode == 1
     assert f"Port {scripted.port} is already in use" in result.stderr and flag in result.stderr
+    assert "Loading" not in result.stderr
 
 
 def test_requests_that_the_backend_fails_end_in_their_dialect_and_harm_no_other(scripted):

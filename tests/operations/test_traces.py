@@ -10,6 +10,7 @@ import pytest
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as messages
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc as service
 
+from tests.operations.clients import ask, free_port
 from tests.operations.routes import CHAT_STREAM, GENERATE
 
 TRACE, PARENT = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -88,3 +89,11 @@ def test_spans_continue_the_callers_trace_and_are_sent_before_exit(start_scripte
 
     [refused] = [span for span in spans if span.name == "POST /generate"]
     assert (refused.parent_span_id, refused.status.code) == (b"", refused.status.STATUS_CODE_ERROR)
+
+
+def test_a_collector_that_is_down_is_logged_and_harms_no_request(start_scripted):
+    environment = {"no_proxy": "127.0.0.1", "OTEL_BSP_SCHEDULE_DELAY": 10}
+    server = start_scripted("--otlp-endpoint", f"127.0.0.1:{free_port()}", env=environment)
+    assert ask(server) == 2
+    server.wait_for_log("Cannot send traces", timeout=30)
+    assert ask(server) == 2

@@ -9,8 +9,9 @@ use opentelemetry::{Context, KeyValue, TraceId};
 use opentelemetry_otlp::tonic_types::transport::ClientTlsConfig;
 use opentelemetry_otlp::{SpanExporter, WithExportConfig, WithTonicConfig};
 use opentelemetry_sdk::Resource;
+use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
+use opentelemetry_sdk::trace::{self, SdkTracer, SdkTracerProvider, SpanData};
 
 use super::Origin;
 use super::observer::Summary;
@@ -34,7 +35,7 @@ impl Traces {
         let service = Resource::builder().with_service_name(service_name.to_owned());
         let provider = SdkTracerProvider::builder()
             .with_resource(service.build())
-            .with_batch_exporter(exporter)
+            .with_batch_exporter(Reporting(exporter))
             .build();
         Ok(Self {
             tracer: provider.tracer("tgi-trtllm"),
@@ -116,6 +117,23 @@ fn exporter(endpoint: &str) -> Result<SpanExporter, Box<dyn std::error::Error>> 
         }
         builder.build()?
     })
+}
+
+/// Logs a failed export, which the library would drop in silence.
+#[derive(Debug)]
+struct Reporting(SpanExporter);
+
+impl trace::SpanExporter for Reporting {
+    async fn export(&self, batch: Vec<SpanData>) -> OTelSdkResult {
+        if let Err(error) = self.0.export(batch).await {
+            tracing::warn!("Cannot send traces to --otlp-endpoint: {error}");
+        }
+        Ok(())
+    }
+
+    fn set_resource(&mut self, resource: &Resource) {
+        self.0.set_resource(resource);
+    }
 }
 
 /// Named as in OpenTelemetry's conventions, where they have a name.
