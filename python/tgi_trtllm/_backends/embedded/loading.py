@@ -45,9 +45,11 @@ def load_kernels(settings: Settings) -> Kernels:
 def load_model(
     folder: Path, config: dict[str, Any], kernels: Kernels, settings: Settings
 ) -> CausalModel:
-    fp8_block = read_fp8_block(config)
     if not is_native(config):
-        raise UserError(f"The embedded engine cannot run {config.get('model_type')!r} models.")
+        from tgi_trtllm._backends.embedded.models.borrowed.load import load_borrowed
+
+        return load_borrowed(folder, config, kernels, settings)
+    fp8_block = read_fp8_block(config)
     weights = replace(_weights(folder, settings), fp8_block=fp8_block)
     return Decoder(read_config(config), weights, kernels)
 

@@ -1,0 +1,58 @@
+"""Small random checkpoints of architectures that the engine borrows from transformers."""
+
+import copy
+
+import torch
+
+from tests.embedded.checkpoints import SHAPE
+
+_NO_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+_MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+
+OTHERS = {
+    "gemma2": _MIXED
+    | {
+        "head_dim": 32,
+        "query_pre_attn_scalar": 20,
+        "attn_logit_softcapping": 2.0,
+        "final_logit_softcapping": 3.0,
+    },
+    "gemma3_text": _MIXED | {"head_dim": 32},
+    "phi": {"partial_rotary_factor": 0.5},
+    "phi3": {"sliding_window": 20},
+    "mixtral": {"num_local_experts": 4, "sliding_window": 20},
+    "qwen3_moe": _EXPERTS | {"num_experts": 4},
+    "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0},
+    "deepseek_v3": _EXPERTS
+    | {
+        "num_key_value_heads": 6,
+        "n_routed_experts": 4,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 1,
+        "kv_lora_rank": 16,
+        "q_lora_rank": 16,
+        "qk_rope_head_dim": 8,
+        "qk_nope_head_dim": 24,
+        "v_head_dim": 16,
+    },
+}
+
+
+def small_config(family, **overrides):
+    from transformers import AutoConfig
+
+    settings = SHAPE | _NO_SPECIAL_TOKENS | OTHERS.get(family, {}) | overrides
+    return AutoConfig.for_model(family, **copy.deepcopy(settings))
+
+
+def save_other(folder, family, **overrides):
+    """Returns the transformers model, with its own attention, as a reference."""
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    config = small_config(family, **overrides)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model.eval().requires_grad_(False).save_pretrained(folder)
+    return model
