@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = ["LLM", "Chunk", "Output", "Result", "SamplingParams", "ToolCall", "UserError"]
+__all__ = ["LLM", "Chunk", "Output", "Result", "SamplingParams", "ToolCall", "UserError", "capture"]
 
 # Imported on first use, so that the command starts quickly.
 _HOMES = {
@@ -16,9 +16,11 @@ _HOMES = {
     "SamplingParams": "_offline.params",
     "ToolCall": "_offline.results",
     "UserError": "_errors",
+    "capture": "_capture.api",
 }
 
 if TYPE_CHECKING:
+    from tgi_trtllm._capture.api import capture
     from tgi_trtllm._errors import UserError
     from tgi_trtllm._offline.llm import LLM
     from tgi_trtllm._offline.params import SamplingParams

@@ -10,8 +10,10 @@ import typer
 
 from tgi_trtllm import __version__
 from tgi_trtllm._cli import logs
+from tgi_trtllm._cli.batch import batch
 from tgi_trtllm._cli.bench import bench
 from tgi_trtllm._cli.build_engine import build_engine
+from tgi_trtllm._cli.capture import capture
 from tgi_trtllm._cli.groups import SectionedCommand
 from tgi_trtllm._cli.inspect import inspect
 from tgi_trtllm._cli.model_flags import MODEL_ID
@@ -26,9 +28,11 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 app.command(cls=SectionedCommand)(serve)
+app.command(cls=SectionedCommand)(batch)
 app.command(cls=SectionedCommand)(build_engine)
 app.command()(inspect)
 app.command(cls=SectionedCommand)(bench)
+app.command(cls=SectionedCommand)(capture)
 
 
 def _print_version(asked: bool) -> None:

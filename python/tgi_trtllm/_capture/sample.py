@@ -1,0 +1,15 @@
+"""A row with its states."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from tgi_trtllm._capture.rows import Row
+
+
+class Sample(NamedTuple):
+    row: Row
+    states: Tensor
+    """[tokens, taps, width] on the host, valid once `wait` has returned."""
+    wait: Callable[[], None] = lambda: None

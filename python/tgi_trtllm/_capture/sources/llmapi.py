@@ -1,0 +1,144 @@
+"""TensorRT-LLM's own capture mode, which saves one unchunked prompt at a time to a file."""
+
+import asyncio
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from tgi_trtllm._backends.llmapi.arguments import (
+    Arguments,
+    configured,
+    merge_arguments,
+    read_options_file,
+    refuse_unsupported,
+)
+from tgi_trtllm._backends.llmapi.backend import sixteen_bit_dtype
+from tgi_trtllm._backends.llmapi.library import Library, import_library
+from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._capture.result import Skipped
+from tgi_trtllm._capture.rows import Row
+from tgi_trtllm._capture.sample import Sample
+from tgi_trtllm._capture.spec import Spec
+from tgi_trtllm._engines.checkpoint import readable_checkpoint, setting
+from tgi_trtllm._engines.gpus import number_gpus_by_bus, shortage, visible_gpus
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.model import Model
+
+_FILE_SECONDS = 60
+
+
+class LlmApi:
+    def __init__(self, model: Model, options: BackendOptions, spec: Spec) -> None:
+        refuse_unsupported(options)
+        if 0 in spec.layers:
+            raise UserError(
+                "--backend llmapi captures only layers' outputs. Leave 0 out of --layers."
+            )
+        if fault := shortage(options.num_shard or 1, visible_gpus()):
+            raise UserError(fault)
+        number_gpus_by_bus()
+        self._library = library = import_library()
+        arguments = _arguments(library, model, options)
+        self.max_tokens: int = arguments["max_num_tokens"]
+        self.vocab_size: int = setting(model, "vocab_size")
+        self._taps = spec.taps
+        self._inner = sorted({tap for tap in spec.taps if tap <= spec.depth})
+        with ExitStack() as stack:
+            self._scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tgi-trtllm-")))
+            # The library binds itself to the event loop of its first request.
+            self._loop = stack.enter_context(closing(asyncio.new_event_loop()))
+            dtype = sixteen_bit_dtype(model, options)
+            folder = stack.enter_context(readable_checkpoint(model, dtype))
+            try:
+                saving = library.api.SaveHiddenStatesDecodingConfig(
+                    output_directory=str(self._scratch),
+                    # It never writes a last, partial group.
+                    write_interval=1,
+                    # It names a state by the layer that produced it.
+                    eagle3_layers_to_capture={tap - 1 for tap in self._inner},
+                )
+                self._llm = library.api.LLM(
+                    model=str(folder),
+                    trust_remote_code=options.trust_remote_code,
+                    skip_tokenizer_init=True,
+                    speculative_config=saving,
+                    **configured(library, arguments, None),
+                )
+            except Exception as error:
+                raise self._failure(f"could not load {model.id}", error) from error
+            stack.callback(self._llm.shutdown)
+            self._resources = stack.pop_all()
+
+    def read(self, rows: Iterable[Row]) -> Iterator[Sample | Skipped]:
+        for row in rows:
+            try:
+                self._loop.run_until_complete(self._prefill(row))
+            except Exception as error:
+                raise self._failure(f"failed on row {row.number}", error) from error
+            saved = self._saved(row)
+            inner = saved["aux_hidden_states"].unflatten(1, (len(self._inner), -1)).unbind(dim=1)
+            by_tap = dict(zip(self._inner, inner, strict=True))
+            states = torch.stack([by_tap.get(tap, saved["hidden_state"]) for tap in self._taps], 1)
+            if not states.isfinite().all():
+                yield Skipped(row.number, "its states are not finite")
+            elif not states.flatten(2).any(dim=2).any(dim=0).all():
+                raise UserError(
+                    "TensorRT-LLM left the states empty, as it does for an architecture that "
+                    "cannot capture them. Use --backend embedded."
+                )
+            else:
+                yield Sample(row, states)
+
+    def close(self) -> None:
+        self._resources.close()
+
+    async def _prefill(self, row: Row) -> None:
+        parameters = self._library.api.SamplingParams(max_tokens=1, end_id=0)
+        async for _ in self._llm.generate_async(row.ids.tolist(), parameters, streaming=True):
+            pass
+
+    def _saved(self, row: Row) -> dict[str, Any]:
+        """Another process writes the file, in place, and numbers it by a count of its own."""
+        deadline = time.monotonic() + _FILE_SECONDS
+        while time.monotonic() < deadline:
+            for path in self._scratch.glob("*.pt"):
+                with suppress(EOFError, OSError, RuntimeError):
+                    entries: list[dict[str, Any]] = torch.load(path, weights_only=True)
+                    path.unlink()
+                    for entry in entries:
+                        if entry["input_ids"].tolist() == row.ids.tolist():
+                            return entry
+            time.sleep(0.005)
+        raise UserError(
+            f"TensorRT-LLM saved no states for row {row.number}. Check that {self._scratch.parent} "
+            "has room, or use --backend embedded."
+        )
+
+    def _failure(self, what: str, error: Exception) -> UserError:
+        cause = error.__cause__ or error
+        return UserError(
+            f"TensorRT-LLM {self._library.version} {what}: {type(cause).__name__}: {cause}"
+        )
+
+
+def _arguments(library: Library, model: Model, options: BackendOptions) -> Arguments:
+    """The library takes a row's states from the start of one step's, so all of it must be there."""
+    from_file = read_options_file(options.llmapi_options)
+    arguments = merge_arguments(library, model, options, None, from_file)
+    asked = options.max_input_tokens or options.max_total_tokens or arguments["max_num_tokens"]
+    longest = min(asked, arguments["max_seq_len"] - 1)
+    arguments["kv_cache_config"]["enable_block_reuse"] = False
+    arguments.pop("sampler_type", None)
+    return arguments | {
+        "enable_chunked_prefill": False,
+        "enable_iter_perf_stats": False,
+        "cuda_graph_config": None,
+        "max_batch_size": 1,
+        "max_num_tokens": longest,
+        "max_seq_len": longest + 1,
+    }
