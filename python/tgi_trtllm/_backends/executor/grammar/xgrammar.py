@@ -47,7 +47,7 @@ def describe_tokenizer(tokenizer_json: str, eos_token_ids: Sequence[int], size: 
     return Tokenizer(
         vocabulary=[spelling.get(id, "") for id in range(size)],
         tokenizer_json=tokenizer_json,
-        eos_token_ids=list(eos_token_ids),
+        eos_token_ids=[id for id in eos_token_ids if id < size],
     )
 
 
