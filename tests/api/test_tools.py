@@ -94,7 +94,9 @@ def test_required_gives_a_real_call(server):
 @pytest.mark.parametrize("name", ["plant", "switch", "now"])
 def test_a_named_tool_is_called_with_its_own_definitions(server, name):
     named = {"type": "function", "function": {"name": name}}
-    options = {"tool_choice": named, "max_tokens": 60}
+    # The model would nest trees for ever, so it is urged to close each object when it may.
+    (brace,) = server.http.post("/tokenize", json={"inputs": '"}'}).json()
+    options = {"tool_choice": named, "max_tokens": 60, "logit_bias": {brace["id"]: 50}}
     (choice,) = completions(server).create(**request("Good morning", **options)).choices
     assert choice.finish_reason == "tool_calls"
     assert [call.function.name for call in choice.message.tool_calls] == [name]
