@@ -3,13 +3,12 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from tgi_trtllm import _native
+from tgi_trtllm._offline.session import Session
 from tgi_trtllm._offline.tasks import Event, Task
-
-if TYPE_CHECKING:
-    from tgi_trtllm._offline.session import Session
+from tgi_trtllm._options import RuntimeOptions
 
 T = TypeVar("T")
 
@@ -48,17 +47,17 @@ def require_alive(event: Event) -> None:
 class Lane:
     """One caller's tasks on a session. Closing it cancels them."""
 
-    def __init__(self, session: "Session", *, eager: bool = False) -> None:
+    def __init__(self, session: Session, *, eager: bool = False) -> None:
         """Unless `eager`, it wakes rarely, which leaves the GIL to the engine."""
         self.capacity = session.capacity
         self.running: set[int] = set()
-        self._session = session
+        self.session = session
         self._inbox = _native.Inbox()
         self._worth_waking = 1 if eager else self.capacity // 4
 
     def submit(self, tasks: list[tuple[int, Task]]) -> None:
         self.running.update(key for key, _ in tasks)
-        self._session.submit(self._inbox, tasks)
+        self.session.submit(self._inbox, tasks)
 
     def collect(self) -> list[tuple[int, Event]]:
         count = max(1, min(len(self.running), self._worth_waking))
@@ -72,6 +71,16 @@ class Lane:
     def close(self) -> None:
         self._inbox.cancel(list(self.running))
         self.running.clear()
+
+
+class LocalRunner(Lane):
+    """A lane on a model of its own."""
+
+    def __init__(self, options: RuntimeOptions) -> None:
+        super().__init__(Session(options))
+
+    def close(self) -> None:
+        self.session.close()
 
 
 def in_order(

@@ -1,0 +1,127 @@
+"""The two kinds of job: OpenAI's batch format, and rows with columns."""
+
+import json
+import re
+import uuid
+from collections.abc import Collection, Mapping
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._offline.params import sampling_params
+from tgi_trtllm._offline.results import result_of
+from tgi_trtllm._offline.rows import RowTasks
+from tgi_trtllm._offline.tasks import Event, Task, generated_tokens, refusal, to_json
+
+# Each route, and what it calls the length limit.
+_ROUTES = {
+    "/v1/chat/completions": "max_tokens",
+    "/v1/completions": "max_tokens",
+    "/v1/responses": "max_output_tokens",
+}
+# Inside a JSON string the quotes would be escaped, so this matches only the field.
+_GENERATED = re.compile(r'"(?:completion|output)_tokens":(\d+)')
+
+
+class Answer(NamedTuple):
+    json: str
+    """What is added to the row, on one line."""
+    error: str | None
+
+
+class OpenAiLayout:
+    """Each body goes to the server's own handler, and the response is kept as it is."""
+
+    def __init__(self, defaults: Mapping[str, Any]) -> None:
+        sampling_params(defaults)
+        self._defaults = defaults
+
+    def task(self, row: Mapping[str, Any]) -> Task | Event:
+        url, body = row.get("url"), row.get("body")
+        if not isinstance(url, str) or url not in _ROUTES:
+            return refusal(f"`url` must be one of {', '.join(_ROUTES)}, not {url!r}")
+        if str(row.get("method", "POST")).upper() != "POST":
+            return refusal("`method` must be POST")
+        if not isinstance(body, dict):
+            return refusal("`body` must be an object")
+        if body.get("stream"):
+            return refusal("`stream` cannot be used in a batch")
+        body = dict(body)
+        for name, value in self._defaults.items():
+            name = _ROUTES[url] if name == "max_tokens" else name
+            if body.get(name) is None:
+                body[name] = value
+        try:
+            return Task(url, to_json(body))
+        except UserError as error:
+            return refusal(error)
+
+    def tokens(self, event: Event) -> int:
+        found = _GENERATED.search(event.get("body", ""))
+        return int(found[1]) if found else 0
+
+    def answer(self, event: Event) -> Answer:
+        unique = uuid.uuid4().hex
+        response, error = "null", None
+        if event["kind"] != "response":
+            error = {"code": "invalid_request", "message": event["message"]}
+        else:
+            status, body = event["status"], event["body"]
+            response = f'{{"status_code":{status},"request_id":"req_{unique}","body":{body}}}'
+            if status != 200:
+                details = json.loads(body)["error"]
+                error = {"code": details["code"] or details["type"], "message": details["message"]}
+        line = f'{{"id":"batch_req_{unique}","response":{response},"error":{json.dumps(error)}}}'
+        return Answer(line, error["message"] if error else None)
+
+    def output_row(self, row: Mapping[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
+        return {"id": answer["id"], "custom_id": row.get("custom_id"), **answer}
+
+
+class ColumnLayout:
+    """Keeps a row's columns, and adds the answer's after them."""
+
+    def __init__(self, defaults: Mapping[str, Any], chat: bool, columns: Collection[str]) -> None:
+        refused = ("logprobs", "prompt_logprobs")
+        self.task = RowTasks(defaults, prompts_are_chats=chat, refused=refused).task
+        kinds: dict[str, type] = {
+            "generated_text": str,
+            "reasoning": str,
+            **({"tool_calls": list} if "tools" in columns else {}),
+            "finish_reason": str,
+            "num_input_tokens": int,
+            "num_generated_tokens": int,
+            "error": str,
+        }
+        self._names = {name: _free_name(name, columns) for name in kinds}
+        self.kinds = {self._names[name]: {kind} for name, kind in kinds.items()}
+
+    def tokens(self, event: Event) -> int:
+        return generated_tokens(event)
+
+    def answer(self, event: Event) -> Answer:
+        result = result_of(event)
+        values: dict[str, Any] = {"error": result.error}
+        for output in result.outputs:
+            values |= {
+                "generated_text": output.text,
+                "reasoning": output.reasoning or None,
+                "tool_calls": [asdict(call) for call in output.tool_calls],
+                "finish_reason": output.finish_reason,
+                "num_input_tokens": len(result.prompt_token_ids),
+                "num_generated_tokens": len(output.token_ids),
+            }
+        named = {free: values.get(name) for name, free in self._names.items()}
+        return Answer(json.dumps(named), result.error)
+
+    def output_row(self, row: Mapping[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
+        return {**row, **answer}
+
+
+def _free_name(name: str, taken: Collection[str]) -> str:
+    """An earlier job's output can be the input, and keeps its answers."""
+    free, count = name, 1
+    while free in taken:
+        count += 1
+        free = f"{name}_{count}"
+    return free

@@ -1,0 +1,108 @@
+"""Starts or joins a Ray cluster, and says what one engine needs of it."""
+
+import logging
+import os
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import RuntimeOptions
+
+logger = logging.getLogger(__name__)
+
+_LOCAL_OBJECT_STORE_BYTES = 256 << 20
+
+
+class Replication(NamedTuple):
+    """With neither, the engine runs in this process."""
+
+    replicas: int | None = None
+    ray_address: str | None = None
+
+
+def require_ray() -> None:
+    if find_spec("ray") is None:
+        raise UserError("This needs Ray: pip install 'tgi-trtllm[ray]'")
+
+
+def gpus_for(options: RuntimeOptions) -> int:
+    """For one engine. Ray sets CUDA_VISIBLE_DEVICES to them before the actor's code runs."""
+    import ray
+
+    backend = options.backend_options
+    if options.backend == "synthetic" or backend.device == "cpu":
+        return 0
+    if backend.device not in (None, "cuda"):
+        raise UserError(
+            f"Ray chooses the GPUs, so the device cannot be {backend.device}: use cuda."
+        )
+    may_use_cpu = options.backend in ("auto", "embedded") and backend.device is None
+    if may_use_cpu and ray.is_initialized() and not ray.cluster_resources().get("GPU"):
+        logger.warning(
+            "The Ray cluster has no GPU, so the engines run on CPUs. "
+            "To wait for an autoscaler's GPUs instead, set the device to cuda."
+        )
+        return 0
+    return backend.num_shard or 1
+
+
+@contextmanager
+def cluster(
+    options: RuntimeOptions, replicas: int, address: str | None
+) -> Iterator[dict[str, Any]]:
+    """Connects for the duration, and gives the Ray options of one replica."""
+    require_ray()
+    if address is None:
+        # Read on import. The second makes Ray use the loopback address.
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+    import ray
+
+    with ExitStack() as stack:
+        if address is None:
+            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-trtllm-ray-")))
+            stack.callback(ray.shutdown)
+            yield _start_local(options, replicas, home)
+            return
+        stack.callback(ray.shutdown)
+        try:
+            ray.init(address, logging_level=logging.WARNING)
+        except (ConnectionError, ValueError, ImportError) as error:
+            raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from None
+        yield {"num_cpus": 1, "num_gpus": gpus_for(options)}
+
+
+def _start_local(options: RuntimeOptions, replicas: int, scratch_home: Path) -> dict[str, Any]:
+    import ray
+
+    # Even with reporting off, Ray asks the clouds' metadata services where it runs, unless its
+    # home folder holds this file. The engines get the real one back, for their caches.
+    home = str(Path.home())
+    (scratch_home / "ray_bootstrap_config.yaml").write_text("{}")
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = str(scratch_home)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    cpus = max((cores or 1) // replicas, 1)
+    try:
+        # Declaring a CPU for every replica, however few there are, lets them all start.
+        ray.init(
+            "local",
+            num_cpus=cpus * replicas,
+            object_store_memory=_LOCAL_OBJECT_STORE_BYTES,
+            include_dashboard=False,
+            logging_level=logging.WARNING,
+        )
+    finally:
+        os.environ["HOME"] = home
+    gpus, present = gpus_for(options), int(ray.cluster_resources().get("GPU", 0))
+    if gpus * replicas > present:
+        raise UserError(
+            f"--replicas {replicas} needs {gpus * replicas} GPUs, and this machine shows "
+            f"{present}. Ask for fewer, or name a cluster with --ray-address."
+        )
+    return {"num_cpus": cpus, "num_gpus": gpus, "runtime_env": {"env_vars": {"HOME": home}}}

@@ -1,0 +1,1 @@
+"""Rows in JSONL, CSV and Parquet files, one at a time."""

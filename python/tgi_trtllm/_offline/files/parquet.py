@@ -1,0 +1,83 @@
+"""Parquet, through pyarrow."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._offline.files.jsonl import as_text
+from tgi_trtllm._offline.files.row import Row, standard_names
+
+_ROWS_AT_ONCE = 4096
+_BUFFER_BYTES = 1 << 20
+
+Kinds = Mapping[str, set[type]]
+"""Each column, and the Python types of its values."""
+
+
+def read(path: Path) -> Iterator[Row]:
+    number = 0
+    try:
+        for batch in _batches(path):
+            for values in batch.to_pylist():
+                number += 1
+                yield Row(f"row {number}", values)
+    except (pa.ArrowException, OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as Parquet after {number} rows: {error}") from None
+
+
+def write(path: Path, kinds: Kinds, rows: Iterable[dict[str, Any]]) -> None:
+    schema, rows = _schema(kinds), iter(rows)
+    with pq.ParquetWriter(path, schema) as writer:
+        while some := list(islice(rows, _ROWS_AT_ONCE)):
+            writer.write_table(pa.table(_arrays(schema, some), schema=schema))
+
+
+def extend(path: Path, source: Path, kinds: Kinds, rows: Iterable[dict[str, Any]]) -> None:
+    """Writes the columns of `source`, with their own types, and those of `rows` after them."""
+    added, rows = _schema(kinds), iter(rows)
+    kept = pq.read_schema(source)
+    named = zip(kept, standard_names(kept.names), strict=True)
+    schema = pa.schema([*(field.with_name(name) for field, name in named), *added])
+    with pq.ParquetWriter(path, schema) as writer:
+        for batch in _batches(source):
+            arrays = _arrays(added, list(islice(rows, len(batch))))
+            writer.write_table(pa.table([*batch.columns, *arrays], schema=schema))
+
+
+def _batches(path: Path) -> Iterator[Any]:
+    # Without a buffer size, a whole row group is read at once, and that may be the whole file.
+    with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
+        names = standard_names(file.schema_arrow.names)
+        for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
+            yield pa.RecordBatch.from_arrays(batch.columns, names)
+
+
+def _schema(kinds: Kinds) -> Any:
+    """A column that is not all numbers or all truth values is text, nested values as JSON."""
+
+    def type_of(found: set[type]) -> Any:
+        if found == {bool}:
+            return pa.bool_()
+        if found == {int}:
+            return pa.int64()
+        return pa.float64() if found and found <= {int, float} else pa.string()
+
+    return pa.schema([(name, type_of(found)) for name, found in kinds.items()])
+
+
+def _arrays(schema: Any, rows: list[dict[str, Any]]) -> list[Any]:
+    arrays = []
+    for field in schema:
+        convert = {pa.string(): _text, pa.float64(): float}.get(field.type, lambda value: value)
+        values = (row.get(field.name) for row in rows)
+        arrays.append(pa.array([v if v is None else convert(v) for v in values], field.type))
+    return arrays
+
+
+def _text(value: object) -> str:
+    return as_text(value).encode(errors="backslashreplace").decode()
