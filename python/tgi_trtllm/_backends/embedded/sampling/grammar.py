@@ -1,20 +1,25 @@
 """JSON Schemas and regular expressions as token masks, with llguidance."""
 
-import threading
+import json
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
 
 import numpy as np
+from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
 from tgi_trtllm._backends.contract import Grammar
 
-if TYPE_CHECKING:
-    from llguidance import LLMatcher, LLTokenizer
-
 # One optional space after a separator. Free whitespace lets a weak model pad for ever.
-_JSON_STYLE = '{"whitespace_flexible": false, "item_separator": ", ?", "key_separator": ": ?"}'
+# A schema may not ask for the keywords that cannot be enforced to be skipped.
+_JSON_STYLE = json.dumps(
+    {
+        "whitespace_flexible": False,
+        "item_separator": ", ?",
+        "key_separator": ": ?",
+        "lenient": False,
+    }
+)
 _COMPILED_GRAMMARS = 128
 
 
@@ -26,12 +31,17 @@ class Grammars:
     """Compiles grammars for one tokenizer. Any thread may call it."""
 
     def __init__(self, tokenizer_json: str, eos_token_ids: Sequence[int], vocab_size: int) -> None:
-        self._tokenizer_json = tokenizer_json
         self._eos_token_ids = [token for token in eos_token_ids if token < vocab_size]
         self._vocab_size = vocab_size
-        self._tokenizer: LLTokenizer | None = None
-        self._loading = threading.Lock()
         self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
+        # Indexing the vocabulary holds the GIL, so it cannot wait until streams are running.
+        self._tokenizer: LLTokenizer | None = None
+        self._unusable = "the model has no end-of-sequence token to end a grammar with"
+        if self._eos_token_ids:
+            try:
+                self._tokenizer = LLTokenizer(tokenizer_json, eos_token=self._eos_token_ids[0])
+            except ValueError as error:
+                self._unusable = f"grammars do not work with this model's tokenizer: {error}"
 
     def check(self, grammar: Grammar) -> str | None:
         """Why the grammar cannot be enforced, or None."""
@@ -44,37 +54,25 @@ class Grammars:
     def start(self, grammar: Grammar) -> "Matcher":
         return Matcher(self._compiled(grammar).deep_copy(), self._eos_token_ids, self._vocab_size)
 
-    def _compile(self, grammar: Grammar) -> "LLMatcher":
-        from llguidance import LLMatcher
-
+    def _compile(self, grammar: Grammar) -> LLMatcher:
+        if self._tokenizer is None:
+            raise GrammarError(self._unusable)
         try:
             if grammar.kind == "regex":
                 source = LLMatcher.grammar_from_regex(grammar.source)
             else:
                 source = LLMatcher.grammar_from_json_schema(grammar.source, overrides=_JSON_STYLE)
-            matcher = LLMatcher(self._load_tokenizer(), source, log_level=0)
+            matcher = LLMatcher(self._tokenizer, source, log_level=0)
         except ValueError as error:
             raise GrammarError(str(error)) from error
         _raise_if_broken(matcher)
         return matcher
 
-    def _load_tokenizer(self) -> "LLTokenizer":
-        from llguidance import LLTokenizer
-
-        if not self._eos_token_ids:
-            raise GrammarError("the model has no end-of-sequence token to end a grammar with")
-        with self._loading:
-            if self._tokenizer is None:
-                self._tokenizer = LLTokenizer(
-                    self._tokenizer_json, eos_token=self._eos_token_ids[0]
-                )
-            return self._tokenizer
-
 
 class Matcher:
     """One sequence's place in its grammar."""
 
-    def __init__(self, matcher: "LLMatcher", eos_token_ids: list[int], vocab_size: int) -> None:
+    def __init__(self, matcher: LLMatcher, eos_token_ids: list[int], vocab_size: int) -> None:
         self._matcher = matcher
         self._eos_token_ids = eos_token_ids
         self._words = -(-vocab_size // 32)
@@ -96,7 +94,7 @@ class Matcher:
         return mask.view(np.int32)
 
 
-def _raise_if_broken(matcher: "LLMatcher") -> None:
+def _raise_if_broken(matcher: LLMatcher) -> None:
     if matcher.is_error():
         # What follows is the parser's state and the whole grammar.
         raise GrammarError(matcher.get_error().split("\n<state>")[0].strip())
