@@ -9,13 +9,15 @@ import argparse
 import json
 import os
 import subprocess
+import sys
 import tempfile
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.h100 import baseline, served, speculation
+from benchmarks.h100 import baseline, capture, offline, served, speculation
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
 
@@ -24,14 +26,16 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "fp8": served.measure_fp8,
     "fp8-long": served.measure_fp8_long,
     "curve": served.measure_curve,
+    "offline": offline.measure_offline,
     "speculation": speculation.measure_step_cost,
     "back-off": speculation.measure_backing_off,
+    "capture": capture.measure_capture,
     "transformers": baseline.measure_transformers,
 }
 
 
 def run_part(name: str, model: Path, output: Path) -> list[Figure]:
-    precision = "fp8" if name in ("fp8", "fp8-long", "curve") else "bf16"
+    precision = "fp8" if name in ("fp8", "fp8-long", "curve", "offline") else "bf16"
     # The first part of each precision finds no compiled kernel.
     os.environ["TRITON_CACHE_DIR"] = str(model.parent / f"kernels-{precision}")
     arguments = (model, output / "latency-throughput.png") if name == "curve" else (model,)
@@ -53,14 +57,22 @@ def main() -> None:
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv"], check=True)
 
     figures: list[Figure] = []
+    failed = []
     with tempfile.TemporaryDirectory() as scratch:
         model = save_model(Path(scratch) / "model")
         for name in options.parts or PARTS:
             # A process for each part, which hands the GPU back empty.
             with ProcessPoolExecutor(1, get_context("fork")) as process:
-                figures += process.submit(run_part, name, model, options.output).result()
+                part = process.submit(run_part, name, model, options.output)
+            if error := part.exception():
+                traceback.print_exception(error)
+                failed.append(name)
+                continue
+            figures += part.result()
             report = json.dumps([figure._asdict() for figure in figures], indent=1)
             (options.output / "figures.json").write_text(report)
+    if failed:
+        sys.exit(f"These parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":
