@@ -2,8 +2,8 @@
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from os.path import commonprefix
 from typing import Any
 
 Span = tuple[int, int]
@@ -56,8 +56,8 @@ def _turns(
             continue
         prompt, through = render(index, True), render(index + 1, False)
         # A template may open a reasoning block in a prompt, and keep it only in the last turn.
-        start = len(commonprefix([prompt, text]))
-        settled = len(commonprefix([prompt, render(index, False)]))
+        start = _shared_length(prompt, text)
+        settled = _shared_length(prompt, render(index, False))
         exact = text.startswith(through)
         limit = len(through.rstrip()) if exact else len(text)
         ends = [at + len(end) for end in turn_ends if (at := text.find(end, start, limit)) >= 0]
@@ -67,6 +67,11 @@ def _turns(
                 "give input_ids and loss_mask"
             )
         yield start, min(ends, default=limit)
+
+
+def _shared_length(one: str, other: str) -> int:
+    """Of the start that they have in common."""
+    return bisect_left(range(len(one)), True, key=lambda at: not other.startswith(one[: at + 1]))
 
 
 def _messages(given: Any) -> list[dict[str, Any]]:

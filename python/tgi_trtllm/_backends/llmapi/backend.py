@@ -49,7 +49,7 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
         logger.info("Drafting %d tokens a step by %s", options.speculate, speculation.method)
 
     with ExitStack() as stack:
-        folder = stack.enter_context(readable_checkpoint(model, _dtype(model, options)))
+        folder = stack.enter_context(readable_checkpoint(model, sixteen_bit_dtype(model, options)))
         grammars = stack.enter_context(
             open_grammars(model, port.tokenizer_json, port.eos_token_ids, vocab_size)
         )
@@ -91,7 +91,7 @@ async def _serve(
         await Session(link, generator, statistics).serve()
 
 
-def _dtype(model: Model, options: BackendOptions) -> str | None:
+def sixteen_bit_dtype(model: Model, options: BackendOptions) -> str | None:
     """The library's attention kernels need 16 bits."""
     own = setting(model, "dtype", "torch_dtype")
     return options.dtype or ("bfloat16" if own == "float32" else None)

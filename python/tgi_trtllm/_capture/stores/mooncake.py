@@ -73,9 +73,9 @@ class Mooncake:
 
     def put_record(self, name: str, content: bytes) -> None:
         # A put never overwrites.
-        if self._store.is_exist(key := self.record_name(name)) == 1:
-            if status := self._store.remove(key, True):
-                raise UserError(f"Mooncake did not let {key} be replaced (status {status}).")
+        key = self.record_name(name)
+        if self._store.is_exist(key) == 1 and (status := self._store.remove(key, True)):
+            raise UserError(f"Mooncake did not let {key} be replaced (status {status}).")
         self._put(key, memoryview(content))
 
     def record_name(self, name: str) -> str:

@@ -9,6 +9,7 @@ from tensorrt_llm.llmapi.llm_args import (
     NGramDecodingConfig,
     QuantAlgo,
     QuantConfig,
+    SaveHiddenStatesDecodingConfig,
     TorchLlmArgs,
 )
 from tensorrt_llm.llmapi.result import CompletionOutput, RequestError, RequestOutput
@@ -29,6 +30,7 @@ __all__ = [
     "RequestError",
     "RequestOutput",
     "SamplingParams",
+    "SaveHiddenStatesDecodingConfig",
     "TorchLlmArgs",
 ]
 

@@ -3,7 +3,12 @@
 from dataclasses import fields
 
 from tensorrt_llm._stand_in_release import LATE, fault, record
-from tensorrt_llm.llmapi.llm_args import MTPDecodingConfig, NGramDecodingConfig, TorchLlmArgs
+from tensorrt_llm.llmapi.llm_args import (
+    MTPDecodingConfig,
+    NGramDecodingConfig,
+    SaveHiddenStatesDecodingConfig,
+    TorchLlmArgs,
+)
 from tensorrt_llm.llmapi.result import RequestError
 
 
@@ -31,7 +36,10 @@ class LLM:
                 "no room on GPU 0"
             )
 
-        from tensorrt_llm._stand_in_worker import Worker
+        if isinstance(drafts, SaveHiddenStatesDecodingConfig):
+            from tensorrt_llm._stand_in_capture import SavingWorker as Worker
+        else:
+            from tensorrt_llm._stand_in_worker import Worker
 
         self._worker = Worker(args)
 

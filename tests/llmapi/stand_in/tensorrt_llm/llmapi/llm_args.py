@@ -91,9 +91,17 @@ class MTPDecodingConfig(DecodingBaseConfig):
         num_nextn_predict_layers_from_model_config: int = 1
 
 
+class SaveHiddenStatesDecodingConfig(DecodingBaseConfig):
+    output_directory: str
+    write_interval: int = 20
+    file_prefix: str = "data"
+    eagle3_layers_to_capture: set[int] | None = None
+
+
 class BaseLlmArgs(StrictBaseModel):
     model: str | Path
     tokenizer: Any = None
+    skip_tokenizer_init: bool = False
     trust_remote_code: bool = False
     tensor_parallel_size: int = 1
     pipeline_parallel_size: int = 1

@@ -1,0 +1,91 @@
+import json
+from itertools import groupby
+
+import pytest
+
+from tests.capture.target import TEMPLATE
+from tests.support.models import DEFAULT_MODEL
+from tgi_trtllm._capture.rows import Encoder
+from tgi_trtllm._model.description import describe
+from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._model.resolve import resolve_model
+
+# The user says the assistant's words first, and both recur in the markup.
+CHAT = [
+    {"role": "user", "content": "assistant"},
+    {"role": "assistant", "content": "assistant"},
+    {"role": "user", "content": [{"type": "text", "text": "Again"}]},
+    {"role": "assistant", "content": "user"},
+]
+THINKS_LAST = (
+    "{% for m in messages %}<|turn|>{{ m.role }}:"
+    "{% if loop.last and m.role == 'assistant' %}[think]{% endif %}{{ m.content }}<|end|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|turn|>assistant:[think]{% endif %}"
+)
+MARKED = (
+    "{% for m in messages %}{% if m.role == 'assistant' %}>{% generation %}{{ m.content }}."
+    "{% endgeneration %}{% else %}{{ m.content }}{% endif %}{% endfor %}"
+)
+NO_END = (
+    "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def encode(model_id, row, template=None):
+    options = ModelOptions(str(model_id), chat_template=template)
+    model = resolve_model(options, weights=False, trust_remote_code=False)
+    encoder = Encoder(describe(model, options, trust_remote_code=False))
+    return encoder.encode(0, json.dumps(row).encode())
+
+
+def trained_texts(tokenizer, row):
+    runs = groupby(zip(row.ids.tolist(), row.loss_mask, strict=True), key=lambda pair: pair[1])
+    return [
+        tokenizer.decode([id for id, _ in run], skip_special_tokens=False)
+        for trained, run in runs
+        if trained
+    ]
+
+
+def test_a_real_template_gives_transformers_ids_and_the_assistants_turns(default_model):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(default_model)
+    chat = [*CHAT[:2], {"role": "user", "content": "¿Qué?"}, {"role": "assistant", "content": "🙂"}]
+    row = encode(DEFAULT_MODEL, {"messages": chat})
+    assert row.ids.tolist() == tokenizer.apply_chat_template(chat, return_dict=True)["input_ids"]
+    assert trained_texts(tokenizer, row) == ["assistant<|im_end|>", "🙂<|im_end|>"]
+
+
+@pytest.mark.parametrize(
+    ("template", "texts"),
+    [
+        (TEMPLATE, ["assistant<|end|>", "user<|end|>"]),
+        (THINKS_LAST, ["assistant<|end|>", "user<|end|>"]),
+        (MARKED, ["assistant.", "user."]),
+        (NO_END, ["assistant", "user"]),
+    ],
+)
+def test_the_mask_covers_the_assistants_turns(target, template, texts):
+    row = encode(target.folder, {"messages": CHAT}, template)
+    assert trained_texts(target.tokenizer, row) == texts
+
+
+@pytest.mark.parametrize(
+    ("row", "template", "reason"),
+    [
+        ([1], None, "not a JSON object"),
+        ({"text": "a"}, None, "exactly one of"),
+        ({"prompt": "a", "input_ids": [1]}, None, "exactly one of"),
+        ({"prompt": ""}, None, "no tokens"),
+        ({"prompt": "\ud800"}, None, "surrogate"),
+        ({"input_ids": [1, -2]}, None, "token ids"),
+        ({"input_ids": [1, 2], "loss_mask": [1]}, None, "each of its 2 tokens"),
+        ({"messages": [{"content": "a"}]}, None, "needs a role"),
+        ({"messages": CHAT}, "{{ raise_exception('no chats') }}", "no chats"),
+        ({"messages": CHAT}, "{{ messages | length > 2 }}" + TEMPLATE, "rewrites earlier turns"),
+    ],
+)
+def test_a_bad_row_says_why(target, row, template, reason):
+    assert reason in encode(target.folder, row, template).reason
