@@ -3,7 +3,6 @@
 import json
 import time
 from collections import abc
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -92,19 +91,17 @@ class Engine:
     ) -> None:
         """The request fits `limits`. A `constraint` takes the place of its grammar, and a `sink`
         gets the states of `settings.taps` for every prompt token, so no prefix is reused."""
-        start = None
-        if constraint is not None:
-            start = partial(_identity, constraint)
-        elif request.grammar is not None:
-            start = partial(self.grammars.start, request.grammar)
+        grammar = request.grammar
         reuses = request.reuse_prefix and self.settings.options.prefix_caching and sink is None
-        sequence = Sequence(request, reuses=reuses, constrained=start is not None)
+        sequence = Sequence(request, reuses=reuses, constrained=bool(constraint or grammar))
         if sink is not None:
             self._runner.sinks[request.id] = sink
-        if start is None:
-            self._scheduler.add(sequence)
+        if constraint is not None:
+            self._constraints.add(sequence, lambda: constraint)
+        elif grammar is not None:
+            self._constraints.add(sequence, lambda: self.grammars.start(grammar))
         else:
-            self._constraints.add(sequence, start)
+            self._scheduler.add(sequence)
 
     def cancel(self, id: int) -> None:
         """Forgets a request, if it is still there. It gets no further update."""
@@ -165,10 +162,6 @@ class Engine:
         for id, error in failed:
             self.cancel(id)
             step.updates.append(Update(id, end="failed", error=error))
-
-
-def _identity(constraint: Constraint) -> Constraint:
-    return constraint
 
 
 def _limits(settings: Settings, max_length: int, vocab_size: int) -> Limits:

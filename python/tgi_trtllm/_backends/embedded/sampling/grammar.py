@@ -1,8 +1,8 @@
 """JSON Schemas and regular expressions as token masks, with llguidance."""
 
-import json
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
@@ -12,14 +12,12 @@ from tgi_trtllm._backends.contract import Grammar
 
 # One optional space after a separator. Free whitespace lets a weak model pad for ever.
 # A schema may not ask for the keywords that cannot be enforced to be skipped.
-_JSON_STYLE = json.dumps(
-    {
-        "whitespace_flexible": False,
-        "item_separator": ", ?",
-        "key_separator": ": ?",
-        "lenient": False,
-    }
-)
+_JSON_STYLE: Any = {
+    "whitespace_flexible": False,
+    "item_separator": ", ?",
+    "key_separator": ": ?",
+    "lenient": False,
+}
 _COMPILED_GRAMMARS = 128
 
 
