@@ -69,7 +69,7 @@ def longest_pause(server: Server, beside: bytes | None) -> float:
 
 
 def main() -> None:
-    print("| Size | Small | Usual | Ten times that |\n| --- | --- | --- | --- |")
+    print("| Size | Small | Large | Ten times that |\n| --- | --- | --- | --- |")
     for name, (request, sizes) in SIZES.items():
         # A server for each row, or one row would reuse the memory that another had freed.
         with Server(*FLAGS) as server:

@@ -159,7 +159,10 @@ def main() -> None:
     gc.set_threshold(100_000)
     # Slow steps keep the streams open: unpaced, a request is over before the next one is sent.
     synthetic = ["--backend", "synthetic", "--synthetic-step-seconds", 0.2]
-    flags = ["--backend", "embedded"] if options.real_model else synthetic
+    # On the CPU the cache's pages become resident as they are first used, which would read as a
+    # leak until it is full. A small one fills during the warm-up, and is then reused all the time.
+    embedded = ["--backend", "embedded", "--max-batch-total-tokens", 2048]
+    flags = embedded if options.real_model else synthetic
     with Server(*flags, env={"LOG_LEVEL": "info,request=error"}) as server:
         if options.real_model:
             soak = Soak(server, options.streams or 32, seconds=options.seconds, longest_visit=10)

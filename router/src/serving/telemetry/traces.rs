@@ -105,6 +105,10 @@ fn exporter(endpoint: &str) -> Result<SpanExporter, Box<dyn std::error::Error>> 
         Err(_) => uri.path().ends_with(HTTP_PATH) || uri.port_u16() == Some(HTTP_PORT),
     };
     // It fails only if a provider is installed already.
+    #[allow(
+        deprecated,
+        reason = "the other provider is a large C library to build"
+    )]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let builder = SpanExporter::builder();
     Ok(if http {
