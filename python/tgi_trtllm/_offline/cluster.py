@@ -2,6 +2,7 @@
 
 import logging
 import os
+import secrets
 import site
 import tempfile
 from collections.abc import Iterator
@@ -61,6 +62,8 @@ def cluster(
         # Read on import. The second makes Ray use the loopback address.
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        # Ray would keep its token in the home folder, and not all of this cluster shares one.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())
     import ray
 
     with ExitStack() as stack:
@@ -71,7 +74,7 @@ def cluster(
             return
         stack.callback(ray.shutdown)
         try:
-            ray.init(address, logging_level=logging.WARNING)
+            ray.init(address, ignore_reinit_error=True, logging_level=logging.WARNING)
         except (ConnectionError, ValueError, ImportError) as error:
             raise UserError(f"Cannot join the Ray cluster at {address}: {error}") from None
         yield {"num_cpus": 1, "num_gpus": gpus_for(options)}
@@ -97,6 +100,8 @@ def _start_local(options: RuntimeOptions, replicas: int, scratch_home: Path) -> 
             include_dashboard=False,
             logging_level=logging.WARNING,
         )
+    except Exception as error:  # Ray raises the bare class.
+        raise UserError(f"The local Ray cluster did not start: {error}") from None
     finally:
         os.environ["HOME"] = home
     gpus, present = gpus_for(options), int(ray.cluster_resources().get("GPU", 0))

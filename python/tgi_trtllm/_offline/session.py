@@ -1,9 +1,7 @@
 """A model loaded in this process, with the router in front of it."""
 
 import contextlib
-import gc
 import os
-import sys
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -74,8 +72,3 @@ def _close(router: _native.Offline, runtime: Runtime, pid: int) -> None:
     # The garbage collector may call this on the backend's own thread, which cannot be joined.
     with contextlib.suppress(RuntimeError):
         runtime.close(_CLOSE_SECONDS)
-    torch = sys.modules.get("torch")
-    if torch is not None:
-        gc.collect()
-        if torch.cuda.is_initialized():
-            torch.cuda.empty_cache()

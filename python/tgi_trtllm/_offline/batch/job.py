@@ -12,6 +12,7 @@ from typing import Any
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.batch.journal import Counts, Journal
 from tgi_trtllm._offline.batch.layouts import ColumnLayout, OpenAiLayout
+from tgi_trtllm._offline.batch.retries import RetryingRunner
 from tgi_trtllm._offline.batch.survey import Survey, digest_of, survey
 from tgi_trtllm._offline.cluster import Replication
 from tgi_trtllm._offline.files import jsonl, table
@@ -54,7 +55,7 @@ def run(job: Job, options: RuntimeOptions, replication: Replication) -> Counts:
             if journal.counts.rows:
                 logger.info("Resuming after %d of %d rows", journal.counts.rows, found.rows)
             if journal.counts.rows < found.rows:
-                with open_runner(options, replication) as runner:
+                with open_runner(options, replication, RetryingRunner) as runner:
                     _answer(job, found, layout, journal, runner)
             if digest_of(job.source) != found.digest:
                 raise UserError(f"{job.source} has changed meanwhile. Restore it and run again.")

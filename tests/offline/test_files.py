@@ -1,0 +1,115 @@
+import csv
+
+import pytest
+
+from tgi_trtllm import UserError
+from tgi_trtllm._offline.files import table
+from tgi_trtllm._offline.files.reading import read_rows
+from tgi_trtllm._offline.files.row import Cell
+
+ROWS = [{"id": "1", "prompt": 'Café, or "tea"; which?'}, {"id": "2", "prompt": "a\n\nb"}]
+CSV = 'id,prompt\n1,"Café, or ""tea""; which?"\n2,"a\n\nb"\n'
+JSONL = '{"id": "1", "prompt": "Café, or \\"tea\\"; which?"}\n{"id": "2", "prompt": "a\\n\\nb"}\n'
+
+ANY_TEXT = {
+    "clean": lambda text: text.encode(),
+    "byte-order mark": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.encode("utf-16"),
+    "UTF-16 with no mark": lambda text: text.encode("utf-16-le"),
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "blank lines": lambda text: f"\n \n{text}\n\n".encode(),
+    "no last newline": lambda text: text.rstrip().encode(),
+    "letter case": lambda text: text.replace("prompt", "Prompt ").encode(),
+}
+
+
+def delimited(delimiter):
+    return CSV.replace("id,", f"id{delimiter}").replace(',"', f'{delimiter}"')
+
+
+def read(tmp_path, name, content, encoding=None):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [row.values for row in read_rows(path, encoding)]
+
+
+@pytest.mark.parametrize("save", ANY_TEXT.values(), ids=ANY_TEXT)
+@pytest.mark.parametrize(
+    ("name", "text"), [("a.csv", CSV), ("a.jsonl", JSONL), ("a.txt", CSV), ("a", JSONL)]
+)
+def test_how_a_file_was_saved_makes_no_difference(tmp_path, name, text, save):
+    assert read(tmp_path, name, save(text)) == ROWS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        delimited(";"),
+        delimited("\t"),
+        delimited(", "),
+        "sep=;\n" + delimited(";"),
+        'Questions for the 5" model, March\n,\n' + CSV + ",\n",
+        "Prompt\n\n" + CSV,
+        CSV.replace("prompt\n", "prompt,,\n").replace('"\n', '",,\n'),
+        CSV.replace("\n2,", "\nid,prompt\n2,"),
+    ],
+)
+def test_how_a_table_was_laid_out_makes_no_difference(tmp_path, text):
+    assert read(tmp_path, "a.csv", text) == ROWS
+
+
+def test_one_column_has_no_delimiter(tmp_path):
+    rows = read(tmp_path, "a.csv", 'prompt\nyes, or no; say\n"a, b"\nprompt\n')
+    assert [row["prompt"] for row in rows] == ["yes, or no; say", "a, b", "prompt"]
+
+
+def test_a_long_cell_and_a_named_encoding(tmp_path):
+    assert read(tmp_path, "a.csv", "prompt\n" + "x" * 200_000) == [{"prompt": "x" * 200_000}]
+    assert read(tmp_path, "a.csv", CSV.encode("cp1252"), "cp1252") == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", CSV.encode("cp1252"), "line 2: this is not UTF-8 text.*--encoding"),
+        ("a.csv", CSV + "3,yes, or no\n", "line 6: this row has 3 cells"),
+        ("a.csv", CSV + '3,"open\n4,more\n', "line 6: .* must end with one"),
+        ("a.csv", "Title\nprompt,id,id\n", "line 2: 2 columns are named `id`"),
+        ("a.csv", "id,question\n1,Hi\n", "no header with a `prompt`.*id,question"),
+        ("a.csv", "", "is empty"),
+        ("a.csv", b"PK\x03\x04", "Save it as CSV"),
+        ("a.jsonl", JSONL + '\n{"prompt": "cut', "line 4: this is not JSON"),
+        ("a.jsonl", "Questions\n" + JSONL, "line 1: this is not JSON"),
+        ("a.jsonl", JSONL + "7\n", "line 3: this is not a JSON object"),
+        ("a.json", '[{"prompt": "Hi"}]', "line 1: this is a JSON array"),
+        ("a.parquet", b"PAR1 cut short", "cannot be read as Parquet"),
+    ],
+)
+def test_what_cannot_be_read_names_the_line_and_the_cause(tmp_path, name, content, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, name, content)
+
+
+def written(tmp_path, value):
+    table.write(tmp_path / "a.csv", ",", ["text"], [{"text": value}])
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        return next(csv.DictReader(file))["text"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("=1+1", " =A1", "+1", "- item", "@SUM(A1)", "\tx", Cell("=1+1")),
+        *("007", "1e5", "1/2", "2024-01-02", "12:30", "Mar 1", "50%", "true", "1" * 16),
+    ],
+)
+def test_text_stays_text_in_a_spreadsheet(tmp_path, text):
+    assert written(tmp_path, text) == "'" + text
+
+
+@pytest.mark.parametrize(
+    "value", ["Café; 1=1", "42", "-1.5", "May", "3 pigs", -2, Cell("007"), Cell("-1,5")]
+)
+def test_what_a_spreadsheet_shows_as_it_is_stays_as_it_is(tmp_path, value):
+    assert written(tmp_path, value) == str(value)
