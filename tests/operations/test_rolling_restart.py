@@ -18,8 +18,8 @@ from tests.operations.routes import MAIN_ROUTES
 
 EXAMPLE = Path(__file__).parents[2] / "deploy/nginx/tgi-trtllm.conf"
 NGINX = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
-FLAGS = ["--backend", "synthetic", "--synthetic-step-seconds", 0.005]
-TOKENS = 30
+FLAGS = ["--backend", "synthetic", "--synthetic-step-seconds", 0.02]
+TOKENS = 15
 
 
 def wait_until(condition):

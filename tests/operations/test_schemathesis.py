@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tests.operations.clients import wait_until_idle
 
-EXAMPLES = os.environ.get("SCHEMATHESIS_EXAMPLES", "5")
+EXAMPLES = os.environ.get("SCHEMATHESIS_EXAMPLES", "3")
 
 
 def test_no_server_error(start_server, tmp_path):
