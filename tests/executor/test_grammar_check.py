@@ -1,4 +1,4 @@
-"""What may reach xgrammar 0.1.25, judged against that release itself."""
+"""What may reach xgrammar 0.1.32, judged against that release itself."""
 
 import itertools
 import json
@@ -19,7 +19,7 @@ from tgi_trtllm._backends.executor.grammar import check as check_module
 from tgi_trtllm._backends.executor.grammar.bounds import bounds_fault
 from tgi_trtllm._backends.executor.grammar.helper import grammar_fault
 
-pytestmark = pytest.mark.skipif(bool(xgrammar.unavailable()), reason="needs xgrammar 0.1.25")
+pytestmark = pytest.mark.skipif(bool(xgrammar.unavailable()), reason="needs xgrammar 0.1.32")
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 
@@ -73,6 +73,11 @@ def test_what_would_throw_in_the_forward_pass_is_refused(grammar):
         ({**having(a=INTEGER), "dependentRequired": {"a": ["b"]}}, {"a": 1}, "dependentRequired"),
         ({**STRING, "pattern": "^a+$", "maxLength": 2}, "aaa", "maxLength"),
         ({**STRING, "format": "date", "maxLength": 2}, "2020-01-01", "maxLength"),
+        (
+            having(a=having(title=INTEGER), b=having(title=STRING)),
+            {"a": {"title": 1}, "b": {"title": 1}},
+            "#/properties/b: xgrammar takes it for #/properties/a",
+        ),
     ],
 )
 def test_what_xgrammar_would_not_enforce_is_refused(schema, invalid, named):
@@ -144,6 +149,7 @@ class Owner(pydantic.BaseModel):
         {"type": "object", "anyOf": [having(a=INTEGER), having(b=STRING)]},
         # A keyword's name is harmless as the name of a property.
         having(multipleOf=INTEGER, pattern={**STRING, "format": "uuid"}),
+        having(a=having(title=STRING), b=having(title={**STRING, "description": "Short"})),
         r"(yes|no), \d+\.\d{2} [^,\n]*\-é",
     ],
 )

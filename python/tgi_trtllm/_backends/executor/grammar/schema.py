@@ -6,6 +6,7 @@ stricter than its schema is fine: every answer is still valid.
 """
 
 import itertools
+import json
 from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -33,6 +34,8 @@ _ANY_TYPE = {*_ALTERNATIVES, "not", "if", "$dynamicRef", "$recursiveRef"}
 _CONSTRAINTS = _ANY_TYPE.union({"type"}, *_CONSTRAINTS_BY_TYPE.values())
 _FORMATS = {"date", "time", "date-time", "duration", "email", "ipv4", "ipv6", "hostname", "uuid"}
 _FORMATS |= {"uri", "uri-reference", "uri-template", "json-pointer", "relative-json-pointer"}
+_ANNOTATIONS = {"title", "default", "description", "examples", "deprecated", "readOnly"}
+_ANNOTATIONS |= {"writeOnly", "$comment", "$schema"}
 _TYPES = {
     type(None): {"null"},
     bool: {"boolean"},
@@ -52,10 +55,12 @@ class _Reader:
     def __init__(self, root: Any) -> None:
         self._root = root
         self._followed = {"#"}
+        self._seen: dict[str, tuple[str, object]] = {}
 
     def faults(self, schema: Any, at: str) -> Iterator[str]:
         if not isinstance(schema, dict):
             return
+        yield from self._mistaken(schema, at)
         keyword = next((key for key in _ALTERNATIVES if key in schema), None)
         if keyword:
             enforced = {keyword, "type"} if self._implies_type(schema, keyword) else {keyword}
@@ -67,6 +72,19 @@ class _Reader:
                 yield from self._typed(schema, kind, at)
         else:
             yield from _dropped(schema, _CONSTRAINTS, at, " without a `type`")
+
+    def _mistaken(self, schema: Schema, at: str) -> Iterator[str]:
+        """xgrammar compiles equal schemas once. It compares them without annotations, and takes a
+        property or a constant's key for one if it has such a name."""
+        properties = schema.get("properties")
+        named = properties.items() if isinstance(properties, dict) else ()
+        overlooked = _values(schema), {n: _identity(s) for n, s in named if n in _ANNOTATIONS}
+        first, expected = self._seen.setdefault(_identity(schema), (at, overlooked))
+        if overlooked != expected:
+            yield (
+                f"{at}: xgrammar takes it for {first}, as they differ only under a name such as "
+                "`title` or `description`; rename that, or add a property to one of them"
+            )
 
     def _alternatives(self, schema: Schema, keyword: str, at: str) -> Iterator[str]:
         value = schema[keyword]
@@ -160,6 +178,13 @@ def _dropped(schema: Schema, keywords: set[str], at: str, where: str = "") -> It
     for keyword, value in schema.items():
         if keyword in keywords and (keyword, value) != ("uniqueItems", False):
             yield f"{at}: xgrammar does not enforce `{keyword}`{where}"
+
+
+def _identity(schema: Any) -> str:
+    def bare(members: Schema) -> Schema:
+        return {name: value for name, value in members.items() if name not in _ANNOTATIONS}
+
+    return json.dumps(json.loads(json.dumps(schema), object_hook=bare), sort_keys=True)
 
 
 def _types(schema: Schema) -> set[str]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any, TypedDict
 
-XGRAMMAR_VERSION = "0.1.25"
+XGRAMMAR_VERSION = "0.1.32"
 """The release inside the pinned TensorRT-LLM."""
 
 _THREADS = 8
