@@ -113,7 +113,7 @@ def test_what_a_sampler_ignores_is_not_declared(start, release, file, lacks):
 
 
 def test_prefix_reuse_is_counted_and_can_be_declined(start):
-    backend, prompt = start(), list(range(70))
+    backend, prompt = start("1.2.1"), list(range(70))
     cached = [
         backend.generate(prompt, 1, reuse_prefix=reuse).updates[0].prefill.cached_tokens
         for reuse in (True, True, False)

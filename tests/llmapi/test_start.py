@@ -20,6 +20,21 @@ def test_defaults_chunk_prompts_and_capture_graphs(start):
     assert backend.limits == Limits(1023, 1024, 256, 100)
 
 
+@pytest.mark.parametrize(
+    ("release", "file", "reuse"),
+    [
+        ("1.2.0", None, False),
+        ("1.2.1", None, True),
+        ("1.3.0rc3", None, False),
+        ("1.3.0rc3", "enable_chunked_prefill: false", True),
+        ("1.3.0rc12", None, True),
+    ],
+)
+def test_prefixes_are_reused_only_where_a_cancel_cannot_spoil_them(start, release, file, reuse):
+    given = start(release, file=file).calls("LLM")[0]["arguments"]
+    assert given["kv_cache_config"]["enable_block_reuse"] is reuse
+
+
 def test_flags_and_the_file_are_merged(start):
     backend = start(
         gpus=["9.0"] * 2,

@@ -1,5 +1,6 @@
 """The arguments of `LLM`: what the flags fix, then the options file, then our defaults."""
 
+import logging
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
@@ -15,6 +16,8 @@ from tgi_trtllm._engines.plan import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_text
 from tgi_trtllm._model.model import Model
+
+logger = logging.getLogger(__name__)
 
 Arguments = dict[str, Any]
 
@@ -98,6 +101,15 @@ def merge_arguments(
             raise UserError(f"{path} sets {name}, which collides with {flag}. Keep one of them.")
         (arguments[section] if section else arguments)[key] = value
 
+    cache = arguments["kv_cache_config"]
+    chunked = arguments["enable_chunked_prefill"]
+    if library.caches_unread_prompts and chunked and "enable_block_reuse" not in cache:
+        logger.warning(
+            "Prefix caching is off: on TensorRT-LLM %s, a request that is cancelled while its "
+            "prompt is read would spoil later answers. Use a newer release.",
+            library.version,
+        )
+        cache["enable_block_reuse"] = False
     if "cuda_graph_config" not in arguments:
         batch = arguments["max_batch_size"]
         arguments["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": batch}

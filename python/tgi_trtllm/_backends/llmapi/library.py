@@ -9,6 +9,8 @@ from tgi_trtllm._engines.release import installed_version
 from tgi_trtllm._errors import UserError
 
 OLDEST_RELEASE = (1, 2)
+# NVIDIA mended it in April 2026: in 1.2.1, and among 1.3's candidates.
+_SPOILS_CACHE = re.compile(r"1\.2\.0|1\.3\.0rc(\d|1[01])(?!\d)")
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,12 @@ class Library:
     def has_two_samplers(self) -> bool:
         """Until late in 1.3, a C++ sampler did what the PyTorch one silently left out."""
         return self.takes("sampler_type")
+
+    @property
+    def caches_unread_prompts(self) -> bool:
+        """Whether a request that is aborted between two chunks leaves all of its prompt's blocks
+        for reuse, also those never written. Only the version tells."""
+        return bool(_SPOILS_CACHE.match(self.version))
 
 
 def require_release() -> str:
