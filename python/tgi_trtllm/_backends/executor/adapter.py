@@ -41,6 +41,8 @@ def load_executor(config: dict[str, Any], *, leader: bool) -> _native.Executor:
     adapter = find_adapter()
     # TensorRT-LLM starts MPI even for one GPU, and Open MPI would fork a daemon for it.
     os.environ.setdefault("OMPI_MCA_ess_singleton_isolated", "1")
+    # NVIDIA's Python package does this on import, against a fault in UCC's allgather.
+    os.environ.setdefault("OMPI_MCA_coll_ucc_enable", "0")
     try:
         return _native.Executor(str(adapter), config, leader)
     except OSError as error:
