@@ -41,7 +41,9 @@ def play(model, report):
     address = "{}:{}".format(*MASTER)
 
     def capture(rows, prefix, master=address, **options):
-        return tgi_trtllm.capture(model, rows, f"mooncake://{master}/{prefix}", device="cpu", **options)
+        return tgi_trtllm.capture(
+            model, rows, f"mooncake://{master}/{prefix}", device="cpu", **options
+        )
 
     await_master()
     reader = MooncakeDistributedStore()
@@ -53,7 +55,9 @@ def play(model, report):
         "resumed": [sample.resumed for sample in result.samples],
         "changed": refusal(lambda: capture(id_rows(2), "run")),
         "absent": refusal(lambda: capture(id_rows(1), "run", "127.0.0.1:50052")),
-        "full": refusal(lambda: capture([{"input_ids": [1] * 250}] * 56, "large", layers=range(13))),
+        "full": refusal(
+            lambda: capture([{"input_ids": [1] * 250}] * 56, "large", layers=range(13))
+        ),
     }
     names = [*result.other_names, *(name for sample in result.samples for name in sample.names)]
     torch.save(seen | {"values": {name: reader.get(name) for name in names}}, report)

@@ -4,6 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
+from typing import Any
 
 import pyarrow as pa
 import torch
@@ -23,14 +24,14 @@ def write_dataset(folder: Folder, rows: Iterable[Row | None], digest: str) -> tu
     remaining = iter(rows)
     with folder.writing(_ARROW) as file, pa.ipc.new_stream(file, _SCHEMA) as stream:
         while batch := list(islice(remaining, _BATCH_ROWS)):
-            ids = [row.ids if row else [] for row in batch]
-            masks = [row.loss_mask if row else [] for row in batch]
+            ids: list[Any] = [row.ids if row else [] for row in batch]
+            masks: list[Any] = [row.loss_mask if row else [] for row in batch]
             stream.write_batch(pa.record_batch([ids, masks, list(map(len, ids))], schema=_SCHEMA))
             for row in filter(None, batch):
                 counts.update(row.ids[row.loss_mask == 1].tolist())
     with folder.writing(_COUNTS) as file:
         torch.save(dict(counts), file)
-    state = {
+    state: dict[str, Any] = {
         "_data_files": [{"filename": _ARROW}],
         "_fingerprint": digest[:16],
         "_format_columns": None,

@@ -55,7 +55,7 @@ class BorrowedModel:
         tapped: dict[int, Tensor] = {}
         with ExitStack() as stack:
             stack.enter_context(attending_with(paged(self._kernels, iter(self.attention), batch)))
-            layers = self._layers() if taps else ()
+            layers = self._layers() if taps else []
             for tap in taps:
                 if tap < len(layers):
                     hook = partial(_keep_input, tapped, tap)
@@ -153,8 +153,8 @@ class BorrowedModel:
 
     def _row_bytes(self) -> int:
         sizes = {size for parameter in self._trunk.parameters() for size in parameter.shape}
-        widest = max(sizes - {len(self.embedding)})
-        experts = getattr(self._text, "num_experts_per_tok", None) or 1
+        widest: int = max(sizes - {len(self.embedding)})
+        experts: int = getattr(self._text, "num_experts_per_tok", None) or 1
         heads = max(layer.heads * layer.head_size for layer in self.attention)
         # Norms work in float32, and nothing is fused.
         return 4 * (2 * widest * experts + 6 * self.embedding.shape[1] * experts + 6 * heads)
