@@ -22,6 +22,7 @@ from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
 
 PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
+    "transformers": baseline.measure_transformers,
     "bf16": served.measure_bf16,
     "fp8": served.measure_fp8,
     "fp8-long": served.measure_fp8_long,
@@ -30,7 +31,6 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "speculation": speculation.measure_step_cost,
     "back-off": speculation.measure_backing_off,
     "capture": capture.measure_capture,
-    "transformers": baseline.measure_transformers,
 }
 
 

@@ -1,5 +1,6 @@
 """Speculation changes how many steps an answer takes, and nothing else."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -19,6 +20,7 @@ from tests.embedded.driving import (
 from tgi_trtllm._backends.contract import Request, Sampling
 from tgi_trtllm._backends.embedded.speculation.backoff import Backoff
 from tgi_trtllm._backends.embedded.speculation.eagle import EagleDrafter
+from tgi_trtllm._backends.embedded.speculation.eagle_config import read_eagle_config
 from tgi_trtllm._errors import UserError
 
 CRAMPED = {"max_batch_total_tokens": 160, "max_batch_prefill_tokens": 40, "max_batch_size": 8}
@@ -137,6 +139,15 @@ def test_a_draft_for_another_model_is_refused(deep, tiny, tmp_path):
         load(tiny.folder, draft_model=draft.folder)
     with pytest.raises(UserError, match="not an EAGLE-3 draft"):
         load(tiny.folder, draft_model=tiny.folder)
+
+
+def test_a_llama_draft_keeps_the_window_that_it_was_trained_with(deep, tmp_path):
+    file = save_draft(tmp_path / "draft", deep[1].config, speculators=True).folder / "config.json"
+    config = json.loads(file.read_text())
+    windowed = {"layer_types": ["sliding_attention"], "sliding_window": 2048}
+    config["transformer_layer_config"] |= windowed
+    file.write_text(json.dumps(config))
+    assert read_eagle_config(file.parent, 16).decoder.windows == (2048,)
 
 
 def simulated_rate(backoff, steps, step_cost, accepted):

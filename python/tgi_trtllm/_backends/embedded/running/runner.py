@@ -13,6 +13,7 @@ from tgi_trtllm._backends.embedded.kernels.twins import Kernels
 from tgi_trtllm._backends.embedded.models.base import CausalModel, Forward
 from tgi_trtllm._backends.embedded.running.graphs import Graphs
 from tgi_trtllm._backends.embedded.running.layout import Layout, Shape
+from tgi_trtllm._backends.embedded.running.precompile import precompile
 from tgi_trtllm._backends.embedded.running.results import PromptScores, Results, Top
 from tgi_trtllm._backends.embedded.running.state import State
 from tgi_trtllm._backends.embedded.running.transfer import Fence, download, upload
@@ -66,6 +67,8 @@ class Runner:
             padding_slot=state.padding_slot,
         )
         buckets = settings.row_buckets if model.capturable else ()
+        if buckets and device.type == "cuda":
+            precompile(model, kernels, state)
         self._graphs = Graphs(
             lambda packed, rows: self._forward(packed, Shape.padded(rows)),
             lambda rows: Shape.padded(rows).blank(state.padding_slot),

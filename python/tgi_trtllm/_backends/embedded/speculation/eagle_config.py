@@ -1,7 +1,7 @@
 """Reads an EAGLE-3 draft's `config.json`, in the plain or the speculators format."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,9 @@ def read_eagle_config(folder: Path, target_layers: int) -> EagleConfig:
             "model's hidden states. Give --draft-model-id such a draft, or omit it for n-grams."
         )
     decoder = read_config(layer)
+    # speculators trains with a window even in a Llama layer, which otherwise has none.
+    if layer.get("layer_types") == ["sliding_attention"] and layer.get("sliding_window"):
+        decoder = replace(decoder, windows=(int(layer["sliding_window"]),))
     flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     return EagleConfig(
         decoder=decoder,

@@ -35,12 +35,12 @@ def _tiling(rows: int, linear: Linear) -> Tiling:
     """Measured on Hopper GPUs."""
     outputs, inputs = linear.weight.shape
     if rows > 1:
-        return Tiling(8, 1024, 4)
+        return Tiling(8 if outputs > inputs else 4, 512, 2)
     if linear.scale is not None:
         return Tiling(4, 1024 if inputs > 8192 else 2048, 4)
     if outputs > 16_384:
         return Tiling(2, 2048, 4)
-    return Tiling(8, 2048, 8) if inputs > 8192 else Tiling(8, 1024, 4)
+    return Tiling(4, 1024, 2) if inputs > 8192 else Tiling(8, 1024, 4)
 
 
 def product(
