@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from tgi_trtllm._errors import UserError
@@ -80,8 +81,11 @@ def build_processor(
             max_concurrent_calls_per_actor=config.max_concurrent_batches,
             max_tasks_in_flight_per_actor=config.max_concurrent_batches,
         )
-        placement = {"accelerator_type": config.accelerator_type, "runtime_env": config.runtime_env}
-        prepared = dataset.map(stages.prepare, fn_args=(tasks, preprocess))
+        placement: dict[str, Any] = {
+            "accelerator_type": config.accelerator_type,
+            "runtime_env": config.runtime_env,
+        }
+        prepared = dataset.map(partial(stages.prepare, tasks=tasks, preprocess=preprocess))
         # A block goes to one actor whole, so a large one would leave the others idle.
         batches = prepared.repartition(target_num_rows_per_block=config.batch_size)
         answered = batches.map_batches(
@@ -95,7 +99,7 @@ def build_processor(
             max_task_retries=_MOST_RETRIES,
             **{name: value for name, value in placement.items() if value is not None},
         )
-        return answered.map(stages.finish, fn_args=(postprocess,))
+        return answered.map(partial(stages.finish, postprocess=postprocess))
 
     return process
 

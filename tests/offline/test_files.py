@@ -51,6 +51,7 @@ def test_how_a_file_was_saved_makes_no_difference(tmp_path, name, text, save):
         "sep=;\n" + delimited(";"),
         'Questions for the 5" model, March\n,\n' + CSV + ",\n",
         "Prompt\n\n" + CSV,
+        f"```csv\n{CSV}```\n",
         CSV.replace("prompt\n", "prompt,,\n").replace('"\n', '",,\n'),
         CSV.replace("\n2,", "\nid,prompt\n2,"),
     ],

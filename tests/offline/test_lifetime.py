@@ -10,7 +10,7 @@ import threading
 
 import pytest
 
-from tests.executor.stand_in import echo_engine, set_fault, stand_in_environment
+from tests.executor.stand_in import ROOT, echo_engine, stand_in_environment
 from tests.support.server import environment
 from tgi_trtllm import LLM, UserError
 
@@ -92,6 +92,7 @@ def run_script(script, engine, tmp_path):
     return subprocess.run(
         [sys.executable, "-c", script, engine],
         env=environment(stand_in_environment(tmp_path)),
+        cwd=ROOT,
         capture_output=True,
         text=True,
         timeout=200,
@@ -109,9 +110,10 @@ def test_an_engine_runs_and_python_exits_without_a_close(tmp_path):
 
 def test_a_backend_that_dies_raises_even_where_errors_are_kept(tmp_path):
     engine = echo_engine(tmp_path / "engine")
-    set_fault(engine, "fail")
     script = (
         "import sys, time, tgi_trtllm; llm = tgi_trtllm.LLM(sys.argv[1])\n"
+        "from tests.executor.stand_in import set_fault; from pathlib import Path\n"
+        "set_fault(Path(sys.argv[1]), 'fail')\n"
         "for _ in range(200): llm.generate('a', raise_errors=False); time.sleep(0.1)"
     )
     assert "EngineStopped: The answer is incomplete" in run_script(script, engine, tmp_path).stderr

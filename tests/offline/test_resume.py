@@ -17,7 +17,7 @@ from tests.offline.jobs import (
     write_jsonl,
 )
 from tests.support.models import model_folder
-from tests.support.server import environment, run_cli
+from tests.support.server import environment
 from tgi_trtllm import UserError
 from tgi_trtllm._offline.batch import job
 from tgi_trtllm._offline.batch.journal import Journal
@@ -29,12 +29,12 @@ SLOW = ("--max-tokens", 3, "--max-batch-size", 4, "--synthetic-step-seconds", 0.
 
 
 @contextlib.contextmanager
-def under_way(source, target):
+def under_way(source, target, flags=SLOW, env=None):
     """A slow job that has added rows to the journal."""
     before = journal_lines(target)
     process = subprocess.Popen(
-        command(source, target, *SLOW),
-        env=environment(),
+        command(source, target, *flags),
+        env=environment(env),
         stderr=subprocess.PIPE,
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
@@ -79,16 +79,15 @@ def test_a_killed_job_resumes_with_each_row_once(tmp_path):
 
 
 def test_a_dying_backend_fails_the_job_and_no_row(tmp_path):
-    source, target = write_jsonl(tmp_path / "in.jsonl", numbered_rows(20)), tmp_path / "out.jsonl"
-    engine, machine = echo_engine(tmp_path / "engine"), stand_in_environment(tmp_path)
-    arguments = ("batch", "--model-id", engine, "--input", source, "--output", target)
-    set_fault(engine, "fail")
-    died = run_cli(*arguments, env=machine)
-    assert died.returncode == 1
-    assert "the same command resumes" in died.stderr
-    set_fault(engine, "fail-once")
-    assert run_cli(*arguments, env=machine).stdout.startswith("20 done, 0 failed")
-    assert_each_row_once(target, 20)
+    source, target = write_jsonl(tmp_path / "in.jsonl", numbered_rows(ROWS)), tmp_path / "out.jsonl"
+    engine = echo_engine(tmp_path / "engine", step_seconds=0.01)
+    flags = ("--model-id", engine, "--backend", "executor", "--max-batch-size", 4)
+    with under_way(source, target, flags, stand_in_environment(tmp_path)) as process:
+        set_fault(engine, "fail")
+        assert "the same command resumes" in process.stderr.read()
+        assert process.wait() == 1
+    _header, *answers = (tmp_path / "out.jsonl.progress").read_text().splitlines()
+    assert {answer[0] for answer in answers} == {"+"}
 
 
 def test_a_journal_of_another_version_is_refused_unless_overwritten(tmp_path):

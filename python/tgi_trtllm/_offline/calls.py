@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.params import ChatOptions, SamplingParams, require_known, sampling_params
@@ -39,7 +39,8 @@ class Call:
 
         count = len(self.inputs)
         if not isinstance(params, list | tuple):
-            self._makers = [TaskMaker(action, sampling_params(params), chat)] * count  # type: ignore[arg-type]
+            shared = sampling_params(cast("_OneParams", params))
+            self._makers = [TaskMaker(action, shared, chat)] * count
         elif len(params) == count:
             self._makers = [TaskMaker(action, sampling_params(each), chat) for each in params]
         else:

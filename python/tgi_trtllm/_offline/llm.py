@@ -46,14 +46,14 @@ class LLM:
         self._session.close()
 
     @overload
-    def generate(
+    def generate(  # type: ignore[overload-overlap]
         self,
         prompts: Prompt,
         params: Params = None,
         *,
         progress: bool | None = None,
         raise_errors: bool = True,
-    ) -> Result: ...  # type: ignore[overload-overlap]
+    ) -> Result: ...
     @overload
     def generate(
         self,
@@ -133,9 +133,9 @@ class LLM:
                         yield chunk_of(event, index)
 
     @overload
-    async def generate_async(
+    async def generate_async(  # type: ignore[overload-overlap]
         self, prompts: Prompt, params: Params = None, *, raise_errors: bool = True
-    ) -> Result: ...  # type: ignore[overload-overlap]
+    ) -> Result: ...
     @overload
     async def generate_async(
         self, prompts: Iterable[Prompt], params: Params = None, *, raise_errors: bool = True

@@ -40,7 +40,7 @@ class OpenAiLayout:
         url, body = row.get("url"), row.get("body")
         if not isinstance(url, str) or url not in _ROUTES:
             return refusal(f"`url` must be one of {', '.join(_ROUTES)}, not {url!r}")
-        if str(row.get("method", "POST")).upper() != "POST":
+        if str(row.get("method") or "POST").strip().upper() != "POST":
             return refusal("`method` must be POST")
         if not isinstance(body, dict):
             return refusal("`body` must be an object")

@@ -15,6 +15,8 @@ from tgi_trtllm._offline.files.row import INPUT_COLUMNS, Cell, Row, standard_nam
 _DELIMITERS = ",;\t|"
 # A file of one column has none, so a comma in it is part of the text.
 _NO_DELIMITER = "\x1f"
+# Around a table that was copied from a chat.
+_FENCE = "```"
 _MOST_TITLE_LINES = 50
 _LARGEST_CELL = 2**31 - 1
 
@@ -43,6 +45,7 @@ def read(path: Path, lines: Iterator[str]) -> Iterator[Row]:
     header = _find_header(path, start)
     names = _names(path, header)
     skipped = header.lines_above + 1
+    fenced = any(line.startswith(_FENCE) for line in start[:skipped])
     reader = csv.reader(
         chain(start[skipped:], lines),
         delimiter=header.delimiter,
@@ -62,6 +65,8 @@ def read(path: Path, lines: Iterator[str]) -> Iterator[Row]:
             return
         # Joined files repeat their header.
         if not any(map(str.strip, cells)) or (cells == header.cells and len(cells) > 1):
+            continue
+        if fenced and cells == [_FENCE]:
             continue
         if any(map(str.strip, cells[len(names) :])):
             raise UserError(
