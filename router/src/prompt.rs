@@ -36,6 +36,8 @@ pub struct Options {
     /// Cut to the room that the context has left. 0 only scores the prompt.
     pub max_new_tokens: Option<u32>,
     pub min_new_tokens: Option<u32>,
+    /// After so many tokens, reasoning that is still going on is closed and the answer begins.
+    pub max_reasoning_tokens: Option<u32>,
     pub sampling: SamplingOptions,
     pub logit_bias: BTreeMap<TokenId, f32>,
     pub grammar: Option<Grammar>,

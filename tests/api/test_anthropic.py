@@ -63,6 +63,15 @@ def test_thinking_text_and_calls_are_blocks(scripted):
         assert message.stop_reason == "tool_use"
 
 
+def test_thinking_ends_at_its_budget(scripted):
+    budget = len(scripted.tokenizer.encode("<think>One two"))
+    thinking = {"type": "enabled", "budget_tokens": budget}
+    for message in both_ways(scripted, request("<think>One two three", thinking=thinking)):
+        # The backend starts its script again, now as the answer.
+        thought, answer = message.content
+        assert (thought.thinking, answer.text) == ("One two", "<think>One two three")
+
+
 def test_events_come_in_order(scripted):
     events = messages(scripted).create(**request("<think>a</think>b"), stream=True)
     block = ["content_block_start", "content_block_delta", "content_block_stop"]

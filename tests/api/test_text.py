@@ -38,7 +38,8 @@ def test_an_answer_cut_at_its_length(server, greedy, tokenizer, route):
 def test_an_answer_that_is_only_eos(server, route, limit):
     answer = route.ask(server, "Why is the sky blue?", max_tokens=limit)
     assert (answer.text, answer.generated_tokens) == ("", 1)
-    assert answer.finish_reason == route.reason("eos_token")
+    tied = route.is_tgi and limit == 1
+    assert answer.finish_reason == route.reason("length" if tied else "eos_token")
 
 
 def test_generate_is_greedy_with_no_sampling_option(server):

@@ -75,6 +75,12 @@ def test_a_call_cut_short_ends_with_length(scripted):
     assert choice.message.tool_calls[0].function.arguments == '{"title": "'
 
 
+@pytest.mark.parametrize(("stop", "reason"), [("Emma", "stop"), ("\n</tool_call>", "tool_calls")])
+def test_a_call_cut_by_a_stop_string_is_not_claimed(scripted, stop, reason):
+    (choice,) = completions(scripted).create(**request(SCRIPT, stop=stop)).choices
+    assert choice.finish_reason == reason
+
+
 def test_options_that_limit_calls(scripted):
     create = completions(scripted).create
     (one,) = create(**request(SCRIPT, parallel_tool_calls=False)).choices
@@ -124,6 +130,7 @@ WRONG_TYPE = {"name": "f", "parameters": {"properties": {"a": {"type": "wholenum
         ({"tools": [], "tool_choice": "required"}, "`tools` is empty"),
         ({"tool_choice": {"type": "function", "function": {"name": "absent"}}}, "absent"),
         ({"tools": TOOLS[:1] * 2}, "two tools"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "now"}}]}, "function_call"),
         (
             {"tools": [{"type": "function", "function": WRONG_TYPE}], "tool_choice": "required"},
             "wholenumber",

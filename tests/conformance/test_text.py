@@ -39,8 +39,9 @@ def test_the_eos_token_ends_the_answer_and_is_in_the_details(backend, oracle):
     oracle.assert_greedy(prompt, answer.ids)
     oracle.assert_logprobs(prompt, answer.ids, answer.logprobs)
 
-    # It wins a tie with the length, and is an ordinary token when it is ignored.
-    assert backend.generate(prompt, len(answer.ids)).finish_reason == "eos_token"
+    # As in TGI, the length wins a tie with it. It is an ordinary token when it is ignored.
+    tied = backend.generate(prompt, len(answer.ids))
+    assert (tied.text, tied.finish_reason) == (answer.text, "length")
     longer = backend.generate(prompt, len(answer.ids) + 1, ignore_eos=True)
     assert (longer.ids[:-1], longer.finish_reason) == (answer.ids, "length")
 

@@ -72,7 +72,7 @@ impl Template {
 
         let start = start_of_answer(&text, continued.as_deref(), profile.reasoning);
         if constrained && let (Start::NewReasoning, Some(tags)) = (start, profile.reasoning) {
-            text.extend(["\n", tags.close, "\n\n"]);
+            text.push_str(&tags.closing());
         }
         let parser = OutputParser::new(Expected {
             calls: match schema {

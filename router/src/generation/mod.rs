@@ -1,6 +1,7 @@
 //! The one generation stream. A whole answer is this stream, collected.
 
 mod answer;
+mod budget;
 mod sequence;
 mod step;
 mod stops;
@@ -15,6 +16,8 @@ use futures_util::{Stream, StreamExt};
 use tgi_trtllm_bridge::TokenId;
 
 pub use self::answer::{Answer, Call, Choice};
+use self::budget::Budget;
+pub(crate) use self::budget::ReasoningLimit;
 use self::sequence::Sequence;
 pub(crate) use self::step::LEAST_LOGPROB;
 pub use self::step::{End, Finish, Prefill, Step, Token, Usage};
@@ -56,7 +59,10 @@ impl Generation {
                 let text = TextReader::new(model, &request, rules, valid.parser.clone());
                 let (client, choice) = (generator.client(), sequences.len());
                 let slot = permit.split_one();
-                let sequence = Sequence::submit(client, request, choice, text, slot, observer);
+                let limit = valid.reasoning_limit.as_ref();
+                let budget = limit.and_then(|limit| Budget::new(limit, client, &request));
+                let sequence =
+                    Sequence::submit(client, request, choice, text, budget, slot, observer);
                 sequences.push(sequence);
             }
         }

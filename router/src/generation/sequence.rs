@@ -7,6 +7,7 @@ use std::task::{Context, Poll, ready};
 use futures_util::Stream;
 use tgi_trtllm_bridge::{self as bridge, Client, Request, TokenId, Update, Updates};
 
+use super::budget::Budget;
 use super::text::TextReader;
 use super::{End, Finish, Prefill, Step, Token};
 use crate::serving::{Observer, Permit, SequenceObserver};
@@ -25,6 +26,7 @@ struct Running {
     scored_prompt: Option<Arc<[TokenId]>>,
     started: bool,
     text: TextReader,
+    budget: Option<Box<Budget>>,
     observer: SequenceObserver,
     _slot: Permit,
 }
@@ -35,6 +37,7 @@ impl Sequence {
         request: Request,
         choice: usize,
         text: TextReader,
+        budget: Option<Budget>,
         slot: Permit,
         observer: &Observer,
     ) -> Self {
@@ -46,6 +49,7 @@ impl Sequence {
             scored_prompt: request.prompt_logprobs.then(|| request.prompt.clone()),
             started: false,
             text,
+            budget: budget.map(Box::new),
             observer: observer.sequence(&request),
             updates: client.submit(request),
             _slot: slot,
@@ -115,7 +119,22 @@ impl Running {
             None => Some(self.text.finish(last.unwrap_or_default(), &mut step.deltas)),
         };
         step.end = finish.map(|finish| Box::new(self.end(finish)));
+        if let (Some(token), None) = (&step.token, &step.end) {
+            self.keep_to_budget(token);
+        }
         Ok(step)
+    }
+
+    fn keep_to_budget(&mut self, token: &Token) {
+        let Some(spent) = self.budget.take_if(|budget| budget.spend(token)) else {
+            return;
+        };
+        let (closing, rest) = spent.close();
+        self.update = closing;
+        self.update.tokens.reverse();
+        if let Some(rest) = rest {
+            self.updates = rest;
+        }
     }
 
     fn prefill(&mut self) -> Prefill {
@@ -138,7 +157,8 @@ impl Running {
     fn end(&mut self, finish: Finish) -> End {
         self.observer.finish(finish.name(), self.text.generated);
         End {
-            calls_tools: finish != Finish::Length && self.text.called_tools(),
+            calls_tools: self.text.called_tools(&finish),
+            at_limit: self.text.is_full(),
             finish,
             generated_tokens: self.text.generated,
             seed: self.seed,

@@ -89,6 +89,8 @@ pub struct End {
     pub finish: Finish,
     /// The answer holds a tool call and was not cut short.
     pub calls_tools: bool,
+    /// No further token was allowed, whether or not the last one was a stop as well.
+    pub(crate) at_limit: bool,
     pub generated_tokens: u32,
     /// The seed that gives this choice again; `None` if it was greedy.
     pub seed: Option<u64>,
@@ -107,7 +109,7 @@ pub enum Finish {
 }
 
 impl Finish {
-    /// TGI's `finish_reason`, which is also the label in metrics and logs.
+    /// TGI's word for it, which is also the label in metrics and logs.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Length => "length",

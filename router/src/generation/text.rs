@@ -78,7 +78,7 @@ impl TextReader {
         let stop = self.stop_at(token.id, skipped);
         let dropped = |stop: &Finish| *stop == Finish::Eos || !self.rules.keep_stop;
         token.hidden = skipped || stop.as_ref().is_some_and(dropped);
-        let full = (self.generated >= self.max_new_tokens).then_some(Finish::Length);
+        let full = self.is_full().then_some(Finish::Length);
         let finish = stop.or(last).or(full);
 
         let tokenizer = &self.model.tokenizer;
@@ -112,9 +112,19 @@ impl TextReader {
         matched.map_or(finish, Finish::StopString)
     }
 
-    pub(super) fn called_tools(&self) -> bool {
-        let calls = self.parser.as_ref().map(OutputParser::tool_calls);
-        calls.is_some_and(|count| count > 0)
+    /// Whether an answer that ended so has calls, none of which the request's limits cut short.
+    pub(super) fn called_tools(&self, finish: &Finish) -> bool {
+        let parser = self.parser.as_ref();
+        let calling = parser.filter(|parser| parser.tool_calls() > 0);
+        calling.is_some_and(|parser| match finish {
+            Finish::Length => false,
+            Finish::Eos => true,
+            Finish::StopToken(_) | Finish::StopString(_) => !parser.ended_in_call(),
+        })
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.generated >= self.max_new_tokens
     }
 
     fn may_stop(&self) -> bool {

@@ -4,6 +4,7 @@ mod capabilities;
 mod failures;
 mod harness;
 mod options;
+mod reasoning;
 mod streaming;
 mod text;
 mod vocabularies;

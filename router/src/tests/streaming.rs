@@ -106,8 +106,12 @@ fn check_tgi(harness: &Harness, count: usize, expected: &Expected) {
     let mut events = harness.events("/generate", &request);
     let (last, details) = (events.last().unwrap(), &whole["details"]);
     assert_eq!(last["generated_text"], whole["generated_text"]);
-    assert_eq!(details["finish_reason"], expected.reason);
-    assert_eq!(last["details"]["finish_reason"], expected.reason);
+    let reason = match events.len() == count {
+        true => "length",
+        false => expected.reason,
+    };
+    assert_eq!(details["finish_reason"], reason);
+    assert_eq!(last["details"]["finish_reason"], reason);
     assert_eq!(details["generated_tokens"], events.len());
     let tokens: Vec<_> = events.iter().map(|event| &event["token"]).collect();
     assert_eq!(details["tokens"], json!(tokens));

@@ -231,6 +231,31 @@ fn the_prefill_and_the_end_may_come_in_updates_of_their_own() {
 }
 
 #[test]
+fn echoed_tokens_are_placed_in_the_text_as_it_was_sent() {
+    let offsets = |harness: Harness, prompt| {
+        let options = json!({"prompt": prompt, "echo": true, "logprobs": 0, "max_tokens": 0});
+        choice(&harness, options)["logprobs"]["text_offset"].take()
+    };
+    let bytewise = Harness::new(Kind::ByteLevel);
+    assert_eq!(offsets(bytewise, "a鲸 b"), json!([0, 0, 1, 1, 1, 2, 3]));
+
+    let unknown = json!({"id": 0, "content": "<unk>", "special": true, "single_word": false,
+                         "lstrip": false, "rstrip": false, "normalized": false});
+    let metaspace = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
+    let tokenizer = json!({
+        "added_tokens": [unknown],
+        "normalizer": {"type": "Lowercase"},
+        "pre_tokenizer": metaspace,
+        "decoder": metaspace,
+        "model": {"type": "WordLevel", "vocab": {"<unk>": 0, "▁the": 1, "▁sea": 2}, "unk_token": "<unk>"},
+    });
+    let forgetful = Harness::with(Kind::Metaspace, |config, _| {
+        config.tokenizer_json = tokenizer.to_string();
+    });
+    assert_eq!(offsets(forgetful, "The 鲸鱼 sea sea"), json!([0, 3, 6, 10]));
+}
+
+#[test]
 fn best_of_keeps_the_highest_mean_log_probability() {
     let harness = Harness::new(Kind::ByteLevel);
     // The second has the best mean, and the first the best sum.

@@ -14,7 +14,7 @@ use self::grammar::GrammarChecker;
 pub(crate) use self::input::answer_format;
 pub(crate) use self::options::{Fanout, fanout};
 pub(crate) use self::sampling::seed_of_sample;
-use crate::generation::TextRules;
+use crate::generation::{ReasoningLimit, TextRules};
 use crate::workers::Workers;
 use crate::{Error, Model, Prompt};
 
@@ -28,6 +28,7 @@ pub(crate) struct ValidRequest {
     pub(crate) fanout: Fanout,
     pub(crate) rules: TextRules,
     pub(crate) parser: Option<OutputParser>,
+    pub(crate) reasoning_limit: Option<ReasoningLimit>,
 }
 
 pub(crate) struct Validator {
@@ -76,6 +77,15 @@ impl Validator {
         if grammar.is_some() {
             options::check_may_end(&options)?;
         }
+        let parser = encoded.parser.as_ref();
+        let closing = parser.and_then(OutputParser::end_of_reasoning);
+        let reasoning_limit = match options.max_reasoning_tokens.zip(closing) {
+            Some((tokens, closing)) => Some(ReasoningLimit {
+                tokens,
+                closing: self.model.tokenizer.encode(&closing, false)?.into(),
+            }),
+            None => None,
+        };
 
         let request = |prompt: Vec<TokenId>| {
             let room = self.backend.limits.max_total_tokens - prompt.len() as u32;
@@ -92,6 +102,7 @@ impl Validator {
             fanout,
             rules,
             parser: encoded.parser,
+            reasoning_limit,
         })
     }
 

@@ -79,6 +79,10 @@ impl Block {
         true
     }
 
+    pub(super) fn is_in_call(&self) -> bool {
+        self.call.is_some()
+    }
+
     /// Gives out what was held back.
     pub(super) fn end(&mut self, out: &mut Deltas) {
         if let Some(Call::Xml(call)) = &mut self.call {

@@ -11,6 +11,13 @@ const fn tags(open: &'static str, close: &'static str) -> Tags {
     Tags { open, close }
 }
 
+impl Tags {
+    /// How a model ends its reasoning, with the layout that it learnt.
+    pub(crate) fn closing(self) -> String {
+        format!("\n{}\n\n", self.close)
+    }
+}
+
 pub(crate) const HERMES: Tags = tags("<tool_call>", "</tool_call>");
 pub(crate) const MISTRAL_CALLS: &str = "[TOOL_CALLS]";
 pub(crate) const XML_FUNCTION: &str = "<function=";

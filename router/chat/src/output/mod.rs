@@ -50,6 +50,7 @@ pub struct OutputParser {
     state: State,
     scan: MarkerScan,
     out: Deltas,
+    ended_in_call: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -96,6 +97,7 @@ impl OutputParser {
             state,
             scan: MarkerScan::default(),
             out,
+            ended_in_call: false,
         })
     }
 
@@ -124,7 +126,10 @@ impl OutputParser {
         };
         match std::mem::replace(&mut self.state, State::Content) {
             State::BeforeReasoning(tags, read) => self.out.content(&tags.open[..read]),
-            State::Calls(mut block) => block.end(&mut self.out),
+            State::Calls(mut block) => {
+                self.ended_in_call = block.is_in_call();
+                block.end(&mut self.out);
+            }
             _ => {}
         }
         for c in self.scan.take().chars() {
@@ -137,6 +142,16 @@ impl OutputParser {
     /// How many calls have begun.
     pub fn tool_calls(&self) -> usize {
         self.out.calls
+    }
+
+    /// After `finish`: whether the text broke off inside a call.
+    pub fn ended_in_call(&self) -> bool {
+        self.ended_in_call
+    }
+
+    /// The text that would end the model's reasoning; `None` if this answer can have none.
+    pub fn end_of_reasoning(&self) -> Option<String> {
+        self.reasoning.map(Tags::closing)
     }
 
     pub fn is_reasoning(&self) -> bool {

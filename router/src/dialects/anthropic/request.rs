@@ -69,8 +69,10 @@ enum MessageToolMode {
 
 #[derive(Deserialize, ToSchema)]
 struct Thinking {
-    /// Anything but `disabled` sets the template's `enable_thinking`. Only `max_tokens` limits it.
+    /// Anything but `disabled` sets the template's `enable_thinking`.
     r#type: String,
+    /// Reasoning is closed after so many tokens, and the answer begins.
+    budget_tokens: Option<Count>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -85,8 +87,11 @@ impl MessagesRequest {
         if self.max_tokens.is_some_and(|count| count.get() == 0) {
             return Err(Error::invalid("max_tokens", "must be at least 1"));
         }
+        let thinking = self.thinking.as_ref();
+        let budget = thinking.and_then(|thinking| thinking.budget_tokens);
         let options = Options {
             max_new_tokens: self.max_tokens.map(Count::get),
+            max_reasoning_tokens: budget.map(Count::get),
             sampling: SamplingOptions {
                 temperature: self.temperature,
                 top_p: self.top_p,

@@ -6,7 +6,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::request::Layout;
-use crate::{Answer, Choice, Token, Tokenizer};
+use crate::{Answer, Choice, End, Finish, Token, Tokenizer};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct GenerateResponse<'a> {
@@ -65,6 +65,14 @@ pub(super) struct TgiToken<'a> {
     special: bool,
 }
 
+/// In TGI, the length wins over a stop on the last token allowed.
+pub(super) fn finish_reason(end: &End) -> &'static str {
+    match end.at_limit {
+        true => Finish::Length.name(),
+        false => end.finish.name(),
+    }
+}
+
 impl<'a> TgiToken<'a> {
     pub(super) fn new(token: &'a Token) -> Self {
         Self {
@@ -119,7 +127,7 @@ impl<'a> SequenceDetails<'a> {
         let top = |token| TgiToken::top(token, tokenizer);
         let has_top = choice.tokens.iter().any(|token| !token.top.is_empty());
         Self {
-            finish_reason: choice.end.finish.name(),
+            finish_reason: finish_reason(&choice.end),
             generated_tokens: choice.end.generated_tokens,
             seed: choice.end.seed,
             prefill: prefill.collect(),

@@ -7,7 +7,7 @@ use utoipa::ToSchema;
 
 use super::Tgi;
 use super::request::Layout;
-use super::response::TgiToken;
+use super::response::{TgiToken, finish_reason};
 use crate::dialects::sse::{Encoder, Events};
 use crate::{Generation, Model, Step, Token};
 
@@ -69,7 +69,7 @@ impl Encoder for TokenEvents {
             top_tokens: TgiToken::top(&token, self.model.tokenizer()),
             generated_text: step.end.is_some().then_some(&self.text),
             details: details.map(|end| StreamDetails {
-                finish_reason: end.finish.name(),
+                finish_reason: finish_reason(end),
                 generated_tokens: end.generated_tokens,
                 seed: end.seed,
                 input_length: generation.usage().prompt_tokens,

@@ -18,6 +18,8 @@ pub(super) struct ChatMessage {
     refusal: Option<String>,
     tool_calls: Option<Vec<PastCall>>,
     tool_call_id: Option<String>,
+    /// Refused; use `tool_calls`.
+    function_call: Option<Value>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -66,6 +68,10 @@ impl ChatMessage {
 
     /// `index` is its place in `messages`, for errors.
     pub(super) fn into_message(self, index: usize) -> Result<Message, Error> {
+        if self.function_call.is_some() {
+            let field = format!("messages[{index}].function_call");
+            return Err(Error::invalid(field, "is not supported; use `tool_calls`"));
+        }
         let refuse = |problem| Error::invalid(format!("messages[{index}].content"), problem);
         let text = |part: ContentPart| match (part.kind.as_str(), part.text.or(part.refusal)) {
             ("text" | "input_text" | "output_text" | "refusal", text) => {

@@ -7,6 +7,7 @@ use tgi_trtllm_bridge::TokenId;
 use utoipa::ToSchema;
 
 use crate::dialects::openai::envelope::{StopReason, finish_reason};
+use crate::tokenizer::Span;
 use crate::{End, Token, Tokenizer};
 
 /// What each choice holds besides the answer's text.
@@ -55,10 +56,12 @@ impl<'a> CompletionChoice<'a> {
         let mut text = Cow::from(stretch.text);
         let mut logprobs = layout.logprobs.then(CompletionLogprobs::default);
         if let (Some(echoes), Some((ids, scored))) = (&layout.echo, stretch.prompt) {
-            let sent = echoes[stretch.index / layout.choices_per_prompt].clone();
-            let echo = sent.unwrap_or_else(|| tokenizer.texts(ids).concat());
+            let sent = echoes[stretch.index / layout.choices_per_prompt].as_deref();
+            let echo = sent.map_or_else(|| tokenizer.texts(ids).concat(), String::from);
             if let Some(logprobs) = &mut logprobs {
-                logprobs.add_prompt(scored, &echo, tokenizer);
+                for (token, start) in scored.iter().zip(prompt_offsets(scored, sent, tokenizer)) {
+                    logprobs.add(token, start, tokenizer);
+                }
                 *offset = echo.chars().count();
             }
             text = (echo + stretch.text).into();
@@ -124,26 +127,44 @@ impl<'a> CompletionLogprobs<'a> {
         self.top_logprobs.push(token.logprob.map(rivals));
         self.text_offset.push(offset);
     }
+}
 
-    fn add_prompt(&mut self, tokens: &[Token], mut text: &str, tokenizer: &'a Tokenizer) {
-        let mut offset = 0;
-        for token in tokens {
-            self.add(token, offset, tokenizer);
-            // The tokenizer may have added the token, as BOS, or a space before it, or have
-            // normalized its letters.
-            let width = |piece: &str| piece.chars().count();
-            let spellings = [Some(token.text.as_str()), token.text.strip_prefix(' ')];
-            let mut spellings = spellings.into_iter().flatten();
-            let characters = match spellings.find(|piece| text.starts_with(piece)) {
-                Some(piece) => width(piece),
-                None if tokenizer.is_special(token.id) => 0,
-                None => width(&token.text),
-            };
-            let mut rest = text.chars();
-            offset += rest.by_ref().take(characters).count();
-            text = rest.as_str();
-        }
-    }
+/// Where each of a prompt's tokens starts in its text, in characters.
+fn prompt_offsets(tokens: &[Token], sent: Option<&str>, tokenizer: &Tokenizer) -> Vec<usize> {
+    let widths = sent.and_then(|text| widths_as_sent(tokens, text, tokenizer));
+    let decoded = |token: &Token| token.text.chars().count();
+    let widths = widths.unwrap_or_else(|| tokens.iter().map(decoded).collect());
+    let mut offset = 0;
+    let start = |width| {
+        offset += width;
+        offset - width
+    };
+    widths.into_iter().map(start).collect()
+}
+
+/// The characters of `text` that each token completes. Tokens need not decode to the text they
+/// came from: the tokenizer may add BOS or a space, normalize letters, or not know them.
+fn widths_as_sent(tokens: &[Token], text: &str, tokenizer: &Tokenizer) -> Option<Vec<usize>> {
+    let ids = || tokens.iter().map(|token| token.id);
+    let encodings = [true, false].into_iter();
+    let spans = encodings
+        .filter_map(|add_special_tokens| tokenizer.spans(text, add_special_tokens).ok())
+        .find(|spans| spans.iter().map(|span| span.id).eq(ids()))?;
+    let mut taken = 0;
+    let width = |(index, span): (usize, &Span)| {
+        let next = spans.get(index + 1).filter(|next| next.stop > 0);
+        let next_start = next.map_or(span.stop, |next| next.start);
+        let end = match text.get(span.stop..next_start) {
+            // Of the text that no token spans, white space leads the next one.
+            Some(gap) => span.stop + gap.trim_end().len(),
+            // The tokens of one character all span it, and only the last completes it.
+            None => next_start,
+        };
+        let piece = text.get(taken..end).unwrap_or_default();
+        taken += piece.len();
+        piece.chars().count()
+    };
+    Some(spans.iter().enumerate().map(width).collect())
 }
 
 /// Labels are keys, so parts of characters must not all read U+FFFD. This is OpenAI's notation.
