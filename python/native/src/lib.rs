@@ -2,8 +2,8 @@
 
 use pyo3::prelude::*;
 
-mod executor;
 mod errors;
+mod executor;
 mod logging;
 mod offline;
 mod port;
