@@ -85,10 +85,11 @@ def build_processor(
             "accelerator_type": config.accelerator_type,
             "runtime_env": config.runtime_env,
         }
-        prepared = dataset.map(partial(stages.prepare, tasks=tasks, preprocess=preprocess))
-        # A block goes to one actor whole, so a large one would leave the others idle.
-        batches = prepared.repartition(target_num_rows_per_block=config.batch_size)
-        answered = batches.map_batches(
+        # A block goes to one actor whole, so a large one would leave the others idle. And each
+        # block costs Ray a task in every stage, so small ones would starve the engine.
+        batches = dataset.repartition(target_num_rows_per_block=config.batch_size, strict=True)
+        prepared = batches.map(partial(stages.prepare, tasks=tasks, preprocess=preprocess))
+        answered = prepared.map_batches(
             stages.Engine,
             fn_constructor_args=(options,),
             batch_size=config.batch_size,
