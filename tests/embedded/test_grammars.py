@@ -70,6 +70,7 @@ def test_grammars_hold_beside_speculating_neighbours(padded, tokenizer):
         ("json_schema", '{"type": "wholenumber"}', "wholenumber"),
         ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("json_schema", '{"x-guidance": {"lenient": true}, "uniqueItems": true}', "uniqueItems"),
+        ("json_schema", '{"$ref": "#"}', "no text fits"),
         ("regex", "(unclosed", "unclosed"),
     ],
 )

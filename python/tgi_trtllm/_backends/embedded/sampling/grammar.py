@@ -95,4 +95,5 @@ class Matcher:
 def _raise_if_broken(matcher: LLMatcher) -> None:
     if matcher.is_error():
         # What follows is the parser's state and the whole grammar.
-        raise GrammarError(matcher.get_error().split("\n<state>")[0].strip())
+        reason = matcher.get_error().split("\n<state>")[0].strip()
+        raise GrammarError("no text fits it" if reason.startswith("NoExtension") else reason)
