@@ -8,6 +8,7 @@ All parts together take about ten minutes on an H100. Nothing is downloaded.
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,9 +36,10 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
 
 
 def run_part(name: str, model: Path, output: Path) -> list[Figure]:
-    precision = "fp8" if name in ("fp8", "fp8-long", "curve", "offline") else "bf16"
-    # The first part of each precision finds no compiled kernel.
-    os.environ["TRITON_CACHE_DIR"] = str(model.parent / f"kernels-{precision}")
+    kernels = model.parent / "kernels"
+    os.environ["TRITON_CACHE_DIR"] = str(kernels)
+    if name in ("bf16", "fp8"):  # These time a cold start.
+        shutil.rmtree(kernels, ignore_errors=True)
     arguments = (model, output / "latency-throughput.png") if name == "curve" else (model,)
     figures = []
     for figure in PARTS[name](*arguments):

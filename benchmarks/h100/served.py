@@ -66,7 +66,7 @@ def measure_fp8(model: Path) -> Iterator[Figure]:
 
 def measure_fp8_long(model: Path) -> Iterator[Figure]:
     with serve(model, *FP8) as (server, seconds):
-        yield Figure("FP8, start to first token, after a first start", seconds, "s")
+        yield Figure("FP8, start to first token, kernels of the fp8 part", seconds, "s")
         yield throughput("FP8", run(server, (2048, 128), 1000))
         yield throughput("FP8", run(server, (1000, 1000), 1500))
 
@@ -74,7 +74,7 @@ def measure_fp8_long(model: Path) -> Iterator[Figure]:
 def measure_curve(model: Path, plot_file: Path) -> Iterator[Figure]:
     from tgi_trtllm._bench.report import plot
 
-    with serve(model, *FP8) as (server, _):
+    with serve(model, *FP8, "--served-model-name", "Llama-3.1-8B's shape in FP8") as (server, _):
         results = [run(server, (128, 128), 2 * streams, concurrency=streams) for streams in CURVE]
     plot(results, plot_file)
     return (throughput("FP8", result) for result in results)

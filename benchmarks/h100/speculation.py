@@ -42,6 +42,7 @@ def measure_step_cost(model: Path) -> Iterator[Figure]:
 
 def measure_backing_off(model: Path) -> Iterator[Figure]:
     """A random draft is useless, so this shows what is lost when speculation cannot pay."""
-    with serve(model, "--draft-model-id", str(save_draft(model.parent / "draft"))) as (server, _):
+    draft = save_draft(model.parent / "draft")
+    with serve(model, "--speculate", str(_DRAFTS), "--draft-model-id", str(draft)) as (server, _):
         yield throughput("bf16, useless draft", run(server, (128, 128), 4, concurrency=1))
         yield throughput("bf16, useless draft", run(server, (128, 128), 4096))

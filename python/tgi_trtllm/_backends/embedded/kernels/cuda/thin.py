@@ -35,7 +35,7 @@ def _tiling(rows: int, linear: Linear) -> Tiling:
     """Measured on Hopper GPUs."""
     outputs, inputs = linear.weight.shape
     if rows > 1:
-        return Tiling(8 if outputs > inputs else 4, 512, 2)
+        return Tiling(8 if inputs < outputs <= 8192 else 4, 512, 2)
     if linear.scale is not None:
         return Tiling(4, 1024 if inputs > 8192 else 2048, 4)
     if outputs > 16_384:
