@@ -1,4 +1,4 @@
-"""Constrained decoding: a random model has no idea of the format, so only the mask can produce it."""
+"""A random model has no idea of any format, so only the mask can produce one."""
 
 import json
 import re

@@ -130,7 +130,7 @@ def test_the_stop_token_comes_as_soon_as_the_minimum_allows(tiny):
 
 
 def test_openai_penalties_count_generated_tokens_only(tiny):
-    bias = {token: 9.0 for token in PROMPT[:3]}
+    bias = dict.fromkeys(PROMPT[:3], 9.0)
     sampling = Sampling(frequency_penalty=0.4, presence_penalty=1.1)
     engine = load(tiny.folder, LIKE_A_GPU)
     answered = answer(engine, PROMPT, 30, sampling=sampling, logit_bias=list(bias.items()))

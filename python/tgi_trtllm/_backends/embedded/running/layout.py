@@ -18,10 +18,10 @@ FED = -1
 _SHORT_CHUNK = 32
 """Up to this size a chunk is better cut into tiles, whose context can be split, than blocks."""
 _MAX_TILED_READS = 65_536
-"""Each tile reads its whole context. Beyond this many tokens for all chunks together, blocks win."""
+"""Each tile reads its whole context. Beyond this many tokens for all chunks, blocks win."""
 _MIN_SPAN = 64
 _TOLERABLE_SPAN = 16_384
-"""One program reads this many tokens in less time than it takes to launch a step without a graph."""
+"""One program reads this many tokens faster than the host launches a step without a graph."""
 
 _Array = TypeVar("_Array", Tensor, NDArray[np.int64])
 

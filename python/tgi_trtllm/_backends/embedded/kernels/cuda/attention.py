@@ -38,8 +38,9 @@ def attend_tiles(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, output: 
     _attend[len(batch.tiles) * layer.kv_heads, splits](
         qkv, layer.cache, parts, weights, batch.table, batch.tiles, batch.slots, batch.positions,
         batch.span, layer.cache.shape[2], batch.table.shape[1], layer.scale * key_scale,
-        value_scale, layer.heads, layer.kv_heads, size, size_block, tile_lanes(layer), keys_per_pass,
-        layer.window, layer.softcap, num_warps=warps, num_stages=stages, **gpu.chaining,
+        value_scale, layer.heads, layer.kv_heads, size, size_block, tile_lanes(layer),
+        keys_per_pass, layer.window, layer.softcap,
+        num_warps=warps, num_stages=stages, **gpu.chaining,
     )  # fmt: skip
     if splits > 1:
         split_block, warps = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (MAX_SPLITS, 4)

@@ -11,7 +11,7 @@ from tgi_trtllm._backends.embedded.kernels.operands import BLOCK_ROWS, Attention
 
 
 def _tiling(gpu: Gpu, row_bytes: int) -> tuple[int, int, int, int]:
-    """Queries for each program, keys for each pass, warps and stages, as measured on Hopper GPUs."""
+    """Queries for each program, keys for each pass, warps and stages. Measured on Hopper GPUs."""
     if row_bytes > 256:
         return 32, 32, 4, 1
     return (128, 128, 8, 3) if gpu.is_hopper and gpu.roomy else (64, 32, 4, 2)
