@@ -162,8 +162,8 @@ def simulated_rate(backoff, steps, step_cost, accepted):
 
 
 @pytest.mark.parametrize("step_cost", [1.05, 1.3, 3.0])
-def test_useless_drafts_cost_under_five_percent(step_cost):
-    assert simulated_rate(Backoff(3), 1000, step_cost, accepted=0) > 0.95
+def test_useless_drafts_cost_under_three_percent_from_the_first_step(step_cost):
+    assert simulated_rate(Backoff(3), 512, step_cost, accepted=0) > 0.97
 
 
 def test_speculation_resumes_when_drafts_turn_useful():

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from tgi_trtllm._backends.embedded.speculation.drafter import MAX_DRAFTED_ROWS
 
-_PROBING_SHARE = 0.02
-"""The share of time that may be lost to trying the slower way, to notice when it stops being so."""
+_PROBING_SHARE = 0.01
+"""The share of time that may be lost to trying the slower way, to notice when it stops being so.
+It comes on top of keeping an EAGLE-3 draft's cache current, which plain steps pay for too."""
 _MIN_STEPS_APART = 4
 _TIME_SMOOTHING = 0.3
 _YIELD_SMOOTHING = 0.1
