@@ -221,6 +221,25 @@ def test_the_builder_gets_a_config_that_transformers_4_reads_right(
     assert (seen["rope_theta"], seen["rope_scaling"]) == (500000.0, rope)
 
 
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"model_type": "gpt_neox", "rope_parameters": {"rope_theta": 50.0}},
+        {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}},
+        {"text_config": {"rope_parameters": {"full_attention": {"rope_theta": 50.0}}}},
+    ],
+    ids=["gpt_neox", "by_layer", "nested"],
+)
+def test_a_config_that_transformers_4_would_misread_is_refused(
+    build, write_checkpoint, library, tmp_path, monkeypatch, changes
+):
+    declare_package(tmp_path, "transformers", "4.57.1")
+    monkeypatch.syspath_prepend(tmp_path)
+    with pytest.raises(UserError, match="only transformers 5 reads"):
+        build(write_checkpoint(**changes))
+    assert not calls(library, "build")
+
+
 def cached(checkpoint, **options):
     model = resolve_model(ModelOptions(str(checkpoint)), weights=True, trust_remote_code=False)
     return cached_engine(model, BackendOptions(**options))

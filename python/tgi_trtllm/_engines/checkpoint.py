@@ -13,6 +13,7 @@ from tgi_trtllm._engines.release import installed_version
 from tgi_trtllm._engines.scratch import digest
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.rope import for_transformers_4
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _UNSCALED_ROPE = ("su", "longrope", "llama3", "yarn")
@@ -50,9 +51,14 @@ def readable_checkpoint(model: Model, dtype: str | None = None) -> Iterator[Path
     transformers 4 takes the default RoPE base without a word, which spoils every answer. Its
     PyTorch runtime takes `dtype` from this file alone, whatever its argument says.
     """
-    config = model.config
-    if (installed_version("transformers") or "").startswith("4."):
-        config = _for_transformers_4(config)
+    older = (installed_version("transformers") or "").startswith("4.")
+    config = for_transformers_4(model.config) if older else model.config
+    if config is None:
+        raise UserError(
+            "This config.json gives RoPE parameters as only transformers 5 reads them, and "
+            "TensorRT-LLM runs on transformers 4 here. Use the config.json of the model that this "
+            "one was trained from, or --backend embedded."
+        )
     if dtype and dtype != setting(model, "dtype", "torch_dtype"):
         typed = {"dtype": dtype, "torch_dtype": dtype}
         config = config | typed
@@ -68,23 +74,3 @@ def readable_checkpoint(model: Model, dtype: str | None = None) -> Iterator[Path
                 Path(folder, path.name).symlink_to(path)
         Path(folder, "config.json").write_text(json.dumps(config))
         yield Path(folder)
-
-
-def _for_transformers_4(config: dict[str, Any]) -> dict[str, Any]:
-    config = dict(config)
-    if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _for_transformers_4(config["text_config"])
-    if not config.get("rope_parameters") or "rope_theta" in config:
-        return config
-    rope = dict(config.pop("rope_parameters"))
-    if "rope_theta" not in rope:
-        raise UserError(
-            "This config.json gives RoPE parameters for each kind of layer, as only transformers "
-            "5 reads them, and TensorRT-LLM runs on transformers 4 here. Use the config.json of "
-            "the model that this one was trained from, or --backend embedded."
-        )
-    for key in ("rope_theta", "partial_rotary_factor"):
-        if key in rope:
-            config[key] = rope.pop(key)
-    config["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-    return config

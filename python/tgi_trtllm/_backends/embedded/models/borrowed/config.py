@@ -10,6 +10,7 @@ import transformers
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 
 from tgi_trtllm._backends.embedded.models.borrowed import Unservable
+from tgi_trtllm._model.rope import for_transformers_4
 
 _OTHER_TASKS = re.compile(r"For(\w+Classification|MaskedLM|QuestionAnswering|MultipleChoice)$")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -92,20 +93,11 @@ def _refuse_by_name(config: Any) -> None:
 
 
 def _for_this_release(saved: dict[str, Any]) -> dict[str, Any]:
-    """transformers 4 would ignore the `rope_parameters` that 5 writes, and use its defaults."""
-    if not transformers.__version__.startswith("4."):
-        return saved
-    for section in (saved, saved.get("text_config") or {}):
-        if not (rope := section.pop("rope_parameters", None)):
-            continue
-        if "rope_theta" not in rope or saved["model_type"] == "gpt_neox":
-            raise Unservable(
-                saved["model_type"],
-                f"transformers {transformers.__version__} cannot read its rope_parameters",
-                "Upgrade to transformers 5.",
-            )
-        section |= {
-            key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope
-        }
-        section["rope_scaling"] = None if rope.get("rope_type", "default") == "default" else rope
-    return saved
+    config = for_transformers_4(saved) if transformers.__version__.startswith("4.") else saved
+    if config is None:
+        raise Unservable(
+            saved["model_type"],
+            f"transformers {transformers.__version__} cannot read its rope_parameters",
+            "Upgrade to transformers 5.",
+        )
+    return config
