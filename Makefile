@@ -1,7 +1,7 @@
 # Each target does its own set-up, in a virtual environment at .venv.
 #
 #   make serve [MODEL=hub/id] [ARGS='--port 8080']    answer on port 3000
-#   make test [ARGS='-k stream']                      Rust, C++ and Python tests
+#   make test [ARGS='-k stream'] [WORKERS=4]          Rust, C++ and Python tests
 #   make lint, make format
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
@@ -10,6 +10,7 @@
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PYTHON ?= python3
+WORKERS ?= 2
 
 VENV := $(CURDIR)/.venv
 BIN := .venv/bin
@@ -49,7 +50,7 @@ test-cpp: cpp-tools .venv/dev.stamp
 	$(CPP) test
 
 test-python: build .venv/dev.stamp
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadgroup $(ARGS)
 
 lint: rust-tools .venv/dev.stamp
 	$(BIN)/ruff check

@@ -12,6 +12,14 @@ def pytest_addoption(parser):
     group.addoption("--conformance-model", metavar="ID", help="a small chat model on the Hub")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """A folder's tests share servers, so they go to the same worker."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
