@@ -2,11 +2,14 @@
 
 import json
 import shutil
+from itertools import cycle
 from types import SimpleNamespace
+from typing import NamedTuple
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import max_pool2d
 
 from tests.embedded.checkpoints import random_model, save_random
 from tests.embedded.driving import answer_all, assert_greedy, greedy_errors, load, random_prompt
@@ -75,6 +78,9 @@ def test_pickled_weights_need_trust(copy, tiny):
     with pytest.raises(UserError, match="--trust-remote-code"):
         load(copy)
     assert_serves(copy, tiny.reference, trust_remote_code=True)
+    (copy / "pytorch_model.bin").write_bytes(b"cut short")
+    with pytest.raises(UserError, match=r"Cannot read the weights in .*pytorch_model"):
+        load(copy, trust_remote_code=True)
 
 
 def test_random_weights_need_no_checkpoint(copy):
@@ -120,39 +126,69 @@ def test_a_gpu_without_fp8_refuses_it(monkeypatch, flag):
         resolve(BackendOptions(**{flag: "fp8"}), {})
 
 
-FP8_WEIGHTS = {"type": "float", "num_bits": 8}
+def compressed(*schemes, **more):
+    groups = {
+        f"group_{index}": {"weights": {"type": "float", "num_bits": 8} | scheme}
+        for index, scheme in enumerate(schemes)
+    }
+    return {"quant_method": "compressed-tensors", "config_groups": groups} | more
+
+
+def rotated(*locations):
+    steps = [{"targets": ["Linear"], "location": location} for location in locations]
+    return compressed({}, transform_config={"config_groups": {"v": {"apply": steps}}})
+
+
+class Saved(NamedTuple):
+    declared: dict
+    blocks: tuple = ((None, None),)
+    """The rows and columns that share a scale, in turn for each weight. None is all of them."""
+    cache_scale: str = "{0}_scale"
+    suffix: str = "_scale"
+    dtype: torch.dtype = FP8
+
+
+BY_ROWS = (1, None)
+MODELOPT = {"quant_method": "modelopt"}
+NVFP4 = {"quant_algo": "NVFP4"}
 FP8_FORMATS = {
-    "modelopt": {"quant_method": "modelopt", "quant_algo": "FP8"},
-    "compressed-tensors": {
-        "quant_method": "compressed-tensors",
-        "config_groups": {"group_0": {"weights": FP8_WEIGHTS | {"strategy": "channel"}}},
-    },
-    "blocks": {"quant_method": "fp8", "weight_block_size": [32, 32]},
+    "modelopt": Saved(MODELOPT | {"quant_algo": "FP8"}, cache_scale="{0}_proj.{0}_scale"),
+    "modelopt-blocks": Saved(MODELOPT | {"quant_algo": "fp8_pb_wo"}, ((128, 128),)),
+    "compressed-tensors": Saved(rotated("weight_input", "weight_output"), (BY_ROWS,)),
+    "preset": Saved(
+        compressed(config_groups={"FP8": ["Linear"]}), cache_scale="{0}_proj.output_scale"
+    ),
+    "mixed": Saved(compressed({"block_structure": "32x32"}, {}), ((32, 32), BY_ROWS)),
+    "blocks": Saved(
+        {"quant_method": "fp8", "weight_block_size": [64, 32]}, ((64, 32),), suffix="_scale_inv"
+    ),
+    "e5m2": Saved({"quant_method": "fp8"}, dtype=torch.float8_e5m2),
+    "cache-only": Saved(compressed(kv_cache_scheme={"type": "float", "num_bits": 8}), ()),
 }
 
 
 def save_fp8(folder, kind):
-    """Returns a reference that holds the rounded weights in float32."""
-    reference = save_random(folder, "llama")
+    """Returns a reference that holds the rounded weights in float32. One layer is on the ignore
+    list, though it is merged with others that are not."""
+    reference, saved = save_random(folder, "llama"), FP8_FORMATS[kind]
     tensors = load_file(folder / "model.safetensors")
-    for name, weight in reference.named_parameters():
-        if not name.endswith("_proj.weight"):
-            continue
-        if kind == "blocks":
-            scale = weight.abs().unfold(0, 32, 32).unfold(1, 32, 32).amax(dim=(2, 3)) / 448
-            spread, suffix = torch.kron(scale, torch.ones(32, 32)), "_scale_inv"
-        else:
-            largest = weight.abs().max() if kind == "modelopt" else weight.abs().amax(1, True)
-            scale = spread = largest / 448
-            suffix = "_scale"
-        tensors[name], tensors[name + suffix] = (weight / spread).to(FP8), scale
+    ignored = "model.layers.2.self_attn.k_proj"
+    names = [name for name in tensors if name.endswith("_proj.weight") and ignored not in name]
+    for name, block in zip(names, cycle(saved.blocks)):
+        weight = reference.get_parameter(name)
+        size = [side or whole for side, whole in zip(block, weight.shape, strict=True)]
+        scale = max_pool2d(weight.abs()[None], size, ceil_mode=True)[0] / 448
+        spread = torch.kron(scale, torch.ones(size))[: len(weight), : weight.shape[1]]
+        shapes = {"modelopt": (), "modelopt-blocks": (len(scale), 1, -1, 1)}
+        tensors[name] = (weight / spread).to(saved.dtype)
+        tensors[name + saved.suffix] = scale.reshape(shapes.get(kind, scale.shape))
         weight.copy_(tensors[name].float() * spread)
     for layer in range(3):
         for which, scale in {"k": 0.02, "v": 0.03}.items():
-            owner = f"{which}_proj." if kind == "modelopt" else ""
-            tensors[f"model.layers.{layer}.self_attn.{owner}{which}_scale"] = torch.tensor(scale)
+            name = f"model.layers.{layer}.self_attn.{saved.cache_scale.format(which)}"
+            tensors[name] = torch.tensor(scale)
     save_file(tensors, folder / "model.safetensors")
-    edit_config(folder, quantization_config=FP8_FORMATS[kind])
+    edit_config(folder, quantization_config=saved.declared | {"ignore": ["lm_head", ignored]})
     return reference
 
 
@@ -166,11 +202,66 @@ def test_fp8_checkpoints_load_with_their_scales(tmp_path, kind):
     }
 
 
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        (rotated("input", "weight_input"), "rotates its activations"),
+        (compressed({"symmetric": False}), "quantized with compressed-tensors"),
+        (compressed({"group_size": 32}, format="mxfp8-quantized"), "quantized with mxfp8"),
+        (compressed({}, {"num_bits": 4}), "quantized with"),
+        (compressed(config_groups={"W4A16": ["Linear"]}), "quantized with"),
+        (compressed({"block_structure": [8, 8]}, {"block_structure": [4, 8]}), "several sizes"),
+        (compressed({"block_structure": [8]}), "malformed"),
+        (compressed({}, sparsity_config={"format": "sparse-24-bitmask"}), "sparse weights"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": NVFP4}}, "with MIXED"),
+        ("fp8", "malformed"),
+    ],
+)
+def test_quantization_that_would_compute_wrongly_is_refused(copy, declared, message):
+    edit_config(copy, quantization_config=declared)
+    with pytest.raises(UserError, match=message):
+        load(copy)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("q_proj.pre_quant_scale", torch.ones(96), "smooths its activations"),
+        ("q_proj.weight_scale", torch.ones(1, 96), r"scales of shape \[1, 96\]"),
+        ("q_proj.weight_scale", torch.ones(96, 1, dtype=torch.uint8), "uint8 scales"),
+        ("k_proj.k_scale", torch.tensor(0.0), "never calibrated"),
+    ],
+)
+def test_scales_that_would_compute_wrongly_are_refused(tmp_path, name, tensor, message):
+    save_fp8(tmp_path, "modelopt")
+    file = tmp_path / "model.safetensors"
+    save_file(load_file(file) | {f"model.layers.0.self_attn.{name}": tensor}, file)
+    with pytest.raises(UserError, match=message):
+        load(tmp_path, kv_cache_dtype="fp8")
+
+
+def test_older_modelopt_declares_itself_only_in_a_file_of_its_own(tmp_path):
+    def declare(algorithm):
+        declared = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": algorithm}}
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(declared))
+
+    reference = save_fp8(tmp_path, "modelopt-blocks")
+    edit_config(tmp_path, ["quantization_config"])
+    declare("NVFP4")
+    with pytest.raises(UserError, match="quantized with NVFP4"):
+        load(tmp_path)
+    declare("FP8_PB_WO")
+    assert_serves(tmp_path, reference)
+    edit_config(tmp_path, model_type="granite")
+    with pytest.raises(UserError, match="Serve the unquantized checkpoint"):
+        load(tmp_path)
+
+
 @pytest.mark.parametrize("kind", ["modelopt", "compressed-tensors"])
 def test_fp8_weights_stay_as_saved_where_they_can_be_multiplied(tmp_path, kind):
     reference = save_fp8(tmp_path, kind)
     # A single row is not rounded, so this is exact.
-    one_row = {"max_batch_prefill_tokens": 1, "quantize": "fp8"}
+    one_row = {"max_batch_prefill_tokens": 1, "settings": {"has_fp8": True}}
     engine, request = load(tmp_path, **one_row), Request(1, random_prompt(6), 6)
     assert engine._runner._model._layers[0].qkv.weight.dtype == FP8
     assert_greedy(reference, request, answer_all(engine, [request])[0])

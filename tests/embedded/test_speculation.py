@@ -150,6 +150,30 @@ def test_a_llama_draft_keeps_the_window_that_it_was_trained_with(deep, tmp_path)
     assert read_eagle_config(file.parent, 16).decoder.windows == (2048,)
 
 
+@pytest.mark.parametrize("family", ["qwen2", "phi3"])
+def test_a_llama_draft_may_carry_its_models_family(deep, tmp_path, family):
+    file = save_draft(tmp_path / "draft", deep[1].config).folder / "config.json"
+    named = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": family}
+    file.write_text(json.dumps(json.loads(file.read_text()) | named))
+    assert not read_eagle_config(file.parent, 16).decoder.qkv_bias
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"eagle_aux_hidden_state_layer_ids": "2,9,15"}, "malformed"),
+        ({"eagle_config": [1]}, "malformed"),
+        ({"draft_vocab_size": [100]}, "malformed"),
+        ({"quantization_config": {"quantization": {"quant_algo": "NVFP4"}}}, "with NVFP4"),
+    ],
+)
+def test_a_drafts_faults_are_named(deep, tmp_path, changes, message):
+    file = save_draft(tmp_path / "draft", deep[1].config).folder / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
+    with pytest.raises(UserError, match=message):
+        load(deep[0], draft_model=file.parent)
+
+
 def simulated_rate(backoff, steps, step_cost, accepted):
     """Tokens for each unit of time, where a plain step costs one."""
     tokens = time = 0.0

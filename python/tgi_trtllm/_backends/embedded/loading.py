@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -15,13 +14,15 @@ from tgi_trtllm._backends.embedded.models.base import CausalModel
 from tgi_trtllm._backends.embedded.models.checkpoint import Checkpoint
 from tgi_trtllm._backends.embedded.models.config import is_native, read_config
 from tgi_trtllm._backends.embedded.models.decoder import Decoder
-from tgi_trtllm._backends.embedded.models.weights import Weights, read_fp8_block
+from tgi_trtllm._backends.embedded.models.quantization import read_fp8_block
+from tgi_trtllm._backends.embedded.models.weights import Weights
 from tgi_trtllm._backends.embedded.settings import Settings
 from tgi_trtllm._backends.embedded.speculation.drafter import Drafter
 from tgi_trtllm._backends.embedded.speculation.eagle import EagleDrafter
 from tgi_trtllm._backends.embedded.speculation.eagle_config import read_eagle_config
 from tgi_trtllm._backends.embedded.speculation.ngram import NgramDrafter
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_json
 
 
 def load_kernels(settings: Settings) -> Kernels:
@@ -49,22 +50,30 @@ def load_model(
         from tgi_trtllm._backends.embedded.models.borrowed.load import load_borrowed
 
         return load_borrowed(folder, config, kernels, settings)
-    fp8_block = read_fp8_block(config)
-    weights = replace(_weights(folder, settings), fp8_block=fp8_block)
+    weights = _weights(folder, config, settings)
     return Decoder(read_config(config), weights, kernels)
 
 
 def load_drafter(model: CausalModel, kernels: Kernels, settings: Settings) -> Drafter | None:
     if (folder := settings.options.draft_model) is not None:
         config = read_eagle_config(folder, len(model.attention))
-        return EagleDrafter(config, _weights(folder, settings), model, kernels, settings.slots)
+        weights = _weights(folder, read_json(folder / "config.json"), settings)
+        return EagleDrafter(config, weights, model, kernels, settings.slots)
     return NgramDrafter(kernels) if settings.drafts else None
 
 
-def _weights(folder: Path, settings: Settings) -> Weights:
-    options = settings.options
+def _weights(folder: Path, config: dict[str, Any], settings: Settings) -> Weights:
+    options, fp8_block = settings.options, read_fp8_block(folder, config)
     tensors: Mapping[str, Tensor] | None = None
     if not options.random_weights:
         tensors = Checkpoint(folder, allow_pickle=options.trust_remote_code)
     quantize = options.quantize is not None
-    return Weights(tensors, settings.device, settings.dtype, quantize, quantize or settings.has_fp8)
+    return Weights(
+        tensors,
+        settings.device,
+        settings.dtype,
+        quantize,
+        keep_fp8=quantize or settings.has_fp8,
+        fp8_cache=options.kv_cache_dtype is not None,
+        fp8_block=fp8_block,
+    )

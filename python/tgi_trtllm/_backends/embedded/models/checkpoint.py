@@ -28,8 +28,7 @@ class Checkpoint(Mapping[str, Tensor]):
                     "they load. Convert them to safetensors, or pass --trust-remote-code."
                 )
             for file in files:
-                tensors = torch.load(file, map_location="cpu", weights_only=True)
-                self._readers |= {name: partial(tensors.get, name) for name in tensors}
+                self._add_pickle(file)
         else:
             raise UserError(
                 f"{folder} has no weights (*.safetensors). Add them, or pass --random-weights to "
@@ -40,12 +39,16 @@ class Checkpoint(Mapping[str, Tensor]):
         try:
             reader = safe_open(file, framework="pt")
         except (OSError, SafetensorError) as error:
-            raise UserError(
-                f"Cannot read the weights in {file} ({error}). Download or copy the file again; "
-                "in a git clone, run `git lfs pull`."
-            ) from error
+            raise _damaged(file, str(error)) from error
         names = reader.keys()
         self._readers |= {name: partial(reader.get_tensor, name) for name in names}
+
+    def _add_pickle(self, file: Path) -> None:
+        try:
+            tensors = dict(torch.load(file, map_location="cpu", weights_only=True))
+        except Exception as error:  # Unpickling a damaged file may raise anything.
+            raise _damaged(file, type(error).__name__) from error
+        self._readers |= {name: partial(tensors.__getitem__, name) for name in tensors}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._readers[name]()
@@ -58,6 +61,13 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self._readers)
+
+
+def _damaged(file: Path, cause: str) -> UserError:
+    return UserError(
+        f"Cannot read the weights in {file} ({cause}). Download or copy the file again; in a git "
+        "clone, run `git lfs pull`."
+    )
 
 
 def _weight_files(folder: Path, single: str, pattern: str) -> list[Path]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from math import inf
 
 import torch
 from torch import Tensor
@@ -10,11 +10,17 @@ from torch import Tensor
 from tgi_trtllm._backends.embedded.kernels.operands import FP8, Linear, Norm
 from tgi_trtllm._backends.embedded.kernels.twins import quantize_rows
 from tgi_trtllm._backends.embedded.models.checkpoint import random_tensor
+from tgi_trtllm._backends.embedded.models.quantization import unreadable
 from tgi_trtllm._errors import UserError
 
 _FP8_ALIGNMENT = 16
 """FP8 matrix products need both sides of a weight to be multiples of this."""
-_CACHE_SCALE_NAMES = ("{0}.{1}_scale", "{0}.{1}_proj.{1}_scale", "{0}.kv_scale")
+_CACHE_SCALE_NAMES = (
+    "{0}.{1}_scale",
+    "{0}.{1}_proj.{1}_scale",
+    "{0}.{1}_proj.output_scale",
+    "{0}.kv_scale",
+)
 
 
 @dataclass(frozen=True)
@@ -27,11 +33,12 @@ class Weights:
     """Round every layer's weights to FP8."""
     keep_fp8: bool = False
     """Leave weights that are saved in FP8 as they are, rather than widen them."""
+    fp8_cache: bool = False
     fp8_block: tuple[int, int] | None = None
     """The rows and columns that share a scale, in a checkpoint quantized by blocks."""
 
     def has(self, name: str) -> bool:
-        return self.tensors is not None and name in self.tensors
+        return self.tensors is not None and self._stored(name) in self.tensors
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         return self._widened(name, self._saved(name, shape))
@@ -62,26 +69,37 @@ class Weights:
 
     def cache_scale(self, attention: str, which: str) -> float:
         """The scale that the checkpoint calibrated for an FP8 cache of "k" or "v", or 1."""
+        if not self.fp8_cache:
+            return 1.0
         for pattern in _CACHE_SCALE_NAMES:
-            if (
-                self.tensors is not None
-                and (name := pattern.format(attention, which)) in self.tensors
-            ):
-                return float(self.tensors[name].float().max())
+            if (saved := self._find(name := pattern.format(attention, which))) is not None:
+                scale = float(saved.float().max())
+                if not 0 < scale < inf:
+                    raise UserError(
+                        f"The checkpoint's {name} is {scale}, so it was never calibrated. Quantize "
+                        "the model again, or leave out --kv-cache-dtype."
+                    )
+                return scale
         return 1.0
+
+    def _stored(self, name: str) -> str:
+        """A checkpoint saved from the bare decoder has no prefix."""
+        return name if name in (self.tensors or ()) else name.removeprefix("model.")
+
+    def _find(self, name: str) -> Tensor | None:
+        return self.tensors[self._stored(name)] if self.tensors and self.has(name) else None
 
     def _saved(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if self.tensors is None:
             return random_tensor(name, shape, self.dtype, self.device)
-        # A checkpoint saved from the bare decoder has no prefix.
-        stored = name if name in self.tensors else name.removeprefix("model.")
-        if stored not in self.tensors:
+        if (tensor := self._find(name)) is None:
             tied = ' If it is tied, set "tie_word_embeddings": true.' if "lm_head" in name else ""
             raise UserError(
                 f"The checkpoint has no tensor {name}, which config.json calls for. Check that "
                 f"every weight file is there and belongs to this config.{tied}"
             )
-        tensor = self.tensors[stored]
+        if self.has(smoothing := name.removesuffix("weight") + "pre_quant_scale"):
+            raise unreadable(f"smooths its activations as it runs ({smoothing})")
         if tensor.shape != shape or not tensor.is_floating_point():
             raise UserError(
                 f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, but config.json "
@@ -90,46 +108,35 @@ class Weights:
         return tensor.to(self.device)
 
     def _widened(self, name: str, saved: Tensor) -> Tensor:
-        if saved.dtype == FP8:
+        # Every kind of FP8, not only the one that can be multiplied.
+        if saved.dtype.itemsize == 1:
             saved = saved.float() * self._scale(name, saved)
         return saved.to(self.dtype)
 
     def _scale(self, name: str, saved: Tensor) -> Tensor:
         """An FP8 weight's scales, with a row for each of its rows."""
-        names = [name + suffix for suffix in ("_scale", "_scale_inv") if self.has(name + suffix)]
-        if self.tensors is None or not names:
-            raise UserError(f"The checkpoint's {name} is FP8, but {name}_scale is missing.")
-        scale = self.tensors[names[0]].to(self.device, torch.float32)
-        rows, columns = saved.shape
-        if self.fp8_block is not None:
-            scale = scale.repeat_interleave(self.fp8_block[0], dim=0)[:rows]
-            return scale.repeat_interleave(self.fp8_block[1], dim=1)[:, :columns]
-        if scale.numel() not in (1, rows):
+        scale = self._find(f"{name}_scale" if self.has(f"{name}_scale") else f"{name}_scale_inv")
+        if scale is None or saved.dim() != 2:
             raise UserError(
-                f"The checkpoint's {names[0]} has shape {list(scale.shape)}. FP8 scales must be "
-                "for each tensor, each output channel, or each block that config.json declares."
+                f"The checkpoint's {name} is FP8, but has no {name}_scale for a matrix. Check that "
+                "every weight file is there."
             )
-        return scale.reshape(-1, 1).expand(rows, 1)
+        rows, columns = saved.shape
+        if scale.is_floating_point():
+            scale = scale.to(self.device, torch.float32)
+            if self.fp8_block is not None:
+                height, width = self.fp8_block
+                down, across = -(-rows // height), -(-columns // width)
+                if scale.shape in ((down, across), (down, 1, across, 1)):
+                    scale = scale.reshape(down, across).repeat_interleave(height, dim=0)
+                    return scale.repeat_interleave(width, dim=1)[:rows, :columns]
+            if scale.numel() == 1 or scale.shape in ((rows,), (rows, 1)):
+                return scale.reshape(-1, 1).expand(rows, 1)
+        raise unreadable(
+            f"has {scale.dtype} scales of shape {list(scale.shape)} for {name}, which are not for "
+            "the tensor, each output channel, or each block that config.json declares"
+        )
 
 
 def _stack(parts: list[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(parts)
-
-
-def read_fp8_block(config: dict[str, Any]) -> tuple[int, int] | None:
-    """Refuses every quantized checkpoint but FP8, and returns its block size if it has one."""
-    saved = config.get("quantization_config") or {}
-    method = saved.get("quant_method")
-    schemes = [group.get("weights") or {} for group in (saved.get("config_groups") or {}).values()]
-    if schemes:
-        is_fp8 = all((one.get("type"), one.get("num_bits")) == ("float", 8) for one in schemes)
-    else:
-        is_fp8 = method in ("fp8", "fbgemm_fp8") or str(saved.get("quant_algo")).startswith("FP8")
-    if saved and not is_fp8:
-        raise UserError(
-            f"This checkpoint is quantized with {saved.get('quant_algo') or method}, and the "
-            "embedded engine reads only unquantized and FP8 weights. Serve the original "
-            "checkpoint (with --quantize fp8 to halve it), or use a TensorRT-LLM backend."
-        )
-    blocks = [saved.get("weight_block_size"), *(one.get("block_structure") for one in schemes)]
-    return next(((block[0], block[1]) for block in blocks if block), None)

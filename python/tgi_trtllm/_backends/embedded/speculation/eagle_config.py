@@ -1,12 +1,12 @@
 """Reads an EAGLE-3 draft's `config.json`, in the plain or the speculators format."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._backends.embedded.models.config import DecoderConfig, is_native, read_config
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_json
 
 
 @dataclass(frozen=True)
@@ -23,15 +23,23 @@ class EagleConfig:
 
 
 def read_eagle_config(folder: Path, target_layers: int) -> EagleConfig:
+    saved = read_json(folder / "config.json")
     try:
-        saved: dict[str, Any] = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError) as error:
+        return _read(saved, folder, target_layers)
+    except (AttributeError, TypeError, ValueError) as error:
         raise UserError(
-            f"Cannot read the draft model's config.json in {folder}: {error}"
+            f"The draft's config.json in {folder} is malformed ({error!r}). Restore the file that "
+            "came with the weights."
         ) from error
+
+
+def _read(saved: dict[str, Any], folder: Path, target_layers: int) -> EagleConfig:
     eagle = saved.get("eagle_config") or {}
     layer = {"model_type": "llama"} | (saved.get("transformer_layer_config") or saved)
     layer.pop("auto_map", None)
+    # Such a config may keep the family of the model that it was made from.
+    if saved.get("architectures") == ["LlamaForCausalLMEagle3"]:
+        layer["model_type"] = "llama"
     is_eagle3 = saved.get("speculators_model_type", "eagle3") == "eagle3"
     one_layer = layer.get("num_hidden_layers") == 1
     if not (
@@ -48,8 +56,8 @@ def read_eagle_config(folder: Path, target_layers: int) -> EagleConfig:
     flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     return EagleConfig(
         decoder=decoder,
-        draft_vocab_size=saved.get("draft_vocab_size") or decoder.vocab_size,
-        target_width=saved.get("target_hidden_size") or decoder.width,
+        draft_vocab_size=int(saved.get("draft_vocab_size") or decoder.vocab_size),
+        target_width=int(saved.get("target_hidden_size") or decoder.width),
         taps=_taps(saved, eagle, target_layers),
         **{flag: bool(saved.get(flag, eagle.get(flag))) for flag in flags},
     )

@@ -20,6 +20,9 @@ from tgi_trtllm._backends.embedded.settings import Settings
 from tgi_trtllm._errors import UserError
 
 _LARGEST_GPU_HEAD = 256
+_NOT_QUANTIZED = (
+    "it runs through transformers, and only Llama, Mistral, Qwen2 and Qwen3 are quantized"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -30,7 +33,7 @@ def load_borrowed(
     if options.quantize or saved.get("quantization_config"):
         raise Unservable(
             kind,
-            "it runs through transformers, and only Llama, Mistral, Qwen2 and Qwen3 are quantized",
+            _NOT_QUANTIZED,
             "Leave out --quantize." if options.quantize else "Serve the unquantized checkpoint.",
         )
     try:
@@ -71,7 +74,10 @@ def _load_modules(folder: Path, config: Any, own_code: bool, settings: Settings)
             torch.manual_seed(0)
             return AutoModelForCausalLM.from_config(config, **common).eval()
     # This refuses missing, damaged and pickled files as it does for every other model.
-    Checkpoint(folder, allow_pickle=options.trust_remote_code)
+    names = Checkpoint(folder, allow_pickle=options.trust_remote_code)
+    # Older ModelOpt releases leave config.json as it was, and transformers would drop the scales.
+    if any(name.endswith((".weight_scale", ".weight_scale_inv")) for name in names):
+        raise Unservable(config.model_type, _NOT_QUANTIZED, "Serve the unquantized checkpoint.")
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=config,
