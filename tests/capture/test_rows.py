@@ -30,6 +30,13 @@ NO_END = (
     "{% for m in messages %}{{ m.role }}:{{ m.content }}{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
+ENDS_LAST = TEMPLATE.replace(
+    "<|end|>", "{{ '<|end|>' if loop.last and m.role != 'user' else ';' }}"
+)
+IN_PARTS = TEMPLATE.replace("m.content", "m.content[0].text")
+CALL = {"type": "function", "function": {"name": "add", "arguments": "{}"}}
+CALLING = [CHAT[0], {"role": "assistant", "content": None, "tool_calls": [CALL]}]
+CALLS = "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
 
 
 def encode(model_id, row, template=None):
@@ -63,6 +70,8 @@ def test_a_real_template_gives_transformers_ids_and_the_assistants_turns(default
     [
         (TEMPLATE, ["assistant<|end|>", "user<|end|>"]),
         (THINKS_LAST, ["assistant<|end|>", "user<|end|>"]),
+        (ENDS_LAST, ["assistant;", "user<|end|>"]),
+        (IN_PARTS, ["assistant<|end|>", "user<|end|>"]),
         (MARKED, ["assistant.", "user."]),
         (NO_END, ["assistant", "user"]),
     ],
@@ -70,6 +79,26 @@ def test_a_real_template_gives_transformers_ids_and_the_assistants_turns(default
 def test_the_mask_covers_the_assistants_turns(target, template, texts):
     row = encode(target.folder, {"messages": CHAT}, template)
     assert trained_texts(target.tokenizer, row) == texts
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "{{ m.content }}" + CALLS,
+        "{{ m.content + '' }}" + CALLS,
+        "{% if m.content is none %}" + CALLS + "{% endif %}",
+    ],
+)
+def test_a_call_without_content_is_only_the_call(target, content):
+    template = "{{ tools }}" + TEMPLATE.replace("{{ m.content }}", content)
+    row = encode(target.folder, {"messages": CALLING, "tools": [CALL]}, template)
+    assert trained_texts(target.tokenizer, row) == ["add<|end|>"]
+
+
+def test_a_developer_is_the_system_unless_the_template_knows_it(target):
+    chat = {"messages": [{"role": "developer", "content": ""}]}
+    for template, role in {TEMPLATE: "system", "{# 'developer' #}" + TEMPLATE: "developer"}.items():
+        assert target.tokenizer.decode(encode(target.folder, chat, template).ids) == f"{role}:\n"
 
 
 @pytest.mark.parametrize(
@@ -83,6 +112,11 @@ def test_the_mask_covers_the_assistants_turns(target, template, texts):
         ({"input_ids": [1, -2]}, None, "token ids"),
         ({"input_ids": [1, 2], "loss_mask": [1]}, None, "each of its 2 tokens"),
         ({"messages": [{"content": "a"}]}, None, "needs a role"),
+        ({"messages": [{"role": "user", "content": None}]}, None, "and text"),
+        ({"messages": [{"role": "user", "content": {"text": "a"}}]}, None, "and text"),
+        ({"messages": CALLING}, None, "does not print tool calls"),
+        ({"messages": CHAT, "tools": [CALL]}, None, "does not print tools"),
+        ({"messages": CHAT, "chat_template_kwargs": {"continue_final_message": 1}}, None, "kwargs"),
         ({"messages": CHAT}, "{{ raise_exception('no chats') }}", "no chats"),
         ({"messages": CHAT}, "{{ messages | length > 2 }}" + TEMPLATE, "rewrites earlier turns"),
     ],

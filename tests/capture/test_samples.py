@@ -62,6 +62,15 @@ def test_a_rerun_computes_only_what_is_missing(target, tmp_path):
         target.capture(id_rows(3), tmp_path, layers=[1])
 
 
+def test_a_run_that_captured_nothing_does_not_bind_the_next(target, tmp_path):
+    (tmp_path / "lost+found").mkdir()
+    with pytest.raises(UserError, match="Use fp8"):
+        target.capture(id_rows(1), tmp_path, quantize="awq")
+    assert not target.capture([{"text": "a"}], tmp_path).samples
+    result = target.capture(id_rows(1), tmp_path, format="modelopt")
+    target.assert_samples(result, id_rows(1), "modelopt", tmp_path)
+
+
 @contextmanager
 def files_limited_to(size):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)

@@ -9,10 +9,11 @@ from typing import Any
 import pyarrow as pa
 import torch
 
+from tgi_trtllm._capture.result import DATA_SET
 from tgi_trtllm._capture.rows import Row
 from tgi_trtllm._capture.stores.folder import Folder
 
-_ARROW, _COUNTS = "data-00000-of-00001.arrow", "token_freq.pt"
+_ARROW, _COUNTS, _INFO, _STATE = DATA_SET
 _LIST = pa.list_(pa.int64())
 _SCHEMA = pa.schema({"input_ids": _LIST, "loss_mask": _LIST, "seq_len": pa.int64()})
 _BATCH_ROWS = 1000
@@ -40,7 +41,7 @@ def write_dataset(folder: Folder, rows: Iterable[Row | None], digest: str) -> tu
         "_output_all_columns": False,
         "_split": None,
     }
-    records = {"dataset_info.json": {}, "state.json": state}
+    records = {_INFO: {}, _STATE: state}
     for name, record in records.items():
         folder.put_record(name, json.dumps(record).encode())
-    return _ARROW, _COUNTS, *records
+    return DATA_SET

@@ -107,19 +107,22 @@ def _refuse_unsupported(asked: RuntimeOptions, replicas: int | None) -> None:
 
 
 def _begin_or_resume(store: Store, settings: dict[str, Any], output: str) -> None:
-    content = store.get_record(SETTINGS)
-    if content is None:
-        store.put_record(SETTINGS, json.dumps(settings, indent=2).encode())
-        return
-    try:
-        earlier = dict(json.loads(content))
-    except (TypeError, ValueError):
-        raise UserError(f"{SETTINGS} in {output} is damaged. Use another --output.") from None
-    if changed := [name for name, value in settings.items() if earlier.get(name) != value]:
-        raise UserError(
-            f"{output} holds a capture that differs in {', '.join(changed)}. Repeat that one's "
-            "command to resume it, or use another --output."
-        )
+    if (content := store.get_record(SETTINGS)) is not None:
+        try:
+            earlier = json.loads(content)
+            changed = [name for name, value in settings.items() if earlier[name] != value]
+        except (KeyError, TypeError, ValueError):
+            raise UserError(
+                f"{SETTINGS} in {output} is damaged, or another version's. Use another --output."
+            ) from None
+        if not changed:
+            return
+        if not (isinstance(store, Folder) and store.clear_if_sampleless()):
+            raise UserError(
+                f"{output} holds a capture that differs in {', '.join(changed)}. Repeat that one's "
+                "command to resume it, or use another --output."
+            )
+    store.put_record(SETTINGS, json.dumps(settings, indent=2).encode())
 
 
 def _missing(

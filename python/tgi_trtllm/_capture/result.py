@@ -6,6 +6,7 @@ from typing import Any
 VERSION = 1
 """Of the two records that are kept beside the samples."""
 SETTINGS, RESULT = "capture.json", "result.json"
+DATA_SET = ("data-00000-of-00001.arrow", "token_freq.pt", "dataset_info.json", "state.json")
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from tgi_trtllm._capture.messages import BadRow
 from tgi_trtllm._capture.result import Skipped
-from tgi_trtllm._capture.turns import BadRow, render_with_turns
+from tgi_trtllm._capture.turns import render_with_turns
 from tgi_trtllm._errors import UserError
 
 RowSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]

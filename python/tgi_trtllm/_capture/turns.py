@@ -1,17 +1,15 @@
 """Renders a conversation, and finds the text in it that the assistant wrote."""
 
-import json
 import re
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+
+from tgi_trtllm._capture.messages import CURE, MARK, BadRow, Messages, Render, fit_messages, marked
 
 Span = tuple[int, int]
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
-
-
-class BadRow(Exception):
-    """Says why one row cannot be captured."""
+_DECIDED_HERE = ("tools", "add_generation_prompt", "continue_final_message")
 
 
 def render_with_turns(
@@ -23,71 +21,61 @@ def render_with_turns(
     template = (tools and templates.get("tool_use")) or templates.get("default")
     if not template:
         raise BadRow("the model has no chat template: pass --chat-template")
-    messages = _messages(row["messages"])
-    marked = bool(_MARKS_TURNS.search(template))
+    variables = row.get("chat_template_kwargs") or {}
+    if not isinstance(variables, dict) or not variables.keys().isdisjoint(_DECIDED_HERE):
+        raise BadRow(f"chat_template_kwargs must be an object without {', '.join(_DECIDED_HERE)}")
+    marks_turns = bool(_MARKS_TURNS.search(template))
 
-    def run(count: int, **options: bool) -> Any:
+    def run(messages: Messages, **options: Any) -> Any:
         try:
             return render_jinja_template(
-                [messages[:count]],
-                tools=tools,
+                [messages],
                 chat_template=template,
-                **description["special_tokens"] | (row.get("chat_template_kwargs") or {}) | options,
+                **description["special_tokens"] | variables | {"tools": tools} | options,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise BadRow(f"the chat template refused it ({error})") from None
 
-    def render(count: int, prompting: bool) -> str:
-        return str(run(count, add_generation_prompt=prompting)[0][0])
+    def render(messages: Messages, **options: Any) -> str:
+        return str(run(messages, **options)[0][0])
 
-    (text,), spans = run(len(messages), return_assistant_tokens_mask=marked)
-    return text, list(spans[0] if marked else _turns(text, messages, render, turn_ends))
+    messages = fit_messages(row["messages"], template, render, has_tools=bool(tools))
+    (text,), spans = run(messages, return_assistant_tokens_mask=marks_turns)
+    return text, list(spans[0] if marks_turns else _turns(text, messages, render, turn_ends))
 
 
 def _turns(
-    text: str,
-    messages: list[dict[str, Any]],
-    render: Callable[[int, bool], str],
-    turn_ends: Sequence[str],
+    text: str, messages: Messages, render: Render, turn_ends: Sequence[str]
 ) -> Iterator[Span]:
     """Each runs from where the model would have been prompted through the token that ends it."""
     for index, message in enumerate(messages):
         if message["role"] != "assistant" or index == 0:
             continue
-        prompt, through = render(index, True), render(index + 1, False)
+        before, own, after = messages[:index], messages[: index + 1], messages[index + 1 :]
+        prompt, through = render(before, add_generation_prompt=True), render(own)
         # A template may open a reasoning block in a prompt, and keep it only in the last turn.
         start = _shared_length(prompt, text)
-        settled = _shared_length(prompt, render(index, False))
-        exact = text.startswith(through)
-        limit = len(through.rstrip()) if exact else len(text)
+        settled = _shared_length(prompt, render(before))
+        if text.startswith(through) or not after:
+            limit = len(through.rstrip())
+            fallback: int | None = limit
+        else:
+            limit = _shared_length(render([*own, marked(after[0]), *after[1:]]), text)
+            # An earlier turn may close with a token that does not end generation.
+            fallback = None
+            if isinstance(content := message.get("content"), str) and not message.get("tool_calls"):
+                longer = message | {"content": content + MARK}
+                fallback = _shared_length(render([*before, longer, *after]), text) + 1
         ends = [at + len(end) for end in turn_ends if (at := text.find(end, start, limit)) >= 0]
-        if start < settled or not (ends or exact):
+        stop = min(ends, default=fallback)
+        if start < settled or stop is None or stop > limit:
             raise BadRow(
                 "the chat template rewrites earlier turns, so the assistant's cannot be found: "
-                "give input_ids and loss_mask"
+                + CURE
             )
-        yield start, min(ends, default=limit)
+        yield start, stop
 
 
 def _shared_length(one: str, other: str) -> int:
     """Of the start that they have in common."""
     return bisect_left(range(len(one)), True, key=lambda at: not other.startswith(one[: at + 1]))
-
-
-def _messages(given: Any) -> list[dict[str, Any]]:
-    """As the server hands them to a template: text parts joined, and arguments parsed."""
-    if not isinstance(given, list) or not given:
-        raise BadRow("messages must be a list that is not empty")
-    try:
-        for message in given:
-            if not isinstance(message["role"], str):
-                raise TypeError
-            if isinstance(message.get("content"), list):
-                message["content"] = "".join(part["text"] for part in message["content"])
-            for call in message.get("tool_calls") or ():
-                function = call.get("function", call)
-                if isinstance(function.get("arguments"), str):
-                    function["arguments"] = json.loads(function["arguments"] or "{}")
-    except (AttributeError, KeyError, TypeError, ValueError):
-        raise BadRow("each message needs a role, and text or tool calls in OpenAI's form") from None
-    return given

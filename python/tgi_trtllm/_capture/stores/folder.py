@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tgi_trtllm._capture.formats import file_name, write_sample
-from tgi_trtllm._capture.result import SETTINGS
+from tgi_trtllm._capture.result import DATA_SET, RESULT, SETTINGS
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import Spec
 from tgi_trtllm._errors import UserError
@@ -32,12 +32,28 @@ class Folder:
                 _lock(descriptor, path)
                 for leftover in path.glob(_PARTIAL.format("*")):
                     leftover.unlink()
-                foreign = not (path / SETTINGS).exists() and any(path.iterdir())
+                foreign = not (path / SETTINGS).exists() and bool(self._entries())
             except OSError as error:
                 raise UserError(f"Cannot use {path} as --output: {error.strerror}.") from error
             if foreign:
                 raise UserError(f"{path} holds files that are not a capture. Use an empty folder.")
             yield
+
+    def clear_if_sampleless(self) -> bool:
+        """A run that captured nothing must not bind the next to the options that failed."""
+        records = (*DATA_SET, RESULT, SETTINGS)
+        if not self._entries().issubset(records):
+            return False
+        try:
+            for name in records:
+                (self._path / name).unlink(missing_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot use {self._path} as --output: {error.strerror}.") from error
+        return True
+
+    def _entries(self) -> set[str]:
+        """The root of a mounted volume has lost+found, and counts as empty all the same."""
+        return {path.name for path in self._path.iterdir()} - {"lost+found"}
 
     def names(self, row: int) -> tuple[str, ...]:
         return (file_name(self._spec, row),)
