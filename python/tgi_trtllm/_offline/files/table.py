@@ -2,6 +2,7 @@
 
 import csv
 import re
+import string
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice
@@ -18,6 +19,7 @@ _NO_DELIMITER = "\x1f"
 # Around a table that was copied from a chat.
 _FENCE = "```"
 _MOST_TITLE_LINES = 50
+_ROWS_COMPARED = 3
 _LARGEST_CELL = 2**31 - 1
 
 _PLAIN_NUMBER = re.compile(r"-?(0|[1-9]\d{0,10})(\.\d{0,3}[1-9])?")
@@ -37,6 +39,12 @@ class _Header(NamedTuple):
     padded: bool
     """A space follows each delimiter."""
     cells: list[str]
+    lines_through: int
+    """A title that wraps in its cell makes a header of several lines."""
+
+    @property
+    def width(self) -> int:
+        return max(index for index, cell in enumerate(self.cells, 1) if cell.strip())
 
 
 def read(path: Path, lines: Iterator[str]) -> Iterator[Row]:
@@ -44,7 +52,7 @@ def read(path: Path, lines: Iterator[str]) -> Iterator[Row]:
     start = list(islice(lines, _MOST_TITLE_LINES))
     header = _find_header(path, start)
     names = _names(path, header)
-    skipped = header.lines_above + 1
+    skipped = header.lines_through
     fenced = any(line.startswith(_FENCE) for line in start[:skipped])
     reader = csv.reader(
         chain(start[skipped:], lines),
@@ -57,8 +65,9 @@ def read(path: Path, lines: Iterator[str]) -> Iterator[Row]:
         try:
             cells = next(reader, None)
         except csv.Error as error:
+            cause = "text follows a closing quote" if "expected after" in str(error) else error
             raise UserError(
-                f"{path}, {place}: this row cannot be read ({error}). A cell that starts with a "
+                f"{path}, {place}: this row cannot be read ({cause}). A cell that starts with a "
                 'quote must end with one, and a quote inside it is written twice: "a ""b"" c".'
             ) from None
         if cells is None:
@@ -88,39 +97,60 @@ def write(path: Path, delimiter: str, names: Sequence[str], rows: Iterable[dict[
 
 
 def _find_header(path: Path, lines: list[str]) -> _Header:
-    """The first line that names an input column. A title that is only such a name comes second."""
+    """The first line that names an input column, unless the rows show that to be a title."""
     found = [
-        _Header(index, delimiter, f"{delimiter} " in line, cells)
-        for index, line in enumerate(lines)
+        header
+        for index in range(len(lines))
         for delimiter in _DELIMITERS
-        if _names_an_input(cells := _split(line, delimiter))
+        if (header := _header_at(lines, index, delimiter))
     ]
     if not found:
-        first = next((line.strip() for line in lines if line.strip()), None)
-        if first is None:
+        start = next((line.strip() for line in lines if line.strip()), None)
+        if start is None:
             raise UserError(f"{path} is empty.")
         raise UserError(
             f"{path} has no header with a `prompt` or `messages` column in its first "
-            f"{_MOST_TITLE_LINES} lines. It begins with {first[:200]!r}."
+            f"{_MOST_TITLE_LINES} lines. It begins with {start[:200]!r}."
         )
-    header = found[0]
-    if len(header.cells) > 1:
-        return header
+    first = found[0]
     for later in found:
-        if len(later.cells) > 1 and not "".join(lines[header.lines_above + 1 : later[0]]).strip():
-            return later
-    return header._replace(delimiter=_NO_DELIMITER)
+        if not _heads_another_table(later, first, lines):
+            continue
+        between = "".join(lines[first.lines_through : later.lines_above])
+        if between.strip(_DELIMITERS + string.whitespace):
+            raise UserError(
+                f"{path}: line {first.lines_above + 1} and line {later.lines_above + 1} both look "
+                "like the header. Delete the lines above the header, or put quotes around the "
+                f"text in line {later.lines_above + 1}."
+            )
+        return later
+    return first if len(first.cells) > 1 else first._replace(delimiter=_NO_DELIMITER)
 
 
-def _split(line: str, delimiter: str) -> list[str]:
+def _header_at(lines: list[str], index: int, delimiter: str) -> _Header | None:
+    reader = csv.reader(lines[index:], delimiter=delimiter, skipinitialspace=True)
     try:
-        return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        cells = next(reader)
+        padded = next(csv.reader(lines[index:], delimiter=delimiter))[1:] != cells[1:]
     except csv.Error:
-        return []
+        return None
+    if not any(name in INPUT_COLUMNS for name in standard_names(cells)):
+        return None
+    return _Header(index, delimiter, padded, cells, index + reader.line_num)
 
 
-def _names_an_input(cells: list[str]) -> bool:
-    return any(name in INPUT_COLUMNS for name in standard_names(cells))
+def _heads_another_table(later: _Header, first: _Header, lines: list[str]) -> bool:
+    """It is no row under `first`, and the rows under it have as many cells as it has."""
+    fitting = first.width if later.delimiter == first.delimiter else 1
+    if later.lines_above < first.lines_through or later.width <= fitting:
+        return False
+    below = lines[later.lines_through :]
+    rows = csv.reader(below, delimiter=later.delimiter, skipinitialspace=later.padded)
+    filled = (cells for cells in rows if "".join(cells).strip() not in ("", _FENCE))
+    try:
+        return {len(cells) for cells in islice(filled, _ROWS_COMPARED)} == {len(later.cells)}
+    except csv.Error:
+        return False
 
 
 def _names(path: Path, header: _Header) -> list[str]:

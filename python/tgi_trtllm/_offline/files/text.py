@@ -27,7 +27,8 @@ def read_lines(path: Path, encoding: str | None) -> Generator[str, None, None]:
                 if not line.isascii():
                     line.encode()
                 number += 1
-                yield line
+                # Files that were joined have byte-order marks in the middle.
+                yield line.lstrip("\ufeff")
     except LookupError:
         raise UserError(f"--encoding {encoding} is unknown. Try cp1252 or utf-8.") from None
     except UnicodeError:
