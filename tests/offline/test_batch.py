@@ -3,6 +3,7 @@ import datetime
 import decimal
 import subprocess
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -84,6 +85,38 @@ def test_rows_keep_their_columns_and_a_bad_one_carries_its_error(tmp_path):
     assert all(cause in row["error_2"] for cause, row in zip(causes, found[5:], strict=True))
 
 
+def test_what_is_empty_is_not_set(tmp_path):
+    rows = [
+        {"messages": []},
+        {"messages": "[]"},
+        {"tools": []},
+        {"sampling_params": " "},
+        {"sampling_params": '{"max_tokens": null}'},
+    ]
+    source = write_jsonl(tmp_path / "in.jsonl", (row | {"prompt": "a"} for row in rows))
+    run_job(source, tmp_path / "out.jsonl")
+    assert [row["generated_text"] for row in read_jsonl(tmp_path / "out.jsonl")] == ["aaa"] * 5
+
+
+def test_openais_names_mean_something_only_in_its_format(tmp_path):
+    row = {"Custom ID": "q", "URL": "/v1/completions", "Body": {"prompt": "b"}}
+    run_job(write_jsonl(tmp_path / "in.jsonl", [row]), tmp_path / "openai.jsonl")
+    (line,) = read_jsonl(tmp_path / "openai.jsonl")
+    assert (line["custom_id"], line["response"]["status_code"]) == ("q", 200)
+    run_job(write_jsonl(tmp_path / "in.jsonl", [row | {"prompt": "a"}]), tmp_path / "rows.jsonl")
+    assert list(read_jsonl(tmp_path / "rows.jsonl")[0])[:3] == list(row)
+
+
+def test_parquet_from_pandas_and_spark(tmp_path):
+    frame = pd.DataFrame(
+        {"Count": pd.array([2**60 + 1, None], "Int64")}, pd.Index([5, 9], name="k")
+    )
+    messages = pa.array([QUESTION] * 2, pa.list_(pa.map_(pa.string(), pa.string())))
+    pq.write_table(pa.table(frame).append_column("Messages", messages), tmp_path / "in.parquet")
+    assert run_job(tmp_path / "in.parquet", tmp_path / "out.parquet").done == 2
+    pd.testing.assert_frame_equal(pd.read_parquet(tmp_path / "out.parquet")[["Count"]], frame)
+
+
 @pytest.fixture
 def typed_table(tmp_path):
     table = pa.table(
@@ -142,6 +175,7 @@ def test_loose_jsonl_becomes_parquet(tmp_path):
         ([{"prompt": "Hi"}], "out.xlsx", "ends in one of"),
         ([{"prompt": "Hi"}], "in.jsonl", "is the input"),
         ([{"prompt": "Hi"}], "taken.csv", "--overwrite"),
+        ([{"prompt": "Hi"}], "taken.csv/out.csv", "was not written"),
         ([{"url": "/v1/completions", "body": {}}], "out.csv", "must be a .jsonl"),
     ],
 )

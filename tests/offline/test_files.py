@@ -1,5 +1,8 @@
 import csv
+import io
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from tgi_trtllm import UserError
@@ -54,6 +57,9 @@ def test_how_a_file_was_saved_makes_no_difference(tmp_path, name, text, save):
         f"```csv\n{CSV}```\n",
         CSV.replace("prompt\n", "prompt,,\n").replace('"\n', '",,\n'),
         CSV.replace("\n2,", "\nid,prompt\n2,"),
+        CSV.replace("\n2,", "\n\ufeffid,prompt\n2,"),
+        "Messages,\n,\n" + CSV,
+        "Columns: id, prompt, notes\n" + delimited(";"),
     ],
 )
 def test_how_a_table_was_laid_out_makes_no_difference(tmp_path, text):
@@ -63,6 +69,27 @@ def test_how_a_table_was_laid_out_makes_no_difference(tmp_path, text):
 def test_one_column_has_no_delimiter(tmp_path):
     rows = read(tmp_path, "a.csv", 'prompt\nyes, or no; say\n"a, b"\nprompt\n')
     assert [row["prompt"] for row in rows] == ["yes, or no; say", "a, b", "prompt"]
+
+
+@pytest.mark.parametrize("title", ["Asked\nby", "Last, first"])
+def test_a_title_in_quotes_is_one_name(tmp_path, title):
+    expected = [{title: "x", "prompt": " a"}]
+    assert read(tmp_path, "a.csv", f'prompt,"{title}"\n a,x\n') == expected
+    assert read(tmp_path, "a.csv", f'"{title}",prompt\nx, a\n') == expected
+
+
+def test_a_row_that_holds_a_columns_name_is_no_header(tmp_path):
+    prompts = ["Sum up my calls, messages, and mail", "b"]
+    rows = read(tmp_path, "a.csv", "\n".join(["prompt", *prompts]))
+    assert [row["prompt"] for row in rows] == prompts
+    rows = read(tmp_path, "a.csv", "prompt,app\na,Messages\nb,Mail\n")
+    assert [row["prompt"] for row in rows] == ["a", "b"]
+
+
+def parquet(names, *columns):
+    file = io.BytesIO()
+    pq.write_table(pa.table(list(columns), names), file)
+    return file.getvalue()
 
 
 def test_a_long_cell_and_a_named_encoding(tmp_path):
@@ -78,6 +105,8 @@ def test_a_long_cell_and_a_named_encoding(tmp_path):
         ("a.csv", CSV + '3,"open\n4,more\n', "line 6: .* must end with one"),
         ("a.csv", "Title\nprompt,id,id\n", "line 2: 2 columns are named `id`"),
         ("a.csv", "id,question\n1,Hi\n", "no header with a `prompt`.*id,question"),
+        ("a.csv", "Messages\nFrom March\n" + CSV, "line 1 and line 3 both look like the header"),
+        ("a.csv", 'prompt\n"Hi", she said\n', "line 2: .*text follows a closing quote"),
         ("a.csv", "", "is empty"),
         ("a.csv", b"PK\x03\x04", "Save it as CSV"),
         ("a.jsonl", JSONL + '\n{"prompt": "cut', "line 4: this is not JSON"),
@@ -90,6 +119,13 @@ def test_a_long_cell_and_a_named_encoding(tmp_path):
 def test_what_cannot_be_read_names_the_line_and_the_cause(tmp_path, name, content, message):
     with pytest.raises(UserError, match=message):
         read(tmp_path, name, content)
+
+
+def test_parquet_that_python_cannot_hold_names_the_cause(tmp_path):
+    with pytest.raises(UserError, match="several columns are named `id`"):
+        read(tmp_path, "a.parquet", parquet(["id", "id"], [1], [2]))
+    with pytest.raises(UserError, match="out of range"):
+        read(tmp_path, "a.parquet", parquet(["until"], pa.array([2**62], pa.timestamp("us"))))
 
 
 def written(tmp_path, value):

@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
 import pytest
 
 from tgi_trtllm import SamplingParams, UserError
@@ -83,6 +85,31 @@ def test_many_prompts_give_a_list(echo):
     assert len(echo.chat([QUESTION, QUESTION], SHORT)) == 2
 
 
+def test_a_column_of_a_table_is_many_prompts(echo):
+    column = pa.table({"prompt": ["a", "b"]})["prompt"]
+    assert [result.text for result in echo.generate(column, SHORT)] == ["aaaa", "bbbb"]
+    results = echo.generate(pd.Series([7, "b"]), SHORT, raise_errors=False)
+    assert [result.text for result in results] == ["", "bbbb"]
+    chats = pa.table({"messages": [QUESTION] * 2}).to_pandas()["messages"]
+    assert {chunk.prompt_index for chunk in echo.stream(chats, SHORT)} == {0, 1}
+
+
+@pytest.mark.parametrize(
+    ("content", "params"), [(float("nan"), SHORT), ("Hi", {"temperature": float("nan")})]
+)
+def test_a_chat_that_cannot_be_sent_is_named_or_kept(echo, content, params):
+    call = [QUESTION, [{"role": "user", "content": content}], QUESTION], [SHORT, params, SHORT]
+    for results in (
+        echo.chat(*call, raise_errors=False),
+        asyncio.run(echo.chat_async(*call, raise_errors=False)),
+    ):
+        assert [len(result.token_ids) for result in results] == [4, 0, 4]
+        assert "only what JSON can" in results[1].error
+    for method in (echo.chat, echo.stream):
+        with pytest.raises(UserError, match="Prompt 1: "):
+            list(method(*call))
+
+
 @pytest.mark.parametrize(
     "params",
     [{"stop": "two"}, {"stop_token_ids": [827]}, {"n": 2}, {"top_p": 7}, {"min_tokens": 99}],
@@ -115,6 +142,7 @@ def test_a_bad_prompt_is_named_or_kept(echo, bad):
         (lambda llm: llm.generate(QUESTION), "Give messages to `chat`"),
         (lambda llm: llm.chat("Hi"), "`chat` takes messages"),
         (lambda llm: llm.generate(None), "not NoneType"),
+        (lambda llm: llm.generate(pd.DataFrame({"prompt": ["a"]}), SHORT), "Give one column"),
         (lambda llm: llm.generate("a", {"max_new_tokens": 3}), "Use `max_tokens`"),
         (lambda llm: llm.generate("a", {"temperature": float("nan")}), "only what JSON can"),
         (lambda llm: llm.generate(["a", "b"], [SHORT]), "2 prompts and 1 sets"),

@@ -1,4 +1,5 @@
 import contextlib
+import errno
 import signal
 import subprocess
 import time
@@ -88,6 +89,20 @@ def test_a_dying_backend_fails_the_job_and_no_row(tmp_path):
         assert process.wait() == 1
     _header, *answers = (tmp_path / "out.jsonl.progress").read_text().splitlines()
     assert {answer[0] for answer in answers} == {"+"}
+
+
+def test_a_full_disk_keeps_the_answers_and_says_how_to_resume(tmp_path, monkeypatch):
+    def write(path, rows):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    source, target = write_jsonl(tmp_path / "in.jsonl", numbered_rows(3)), tmp_path / "out.jsonl"
+    with monkeypatch.context() as patch:
+        patch.setattr(job.jsonl, "write", write)
+        with pytest.raises(UserError, match=r"No space.*the command without --overwrite resumes"):
+            run_job(source, target, overwrite=True)
+    monkeypatch.delattr(job, "open_runner")
+    run_job(source, target)
+    assert_each_row_once(target, 3)
 
 
 def test_a_journal_of_another_version_is_refused_unless_overwritten(tmp_path):

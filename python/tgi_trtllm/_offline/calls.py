@@ -6,7 +6,7 @@ from typing import Any, Literal, cast
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.params import ChatOptions, SamplingParams, require_known, sampling_params
-from tgi_trtllm._offline.tasks import Action, Event, Task, TaskMaker
+from tgi_trtllm._offline.tasks import Action, Event, Task, TaskMaker, refusal
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -25,9 +25,11 @@ class Call:
     ) -> None:
         require_known(chat, ChatOptions.__annotations__, "an option of a chat")
         given = _listed(given)
-        self.single = isinstance(given, str) or _starts_with(given, Integral, Mapping)
+        # A column of text may begin with a number.
+        are_ids = _starts_with(given, Integral) and not any(isinstance(id, str) for id in given)
+        self.single = isinstance(given, str) or are_ids or _starts_with(given, Mapping)
         self.inputs: Sequence[Any] = [given] if self.single else given
-        first = self.inputs[0] if self.inputs else None
+        first = _plain(self.inputs[0]) if self.inputs else None
         holds_messages = isinstance(first, Sequence) and _starts_with(first, Mapping)
         if form == "prompt" and holds_messages:
             raise UserError("`generate` takes text or token ids. Give messages to `chat`.")
@@ -37,21 +39,36 @@ class Call:
         if chat and not self._is_chat:
             raise UserError(f"`{next(iter(chat))}` is for messages, not for text or token ids.")
 
+        self._action, self._chat = action, chat
+        self._shared: TaskMaker | None = None
         count = len(self.inputs)
         if not isinstance(params, list | tuple):
-            shared = sampling_params(cast("_OneParams", params))
-            self._makers = [TaskMaker(action, shared, chat)] * count
+            self._shared = self._maker(cast("_OneParams", params))
+            self._params: Sequence[_OneParams] = [None] * count
         elif len(params) == count:
-            self._makers = [TaskMaker(action, sampling_params(each), chat) for each in params]
+            self._params = params
         else:
             raise UserError(
                 f"There are {count} prompts and {len(params)} sets of sampling parameters. "
                 "Give one set for all, or one for each."
             )
 
-    def tasks(self) -> Iterator[Task]:
-        for maker, given in zip(self._makers, self.inputs, strict=True):
-            yield maker.chat(given) if self._is_chat else maker.prompt(given)
+    def tasks(self) -> Iterator[Task | Event]:
+        """An input that cannot even be sent has its refusal in place of a task."""
+        for params, given in zip(self._params, self.inputs, strict=True):
+            try:
+                maker = self._shared or self._maker(params)
+                yield maker.chat(given) if self._is_chat else maker.prompt(given)
+            except UserError as error:
+                yield refusal(error)
+
+    def sendable_tasks(self) -> Iterator[tuple[int, Task]]:
+        """Each with its position. Raises at a refusal."""
+        for index, task in enumerate(self.tasks()):
+            if isinstance(task, dict):
+                self.check(index, task)
+            else:
+                yield index, task
 
     def check(self, index: int, event: Event) -> None:
         """Raises the error that the event holds, if any."""
@@ -59,10 +76,21 @@ class Call:
             kind = UserError if event["kind"] == "refused" else RuntimeError
             raise kind(event["message"] if self.single else f"Prompt {index}: {event['message']}")
 
+    def _maker(self, params: _OneParams) -> TaskMaker:
+        return TaskMaker(self._action, sampling_params(params), self._chat)
+
+
+def _plain(given: Any) -> Any:
+    if hasattr(given, "to_pylist"):
+        return given.to_pylist()
+    return given.tolist() if hasattr(given, "tolist") else given
+
 
 def _listed(given: Any) -> Any:
-    if hasattr(given, "tolist"):
-        given = given.tolist()
+    # Iterating over a data frame gives the names of its columns.
+    if hasattr(type(given), "columns"):
+        raise UserError('Give one column, such as table["prompt"], not the whole table.')
+    given = _plain(given)
     if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
         raise UserError(
             "Give text, a list of token ids, a list of messages, or a list of any of these, "

@@ -120,7 +120,7 @@ class LLM:
     ) -> Generator[Chunk, None, None]:
         """A chunk for each token of what `generate` or `chat` would answer."""
         call = Call("stream", "either", prompts, params, options)
-        tasks = enumerate(call.tasks())
+        tasks = call.sendable_tasks()
         with closing(Lane(self._session, eager=True)) as lane:
             while True:
                 if more := list(islice(tasks, lane.capacity - len(lane.running))):

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 
 from tgi_trtllm import _native
 from tgi_trtllm._offline.runner import require_alive
@@ -30,20 +30,31 @@ class _Switchboard:
 _switchboards: dict[asyncio.AbstractEventLoop, _Switchboard] = {}
 
 
-async def events_of(session: Session, tasks: list[Task]) -> AsyncGenerator[tuple[int, Event], None]:
-    """Each event with the position of its task. Closing the generator cancels the rest."""
-    if not tasks:
+async def events_of(
+    session: Session, tasks: Sequence[Task | Event]
+) -> AsyncGenerator[tuple[int, Event], None]:
+    """Each event with the position of its task. Closing the generator cancels the rest.
+
+    A task that is a dict is its own event.
+    """
+    positions, sent = {}, []
+    for position, task in enumerate(tasks):
+        if isinstance(task, dict):
+            yield position, task
+        else:
+            positions[key := next(_keys)] = position
+            sent.append((key, task))
+    if not sent:
         return
     loop = asyncio.get_running_loop()
     if loop not in _switchboards:
         _switchboards[loop] = _Switchboard(loop)
     board = _switchboards[loop]
     queue: _Queue = asyncio.Queue()
-    positions = {next(_keys): position for position in range(len(tasks))}
     board.queues.update(dict.fromkeys(positions, queue))
     try:
-        session.submit(board.inbox, list(zip(positions, tasks, strict=True)))
-        unfinished = len(tasks)
+        session.submit(board.inbox, sent)
+        unfinished = len(sent)
         while unfinished:
             key, event = await queue.get()
             require_alive(event)

@@ -40,17 +40,19 @@ class RowTasks:
             return refusal(error)
 
     def _task(self, row: Mapping[str, Any]) -> Task:
-        column = next((name for name in INPUT_COLUMNS if _is_set(row.get(name))), None)
+        filled = (
+            (name, value) for name in INPUT_COLUMNS if (value := _value(row, name)) is not None
+        )
+        column, prompt = next(filled, (None, None))
         if column is None:
             raise UserError("The row has no `prompt` or `messages`.")
-        params = _structure(row, "sampling_params") if _is_set(row.get("sampling_params")) else {}
-        if not isinstance(params, Mapping):
+        params = _value(row, "sampling_params")
+        if not isinstance(params, Mapping | None):
             raise UserError('`sampling_params` must be an object, such as {"max_tokens": 50}.')
-        chat = {name: _structure(row, name) for name in _CHAT_COLUMNS if _is_set(row.get(name))}
-        maker = self._maker(params, chat) if params or chat else self._usual
+        chat = {name: value for name in _CHAT_COLUMNS if (value := _value(row, name)) is not None}
+        maker = self._maker(params or {}, chat) if params or chat else self._usual
         if column == "messages":
-            return maker.chat(_structure(row, column))
-        prompt = row[column] if column == "prompt" else _structure(row, column)
+            return maker.chat(prompt)
         # Chat datasets on the Hub often keep their messages under `prompt`.
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], Mapping):
             return maker.chat(prompt)
@@ -61,7 +63,10 @@ class RowTasks:
         return maker.prompt(str(prompt) if isinstance(prompt, str) else prompt)
 
     def _maker(self, given: Mapping[str, Any], chat: Mapping[str, Any]) -> TaskMaker:
-        params = sampling_params({**self._defaults, **given})
+        own = {name: value for name, value in given.items() if value is not None}
+        # Ray's pipelines turn this off in vLLM, and still get their text from a later stage.
+        own.pop("detokenize", None)
+        params = sampling_params(self._defaults | own)
         if params.n not in (None, 1):
             raise UserError("`n` must be 1, because a row has one answer. Repeat the row instead.")
         for name in self._refused:
@@ -70,15 +75,19 @@ class RowTasks:
         return TaskMaker(self._action, params, {**self._chat_options, **chat})
 
 
-def _is_set(value: object) -> bool:
-    """pandas marks a missing value with NaN, and CSV with nothing."""
-    if isinstance(value, str):
-        return value != ""
-    return value is not None and not (isinstance(value, float) and value != value)
+def _value(row: Mapping[str, Any], name: str) -> Any:
+    """None for what is missing: NaN from pandas, a blank cell from CSV, or an empty list."""
+    value = row.get(name)
+    if isinstance(value, str) and name == "prompt":
+        return value or None
+    if isinstance(value, str) and not value.strip():
+        return None
+    value = _structure(value, name)
+    is_nan = isinstance(value, float) and value != value
+    return None if is_nan or (isinstance(value, list) and not value) else value
 
 
-def _structure(row: Mapping[str, Any], name: str) -> Any:
-    value = row[name]
+def _structure(value: Any, name: str) -> Any:
     if not isinstance(value, str):
         try:
             return _without_nulls(value)
@@ -105,4 +114,11 @@ def _without_nulls(value: Any) -> Any:
         }
     if hasattr(value, "tolist"):
         value = value.tolist()
+    if isinstance(value, list) and value and all(map(_is_map_entry, value)):
+        return _without_nulls(dict(value))
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def _is_map_entry(item: object) -> bool:
+    """Arrow gives a map, which Spark writes for a dict, as a list of pairs."""
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str | int)

@@ -21,7 +21,7 @@ from tgi_trtllm._offline.results import Output, result_of
 from tgi_trtllm._offline.rows import RowTasks
 from tgi_trtllm._offline.runner import EngineStopped
 from tgi_trtllm._offline.session import Session
-from tgi_trtllm._offline.tasks import Task
+from tgi_trtllm._offline.tasks import refusal
 from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,9 @@ ERROR_COLUMN = "__inference_error__"
 
 
 def prepare(row: dict[str, Any], tasks: RowTasks, preprocess: RowFunction | None) -> dict[str, Any]:
+    # A row that an earlier processor failed lacks the columns that `preprocess` expects.
+    if isinstance(error := row.get(ERROR_COLUMN), str) and error:
+        return {"row": pickle.dumps(dict(row)), "task": pickle.dumps(refusal(error))}
     row = {**row, **(preprocess(row) if preprocess else {})}
     return {"row": pickle.dumps(row), "task": pickle.dumps(tasks.task(row))}
 
@@ -46,12 +49,11 @@ class Engine:
         # A row that was refused already holds its event, and every other a task in its place.
         events = [pickle.loads(task) for task in batch["task"].to_pylist()]
         seconds = [0.0] * len(events)
-        places = [index for index, task in enumerate(events) if isinstance(task, Task)]
         try:
-            async with aclosing(events_of(self._session, [events[at] for at in places])) as answers:
+            async with aclosing(events_of(self._session, list(events))) as answers:
                 async for index, event in answers:
-                    events[places[index]] = event
-                    seconds[places[index]] = time.monotonic() - started
+                    events[index] = event
+                    seconds[index] = time.monotonic() - started
         except EngineStopped as error:
             # Ray restarts an actor that dies and runs its batches again, but not one that raises.
             logger.error("The engine died, so its actor exits: %s", error)

@@ -63,7 +63,10 @@ def run(job: Job, options: RuntimeOptions, replication: Replication) -> Counts:
             job.journal.unlink()
             return journal.counts
     except (EngineStopped, OSError) as error:
-        raise UserError(f"{error}. Finished rows are kept, and the same command resumes.") from None
+        if not job.journal.exists():
+            raise UserError(f"{job.target} was not written: {error}") from None
+        again = "the command without --overwrite" if job.overwrite else "the same command"
+        raise UserError(f"{error}. Finished rows are kept, and {again} resumes.") from None
 
 
 def _check_target(job: Job) -> None:

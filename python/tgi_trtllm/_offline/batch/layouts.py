@@ -8,6 +8,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._offline.files.row import OPENAI_COLUMNS, with_standard_names
 from tgi_trtllm._offline.params import sampling_params
 from tgi_trtllm._offline.results import result_of
 from tgi_trtllm._offline.rows import RowTasks
@@ -37,6 +38,7 @@ class OpenAiLayout:
         self._defaults = defaults
 
     def task(self, row: Mapping[str, Any]) -> Task | Event:
+        row = with_standard_names(row, OPENAI_COLUMNS)
         url, body = row.get("url"), row.get("body")
         if not isinstance(url, str) or url not in _ROUTES:
             return refusal(f"`url` must be one of {', '.join(_ROUTES)}, not {url!r}")
@@ -75,7 +77,8 @@ class OpenAiLayout:
         return Answer(line, error["message"] if error else None)
 
     def output_row(self, row: Mapping[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
-        return {"id": answer["id"], "custom_id": row.get("custom_id"), **answer}
+        custom_id = with_standard_names(row, OPENAI_COLUMNS).get("custom_id")
+        return {"id": answer["id"], "custom_id": custom_id, **answer}
 
 
 class ColumnLayout:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.files.reading import read_rows
-from tgi_trtllm._offline.files.row import INPUT_COLUMNS
+from tgi_trtllm._offline.files.row import INPUT_COLUMNS, OPENAI_COLUMNS, with_standard_names
 
 _INT64 = range(-(2**63), 2**63)
 
@@ -21,7 +21,8 @@ class Survey:
     @property
     def is_openai(self) -> bool:
         has_input = any(name in self.kinds for name in INPUT_COLUMNS)
-        return not has_input and dict in self.kinds.get("body", ())
+        bodies = with_standard_names(self.kinds, OPENAI_COLUMNS).get("body", ())
+        return not has_input and dict in bodies
 
 
 def survey(path: Path, encoding: str | None) -> Survey:

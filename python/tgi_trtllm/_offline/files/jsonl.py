@@ -8,16 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files.row import Row, standard_names
+from tgi_trtllm._offline.files.row import Row, with_standard_names
 
 
 def read(path: Path, lines: Iterable[str]) -> Iterator[Row]:
     for number, line in enumerate(lines, 1):
-        # Files that were joined have byte-order marks in the middle.
-        if text := line.lstrip("\ufeff").strip():
+        if text := line.strip():
             values = _parse(text, f"{path}, line {number}")
-            names = standard_names(list(values))
-            yield Row(f"line {number}", dict(zip(names, values.values(), strict=True)))
+            yield Row(f"line {number}", with_standard_names(values))
 
 
 def write(path: Path, rows: Iterable[dict[str, Any]]) -> None:

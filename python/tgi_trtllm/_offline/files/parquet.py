@@ -1,5 +1,6 @@
 """Parquet, through pyarrow."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -26,7 +27,7 @@ def read(path: Path) -> Iterator[Row]:
             for values in batch.to_pylist():
                 number += 1
                 yield Row(f"row {number}", values)
-    except (pa.ArrowException, OSError, ValueError) as error:
+    except (pa.ArrowException, OSError, OverflowError, ValueError) as error:
         raise UserError(f"{path} cannot be read as Parquet after {number} rows: {error}") from None
 
 
@@ -42,7 +43,8 @@ def extend(path: Path, source: Path, kinds: Kinds, rows: Iterable[dict[str, Any]
     added, rows = _schema(kinds), iter(rows)
     kept = pq.read_schema(source)
     named = zip(kept, standard_names(kept.names), strict=True)
-    schema = pa.schema([*(field.with_name(name) for field, name in named), *added])
+    # pandas keeps its index and its nullable types in the metadata.
+    schema = pa.schema([*(field.with_name(name) for field, name in named), *added], kept.metadata)
     with pq.ParquetWriter(path, schema) as writer:
         for batch in _batches(source):
             arrays = _arrays(added, list(islice(rows, len(batch))))
@@ -53,6 +55,8 @@ def _batches(path: Path) -> Iterator[Any]:
     # Without a buffer size, a whole row group is read at once, and that may be the whole file.
     with pq.ParquetFile(path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
         names = standard_names(file.schema_arrow.names)
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise UserError(f"{path}: several columns are named `{twice[0]}`. Rename one.")
         for batch in file.iter_batches(_ROWS_AT_ONCE, use_threads=False):
             yield pa.RecordBatch.from_arrays(batch.columns, names)
 
