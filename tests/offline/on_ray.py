@@ -3,9 +3,11 @@
 import contextlib
 import os
 import pickle
+import signal
 import subprocess
 import time
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import ray
@@ -13,6 +15,7 @@ import ray
 from tests.offline.examples import blocks
 from tests.offline.jobs import command, journal_lines
 from tests.support.models import model_folder
+from tgi_trtllm._offline import stages
 from tgi_trtllm._offline.cluster import Replication
 from tgi_trtllm._offline.replicas import open_runner
 from tgi_trtllm._offline.runner import in_order
@@ -31,6 +34,29 @@ def actors(title):
     return found
 
 
+class DoomedEngine(stages.Engine):
+    """The first to answer a second batch is killed before it hands that batch over.
+
+    The driver cannot time a kill: on two CPUs, its first row may come after the last is answered.
+    """
+
+    folder = Path.cwd()
+    answered = 0
+
+    def __init__(self, options):
+        (self.folder / f"engine-{os.getpid()}").touch()
+        super().__init__(options)
+
+    async def __call__(self, batch):
+        async for table in super().__call__(batch):
+            self.answered += 1
+            if self.answered == 2:
+                with contextlib.suppress(FileExistsError):
+                    (self.folder / "killed").touch(exist_ok=False)
+                    os.kill(os.getpid(), signal.SIGKILL)
+            yield table
+
+
 def real_model_with_a_kill():
     config = ProcessorConfig(
         model_source=model_folder(),
@@ -41,14 +67,8 @@ def real_model_with_a_kill():
     )
     rows = pickle.loads(Path("rows.pickle").read_bytes())
     processor = build_processor(config, preprocess=lambda row: rows[row["id"]])
-    found = {"rows": []}
-    for row in processor(ray.data.range(len(rows))).iter_rows():
-        if not found["rows"]:
-            engines = actors("Engine")
-            found["actors"] = len(engines)
-            engines[0].kill()
-        found["rows"].append(dict(row))
-    return found
+    with mock.patch.object(stages, "Engine", DoomedEngine):
+        return [dict(row) for row in processor(ray.data.range(len(rows))).iter_rows()]
 
 
 def replicas_with_a_kill(address):

@@ -41,11 +41,12 @@ def found(folder, default_model):
 
 @pytest.fixture
 def rows(found):
-    return sorted(found["data"]["rows"], key=lambda row: row["id"])
+    return sorted(found["data"], key=lambda row: row["id"])
 
 
-def test_killing_an_actor_loses_and_repeats_no_row(found, rows):
-    assert found["data"]["actors"] == 2
+def test_killing_an_actor_loses_and_repeats_no_row(folder, rows):
+    assert (folder / "killed").exists()
+    assert len(list(folder.glob("engine-*"))) == 3  # Two actors, and the one that took over.
     assert [row["id"] for row in rows] == list(range(len(ROWS)))
 
 
