@@ -26,7 +26,21 @@ def many_tools(count):
 
 
 def large_schema(properties):
-    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": schema(properties)}}
+    return with_schema(schema(properties))
+
+
+def chained_schema(links, by_anchor=False):
+    """Arrays of arrays, and so on, each defined by a reference to the next."""
+    prefix = "#" if by_anchor else "#/$defs/"
+    definitions = {f"d{n}": {"items": {"$ref": f"{prefix}d{n + 1}"}} for n in range(links)}
+    definitions[f"d{links}"] = {"type": "string"}
+    if by_anchor:
+        definitions = {name: {"$anchor": name, **each} for name, each in definitions.items()}
+    return {"$defs": dict(reversed(definitions.items())), "$ref": f"{prefix}d0"}
+
+
+def with_schema(wanted):
+    wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": wanted}}
     return CHAT.body(1, response_format=wanted, ignore_eos=False)
 
 

@@ -18,7 +18,8 @@ from tests.operations.clients import (
     wait_until_idle,
 )
 from tests.operations.fuzz import fuzz
-from tests.operations.routes import CHAT_STREAM, COMPLETIONS, GENERATE, MAIN_ROUTES
+from tests.operations.large_requests import chained_schema, with_schema
+from tests.operations.routes import CHAT, CHAT_STREAM, COMPLETIONS, GENERATE, MAIN_ROUTES
 
 LONG = 2000
 
@@ -112,6 +113,12 @@ def test_no_request_is_lost_among_vanishing_and_malformed_ones(server):
 
 def test_no_odd_request_harms_the_backend(server):
     assert fuzz(server, cases=100, tokens=4)[200] > 0
+
+
+@pytest.mark.parametrize("wanted", [chained_schema(500), chained_schema(1500, by_anchor=True)])
+def test_a_deep_schema_overflows_no_stack(server, wanted):
+    assert server.http.post(CHAT.path, json=with_schema(wanted)).status_code in (200, 400)
+    assert ask(server) == 2
 
 
 def test_sigterm_lets_a_running_stream_finish(server):

@@ -1,11 +1,14 @@
 """What users really send fits; past a limit, the refusal names it."""
 
 import json
+import sys
+from pathlib import Path
 
 import pytest
 
 from tests.operations import large_requests
 from tests.operations.clients import ask
+from tests.operations.large_requests import chained_schema, with_schema
 from tests.operations.routes import CHAT, GENERATE, ROUTES
 from tests.support.server import Server
 
@@ -48,6 +51,16 @@ def nested(depth):
         (CHAT, lambda: CHAT.body(1, stop_token_ids=list(range(1025))), "1024"),
         (CHAT, lambda: CHAT.body(1, n=129), "128"),
         (CHAT, lambda: large_requests.large_schema(20_000), "1048576"),
+        (CHAT, lambda: large_requests.large_schema(10_001), "limit is 10000"),
+        (CHAT, lambda: with_schema({"required": list(map(str, range(10_001)))}), "limit is 10000"),
+        (CHAT, lambda: with_schema(chained_schema(520)), "1024 levels"),
+        (
+            GENERATE,
+            lambda: GENERATE.body(
+                1, "a " * 300_000, truncate=5, best_of=128, do_sample=True, return_full_text=True
+            ),
+            "67108864",
+        ),
         (CHAT, lambda: CHAT.body(1, chat_template_kwargs=nested(128)), "127"),
         (
             GENERATE,
@@ -61,6 +74,42 @@ def test_a_refusal_names_the_limit(roomy, route, body, limit):
     assert response.status_code in (400, 422)
     assert limit in route.ending(response.status_code, response.text)
     assert ask(roomy) == 2
+
+
+def test_a_schema_may_refer_to_itself(roomy):
+    children = {"type": "array", "items": {"$ref": "#"}}
+    tree = with_schema({"properties": {"left": children, "right": children}})
+    assert roomy.http.post(CHAT.path, json=tree).status_code == 200
+
+
+def test_the_results_of_a_tool_do_not_each_repeat_an_endless_name(roomy):
+    call = {"id": "1", "function": {"name": "ferry " * 2000}}
+    results = [{"role": "tool", "tool_call_id": "1", "content": "Late."}] * 100
+    body = CHAT.body(1, messages=[{"role": "assistant", "tool_calls": [call]}, *results])
+    assert roomy.http.post(CHAT.path, json=body).json()["usage"]["prompt_tokens"] < 10_000
+
+
+def cpu_ticks(task):
+    fields = (task / "stat").read_text().rpartition(")")[2].split()
+    return int(fields[11]) + int(fields[12])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_large_body_is_not_worked_on_by_the_threads_that_serve_streams(start_server):
+    server = start_server("--backend", "synthetic")
+    process = Path(f"/proc/{server.pid}")
+    tasks = (process / "task").iterdir()
+    streaming = [task for task in tasks if (task / "comm").read_text() == "router\n"]
+    assert streaming
+
+    def ticks():
+        return sum(map(cpu_ticks, streaming)), cpu_ticks(process)
+
+    before = ticks()
+    grammar = {"type": "json", "value": json.dumps({"enum": [0] * 2_000_000})}
+    assert "1048576" in ask(server, GENERATE, grammar=grammar)
+    theirs, total = (now - then for now, then in zip(ticks(), before, strict=True))
+    assert theirs < total / 2
 
 
 def padded(route, size):

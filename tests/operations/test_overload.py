@@ -6,7 +6,14 @@ import json
 import pytest
 
 from benchmarks.http_client import Connection, allow_many_connections, post
-from tests.operations.clients import Call, ask, metrics, wait_for_metrics, wait_until_idle
+from tests.operations.clients import (
+    Call,
+    ask,
+    connect,
+    metrics,
+    wait_for_metrics,
+    wait_until_idle,
+)
 from tests.operations.routes import CHAT, CHAT_STREAM, COMPLETIONS, GENERATE, ROUTES
 
 LIMIT = 16
@@ -61,6 +68,21 @@ def test_a_vanished_client_frees_its_slot_on_every_route_running_or_queued(scrip
     wait_for_metrics(scripted, admitted_sequences=0, request_cancelled_total=cancelled)
     scripted.recover()
     wait_until_idle(scripted)
+
+
+@pytest.mark.parametrize(
+    ("padding", "extra"),
+    [(0, b"\r\n"), (0, b"GET /health HTTP/1.1\r\nHost: a\r\n\r\n"), (100_000, b"")],
+    ids=["stray line end", "pipelined request", "large body"],
+)
+def test_a_client_that_leaves_is_noticed_whatever_it_sent(scripted, padding, extra):
+    scripted.inject("hang")
+    for route in (CHAT, CHAT_STREAM):
+        body = json.dumps(route.body(8000)).encode().ljust(padding)
+        with connect(scripted) as client:
+            client.sendall(post(route.path, body) + extra)
+            wait_for_metrics(scripted, admitted_sequences=1)
+        wait_for_metrics(scripted, admitted_sequences=0)
 
 
 def test_the_default_limit_takes_5000_streams_at_once(start_scripted):

@@ -9,6 +9,9 @@ use crate::output::format::{CallFormat, HERMES};
 use crate::profile::{CallShape, ContentShape, Profile};
 use crate::{Content, Message, ToolCall};
 
+/// Every result repeats its tool's name, so an endless one would make the prompt quadratic.
+const NAME_CHARS: usize = 128;
+
 impl Content {
     fn into_text(self) -> String {
         match self {
@@ -75,7 +78,7 @@ fn split_calls(messages: Vec<Message>) -> Vec<Message> {
     let mut split = Vec::with_capacity(messages.len());
     let mut messages = messages.into_iter().peekable();
     while let Some(mut message) = messages.next() {
-        if message.tool_calls.len() < 2 {
+        if message.role != "assistant" || message.tool_calls.len() < 2 {
             split.push(message);
             continue;
         }
@@ -107,7 +110,7 @@ fn results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
     let mut after_result = false;
     for mut message in messages {
         let calls = message.tool_calls.iter();
-        names.extend(calls.map(|call| (call.id.clone(), call.name.clone())));
+        names.extend(calls.map(|call| (call.id.clone(), format!("{:.NAME_CHARS$}", call.name))));
         let is_result = message.role == "tool";
         if is_result {
             let name = names.get(&message.tool_call_id).cloned();

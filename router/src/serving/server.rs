@@ -16,6 +16,7 @@ use crate::Generator;
 
 /// One thread streams several GPUs' worth of tokens; the rest are for parsing bursts of requests.
 const MOST_THREADS: usize = 8;
+const MOST_THREADS_FOR_LARGE_REQUESTS: usize = 2;
 /// How long the process may take to leave once there is nothing more to serve.
 const EXIT_TIME: Duration = Duration::from_secs(6);
 /// How long the errors of requests that were cut short get to reach their clients.
@@ -28,6 +29,7 @@ pub struct Server {
     address: SocketAddr,
     config: ServerConfig,
     runtime: Runtime,
+    _large_requests: Runtime,
 }
 
 /// Why the server had to stop.
@@ -37,18 +39,13 @@ pub struct Failure(String);
 
 impl Server {
     pub fn bind(config: ServerConfig) -> Result<Self, SetupError> {
-        let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(threads.min(MOST_THREADS))
-            .thread_name("router")
-            .enable_all()
-            .build()
-            .map_err(|error| SetupError(format!("Cannot start the server's threads: {error}")))?;
+        let runtime = start_threads("router", MOST_THREADS)?;
+        let large_requests = start_threads("large-requests", MOST_THREADS_FOR_LARGE_REQUESTS)?;
         let entered = runtime.enter();
         let traces = config.otlp_endpoint.as_deref();
         let traces = traces.map(|endpoint| Traces::export_to(endpoint, &config.otlp_service_name));
         let telemetry = Telemetry::new(traces.transpose().map_err(SetupError)?);
-        let site = Site::new(&config, telemetry)?;
+        let site = Site::new(&config, telemetry, large_requests.handle().clone())?;
         let address = listen(&site, &config)?;
         drop(entered);
         Ok(Self {
@@ -56,6 +53,7 @@ impl Server {
             address,
             config,
             runtime,
+            _large_requests: large_requests,
         })
     }
 
@@ -139,4 +137,14 @@ impl Server {
         let _ = timeout(ERROR_DELIVERY_TIME, self.site.close()).await;
         Failure(reason.into())
     }
+}
+
+fn start_threads(name: &str, most: usize) -> Result<Runtime, SetupError> {
+    let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+    tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(cores.min(most))
+        .thread_name(name)
+        .enable_all()
+        .build()
+        .map_err(|error| SetupError(format!("Cannot start the server's threads: {error}")))
 }

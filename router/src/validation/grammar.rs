@@ -2,15 +2,20 @@
 
 use std::collections::VecDeque;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread;
 
 use tgi_trtllm_bridge::{Grammar, GrammarCheck};
 
-use crate::Error;
+use super::schema_shape;
 use crate::workers::Lane;
+use crate::{Error, ErrorKind};
 
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_REGEX_BYTES: usize = 64 << 10;
 const REMEMBERED: usize = 64;
+/// Compilers recurse, and an overflow would end the process. This is twice what llguidance needs
+/// for the deepest schema of the largest size, and only the part in use takes memory.
+const STACK_BYTES: usize = 256 << 20;
 
 pub(super) struct GrammarChecker {
     check: Option<GrammarCheck>,
@@ -47,9 +52,13 @@ impl GrammarChecker {
         }
 
         let candidate = grammar.clone();
-        let explain = move |reason| refuse(format!("cannot be enforced: {reason}"));
-        let check = move || check(&candidate).map_err(explain);
-        self.lane.run(check).await?;
+        let check = move || {
+            if let Grammar::JsonSchema(schema) = &candidate {
+                schema_shape::check(schema).map_err(refuse)?;
+            }
+            check(&candidate).map_err(|reason| refuse(format!("cannot be enforced: {reason}")))
+        };
+        self.lane.run(|| on_a_deep_stack(check)).await?;
 
         let mut passed = self.passed();
         if !passed.contains(grammar) {
@@ -62,4 +71,11 @@ impl GrammarChecker {
     fn passed(&self) -> MutexGuard<'_, VecDeque<Grammar>> {
         self.passed.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn on_a_deep_stack(work: impl FnOnce() -> Result<(), Error> + Send + 'static) -> Result<(), Error> {
+    let builder = thread::Builder::new().name("grammar".into());
+    let thread = builder.stack_size(STACK_BYTES).spawn(work).ok();
+    let result = thread.and_then(|thread| thread.join().ok());
+    result.ok_or_else(|| Error::new(ErrorKind::Internal, "The grammar could not be checked"))?
 }

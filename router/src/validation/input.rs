@@ -1,11 +1,12 @@
 //! Text and chats to token ids that fit the model.
 
+use serde_json::Value;
 use tgi_trtllm_bridge::{Grammar, Limits, TokenId};
-use tgi_trtllm_chat::{AnswerFormat, Content, Conversation, Message, OutputParser};
+use tgi_trtllm_chat::{AnswerFormat, Content, Conversation, Message, OutputParser, Tool, ToolCall};
 
 use crate::{Error, ErrorKind, Input, Model, Options, Source, Tokenizer};
 
-/// What a tool, a call or a template variable is taken to weigh, since none is text yet.
+/// What a template is taken to add around a tool, a call or a variable.
 const STRUCTURE_BYTES: usize = 1024;
 /// What a template is taken to add around a message.
 const MESSAGE_BYTES: usize = 32;
@@ -38,11 +39,36 @@ pub(super) fn chat_size(conversation: &Conversation) -> usize {
         };
         let others = [&message.reasoning, &message.name, &message.tool_call_id];
         let others: usize = others.into_iter().flatten().map(String::len).sum();
-        let calls = message.tool_calls.len() * STRUCTURE_BYTES;
+        let call = |call: &ToolCall| {
+            let id = call.id.as_ref().map_or(0, String::len);
+            STRUCTURE_BYTES + id + call.name.len() + json_size(&call.arguments)
+        };
+        let calls: usize = message.tool_calls.iter().map(call).sum();
         MESSAGE_BYTES + message.role.len() + content + others + calls
     };
-    let structures = conversation.tools.len() + conversation.variables.len();
-    conversation.messages.iter().map(size).sum::<usize>() + structures * STRUCTURE_BYTES
+    let tool = |tool: &Tool| {
+        let description = tool.description.as_ref().map_or(0, String::len);
+        let parts =
+            || tool.name.len() + description + tool.parameters.as_ref().map_or(0, json_size);
+        STRUCTURE_BYTES + tool.as_sent.as_ref().map_or_else(parts, json_size)
+    };
+    let variable = |value| STRUCTURE_BYTES + json_size(value);
+    let messages = conversation.messages.iter().map(size);
+    let tools = conversation.tools.iter().map(tool);
+    let variables = conversation.variables.values().map(variable);
+    messages.chain(tools).chain(variables).sum()
+}
+
+fn json_size(value: &Value) -> usize {
+    const PUNCTUATION: usize = 4;
+    let field = |(key, value): (&String, &Value)| key.len() + json_size(value);
+    PUNCTUATION
+        + match value {
+            Value::String(text) => text.len(),
+            Value::Array(items) => items.iter().map(json_size).sum(),
+            Value::Object(fields) => fields.iter().map(field).sum(),
+            _ => 0,
+        }
 }
 
 #[derive(Default)]
@@ -190,5 +216,30 @@ pub(super) fn check_ids(
             Err(Error::invalid(field, problem))
         }
         None => Ok(()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_chat_is_large_wherever_its_text_is() {
+        const SIZE: usize = 1 << 20;
+        let large = || json!({ "a": ["a".repeat(SIZE)] });
+        let mut chats = vec![Conversation::default(); 5];
+        for chat in &mut chats {
+            chat.tools.push(Tool::default());
+            chat.messages.push(Message::default());
+            chat.messages[0].tool_calls.push(ToolCall::default());
+        }
+        chats[0].tools[0].description = Some("a".repeat(SIZE));
+        chats[1].tools[0].parameters = Some(large());
+        chats[2].tools[0].as_sent = Some(large());
+        chats[3].messages[0].tool_calls[0].arguments = large();
+        chats[4].variables.insert("documents".into(), large());
+        assert!(chats.iter().all(|chat| chat_size(chat) > SIZE));
     }
 }

@@ -4,6 +4,7 @@ mod grammar;
 mod input;
 mod options;
 mod sampling;
+mod schema_shape;
 
 use std::sync::Arc;
 

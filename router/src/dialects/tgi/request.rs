@@ -60,6 +60,9 @@ struct Parameters {
     adapter_id: Option<String>,
 }
 
+/// Each sample repeats the prompt as it was sent, which under `truncate` no context bounds.
+const MAX_ECHOED_BYTES: usize = 64 << 20;
+
 /// What the response holds, apart from the answer.
 pub(super) struct Layout {
     /// The prompt, if the text is to start with it.
@@ -81,6 +84,14 @@ impl GenerateRequest {
         parameters.check(streamed)?;
         let prompt_logprobs = parameters.decoder_input_details == Some(true);
         let full_text = parameters.return_full_text.unwrap_or(full_text_by_default);
+        let copies = parameters.best_of.map_or(1, Count::get) as usize;
+        let echoed = self.inputs.len().saturating_mul(copies);
+        if full_text && copies > 1 && echoed > MAX_ECHOED_BYTES {
+            let problem = format!(
+                "repeats {echoed} bytes over all of `best_of`, and the limit is {MAX_ECHOED_BYTES}"
+            );
+            return Err(Error::invalid("return_full_text", problem));
+        }
         let layout = Layout {
             prefix: if full_text { &self.inputs } else { "" }.into(),
             details: parameters.details == Some(true) || prompt_logprobs,

@@ -113,7 +113,16 @@ impl AsyncWrite for Impatient<'_> {
         Poll::Ready(Err(io::ErrorKind::TimedOut.into()))
     }
 
+    /// hyper stops reading, and so misses a client's leaving, once it holds bytes from beyond the
+    /// request: a stray line end, or the next request. But it flushes whenever it is woken.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self
+            .stream
+            .poll_peek(context, &mut ReadBuf::new(&mut [0]))?
+            == Poll::Ready(0)
+        {
+            return Poll::Ready(Err(io::ErrorKind::UnexpectedEof.into()));
+        }
         Pin::new(&mut *self.stream).poll_flush(context)
     }
 

@@ -9,7 +9,9 @@ use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use futures_util::FutureExt;
+use tokio::runtime::Handle;
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tower_http::cors::CorsLayer;
 
 use super::access::{ApiKey, cors};
@@ -37,12 +39,15 @@ pub(crate) struct Site {
     api_key: Option<ApiKey>,
     cors: Option<CorsLayer>,
     bodies: BodyReader,
+    /// Runs the handlers of large bodies. Merely copying or freeing one can take a second.
+    large_requests: Handle,
 }
 
 impl Site {
     pub(crate) fn new(
         config: &ServerConfig,
         telemetry: Telemetry,
+        large_requests: Handle,
     ) -> Result<Arc<Self>, SetupError> {
         Ok(Arc::new(Self {
             phase: watch::Sender::new(Phase::Open),
@@ -51,6 +56,7 @@ impl Site {
             api_key: config.api_key.as_deref().map(ApiKey::new).transpose()?,
             cors: cors(&config.cors_allow_origin)?,
             bodies: BodyReader::new(config),
+            large_requests,
         }))
     }
 
@@ -147,6 +153,21 @@ impl Site {
             }
         }
     }
+
+    /// `None` if the handler panicked. Dropping the future drops the handler, wherever it runs.
+    async fn handle(&self, request: Request, share: Share, next: Next) -> Option<Response> {
+        let handler = next.run(request);
+        if share.is_none() {
+            return AssertUnwindSafe(handler).catch_unwind().await.ok();
+        }
+        let handler = Origin::current().scope(async move {
+            let _share = share;
+            handler.await
+        });
+        let mut task = JoinSet::new();
+        task.spawn_on(handler, &self.large_requests);
+        task.join_next().await?.ok()
+    }
 }
 
 pub(super) async fn closing(phase: &mut watch::Receiver<Phase>) {
@@ -157,8 +178,8 @@ async fn guard(State(site): State<Arc<Site>>, request: Request, next: Next) -> R
     let uri = request.uri().clone();
     let result = match site.check(request).await {
         // A bug in a handler costs its own request a 500, rather than a silent close.
-        Ok((request, _share)) => (AssertUnwindSafe(next.run(request)).catch_unwind().await)
-            .map_err(|_| Error::new(ErrorKind::Internal, "The server failed on this request")),
+        Ok((request, share)) => (site.handle(request, share, next).await)
+            .ok_or_else(|| Error::new(ErrorKind::Internal, "The server failed on this request")),
         Err(refusal) => Err(refusal),
     };
     result.unwrap_or_else(|error| error_response(uri.path(), &error))

@@ -42,7 +42,7 @@ impl Origin {
     }
 
     /// A request made in process has no route.
-    pub(super) fn current() -> Arc<Self> {
+    pub(crate) fn current() -> Arc<Self> {
         CURRENT.try_with(Arc::clone).unwrap_or_else(|_| {
             Arc::new(Self {
                 id: fresh_id(),
