@@ -6,6 +6,7 @@ wrapped, which also reaches the stand-ins that draw their tokens from it.
 """
 
 import ctypes
+import logging
 import os
 import sys
 import time
@@ -46,7 +47,19 @@ def before_step():
         raise RuntimeError("injected fault")
 
 
+def log_as_libraries_do():
+    """huggingface_hub adds a handler of its own. transformers also stops propagation."""
+    from huggingface_hub.utils.logging import get_logger
+
+    get_logger("huggingface_hub.file_download").warning("Retrying a download")
+    library = logging.getLogger("library")
+    library.addHandler(logging.StreamHandler())
+    library.propagate = False
+    library.getChild("models").warning("Ignoring a setting")
+
+
 def scripted_backend(port, model, options):
+    log_as_libraries_do()
     while "load" in faults():
         time.sleep(STEP_SECONDS)
     limits = Limits(8191, 8192, options.max_batch_size or 64, 49152)

@@ -17,11 +17,14 @@ def test_every_line_is_json_from_python_and_from_rust(scripted):
     assert all({"timestamp", "level", "message"} <= line.keys() for line in lines)
     messages = "\n".join(line["message"] for line in lines)
     assert "Using the synthetic backend" in messages and "Listening on" in messages
+    assert messages.count("Retrying a download") == messages.count("Ignoring a setting") == 1
 
 
 def test_a_request_has_one_line_under_the_id_that_its_client_gave(scripted):
     body, headers = CHAT_STREAM.body(5, n=2), {"x-request-id": "order-66"}
-    response = scripted.http.post(CHAT_STREAM.path, json=body, headers=headers)
+    # Large enough to be handled on other threads.
+    content = json.dumps(body).ljust(100_000)
+    response = scripted.http.post(CHAT_STREAM.path, content=content, headers=headers)
     assert response.headers["x-request-id"] == "order-66"
     line = line_of(scripted, "order-66")
     expected = {

@@ -24,6 +24,13 @@ class _RouterLog(logging.Handler):
         self._log(record.levelno, record.name, self.format(record))
 
 
+class _SharedLogger(logging.Logger):
+    """Passes over the handlers that libraries give their loggers, which print plain text."""
+
+    def callHandlers(self, record: logging.LogRecord) -> None:
+        logging.getLogger().callHandlers(record)
+
+
 def to_terminal() -> None:
     logging.basicConfig(format="%(message)s")
     debug = os.environ.get("LOG_LEVEL", "").lower() in ("debug", "trace")
@@ -32,6 +39,7 @@ def to_terminal() -> None:
 
 def to_router(*, json: bool) -> None:
     logging.basicConfig(format="%(message)s", handlers=[_RouterLog(json)], force=True)
+    logging.setLoggerClass(_SharedLogger)
     logging.captureWarnings(True)
     logger.setLevel(logging.DEBUG)
     if json:
