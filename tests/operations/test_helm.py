@@ -14,7 +14,9 @@ from tests.support.server import Server
 CHART = Path(__file__).parents[2] / "deploy/helm/tgi-trtllm"
 EVERYTHING = {
     "gpus": 4,
-    "model": {"id": "org/model", "revision": "v2", "tokenizerName": "org/tokenizer"},
+    "image": {"tag": 20261225},
+    "podAnnotations": {"prometheus.io/scrape": "false"},
+    "model": {"id": "org/model", "revision": 1234567, "tokenizerName": "org/tokenizer"},
     "args": ["--payload-limit", 20000000],
     "env": [{"name": "LOG_LEVEL", "value": "warn"}],
     "apiKey": {"secretName": "keys"},
@@ -63,6 +65,8 @@ def test_the_values_reach_the_manifests():
 
     assert container["resources"]["limits"] == {"nvidia.com/gpu": 4}
     assert {"--num-shard=4", "--graceful-termination-timeout=300"} < set(container["args"])
+    assert "--revision=1234567" in container["args"]
+    assert container["image"] == "tgi-trtllm:20261225"
     assert container["args"][-2:] == ["--payload-limit", "20000000"]
     assert pod["terminationGracePeriodSeconds"] == 5 + 300 + 10
     assert mounted["/dev/shm"]["emptyDir"] == {"medium": "Memory", "sizeLimit": "16Gi"}
@@ -72,6 +76,12 @@ def test_the_values_reach_the_manifests():
     assert metric["pods"]["metric"]["name"] == "tgi_queue_size"
     assert "replicas" not in deployment
     assert manifests["PodMonitor"]["metadata"]["labels"]["team"] == "a"
+
+
+def test_an_annotation_replaces_the_charts_own():
+    text = helm("template", "llm", values=EVERYTHING)
+    scrape = [line.strip() for line in text.splitlines() if "prometheus.io/scrape" in line]
+    assert scrape == ['prometheus.io/scrape: "false"']
 
 
 def test_the_server_takes_the_arguments_and_answers_the_probes():

@@ -6,6 +6,11 @@
 {{- end -}}
 {{- end -}}
 
+{{- /* YAML's numbers are floats, and toJson writes large ones without an exponent. */ -}}
+{{- define "tgi-trtllm.text" -}}
+{{- kindIs "string" . | ternary . (toJson .) -}}
+{{- end -}}
+
 {{- define "tgi-trtllm.selector" -}}
 app.kubernetes.io/name: {{ .Chart.Name }}
 app.kubernetes.io/instance: {{ .Release.Name | quote }}

@@ -23,11 +23,8 @@ spec:
       labels:
         {{- include "tgi-trtllm.labels" . | nindent 8 }}
       annotations:
-        prometheus.io/scrape: "true"
-        prometheus.io/port: "9000"
-        {{- with .Values.podAnnotations }}
-        {{- toYaml . | nindent 8 }}
-        {{- end }}
+        {{- $scrape := dict "prometheus.io/scrape" "true" "prometheus.io/port" "9000" }}
+        {{- mergeOverwrite $scrape (.Values.podAnnotations | default dict) | toYaml | nindent 8 }}
     spec:
       # Every flag is also a variable, and a service's name could set one by accident.
       enableServiceLinks: false
@@ -46,13 +43,13 @@ spec:
       {{- end }}
       containers:
         - name: server
-          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
+          image: {{ printf "%s:%v" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion | include "tgi-trtllm.text") | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args:
             - serve
             - {{ printf "--model-id=%s" (required "Set model.id" .Values.model.id) | quote }}
             {{- with .Values.model.revision }}
-            - {{ printf "--revision=%v" . | quote }}
+            - {{ printf "--revision=%s" (include "tgi-trtllm.text" .) | quote }}
             {{- end }}
             {{- with .Values.model.tokenizerName }}
             - {{ printf "--tokenizer-name=%s" . | quote }}
@@ -66,8 +63,7 @@ spec:
             - --graceful-termination-timeout={{ $shutdown.graceSeconds }}
             - --json-output
             {{- range .Values.args }}
-            {{- /* YAML's numbers are floats, and toJson writes large ones without an exponent. */}}
-            - {{ kindIs "string" . | ternary . (toJson .) | quote }}
+            - {{ include "tgi-trtllm.text" . | quote }}
             {{- end }}
           env:
             - name: HF_HOME
