@@ -64,6 +64,20 @@ def test_grammars_hold_beside_speculating_neighbours(padded, tokenizer):
         assert isinstance(document["ripe"], bool) and document["kind"] in ("pêche", "梨")
 
 
+def wide(count, required=()):
+    properties = {f"p{n}": {"type": "integer"} for n in range(count)}
+    return json.dumps({"type": "object", "properties": properties, "required": list(required)})
+
+
+@pytest.mark.parametrize(("count", "required"), [(480, []), (961, ["p480"])])
+def test_the_widest_objects_are_enforced_to_their_end(padded, tokenizer, count, required):
+    matcher = padded[0].grammars.start(Grammar("json_schema", wide(count, required)))
+    document = json.dumps(dict.fromkeys(["p0", *required, f"p{count - 1}", "other"], 1))
+    for token in [*tokenizer.encode(document).ids, EOS[0]]:
+        assert matcher.mask()[token // 32] >> token % 32 & 1
+        matcher.accept(token)
+
+
 @pytest.mark.parametrize(
     ("kind", "source", "named"),
     [
@@ -71,6 +85,7 @@ def test_grammars_hold_beside_speculating_neighbours(padded, tokenizer):
         ("json_schema", '{"type": "array", "uniqueItems": true}', "uniqueItems"),
         ("json_schema", '{"x-guidance": {"lenient": true}, "uniqueItems": true}', "uniqueItems"),
         ("json_schema", '{"$ref": "#"}', "no text fits"),
+        pytest.param("json_schema", wide(481), "480 optional", id="wide"),
         ("regex", "(unclosed", "unclosed"),
     ],
 )

@@ -54,6 +54,8 @@ def nested(depth):
         (CHAT, lambda: large_requests.large_schema(10_001), "limit is 10000"),
         (CHAT, lambda: with_schema({"required": list(map(str, range(10_001)))}), "limit is 10000"),
         (CHAT, lambda: with_schema(chained_schema(520)), "1024 levels"),
+        (CHAT, lambda: with_schema(chained_schema(520, by_anchor=True)), "1024 levels"),
+        (CHAT, lambda: with_schema({"items": chained_schema(520) | {"$id": "a"}}), "1024 levels"),
         (
             GENERATE,
             lambda: GENERATE.body(
@@ -80,6 +82,11 @@ def test_a_schema_may_refer_to_itself(roomy):
     children = {"type": "array", "items": {"$ref": "#"}}
     tree = with_schema({"properties": {"left": children, "right": children}})
     assert roomy.http.post(CHAT.path, json=tree).status_code == 200
+
+
+def test_a_schema_may_have_anchors(roomy):
+    body = with_schema(chained_schema(100, by_anchor=True))
+    assert roomy.http.post(CHAT.path, json=body).status_code == 200
 
 
 def test_the_results_of_a_tool_do_not_each_repeat_an_endless_name(roomy):

@@ -13,8 +13,8 @@ use crate::{Error, ErrorKind};
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
 const MAX_REGEX_BYTES: usize = 64 << 10;
 const REMEMBERED: usize = 64;
-/// Compilers recurse, and an overflow would end the process. This is twice what llguidance needs
-/// for the deepest schema of the largest size, and only the part in use takes memory.
+/// Compilers recurse, and an overflow would end the process. This is far more than the limits of
+/// `schema_shape` let them use, and only the part in use takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
 pub(super) struct GrammarChecker {

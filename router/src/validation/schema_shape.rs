@@ -2,7 +2,7 @@
 //! for each reference that they follow and each property of an object, and take quadratic time
 //! over the properties.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use serde_json::{Map, Value};
 
@@ -23,24 +23,39 @@ pub(super) fn check(source: &str) -> Result<(), String> {
     }
     let mut depths = Depths {
         root: &root,
+        rebased: children(&root).any(has_id),
         targets: HashMap::new(),
+        unfollowed: HashSet::new(),
     };
-    match depths.below(&root, MAX_DEPTH) {
-        Some(_) => Ok(()),
-        None => Err(format!(
-            "has a schema that nests too deeply through `$ref`: the limit is {MAX_DEPTH} levels"
-        )),
+    let too_deep = format!(
+        "has a schema that nests too deeply through `$ref`: the limit is {MAX_DEPTH} levels"
+    );
+    let Some(levels) = depths.below(&root, MAX_DEPTH) else {
+        return Err(too_deep);
+    };
+    // Wherever such a reference leads, no more than `levels` lie before the next one.
+    let unfollowed = depths.unfollowed.len();
+    if levels * (1 + unfollowed) > MAX_DEPTH {
+        return Err(format!(
+            "{too_deep}, and each of its {unfollowed} references by `$anchor` or `$id` counts as \
+             {levels}. Write them as `#/$defs/NAME`, with no inner `$id`"
+        ));
     }
+    Ok(())
+}
+
+fn children(value: &Value) -> impl Iterator<Item = &Value> {
+    let members = value.as_object().into_iter().flat_map(Map::values);
+    members.chain(value.as_array().into_iter().flatten())
+}
+
+/// Below an `$id`, a pointer no longer starts from the root.
+fn has_id(value: &Value) -> bool {
+    value.get("$id").is_some_and(Value::is_string) || children(value).any(has_id)
 }
 
 fn properties(value: &Value) -> usize {
-    match value {
-        Value::Array(items) => items.iter().map(properties).sum(),
-        Value::Object(object) => {
-            own_properties(object) + object.values().map(properties).sum::<usize>()
-        }
-        _ => 0,
-    }
+    value.as_object().map_or(0, own_properties) + children(value).map(properties).sum::<usize>()
 }
 
 /// A name that is required and not described is a property too.
@@ -54,8 +69,11 @@ fn own_properties(schema: &Map<String, Value>) -> usize {
 
 struct Depths<'a> {
     root: &'a Value,
+    rebased: bool,
     /// The levels below each target of a reference. One that leads back to itself adds none.
     targets: HashMap<*const Value, usize>,
+    /// The places of the references that are no plain pointer from the root.
+    unfollowed: HashSet<*const u8>,
 }
 
 impl Depths<'_> {
@@ -84,8 +102,9 @@ impl Depths<'_> {
     }
 
     fn follow(&mut self, reference: &str, room: usize) -> Option<usize> {
-        let pointer = reference.strip_prefix('#');
+        let pointer = reference.strip_prefix('#').filter(|_| !self.rebased);
         let Some(target) = pointer.and_then(|pointer| self.root.pointer(pointer)) else {
+            self.unfollowed.insert(reference.as_ptr());
             return Some(0);
         };
         let address = std::ptr::from_ref(target);

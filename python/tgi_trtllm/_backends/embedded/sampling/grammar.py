@@ -1,5 +1,6 @@
 """JSON Schemas and regular expressions as token masks, with llguidance."""
 
+import json
 from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
@@ -19,6 +20,9 @@ _JSON_STYLE: Any = {
     "lenient": False,
 }
 _COMPILED_GRAMMARS = 128
+_MAX_OPTIONAL_RUN = 480
+"""Each property that may come next is four items to llguidance's parser, which gives up in the
+middle of an answer at 2,000. Raising that would let one mask take seconds."""
 
 
 class GrammarError(Exception):
@@ -59,9 +63,10 @@ class Grammars:
             if grammar.kind == "regex":
                 source = LLMatcher.grammar_from_regex(grammar.source)
             else:
+                json.loads(grammar.source, object_hook=_refuse_long_optional_runs)
                 source = LLMatcher.grammar_from_json_schema(grammar.source, overrides=_JSON_STYLE)
             matcher = LLMatcher(self._tokenizer, source, log_level=0)
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise GrammarError(str(error)) from error
         _raise_if_broken(matcher)
         return matcher
@@ -90,6 +95,21 @@ class Matcher:
             word, bit = token // 32, np.uint32(1 << token % 32)
             mask[word] = mask[word] | bit if complete else mask[word] & ~bit
         return mask.view(np.int32)
+
+
+def _refuse_long_optional_runs(schema: dict[str, Any]) -> dict[str, Any]:
+    properties, required = schema.get("properties"), schema.get("required")
+    if isinstance(properties, dict):
+        needed = set(map(str, required)) if isinstance(required, list) else set()
+        run = 0
+        for name in properties:
+            run = 0 if name in needed else run + 1
+            if run > _MAX_OPTIONAL_RUN:
+                raise GrammarError(
+                    f"an object has over {_MAX_OPTIONAL_RUN} optional properties in a row. List "
+                    "some in `required`, or group them in nested objects"
+                )
+    return schema
 
 
 def _raise_if_broken(matcher: LLMatcher) -> None:
