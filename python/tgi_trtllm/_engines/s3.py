@@ -77,7 +77,7 @@ def _client(url: str) -> Any:
         import boto3
         from botocore.config import Config
     except ImportError:
-        raise UserError(f"Reading {url} needs boto3: pip install 'tgi-trtllm[s3]'.") from None
+        raise UserError(f"Reading {url} needs boto3: pip install boto3") from None
     try:
         return boto3.client("s3", config=Config(connect_timeout=10, retries={"mode": "standard"}))
     except Exception as error:

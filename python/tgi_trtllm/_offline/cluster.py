@@ -28,7 +28,7 @@ class Replication(NamedTuple):
 
 def require_ray() -> None:
     if find_spec("ray") is None:
-        raise UserError("This needs Ray: pip install 'tgi-trtllm[ray]'")
+        raise UserError("This needs Ray, the `ray` extra: pip install 'ray[data]'")
 
 
 def gpus_for(options: RuntimeOptions) -> int:
