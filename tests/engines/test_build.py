@@ -207,11 +207,12 @@ def test_a_fresh_volume_is_filled_in_place(build, checkpoint, output):
     assert Engine.read(output).manifest
 
 
+@pytest.mark.parametrize("beside", [{}, {"rope_theta": 500000.0}], ids=["alone", "with_a_base"])
 def test_the_builder_gets_a_config_that_transformers_4_reads_right(
-    build, write_checkpoint, library, tmp_path, monkeypatch
+    build, write_checkpoint, library, tmp_path, monkeypatch, beside
 ):
     rope = {"rope_type": "llama3", "factor": 8.0}
-    checkpoint = write_checkpoint(rope_parameters={"rope_theta": 500000.0, **rope})
+    checkpoint = write_checkpoint(rope_parameters={"rope_theta": 500000.0, **rope}, **beside)
     config = checkpoint / "config.json"
     config.write_bytes(codecs.BOM_UTF8 + config.read_bytes())
     declare_package(tmp_path, "transformers", "4.57.1")
