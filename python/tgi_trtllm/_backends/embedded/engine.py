@@ -1,6 +1,5 @@
 """The engine's loop body: schedule a step, run it, deliver its tokens."""
 
-import json
 import time
 from collections import abc
 from pathlib import Path
@@ -23,6 +22,7 @@ from tgi_trtllm._backends.embedded.settings import Settings, resolve
 from tgi_trtllm._backends.embedded.speculation.backoff import Backoff
 from tgi_trtllm._backends.options import BackendOptions
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_json
 
 
 class Engine:
@@ -35,7 +35,7 @@ class Engine:
         tokenizer_json: str = "",
         eos_token_ids: abc.Sequence[int] = (),
     ) -> "Engine":
-        config = json.loads((folder / "config.json").read_text(encoding="utf-8-sig"))
+        config = read_json(folder / "config.json")
         return Engine(folder, config, resolve(options, config), tokenizer_json, eos_token_ids)
 
     @torch.inference_mode()
