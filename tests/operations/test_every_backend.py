@@ -115,7 +115,10 @@ def test_no_odd_request_harms_the_backend(server):
     assert fuzz(server, cases=100, tokens=4)[200] > 0
 
 
-@pytest.mark.parametrize("wanted", [chained_schema(500), chained_schema(1500, by_anchor=True)])
+@pytest.mark.parametrize(
+    "wanted",
+    [chained_schema(500), *(chained_schema(links, by_anchor=True) for links in (200, 1500))],
+)
 def test_a_deep_schema_overflows_no_stack(server, wanted):
     assert server.http.post(CHAT.path, json=with_schema(wanted)).status_code in (200, 400)
     assert ask(server) == 2
