@@ -27,8 +27,13 @@ def test_an_answer_is_that_of_transformers(speculating, reference, route):
 
 @on_raw_routes
 def test_drafts_accepted_past_a_stop_string_appear_nowhere(server, speculating, route):
+    before = metrics(speculating)
     plain, drafted = (
         route.ask(one, COUNTING, max_tokens=20, stop=[" three"]) for one in (server, speculating)
     )
     assert (drafted.text, drafted.finish_reason) == (plain.text, plain.finish_reason)
     assert drafted.generated_tokens == len(drafted.logprobs) == 2
+    counted = {name: count - before.get(name, 0) for name, count in metrics(speculating).items()}
+    assert counted["tgi_generated_tokens_total"] == 2
+    # The first token comes from the prompt's step.
+    assert counted["tgi_draft_accepted_tokens_total"] <= 1

@@ -113,6 +113,7 @@ impl Running {
         let finish = match token {
             _ if self.text.rules.score_only => Some(Finish::Length),
             Some(token) => {
+                self.observer.token();
                 let token = step.token.insert(token.into());
                 self.text.push(token, last, &mut step.deltas)
             }
@@ -130,6 +131,7 @@ impl Running {
             return;
         };
         let (closing, rest) = spent.close();
+        self.observer.count_drafts();
         self.update = closing;
         self.update.tokens.reverse();
         if let Some(rest) = rest {
@@ -155,7 +157,7 @@ impl Running {
     }
 
     fn end(&mut self, finish: Finish) -> End {
-        self.observer.finish(finish.name(), self.text.generated);
+        self.observer.finish(finish.name());
         End {
             calls_tools: self.text.called_tools(&finish),
             at_limit: self.text.is_full(),

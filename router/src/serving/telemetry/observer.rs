@@ -92,6 +92,7 @@ impl Observer {
             started: None,
             last_token: None,
             generated_tokens: 0,
+            drafts: None,
             finish_reason: None,
         }
     }
@@ -110,11 +111,20 @@ pub(crate) struct SequenceObserver {
     started: Option<Instant>,
     last_token: Option<Instant>,
     generated_tokens: u64,
+    drafts: Option<Drafts>,
     finish_reason: Option<&'static str>,
+}
+
+/// The latest update's drafts. They count once it is known whether a stop string cuts them short.
+struct Drafts {
+    accepted: u64,
+    offered_tokens: u64,
+    used_tokens: u64,
 }
 
 impl SequenceObserver {
     pub(crate) fn update(&mut self, update: &Update) {
+        self.count_drafts();
         let now = Instant::now();
         if self.started.is_none() && (update.prefill.is_some() || !update.tokens.is_empty()) {
             self.start(update, now);
@@ -125,13 +135,14 @@ impl SequenceObserver {
                 Some(last) => metrics.inter_token.observe((now - last).as_secs_f64()),
                 None => self.first_token(now),
             }
-            self.generated_tokens += update.tokens.len() as u64;
-            metrics.generated_total.inc_by(update.tokens.len() as u64);
         }
         if update.drafted > 0 {
             metrics.drafted_total.inc_by(update.drafted.into());
-            metrics.accepted_total.inc_by(update.accepted.into());
-            metrics.skipped_tokens.observe(update.accepted.into());
+            self.drafts = Some(Drafts {
+                accepted: update.accepted.into(),
+                offered_tokens: update.tokens.len() as u64,
+                used_tokens: 0,
+            });
         }
         match &update.end {
             Some(End::Failed(error)) => self.fail("generation", error),
@@ -140,10 +151,33 @@ impl SequenceObserver {
         }
     }
 
-    /// `generated_tokens` is the client's count, which leaves out tokens after a stop string.
-    pub(crate) fn finish(&mut self, reason: &'static str, generated_tokens: u32) {
+    /// A token becomes part of the answer, which those after a stop string never do.
+    pub(crate) fn token(&mut self) {
+        self.generated_tokens += 1;
+        let metrics = &self.request.0.telemetry.metrics().sequences;
+        metrics.generated_total.inc();
+        if let Some(drafts) = &mut self.drafts {
+            drafts.used_tokens += 1;
+        }
+    }
+
+    /// No more of the latest update's tokens will be used.
+    pub(crate) fn count_drafts(&mut self) {
+        let Some(drafts) = self.drafts.take() else {
+            return;
+        };
+        let kept = if drafts.used_tokens < drafts.offered_tokens {
+            drafts.accepted.min(drafts.used_tokens)
+        } else {
+            drafts.accepted
+        };
+        let metrics = &self.request.0.telemetry.metrics().sequences;
+        metrics.accepted_total.inc_by(kept);
+        metrics.skipped_tokens.observe(kept as f64);
+    }
+
+    pub(crate) fn finish(&mut self, reason: &'static str) {
         self.finish_reason = Some(reason);
-        self.generated_tokens = generated_tokens.into();
     }
 
     pub(crate) fn timings(&self) -> Timings {
@@ -189,6 +223,7 @@ impl SequenceObserver {
 
 impl Drop for SequenceObserver {
     fn drop(&mut self) {
+        self.count_drafts();
         let mut summary = self.request.summary();
         summary.generated_tokens += self.generated_tokens;
         let Some(reason) = self.finish_reason else {
