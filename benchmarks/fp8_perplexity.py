@@ -57,9 +57,9 @@ def main() -> None:
 
     report("FP8 weights, activations and cache", "fp8")
     report("FP8 weights and activations", None)
-    # A step of one row leaves its activations wide. This applies that to every row.
+    # A small step leaves its activations wide. This applies that to every step.
     with patch.object(Linear, "quantizes", lambda linear, rows: False):
-        report("FP8 weights and cache, as for a single stream", "fp8")
+        report("FP8 weights and cache, as in small steps", "fp8")
 
 
 if __name__ == "__main__":

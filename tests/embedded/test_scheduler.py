@@ -73,11 +73,13 @@ def audit(scheduler):
 def test_every_sequence_reads_its_own_prefix_and_every_page_comes_back(overlap):
     totals = sum((simulate(random.Random(seed), overlap) for seed in range(40)), Counter())
     assert min(totals[what] for what in ("finished", "cancelled", "preempted", "reused")) > 50
+    assert totals["speculated beside a prompt"] > 0
 
 
 def simulate(rng, overlap):
     pages = rng.randint(5, 16)
-    capacity = Capacity(slots=5, step_rows=rng.randint(5, 50), pages=pages, max_length=80)
+    rows = rng.randint(5, 50)
+    capacity = Capacity(5, rows, pages, max_length=80, speculative_rows=rng.randint(4, rows))
     scheduler, device, totals = Scheduler(capacity), Device(rng), Counter()
     stems = [[rng.randrange(3) for _ in range(60)] for _ in range(2)]
     arrivals, live, in_flight = list(range(25)), {}, []
@@ -104,7 +106,8 @@ def simulate(rng, overlap):
             scheduler.remove(live.pop(rng.choice(list(live))).id)
             totals["cancelled"] += 1
         plan = scheduler.schedule(drafts=rng.choice([0, 0, 3]))
-        assert plan.rows <= capacity.step_rows
+        assert plan.rows <= (capacity.speculative_rows if plan.speculating else rows)
+        totals["speculated beside a prompt"] += bool(plan.speculating and plan.chunks)
         totals["reused"] += sum(sequence.shared for sequence in plan.admitted)
         drawn = device.run(plan)
         deliver(in_flight if overlap else drawn)

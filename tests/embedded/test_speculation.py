@@ -133,6 +133,24 @@ def test_eagle_in_a_crowd_with_an_fp8_cache(deep, tmp_path):
     assert [one.ids for one in speculated] == [one.ids for one in plain]
 
 
+@pytest.mark.parametrize("eagle", [False, True], ids=["ngram", "eagle"])
+@pytest.mark.parametrize(("streams", "drafts"), [(1, 3), (1, 15), (5, 3), (24, 3)])
+def test_fp8_weights_give_the_tokens_of_plain_decoding(tmp_path, eagle, streams, drafts):
+    """Rounding an activation to FP8 in one run and not in the other would show in the scores."""
+    target = save_random(tmp_path, "llama", num_hidden_layers=4)
+    draft = save_draft(tmp_path / "draft", target.config).folder if eagle else None
+    requests = [replace(one, max_new_tokens=20 + one.id) for one in crowd(streams)]
+    options = {"quantize": "fp8", "max_batch_prefill_tokens": 2048}
+    plain = answer_all(load(tmp_path, LIKE_A_GPU, **options), requests)
+    engine = load(tmp_path, LIKE_A_GPU, speculate=drafts, draft_model=draft, **options)
+    speculated = answer_all(always_speculate(engine), requests)
+    assert speculated[-1].drafted > 0
+    for expected, actual in zip(plain, speculated, strict=True):
+        assert actual.ids == expected.ids
+        scores = [token.logprob for token in expected.tokens]
+        assert [token.logprob for token in actual.tokens] == pytest.approx(scores, abs=2e-4)
+
+
 def test_a_draft_for_another_model_is_refused(deep, tiny, tmp_path):
     draft = save_draft(tmp_path / "draft", deep[1].config, taps=[2, 9, 15])
     with pytest.raises(UserError, match="the model has 3 layers"):
@@ -196,5 +214,10 @@ def test_speculation_resumes_when_drafts_turn_useful():
     assert simulated_rate(backoff, 1000, 1.3, accepted=2) > 0.93 * 3 / 1.3
 
 
-def test_a_large_batch_never_speculates():
-    assert (Backoff(3).drafts(128), Backoff(3).drafts(129)) == (3, 0)
+@pytest.mark.parametrize(("quantize", "most"), [(None, 128), ("fp8", 8)])
+def test_a_large_batch_never_speculates(tiny, quantize, most):
+    options = {"quantize": quantize, "max_batch_size": 200, "max_batch_prefill_tokens": 1024}
+    engine = always_speculate(load(tiny.folder, speculate=3, **options))
+    for count, drafted in ((most, 3), (most + 1, 0)):
+        answers = answer_all(engine, [Request(id, [id], 2) for id in range(count)])
+        assert {one.drafted for one in answers} == {drafted}

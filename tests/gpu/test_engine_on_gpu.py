@@ -6,6 +6,7 @@ far it moves transformers itself.
 
 import copy
 from dataclasses import replace
+from itertools import takewhile
 
 import pytest
 import torch
@@ -46,6 +47,7 @@ LLAMA_8B_LAYERS = {
     "max_position_embeddings": 2048,
 }
 CRAMPED = {"device": "cuda", "max_batch_total_tokens": 1536, "max_batch_prefill_tokens": 600}
+FP8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
 
 
 def requests(**fields):
@@ -62,6 +64,23 @@ def run_crowded(engine):
     return list(zip([*requests(), alone], answers + answer_all(engine, [alone]), strict=True))
 
 
+def both_widths(model):
+    """The same bfloat16 weights, computing in float32 and in bfloat16."""
+    for parameter in model.cuda().parameters():
+        parameter.copy_(parameter.bfloat16())
+    narrow = copy.deepcopy(model)
+    for parameter in narrow.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return model, narrow
+
+
+def drift(model, narrow, request, answered):
+    """How far bfloat16 moves transformers' score of each token of the answer."""
+    tokens = torch.tensor([*request.prompt, *answered.ids])
+    wide, rounded = (reference_logits(one, tokens).log_softmax(-1) for one in (model, narrow))
+    return (wide - rounded)[:-1].gather(1, tokens[1:, None])[len(request.prompt) - 1 :, 0].abs()
+
+
 @pytest.mark.parametrize(
     ("variant", "shape", "speculate"),
     [
@@ -72,21 +91,13 @@ def run_crowded(engine):
     ],
 )
 def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, variant, shape, speculate):
-    model = save_random(tmp_path, variant, **shape).cuda()
-    for parameter in model.parameters():
-        parameter.copy_(parameter.bfloat16())
-    narrow = copy.deepcopy(model)
-    for parameter in narrow.parameters():
-        parameter.data = parameter.data.bfloat16()
+    model, narrow = both_widths(save_random(tmp_path, variant, **shape))
     engine = load(tmp_path, speculate=speculate, **CRAMPED)
     ours, theirs, below_best = [], [], []
     for request, answered in run_crowded(always_speculate(engine) if speculate else engine):
         misreported, below = greedy_errors(model, request.prompt, answered)
-        tokens = torch.tensor([*request.prompt, *answered.ids])
-        wide, rounded = (reference_logits(one, tokens).log_softmax(-1) for one in (model, narrow))
-        drift = (wide - rounded)[:-1].gather(1, tokens[1:, None])[len(request.prompt) - 1 :, 0]
         ours.append(misreported)
-        theirs.append(drift.abs())
+        theirs.append(drift(model, narrow, request, answered))
         below_best.append(below)
     ours, theirs, below_best = map(torch.cat, (ours, theirs, below_best))
     print(f"{variant}: mean error {ours.mean():.4f}, transformers' {theirs.mean():.4f}")
@@ -125,7 +136,6 @@ def test_sampling_options_give_the_tokens_of_the_cpu(tmp_path):
 
 def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
     model = save_random(tmp_path, "llama", **SMALL).cuda()
-    fp8 = {"quantize": "fp8", "kv_cache_dtype": "fp8"}
 
     def mean_error(answers):
         errors = [
@@ -133,14 +143,33 @@ def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
         ]
         return torch.cat(errors).mean()
 
-    on_cpu = answer_all(load(tmp_path, **fp8), requests()[:25])
+    on_cpu = answer_all(load(tmp_path, **FP8), requests()[:25])
     twins = mean_error(zip(requests(), on_cpu, strict=False))
-    assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **fp8))) < 1.25 * twins
+    assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **FP8))) < 1.25 * twins
 
 
-@pytest.mark.parametrize(
-    "options", [{}, {"quantize": "fp8", "kv_cache_dtype": "fp8", "speculate": 3}]
-)
+@pytest.mark.parametrize("streams", [1, 8])
+def test_drafts_move_fp8_scores_no_more_than_bfloat16_moves_transformers(tmp_path, streams):
+    """One row and several take different kernels, but neither may round its input to FP8."""
+    model, narrow = both_widths(save_random(tmp_path, "llama", **SMALL, num_hidden_layers=4))
+    options = {"device": "cuda", "max_batch_total_tokens": 4096, "quantize": "fp8"}
+    engines = load(tmp_path, **options), always_speculate(load(tmp_path, speculate=3, **options))
+    ours, theirs = [], []
+    for first in range(0, 32, streams):
+        group = [Request(id, random_prompt(40, id), 24) for id in range(first, first + streams)]
+        answers = [answer_all(engine, group) for engine in engines]
+        for request, plain, drafted in zip(group, *answers, strict=True):
+            assert drafted.drafted > 0
+            pairs = zip(plain.tokens, drafted.tokens, strict=True)
+            same = takewhile(lambda pair: pair[0].id == pair[1].id, pairs)
+            ours += [abs(one.logprob - other.logprob) for one, other in same]
+            theirs.append(drift(model, narrow, request, plain))
+    ours, theirs = torch.tensor(ours).mean(), torch.cat(theirs).mean()
+    print(f"{streams} streams: mean shift {ours:.4f}, transformers' error {theirs:.4f}")
+    assert ours < theirs
+
+
+@pytest.mark.parametrize("options", [{}, FP8 | {"speculate": 3}, FP8 | {"cuda_graphs": False}])
 def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options):
     import triton
 

@@ -4,12 +4,17 @@ import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
-from tgi_trtllm._backends.embedded.kernels.operands import Linear, Norm, Residual
+from tgi_trtllm._backends.embedded.kernels.operands import (
+    MAX_UNROUNDED_ROWS,
+    Linear,
+    Norm,
+    Residual,
+)
 from tgi_trtllm._backends.embedded.kernels.twins import quantize_rows
 
 pytestmark = needs_kernels
 
-ROWS = sizes([1, 3, 19], [4, 300])
+ROWS = sizes([1, 3, 19, 33], [4, 5, 16, 32, 300])
 # Two FP8 roundings of almost equal values can differ by a whole step, a sixteenth of the value.
 TOLERANCE = {False: 0.01, True: 0.035}
 
@@ -28,12 +33,13 @@ def linears(bench, outputs, inputs, fp8, bias):
 @pytest.mark.parametrize(
     ("width", "mlp_width", "fp8", "bias"),
     sizes(
-        [(72, 43, False, True), (48, 80, True, True)],
+        [(72, 43, False, True), (48, 272, True, True)],
         [(4096, 14336, False, False), (4096, 14336, True, False), (896, 4864, True, True)],
     ),
 )
 def test_a_layer_of_products(bench, rows, width, mlp_width, fp8, bias):
-    if INTERPRETED and fp8 and rows > 1:
+    rounded = fp8 and rows > MAX_UNROUNDED_ROWS
+    if INTERPRETED and rounded:
         bench = bench._replace(kernels=_with_emulated_fp8_product(bench.kernels))
     # Coarse enough that their sum is exact.
     value, pending = ((bench.random(rows, width) * 16).round() / 16 for _ in range(2))
@@ -61,7 +67,7 @@ def test_a_layer_of_products(bench, rows, width, mlp_width, fp8, bias):
 
     expected = run(_with_rounded_products(bench), 1, torch.float32)
     for actual, twin in zip(run(bench.kernels, 0, bench.dtype), expected, strict=True):
-        assert_near(actual, twin, TOLERANCE[fp8 and rows > 1])
+        assert_near(actual, twin, TOLERANCE[rounded])
 
 
 def _with_rounded_products(bench):
@@ -79,8 +85,8 @@ def _with_emulated_fp8_product(kernels):
     from tgi_trtllm._backends.embedded.kernels.cuda import rows
 
     class Emulated(type(kernels)):
-        def _fp8_product(self, x, linear, dtype):
+        def _cublas(self, x, linear, dtype):
             product = x.values.float() @ linear.weight.float().T
-            return rows.rescale(self._gpu, product, x.scale, linear, dtype)
+            return rows.rescale(self._gpu, product[None], x.scale, linear, dtype)
 
     return Emulated(kernels._gpu)

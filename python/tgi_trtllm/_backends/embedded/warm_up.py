@@ -10,7 +10,7 @@ from tgi_trtllm._backends.embedded.engine import Engine
 from tgi_trtllm._errors import UserError
 
 _EVERY_OPTION = Sampling(temperature=1.0, top_k=50, top_p=0.9, typical_p=0.9, presence_penalty=0.1)
-_CROWDS = (1, 3, 24, 140, 300)
+_CROWDS = (1, 3, 12, 24, 140, 300)
 """One batch size for each kind of matrix product and of attention."""
 
 

@@ -13,16 +13,16 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_SCALE = 1e-12
 """Keeps a row of zeros from being divided by zero."""
+MAX_UNROUNDED_ROWS = 32
+"""A product of up to this many rows is bound by reading its FP8 weight, so rounding the rows to
+FP8 too would lose precision and gain no speed."""
 
 
 class Quantized(NamedTuple):
-    """FP8 values with one float32 scale for each row."""
+    """Values within FP8's range, with one float32 scale for each row."""
 
     values: Tensor
     scale: Tensor
-
-
-Activations = Tensor | Quantized
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,9 +34,8 @@ class Linear:
     """One for each output, when the weight is FP8."""
 
     def quantizes(self, rows: int) -> bool:
-        """Whether the input is rounded to FP8 too. One row is bound by reading the weight, so
-        rounding it would lose precision and gain no speed."""
-        return self.scale is not None and rows > 1
+        """Whether the input is rounded to FP8 too."""
+        return self.scale is not None and rows > MAX_UNROUNDED_ROWS
 
 
 @dataclass(frozen=True, slots=True)

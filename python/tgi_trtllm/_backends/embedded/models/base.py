@@ -27,6 +27,7 @@ class CausalModel(Protocol):
     """An upper estimate of the memory that a forward pass needs for each row."""
     capturable: bool
     """Whether a forward pass can be recorded as a CUDA graph."""
+    has_fp8_weights: bool
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Forward: ...
 

@@ -85,6 +85,11 @@ class Decoder:
             self.embedding if tied else weights.tensor("lm_head.weight", *vocabulary)
         )
         self.attention: Sequence[Attention] = [layer.attention for layer in self._layers]
+        self.has_fp8_weights = any(
+            linear.scale is not None
+            for layer in self._layers
+            for linear in (layer.qkv, layer.output, layer.gate_up, layer.down)
+        )
         widths = 4 * config.mlp_width + 6 * config.width + 5 * config.heads * config.head_size
         self.row_bytes = widths * weights.dtype.itemsize
 

@@ -10,6 +10,7 @@ from tgi_trtllm._backends.embedded.models.base import CausalModel
 from tgi_trtllm._backends.embedded.sampling import WIDE_ROWS
 from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity
 from tgi_trtllm._backends.embedded.settings import Settings
+from tgi_trtllm._backends.embedded.speculation.drafter import speculative_rows
 from tgi_trtllm._errors import UserError
 
 _GIB = 2**30
@@ -52,7 +53,13 @@ def plan_capacity(model: CausalModel, layers: Sequence[Attention], settings: Set
             "Lower it, or enlarge the cache with --max-batch-total-tokens, "
             "--cuda-memory-fraction or --kv-cache-dtype fp8."
         )
-    return Capacity(settings.slots, settings.step_rows, pages, min(wanted_length, pages * PAGE))
+    return Capacity(
+        slots=settings.slots,
+        step_rows=settings.step_rows,
+        pages=pages,
+        max_length=min(wanted_length, pages * PAGE),
+        speculative_rows=min(speculative_rows(model), settings.step_rows),
+    )
 
 
 def _free_bytes(model: CausalModel, settings: Settings, max_length: int) -> int:

@@ -13,7 +13,7 @@ from tgi_trtllm._backends.embedded.running.layout import Shape
 from tgi_trtllm._backends.embedded.running.state import State
 from tgi_trtllm._backends.embedded.running.transfer import upload
 
-_ROWS = (1, 2, 64, 320)
+_ROWS = (1, 2, 16, 32, 64, 320)
 """One batch size for each kind of product and of attention."""
 
 

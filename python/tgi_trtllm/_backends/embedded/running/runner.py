@@ -75,7 +75,9 @@ class Runner:
             buckets,
             device,
         )
-        self._drafting = drafter and Drafting(drafter, state, self._layout, buckets)
+        self._drafting = drafter and Drafting(
+            drafter, state, self._layout, buckets, capacity.speculative_rows
+        )
 
     def launch(self, plan: Plan) -> Launched:
         self._state.follow(plan)

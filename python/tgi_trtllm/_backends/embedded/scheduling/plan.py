@@ -43,3 +43,8 @@ class Plan:
     @property
     def rows(self) -> int:
         return self.decode_rows + sum(chunk.size for chunk in self.chunks)
+
+    def drop_drafts(self) -> None:
+        for sequence in self.speculating:
+            sequence.ahead -= self.width - 1
+        self.speculating, self.decoding = [], self.speculating + self.decoding

@@ -21,6 +21,8 @@ class Capacity:
     pages: int
     max_length: int
     """At most what the pages hold, so that the oldest sequence can always go on."""
+    speculative_rows: int = 0
+    """The largest step that may check drafts, its prompt chunks included. At most `step_rows`."""
 
 
 class Scheduler:
@@ -50,13 +52,16 @@ class Scheduler:
         plan = Plan(width=1 + drafts)
         preemptions = self.preemptions
         reading = self._plan_decodes(plan)
-        room = self.capacity.step_rows - plan.decode_rows
+        # Drafts take no room from prompts, which are therefore cut as in plain decoding.
+        room = self.capacity.step_rows - len(plan.speculating) - len(plan.decoding)
         for sequence in reading:
             if room > 0 and sequence.slot != NO_SLOT:
                 room -= self._plan_chunk(plan, sequence, room)
         # A victim's last step may be in flight. Its result is dropped because it has no slot.
         if self.preemptions == preemptions:
             self._admit(plan, room)
+        if plan.speculating and plan.rows > self.capacity.speculative_rows:
+            plan.drop_drafts()
         plan.chunks.sort(key=lambda chunk: chunk.size)
         return plan
 
@@ -64,7 +69,7 @@ class Scheduler:
         """Returns the sequences that are still reading their prompt."""
         reading = []
         max_length, drafts = self.capacity.max_length, plan.width - 1
-        if len(self.running) * plan.width > self.capacity.step_rows:
+        if len(self.running) * plan.width > self.capacity.speculative_rows:
             drafts = 0
         for sequence in list(self.running.values()):
             if sequence.slot == NO_SLOT:

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from tgi_trtllm._backends.embedded.speculation.drafter import MAX_DRAFTED_ROWS
-
 _PROBING_SHARE = 0.01
 """The share of time that may be lost to trying the slower way, to notice when it stops being so.
 It comes on top of keeping an EAGLE-3 draft's cache current, which plain steps pay for too."""
@@ -35,8 +33,6 @@ class Backoff:
 
     def drafts(self, sequences: int) -> int:
         """How many tokens to draft in the next step."""
-        if sequences * (1 + self._drafts) > MAX_DRAFTED_ROWS:
-            return 0
         seconds = self._times[sequences.bit_length()].seconds
         if len(seconds) < 2:
             return 0 if True in seconds else self._drafts

@@ -7,14 +7,21 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._backends.embedded.kernels.operands import Attention, Batch
+from tgi_trtllm._backends.embedded.kernels.operands import MAX_UNROUNDED_ROWS, Attention, Batch
+from tgi_trtllm._backends.embedded.models.base import CausalModel
 from tgi_trtllm._backends.embedded.running.graphs import Graphs
 from tgi_trtllm._backends.embedded.running.layout import Layout, Shape
 from tgi_trtllm._backends.embedded.running.state import State
 from tgi_trtllm._backends.embedded.scheduling.sequence import Sequence
 
-MAX_DRAFTED_ROWS = 512
+_MAX_ROWS = 512
 """A larger step is bound by arithmetic, so rows spent on guesses cost more than they can save."""
+
+
+def speculative_rows(model: CausalModel) -> int:
+    """The largest step that may check drafts. Drafts must not make a step round its activations
+    to FP8, which would change the tokens."""
+    return MAX_UNROUNDED_ROWS if model.has_fp8_weights else _MAX_ROWS
 
 
 class Drafter(Protocol):
@@ -33,11 +40,11 @@ class Drafter(Protocol):
 
 class Drafting:
     def __init__(
-        self, drafter: Drafter, state: State, layout: Layout, buckets: abc.Sequence[int]
+        self, drafter: Drafter, state: State, layout: Layout, buckets: abc.Sequence[int], rows: int
     ) -> None:
         self._layout = layout
-        most = min(MAX_DRAFTED_ROWS // state.feed.shape[1], state.padding_slot)
-        sizes = [size for size in buckets if size < most] + ([most] if buckets else [])
+        most = min(rows // state.feed.shape[1], state.padding_slot)
+        sizes = [size for size in buckets if size < most] + ([most] if buckets and most else [])
 
         def propose(packed: Tensor, size: int) -> None:
             drafter.propose(state, packed[2:], packed[:1], Shape.padded(size).splits)

@@ -3,10 +3,19 @@
 import torch
 from torch import Tensor
 
-from tgi_trtllm._backends.embedded.kernels.cuda import attention, ngram, prompt, rows, sample, thin
+from tgi_trtllm._backends.embedded.kernels.cuda import (
+    attention,
+    mixed,
+    ngram,
+    prompt,
+    rows,
+    sample,
+    thin,
+)
 from tgi_trtllm._backends.embedded.kernels.cuda.launch import Gpu
 from tgi_trtllm._backends.embedded.kernels.cuda.store import store
 from tgi_trtllm._backends.embedded.kernels.operands import (
+    FP8,
     Attention,
     Batch,
     Draw,
@@ -36,15 +45,14 @@ class CudaKernels(Kernels):
             return thin.product(self._gpu, x, linear)
         if linear.scale is None:
             return super().linear(x, linear)
-        return self._fp8_product(rows.quantize(self._gpu, x), linear, x.dtype)
+        return self._fp8_product(Residual(x), linear)
 
     def project(self, stream: Residual, norm: Norm, linear: Linear) -> Tensor:
         if thin.takes(len(stream.value), linear):
             return thin.product(self._gpu, stream.settle(), linear, norm=norm)
         if linear.scale is None:
             return super().project(stream, norm, linear)
-        x = rows.normalize_to_fp8(self._gpu, stream, norm)
-        return self._fp8_product(x, linear, stream.value.dtype)
+        return self._fp8_product(stream, linear, norm)
 
     def accumulate(self, stream: Residual, x: Tensor, linear: Linear) -> None:
         if thin.takes(len(x), linear):
@@ -58,10 +66,10 @@ class CudaKernels(Kernels):
             self.accumulate(stream, x, down)
             return
         both = self.project(stream, norm, gate_up)
-        if down.quantizes(len(both)):
-            stream.pending = self._fp8_product(rows.gate_to_fp8(self._gpu, both), down, both.dtype)
-        else:
+        if down.scale is None:
             self.accumulate(stream, rows.gate(self._gpu, both), down)
+        else:
+            stream.pending = self._fp8_product(Residual(both), down, gated=True)
 
     def store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
         store(self._gpu, qkv, layer, batch)
@@ -82,7 +90,17 @@ class CudaKernels(Kernels):
     ) -> None:
         ngram.draft(history, table, slots, cursor, feed)
 
-    def _fp8_product(self, x: Quantized, linear: Linear, dtype: torch.dtype) -> Tensor:
+    def _fp8_product(
+        self, stream: Residual, linear: Linear, norm: Norm | None = None, *, gated: bool = False
+    ) -> Tensor:
+        gpu, dtype = self._gpu, stream.value.dtype
+        if linear.quantizes(len(stream.value)):
+            return self._cublas(rows.quantize(gpu, stream, FP8, norm, gated=gated), linear, dtype)
+        x = rows.quantize(gpu, stream, torch.float16, norm, gated=gated)
+        sums = mixed.product(gpu, x.values, linear.weight)
+        return rows.rescale(gpu, sums, x.scale, linear, dtype)
+
+    def _cublas(self, x: Quantized, linear: Linear, dtype: torch.dtype) -> Tensor:
         weight, scale = linear.weight.T, linear.scale
         row_scaled = self._gpu.is_hopper and dtype == torch.bfloat16
         if scale is not None and row_scaled and len(x.values) >= _ROW_SCALED_FROM:
@@ -93,4 +111,4 @@ class CudaKernels(Kernels):
         product = torch._scaled_mm(
             x.values, weight, self._one, self._one, out_dtype=torch.float32, use_fast_accum=True
         )
-        return rows.rescale(self._gpu, product, x.scale, linear, dtype)
+        return rows.rescale(self._gpu, product[None], x.scale, linear, dtype)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tgi_trtllm._backends.embedded.kernels import operands
 from tgi_trtllm._backends.embedded.kernels.cuda.launch import Gpu, await_inputs, power_of_two
-from tgi_trtllm._backends.embedded.kernels.operands import FP8, Linear, Norm, Quantized, Residual
+from tgi_trtllm._backends.embedded.kernels.operands import Linear, Norm, Quantized, Residual
 
 _FP8_MAX = tl.constexpr(operands.FP8_MAX)
 _MIN_SCALE = tl.constexpr(operands.MIN_SCALE)
@@ -48,11 +48,17 @@ def _row_pass(
 
 
 def _run(
-    gpu: Gpu, stream: Residual, norm: Norm | None, *, gated: bool, scales: Tensor | None
+    gpu: Gpu,
+    stream: Residual,
+    norm: Norm | None = None,
+    *,
+    gated: bool = False,
+    dtype: torch.dtype | None = None,
+    scales: Tensor | None = None,
 ) -> Tensor:
     source = stream.value
     rows, width = len(source), source.shape[1] // (2 if gated else 1)
-    output = source.new_empty(rows, width, dtype=source.dtype if scales is None else FP8)
+    output = source.new_empty(rows, width, dtype=dtype)
     block = power_of_two(width) if norm or scales is not None else _PIECE
     _row_pass[rows, -(-width // block)](
         source, stream.pending, norm and norm.gain, output, scales, norm.eps if norm else 0.0,
@@ -62,54 +68,49 @@ def _run(
     return output
 
 
-def _run_to_fp8(gpu: Gpu, stream: Residual, norm: Norm | None, *, gated: bool) -> Quantized:
-    scales = stream.value.new_empty(len(stream.value), dtype=torch.float32)
-    return Quantized(_run(gpu, stream, norm, gated=gated, scales=scales), scales)
-
-
 def normalize(gpu: Gpu, stream: Residual, norm: Norm) -> Tensor:
-    return _run(gpu, stream, norm, gated=False, scales=None)
-
-
-def normalize_to_fp8(gpu: Gpu, stream: Residual, norm: Norm) -> Quantized:
-    return _run_to_fp8(gpu, stream, norm, gated=False)
+    return _run(gpu, stream, norm)
 
 
 def gate(gpu: Gpu, gate_up: Tensor) -> Tensor:
-    return _run(gpu, Residual(gate_up), None, gated=True, scales=None)
+    return _run(gpu, Residual(gate_up), gated=True)
 
 
-def gate_to_fp8(gpu: Gpu, gate_up: Tensor) -> Quantized:
-    return _run_to_fp8(gpu, Residual(gate_up), None, gated=True)
-
-
-def quantize(gpu: Gpu, x: Tensor) -> Quantized:
-    return _run_to_fp8(gpu, Residual(x), None, gated=False)
+def quantize(
+    gpu: Gpu, stream: Residual, dtype: torch.dtype, norm: Norm | None = None, *, gated: bool = False
+) -> Quantized:
+    """The scale also keeps float16 from overflowing where bfloat16 did not."""
+    scales = stream.value.new_empty(len(stream.value), dtype=torch.float32)
+    return Quantized(_run(gpu, stream, norm, gated=gated, dtype=dtype, scales=scales), scales)
 
 
 @triton.jit
 def _rescale(
-    product, row_scales, column_scales, bias, output,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    sums, row_scales, column_scales, bias, output,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
-    x = tl.load(column_scales + columns, inside)
+    scales = tl.load(column_scales + columns, inside)
     await_inputs(CHAINED)
-    x *= tl.load(product + row * WIDTH + columns, inside) * tl.load(row_scales + row)
+    x = tl.load(sums + row * WIDTH + columns, inside)
+    for split in tl.static_range(1, SPLITS):
+        x += tl.load(sums + (split * tl.num_programs(0) + row) * WIDTH + columns, inside)
+    x *= scales * tl.load(row_scales + row)
     if bias is not None:
         x += tl.load(bias + columns, inside).to(tl.float32)
     tl.store(output + row * WIDTH + columns, x.to(output.dtype.element_ty), inside)
 
 
 def rescale(
-    gpu: Gpu, product: Tensor, row_scales: Tensor, linear: Linear, dtype: torch.dtype
+    gpu: Gpu, sums: Tensor, row_scales: Tensor, linear: Linear, dtype: torch.dtype
 ) -> Tensor:
-    """Finishes a product of unscaled FP8 values."""
-    rows, width = product.shape
-    output = torch.empty_like(product, dtype=dtype)
-    _rescale[rows, -(-width // _PIECE)](
-        product, row_scales, linear.scale, linear.bias, output, width, _PIECE, **gpu.chaining
+    """Finishes a product of unscaled values, which comes as [splits, rows, width]."""
+    splits, rows, width = sums.shape
+    output = sums.new_empty(rows, width, dtype=dtype)
+    piece = _PIECE if splits == 1 else _PIECE // 4
+    _rescale[rows, -(-width // piece)](
+        sums, row_scales, linear.scale, linear.bias, output, width, piece, splits, **gpu.chaining
     )
     return output

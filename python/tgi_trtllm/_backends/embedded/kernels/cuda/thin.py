@@ -28,7 +28,8 @@ class Tiling(NamedTuple):
 
 
 def takes(rows: int, linear: Linear) -> bool:
-    return rows <= _MAX_ROWS and not linear.quantizes(rows)
+    """FP8 weights arrive twice as fast, which leaves arithmetic for one row only."""
+    return rows <= (_MAX_ROWS if linear.scale is None else 1)
 
 
 def _tiling(rows: int, linear: Linear) -> Tiling:

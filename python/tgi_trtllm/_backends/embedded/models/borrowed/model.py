@@ -27,6 +27,7 @@ _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 class BorrowedModel:
     capturable = False
+    has_fp8_weights = False
 
     def __init__(self, model: Any, max_positions: int, kernels: Kernels) -> None:
         """`model` has its own eager attention, which is the reference for the trial."""
