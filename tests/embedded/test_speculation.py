@@ -2,6 +2,7 @@
 
 import json
 from dataclasses import replace
+from itertools import cycle
 
 import pytest
 
@@ -91,6 +92,24 @@ def test_eagle_drafts_are_those_of_the_reference(deep, tmp_path, monkeypatch, sa
     draft = save_draft(tmp_path / "draft", target.config, **saved)
     engine = load(folder, LIKE_A_GPU, draft_model=draft.folder, max_batch_prefill_tokens=20)
     requests = [Request(id, random_prompt(length, id), 5) for id, length in enumerate((45, 1, 17))]
+    assert_reference_drafts(monkeypatch, always_speculate(engine), draft, target, requests)
+
+
+@pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
+@pytest.mark.parametrize(("streams", "pause"), [(1, 1), (1, 35), (5, 7), (10, 3)])
+def test_eagle_keeps_up_while_speculation_is_off(tmp_path, monkeypatch, settings, streams, pause):
+    """The streams end at different steps, and the others take over their pages."""
+    target = save_random(tmp_path, "llama", num_hidden_layers=4)
+    draft = save_draft(tmp_path / "draft", target.config, taps=[1, 2, 3])
+    engine = load(tmp_path, settings, draft_model=draft.folder, max_batch_total_tokens=400)
+    schedule = cycle([0] * pause + [3])
+    engine._backoff.drafts = lambda sequences: next(schedule)
+    length = 10 + 10 * pause // streams
+    requests = [Request(id, random_prompt(9 + id, id), length + 3 * id) for id in range(streams)]
+    assert_reference_drafts(monkeypatch, engine, draft, target, requests)
+
+
+def assert_reference_drafts(monkeypatch, engine, draft, target, requests):
     proposed, propose = [], EagleDrafter.propose
 
     def record(drafter, state, slots, *rest):
@@ -101,26 +120,13 @@ def test_eagle_drafts_are_those_of_the_reference(deep, tmp_path, monkeypatch, sa
                 proposed.append((sequence.id, length, state.feed[sequence.slot, 1:].tolist()))
 
     monkeypatch.setattr(EagleDrafter, "propose", record)
-    answers = answer_all(always_speculate(engine), requests)
+    answers = answer_all(engine, requests)
     for request, answered in zip(requests, answers, strict=True):
         assert_greedy(target, request, answered)
     assert len(proposed) >= 9
     for id, length, drafts in proposed:
         tokens = [*requests[id].prompt, *answers[id].ids][:length]
         assert drafts == draft.propose(target, tokens, 3)
-
-
-def test_eagle_keeps_up_while_speculation_is_off(deep, tmp_path):
-    folder, target = deep
-    draft = save_draft(tmp_path / "draft", target.config)
-    engine, prompt = load(folder, draft_model=draft.folder), random_prompt(10)
-    schedule = iter([0, 0, 0, 0, 3])
-    engine._backoff.drafts = lambda sequences: next(schedule)
-    engine.add(Request(1, prompt, 50))
-    steps = [engine.step().as_updates()[0] for _ in range(4)]
-    engine.step()
-    tokens = prompt + [update.tokens[0].id for update in steps]
-    assert engine._runner._state.feed[0, 1:].tolist() == draft.propose(target, tokens, 3)
 
 
 def test_eagle_in_a_crowd_with_an_fp8_cache(deep, tmp_path):

@@ -169,11 +169,23 @@ def test_drafts_move_fp8_scores_no_more_than_bfloat16_moves_transformers(tmp_pat
     assert ours < theirs
 
 
-@pytest.mark.parametrize("options", [{}, FP8 | {"speculate": 3}, FP8 | {"cuda_graphs": False}])
-def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options):
+@pytest.mark.parametrize(
+    ("options", "eagle"),
+    [
+        ({}, False),
+        ({}, True),
+        (FP8, True),
+        (FP8 | {"speculate": 3}, False),
+        (FP8 | {"cuda_graphs": False}, False),
+    ],
+)
+def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options, eagle):
     import triton
 
-    save_random(tmp_path, "llama", **SMALL | {"intermediate_size": 1424})
+    shape = SMALL | {"intermediate_size": 1424, "num_hidden_layers": 4}
+    model = save_random(tmp_path, "llama", **shape)
+    if eagle:
+        options = options | {"draft_model": save_draft(tmp_path / "draft", model.config).folder}
     engine = load(tmp_path, device="cuda", max_batch_total_tokens=200_000, **options)
     warm_up(engine)
     compiled = []

@@ -23,6 +23,7 @@ from tgi_trtllm._backends.embedded.scheduling.plan import Chunk, Plan
 from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity
 from tgi_trtllm._backends.embedded.scheduling.sequence import NO_SLOT
 from tgi_trtllm._backends.embedded.settings import Settings
+from tgi_trtllm._backends.embedded.speculation.backlog import Backlog
 from tgi_trtllm._backends.embedded.speculation.drafter import Drafter, Drafting
 
 _PROGRAMS_PER_PROCESSOR = 8
@@ -56,6 +57,7 @@ class Runner:
         self.sinks: dict[int, StateSink] = {}
         self._model = model
         self._drafter = drafter
+        self._backlog = Backlog(drafter) if drafter else None
         self._taps = drafter.taps if drafter else settings.taps
         self._device = device = settings.device
         self._state = state = State(capacity, settings.drafts, device)
@@ -80,6 +82,8 @@ class Runner:
         )
 
     def launch(self, plan: Plan) -> Launched:
+        if self._backlog:
+            self._backlog.follow(plan)
         self._state.follow(plan)
         self._sampler.follow(plan)
         if self._drafting and plan.speculating:
@@ -159,8 +163,10 @@ class Runner:
         kept: slice | Tensor | None,
     ) -> None:
         """Shows a draft model each row's states and the token that follows it."""
-        _, batch, forward = launched
-        if self._drafter is None or forward.taps is None:
+        plan, batch, forward = launched
+        if self._drafter is None or self._backlog is None or forward.taps is None:
+            return
+        if drawn is not None and self._backlog.defer(plan, batch, forward.taps, drawn):
             return
         following = batch.tokens.roll(-1)
         for chunk, row in launched.chunk_rows():

@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 _PROBING_SHARE = 0.01
-"""The share of time that may be lost to trying the slower way, to notice when it stops being so.
-It comes on top of keeping an EAGLE-3 draft's cache current, which plain steps pay for too."""
+"""The share of time that may be lost to trying the slower way, to notice when it stops being so."""
 _MIN_STEPS_APART = 4
 _TIME_SMOOTHING = 0.3
 _YIELD_SMOOTHING = 0.1

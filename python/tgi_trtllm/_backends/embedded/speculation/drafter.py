@@ -34,8 +34,9 @@ class Drafter(Protocol):
         """Fills `state.feed[slots, 1:]`. This is recorded as a graph."""
 
     def observe(self, batch: Batch, taps: Tensor, following: Tensor, newest: Tensor | None) -> None:
-        """Follows every step, if there are `taps`. `following` is the token after each row, and
-        `newest` lists the rows that the sequences' newest tokens were drawn from."""
+        """Sees every row before the next `propose`, if there are `taps`. `following` is the token
+        after each row, and `newest` lists the rows that the sequences' newest tokens were drawn
+        from. The rows may be of several steps, so only their places in `batch` hold."""
 
 
 class Drafting:
