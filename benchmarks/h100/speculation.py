@@ -2,11 +2,13 @@
 
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_draft
-from benchmarks.h100.served import run, serve, throughput
+from benchmarks.h100.served import FP8, run, serve, throughput
+from tests.support.server import Server
 
 _STEPS = 100
 _DRAFTS = 3
@@ -31,18 +33,33 @@ def measure_step_cost(model: Path) -> Iterator[Figure]:
         return (time.perf_counter() - started) / _STEPS * 1000
 
     # Small caches, so that the engines fit beside each other.
-    common = {"random_weights": True, "max_batch_total_tokens": 8192, "max_batch_size": 8}
-    plain = step_ms(BackendOptions(**common))
-    yield Figure("bf16, one stream, a plain step", plain, "ms")
-    for name, draft in {"EAGLE-3": save_draft(model.parent / "draft"), "n-gram": None}.items():
-        cost = step_ms(BackendOptions(**common, speculate=_DRAFTS, draft_model=draft))
-        label = f"bf16, one stream, a step with {_DRAFTS} {name} drafts"
-        yield Figure(label, cost, "ms", f"{cost / plain:.2f} plain steps")
+    bf16 = BackendOptions(random_weights=True, max_batch_total_tokens=8192, max_batch_size=8)
+    fp8 = replace(bf16, quantize="fp8", kv_cache_dtype="fp8")
+    drafts = {"EAGLE-3": save_draft(model.parent / "draft"), "n-gram": None}
+    for precision, options in {"bf16": bf16, "FP8": fp8}.items():
+        plain = step_ms(options)
+        yield Figure(f"{precision}, one stream, a plain step", plain, "ms")
+        for name, draft in drafts.items():
+            cost = step_ms(replace(options, speculate=_DRAFTS, draft_model=draft))
+            label = f"{precision}, one stream, a step with {_DRAFTS} {name} drafts"
+            yield Figure(label, cost, "ms", f"{cost / plain:.2f} plain steps")
 
 
 def measure_backing_off(model: Path) -> Iterator[Figure]:
     """A random draft is useless, so this shows what is lost when speculation cannot pay."""
     draft = save_draft(model.parent / "draft")
-    with serve(model, "--speculate", str(_DRAFTS), "--draft-model-id", str(draft)) as (server, _):
-        yield throughput("bf16, useless draft", run(server, (128, 128), 4, concurrency=1))
-        yield throughput("bf16, useless draft", run(server, (128, 128), 4096))
+    drafting = "--speculate", str(_DRAFTS), "--draft-model-id", str(draft)
+    for precision, flags in {"bf16": (), "FP8": FP8}.items():
+        with serve(model, *flags) as (server, _):
+            plain = list(_loads(server, precision))
+        with serve(model, *flags, *drafting) as (server, _):
+            drafted = list(_loads(server, f"{precision}, useless draft"))
+        for baseline, figure in zip(plain, drafted, strict=True):
+            change = figure.value / baseline.value - 1
+            yield figure._replace(note=f"{change:+.1%} on plain decoding's {baseline.value:,.0f}")
+
+
+def _loads(server: Server, name: str) -> Iterator[Figure]:
+    yield throughput(name, run(server, (128, 128), 4, concurrency=1))
+    yield throughput(name, run(server, (128, 128), 32, concurrency=8))
+    yield throughput(name, run(server, (128, 128), 4096))
