@@ -14,7 +14,7 @@ from torch.nn.functional import max_pool2d
 from tests.embedded.checkpoints import random_model, save_random
 from tests.embedded.driving import answer_all, assert_greedy, greedy_errors, load, random_prompt
 from tgi_trtllm._backends.contract import Request
-from tgi_trtllm._backends.embedded.kernels.operands import FP8
+from tgi_trtllm._backends.embedded.kernels.operands import FP8, Linear
 from tgi_trtllm._backends.embedded.settings import resolve
 from tgi_trtllm._backends.options import BackendOptions
 from tgi_trtllm._errors import UserError
@@ -258,11 +258,11 @@ def test_older_modelopt_declares_itself_only_in_a_file_of_its_own(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["modelopt", "compressed-tensors"])
-def test_fp8_weights_stay_as_saved_where_they_can_be_multiplied(tmp_path, kind):
+def test_fp8_weights_stay_as_saved_where_they_can_be_multiplied(tmp_path, monkeypatch, kind):
     reference = save_fp8(tmp_path, kind)
-    # A single row is not rounded, so this is exact.
-    one_row = {"max_batch_prefill_tokens": 1, "settings": {"has_fp8": True}}
-    engine, request = load(tmp_path, **one_row), Request(1, random_prompt(6), 6)
+    # With no activation rounded, this is exact.
+    monkeypatch.setattr(Linear, "quantizes", lambda linear, rows: False)
+    engine, request = load(tmp_path, {"has_fp8": True}), Request(1, random_prompt(6), 6)
     assert engine._runner._model._layers[0].qkv.weight.dtype == FP8
     assert_greedy(reference, request, answer_all(engine, [request])[0])
 

@@ -109,6 +109,17 @@ def test_eagle_keeps_up_while_speculation_is_off(tmp_path, monkeypatch, settings
     assert_reference_drafts(monkeypatch, engine, draft, target, requests)
 
 
+def test_eagle_drafts_survive_preemption_and_prefix_reuse(tmp_path, monkeypatch):
+    target = save_random(tmp_path, "llama", num_hidden_layers=4)
+    draft = save_draft(tmp_path / "draft", target.config, taps=[1, 2, 3])
+    engine = always_speculate(load(tmp_path, LIKE_A_GPU, draft_model=draft.folder, **CRAMPED))
+    shared = random_prompt(20, seed=99)
+    requests = [Request(id, shared + random_prompt(3, id), 30) for id in range(6)]
+    answers = assert_reference_drafts(monkeypatch, engine, draft, target, requests)
+    assert engine.stats.preemptions > 0
+    assert any(answered.prefill.cached_tokens for answered in answers)
+
+
 def assert_reference_drafts(monkeypatch, engine, draft, target, requests):
     proposed, propose = [], EagleDrafter.propose
 
@@ -127,6 +138,7 @@ def assert_reference_drafts(monkeypatch, engine, draft, target, requests):
     for id, length, drafts in proposed:
         tokens = [*requests[id].prompt, *answers[id].ids][:length]
         assert drafts == draft.propose(target, tokens, 3)
+    return answers
 
 
 def test_eagle_in_a_crowd_with_an_fp8_cache(deep, tmp_path):
@@ -155,6 +167,15 @@ def test_fp8_weights_give_the_tokens_of_plain_decoding(tmp_path, eagle, streams,
         assert actual.ids == expected.ids
         scores = [token.logprob for token in expected.tokens]
         assert [token.logprob for token in actual.tokens] == pytest.approx(scores, abs=2e-4)
+
+
+def test_drafts_beside_a_short_prompt_do_not_round_to_fp8(tiny):
+    engine = always_speculate(load(tiny.folder, quantize="fp8", speculate=3))
+    engine.add(Request(1, random_prompt(5), 20))
+    engine.step()
+    assert engine.step().as_updates()[0].drafted == 3
+    engine.add(Request(2, random_prompt(5), 20))
+    assert [update.drafted for update in engine.step().as_updates()] == [0, 0]
 
 
 def test_a_draft_for_another_model_is_refused(deep, tiny, tmp_path):

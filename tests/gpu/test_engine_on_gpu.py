@@ -15,6 +15,7 @@ from tests.embedded.checkpoints import save_random
 from tests.embedded.drafts import save_draft
 from tests.embedded.driving import (
     always_speculate,
+    answer,
     answer_all,
     assert_greedy,
     crowd,
@@ -148,6 +149,22 @@ def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
     assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **FP8))) < 1.25 * twins
 
 
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_the_prefix_cache_does_not_change_how_fp8_rounds(tmp_path, cuda_graphs):
+    model, narrow = both_widths(save_random(tmp_path, "llama", **SMALL))
+    engine = load(tmp_path, quantize="fp8", cuda_graphs=cuda_graphs, **CRAMPED)
+    ours, theirs = [], []
+    for length in range(33, 49):
+        request = Request(1, random_prompt(length, length), 1)
+        first, again = (answer_all(engine, [request])[0] for _ in range(2))
+        assert again.prefill.cached_tokens == 32
+        ours.append(abs(first.tokens[0].logprob - again.tokens[0].logprob))
+        theirs.append(drift(model, narrow, request, first))
+    ours, theirs = torch.tensor(ours).mean(), torch.cat(theirs).mean()
+    print(f"mean shift {ours:.4f}, transformers' error {theirs:.4f}")
+    assert ours < theirs
+
+
 @pytest.mark.parametrize("streams", [1, 8])
 def test_drafts_move_fp8_scores_no_more_than_bfloat16_moves_transformers(tmp_path, streams):
     """One row and several take different kernels, but neither may round its input to FP8."""
@@ -195,4 +212,6 @@ def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options, eagl
     sampling = Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
     answer_all(engine, requests(sampling=sampling, top_n=3, prompt_logprobs=True), 1)
     answer_all(engine, crowd(700), 64)
+    for length in (1, 2, 20):
+        answer(engine, random_prompt(length), 9, stop_token_ids=[3], logit_bias=[(3, 100.0)])
     assert compiled == []

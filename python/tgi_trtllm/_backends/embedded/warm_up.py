@@ -54,8 +54,9 @@ def warm_up(engine: Engine) -> None:
     for _ in range(settings.slots):
         add(settings.step_rows // settings.slots)
     _drain(engine)
-    add(settings.step_rows + 64)
-    _drain(engine)
+    for length in (settings.step_rows + 64, 3, 1):
+        add(length)
+        _drain(engine)
     for crowd in _CROWDS:
         for index in range(min(crowd, settings.slots)):
             add(200 if index == 1 else 8, every_option=index == 1)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tgi_trtllm._backends.embedded import PAGE
-from tgi_trtllm._backends.embedded.kernels.operands import Attention
+from tgi_trtllm._backends.embedded.kernels.operands import MAX_UNROUNDED_ROWS, Attention
 from tgi_trtllm._backends.embedded.models.base import CausalModel
 from tgi_trtllm._backends.embedded.sampling import WIDE_ROWS
 from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity
@@ -59,6 +59,8 @@ def plan_capacity(model: CausalModel, layers: Sequence[Attention], settings: Set
         pages=pages,
         max_length=min(wanted_length, pages * PAGE),
         speculative_rows=min(speculative_rows(model), settings.step_rows),
+        # Prompts always round to FP8, or an answer would depend on how much of one was cached.
+        min_prompt_rows=MAX_UNROUNDED_ROWS + 1 if model.has_fp8_weights else 0,
     )
 
 

@@ -98,7 +98,7 @@ class Layout:
         if padded and len(blocks) <= padded.blocks and _is_balanced(contexts, span, padded):
             return self._fill(plan, padded, span, tiles, blocks), padded, True
         splits = min(MAX_SPLITS, -(-max(contexts, default=1) // span))
-        shape = Shape(plan.rows, tiled_rows, len(tiles), len(blocks), splits)
+        shape = Shape(plan.padded_rows, tiled_rows, len(tiles), len(blocks), splits)
         return self._fill(plan, shape, span, tiles, blocks), shape, False
 
     def _tile_contexts(self, chunks: list[Chunk]) -> list[int]:

@@ -88,7 +88,7 @@ class Runner:
         self._sampler.follow(plan)
         if self._drafting and plan.speculating:
             self._drafting.propose(plan.speculating)
-        packed, shape, recorded = self._layout.pack(plan, self._graphs.sizes_for(plan.rows))
+        packed, shape, recorded = self._layout.pack(plan, self._graphs.sizes_for(plan.padded_rows))
         if recorded:
             return Launched(plan, *self._graphs.replay(packed, shape.rows))
         return Launched(plan, *self._forward(upload(packed, self._device), shape))
@@ -134,7 +134,8 @@ class Runner:
     ) -> None:
         plan, batch, forward = launched
         if not rows:
-            self._teach(launched, None, None, None)
+            if plan.chunks:
+                self._teach(launched, None, None, None)
             return
         chosen = slice(len(rows)) if rows[-1] == len(rows) - 1 else upload(rows, self._device)
         slots, positions = batch.slots[chosen], batch.positions[chosen]

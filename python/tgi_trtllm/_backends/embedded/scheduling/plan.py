@@ -28,6 +28,7 @@ class Plan:
 
     width: int = 1
     """Rows for each speculating sequence: its last token, then its drafts."""
+    min_prompt_rows: int = 0
     speculating: list[Sequence] = field(default_factory=list)
     decoding: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
@@ -43,6 +44,11 @@ class Plan:
     @property
     def rows(self) -> int:
         return self.decode_rows + sum(chunk.size for chunk in self.chunks)
+
+    @property
+    def padded_rows(self) -> int:
+        """The smallest batch that may run it."""
+        return max(self.rows, self.min_prompt_rows) if self.chunks else self.rows
 
     def drop_drafts(self) -> None:
         for sequence in self.speculating:

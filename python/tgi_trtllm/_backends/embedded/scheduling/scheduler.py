@@ -23,6 +23,8 @@ class Capacity:
     """At most what the pages hold, so that the oldest sequence can always go on."""
     speculative_rows: int = 0
     """The largest step that may check drafts, its prompt chunks included. At most `step_rows`."""
+    min_prompt_rows: int = 0
+    """A step that reads a prompt is padded to at least this size."""
 
 
 class Scheduler:
@@ -49,7 +51,7 @@ class Scheduler:
 
     def schedule(self, drafts: int = 0) -> Plan:
         """Plans the next step. The one before may still be running on the device."""
-        plan = Plan(width=1 + drafts)
+        plan = Plan(width=1 + drafts, min_prompt_rows=self.capacity.min_prompt_rows)
         preemptions = self.preemptions
         reading = self._plan_decodes(plan)
         # Drafts take no room from prompts, which are therefore cut as in plain decoding.
@@ -60,7 +62,7 @@ class Scheduler:
         # A victim's last step may be in flight. Its result is dropped because it has no slot.
         if self.preemptions == preemptions:
             self._admit(plan, room)
-        if plan.speculating and plan.rows > self.capacity.speculative_rows:
+        if plan.speculating and plan.padded_rows > self.capacity.speculative_rows:
             plan.drop_drafts()
         plan.chunks.sort(key=lambda chunk: chunk.size)
         return plan
