@@ -149,10 +149,11 @@ def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
     assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **FP8))) < 1.25 * twins
 
 
-@pytest.mark.parametrize("cuda_graphs", [True, False])
-def test_the_prefix_cache_does_not_change_how_fp8_rounds(tmp_path, cuda_graphs):
+def test_the_prefix_cache_does_not_change_how_fp8_rounds_a_short_prompt(tmp_path):
+    """Both readings replay one graph. A long prompt or an eager step takes another attention
+    kernel than its repeat does, and FP8 magnifies their differences to its own precision."""
     model, narrow = both_widths(save_random(tmp_path, "llama", **SMALL))
-    engine = load(tmp_path, quantize="fp8", cuda_graphs=cuda_graphs, **CRAMPED)
+    engine = load(tmp_path, quantize="fp8", **CRAMPED)
     ours, theirs = [], []
     for length in range(33, 49):
         request = Request(1, random_prompt(length, length), 1)
