@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.h100 [PART ...] [--output FOLDER]
 
-All parts together take about twelve minutes on an H100. Nothing is downloaded.
+All parts together take about ten minutes on an H100. Nothing is downloaded.
 """
 
 import argparse

@@ -4,6 +4,7 @@ import json
 import random
 from dataclasses import dataclass, field, replace
 
+import pytest
 import torch
 
 from tgi_trtllm._backends.contract import Prefill, Request
@@ -99,6 +100,12 @@ def greedy_errors(model, prompt, answer):
     expected = rows.gather(1, torch.tensor(answer.ids)[:, None])[:, 0]
     reported = torch.tensor([token.logprob for token in answer.tokens])
     return (reported - expected).abs(), rows.amax(dim=-1) - expected
+
+
+def assert_same(actual, expected):
+    assert actual.ids == expected.ids
+    scores = [token.logprob for token in expected.tokens]
+    assert [token.logprob for token in actual.tokens] == pytest.approx(scores, abs=2e-4)
 
 
 def assert_greedy(model, request, answer, tolerance=2e-4):

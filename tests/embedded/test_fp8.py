@@ -2,13 +2,7 @@
 
 import pytest
 
-from tests.embedded.driving import LIKE_A_GPU, answer, load, random_prompt
-
-
-def assert_same(actual, expected):
-    assert actual.ids == expected.ids
-    scores = [token.logprob for token in expected.tokens]
-    assert [token.logprob for token in actual.tokens] == pytest.approx(scores, abs=2e-4)
+from tests.embedded.driving import LIKE_A_GPU, answer, assert_same, load, random_prompt
 
 
 @pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["eager", "padded"])

@@ -14,6 +14,7 @@ from tests.embedded.driving import (
     answer,
     answer_all,
     assert_greedy,
+    assert_same,
     crowd,
     load,
     random_prompt,
@@ -50,9 +51,9 @@ def test_ngrams_give_the_tokens_of_plain_decoding(tiny, settings, sampling):
     assert engine.stats.preemptions > 0
     assert 0 < sum(one.accepted for one in speculated) < sum(one.drafted for one in speculated)
     for expected, actual in zip(plain, speculated, strict=True):
-        assert (actual.ids, actual.end) == (expected.ids, expected.end)
+        assert_same(actual, expected)
+        assert actual.end == expected.end
         for ours, theirs in zip(actual.tokens, expected.tokens, strict=True):
-            assert ours.logprob == pytest.approx(theirs.logprob, abs=2e-4)
             assert [id for id, _ in ours.top] == [id for id, _ in theirs.top]
 
 
@@ -164,9 +165,7 @@ def test_fp8_weights_give_the_tokens_of_plain_decoding(tmp_path, eagle, streams,
     speculated = answer_all(always_speculate(engine), requests)
     assert speculated[-1].drafted > 0
     for expected, actual in zip(plain, speculated, strict=True):
-        assert actual.ids == expected.ids
-        scores = [token.logprob for token in expected.tokens]
-        assert [token.logprob for token in actual.tokens] == pytest.approx(scores, abs=2e-4)
+        assert_same(actual, expected)
 
 
 def test_drafts_beside_a_short_prompt_do_not_round_to_fp8(tiny):

@@ -10,7 +10,7 @@ from tgi_trtllm._backends.embedded.models.base import CausalModel
 from tgi_trtllm._backends.embedded.sampling import WIDE_ROWS
 from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity
 from tgi_trtllm._backends.embedded.settings import Settings
-from tgi_trtllm._backends.embedded.speculation.drafter import speculative_rows
+from tgi_trtllm._backends.embedded.speculation.drafter import MAX_DRAFTED_ROWS
 from tgi_trtllm._errors import UserError
 
 _GIB = 2**30
@@ -53,14 +53,18 @@ def plan_capacity(model: CausalModel, layers: Sequence[Attention], settings: Set
             "Lower it, or enlarge the cache with --max-batch-total-tokens, "
             "--cuda-memory-fraction or --kv-cache-dtype fp8."
         )
+    speculative_rows, min_prompt_rows = MAX_DRAFTED_ROWS, 0
+    if model.has_fp8_weights:
+        # Rounding activations to FP8 changes answers, so neither drafts nor a prompt's cached
+        # length may decide it: steps with drafts never round, and steps with prompts always do.
+        speculative_rows, min_prompt_rows = MAX_UNROUNDED_ROWS, MAX_UNROUNDED_ROWS + 1
     return Capacity(
         slots=settings.slots,
         step_rows=settings.step_rows,
         pages=pages,
         max_length=min(wanted_length, pages * PAGE),
-        speculative_rows=min(speculative_rows(model), settings.step_rows),
-        # Prompts always round to FP8, or an answer would depend on how much of one was cached.
-        min_prompt_rows=MAX_UNROUNDED_ROWS + 1 if model.has_fp8_weights else 0,
+        speculative_rows=min(speculative_rows, settings.step_rows),
+        min_prompt_rows=min_prompt_rows,
     )
 
 

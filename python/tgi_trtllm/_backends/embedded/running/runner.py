@@ -56,7 +56,6 @@ class Runner:
     ) -> None:
         self.sinks: dict[int, StateSink] = {}
         self._model = model
-        self._drafter = drafter
         self._backlog = Backlog(drafter) if drafter else None
         self._taps = drafter.taps if drafter else settings.taps
         self._device = device = settings.device
@@ -165,7 +164,7 @@ class Runner:
     ) -> None:
         """Shows a draft model each row's states and the token that follows it."""
         plan, batch, forward = launched
-        if self._drafter is None or self._backlog is None or forward.taps is None:
+        if self._backlog is None or forward.taps is None:
             return
         if drawn is not None and self._backlog.defer(plan, batch, forward.taps, drawn):
             return
@@ -177,7 +176,7 @@ class Runner:
         if drawn is not None:
             following[chosen] = drawn
             newest = torch.arange(len(following), device=self._device)[chosen][kept]
-        self._drafter.observe(batch, forward.taps, following, newest)
+        self._backlog.observe(batch, forward.taps, following, newest)
 
     def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[PromptScores]:
         sequence = chunk.sequence

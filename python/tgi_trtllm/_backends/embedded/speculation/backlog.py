@@ -1,6 +1,6 @@
 """Shows a draft model many small plain steps at once.
 
-Keeping its cache current reads two of its weights, which would take 3% of every step of one stream
+Keeping its cache current reads two of its weights, which would slow every step of one stream
 even while speculation is off.
 """
 
@@ -42,10 +42,9 @@ class Backlog:
             self._catch_up()
 
     def defer(self, plan: Plan, batch: Batch, taps: Tensor, drawn: Tensor) -> bool:
-        """Whether it takes the step. If not, the draft model is ready to see it."""
+        """Whether it takes the step, which otherwise goes to `observe`."""
         rows = len(drawn)
         if plan.speculating or plan.chunks or rows < plan.rows or rows > _MAX_SEQUENCES:
-            self._catch_up()
             return False
         # The next replay of the graph overwrites these.
         kept = (one[:rows].clone() for one in (batch.slots, batch.positions, batch.locations, taps))
@@ -54,6 +53,11 @@ class Backlog:
         if len(self._steps) == _ROWS // rows:
             self._catch_up()
         return True
+
+    def observe(self, batch: Batch, taps: Tensor, following: Tensor, newest: Tensor | None) -> None:
+        """Shows the draft model a step now, after those that wait."""
+        self._catch_up()
+        self._drafter.observe(batch, taps, following, newest)
 
     def _catch_up(self) -> None:
         if self._batch is None:

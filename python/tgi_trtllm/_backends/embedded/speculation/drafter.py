@@ -7,21 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._backends.embedded.kernels.operands import MAX_UNROUNDED_ROWS, Attention, Batch
-from tgi_trtllm._backends.embedded.models.base import CausalModel
+from tgi_trtllm._backends.embedded.kernels.operands import Attention, Batch
 from tgi_trtllm._backends.embedded.running.graphs import Graphs
 from tgi_trtllm._backends.embedded.running.layout import Layout, Shape
 from tgi_trtllm._backends.embedded.running.state import State
 from tgi_trtllm._backends.embedded.scheduling.sequence import Sequence
 
-_MAX_ROWS = 512
+MAX_DRAFTED_ROWS = 512
 """A larger step is bound by arithmetic, so rows spent on guesses cost more than they can save."""
-
-
-def speculative_rows(model: CausalModel) -> int:
-    """The largest step that may check drafts. Drafts must not make a step round its activations
-    to FP8, which would change the tokens."""
-    return MAX_UNROUNDED_ROWS if model.has_fp8_weights else _MAX_ROWS
 
 
 class Drafter(Protocol):
