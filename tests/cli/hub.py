@@ -17,10 +17,17 @@ def commit_of(revision):
 
 class Hub(ThreadingHTTPServer):
     def __init__(self, repositories):
-        """Takes {id: {revision: {file name: bytes}}}. Ids that end in "gated" are."""
+        """Takes {id: {revision: {file name: bytes}}}. Ids that end in "gated" are.
+
+        A file whose content is None is listed but not served.
+        """
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repositories = repositories
         self.downloads = []
+        self.lists_folders = True
+        self.on_download = lambda name: None
+        self.branches = {}
+        """Branches that have moved, each to another of the revisions."""
         self.url = f"http://127.0.0.1:{self.server_port}"
 
 
@@ -31,21 +38,28 @@ class _Handler(BaseHTTPRequestHandler):
         if not revisions:
             return self._reply(404, {"X-Error-Code": "RepoNotFound"})
         asked = route["revision"] or "main"
+        asked = self.server.branches.get(asked, asked)
         revision = next((name for name in revisions if asked in (name, commit_of(name))), None)
         if revision is None:
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         files, commit = revisions[revision], commit_of(revision)
-        etags = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
+        etags = {name: hashlib.sha1(data or b"").hexdigest() for name, data in files.items()}
         if route["kind"] == "resolve":
             if route["repo"].endswith("gated"):
                 return self._reply(401, {"X-Error-Code": "GatedRepo"})
             name = route["file"]
+            if files.get(name) is None:
+                return self._reply(404, {"X-Error-Code": "EntryNotFound"})
             if self.command == "GET":
                 self.server.downloads.append(name)
+                self.server.on_download(name)
             return self._reply(200, {"X-Repo-Commit": commit, "ETag": etags[name]}, files[name])
         if route["kind"] == "tree":
+            if not self.server.lists_folders:
+                return self._reply(404, {})
             body = [
-                {"type": "file", "path": n, "size": len(files[n]), "oid": etags[n]} for n in files
+                {"type": "file", "path": n, "size": len(data or b""), "oid": etags[n]}
+                for n, data in files.items()
             ]
         else:
             body = {

@@ -2,12 +2,14 @@
 
 import socket
 import threading
+from pathlib import Path
 
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants, file_download, snapshot_download
 
 from tests.cli.folders import model_files
 from tests.cli.hub import Hub, commit_of
+from tests.support.models import model_folder
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.hub import _listing
 from tgi_trtllm._options import RuntimeOptions
@@ -27,6 +29,11 @@ REPOSITORIES = {
     },
     "team/draft": {"main": {"config.json": b"{}", "model.safetensors": b"3"}},
     "team/pickled": {"main": model_files(**{"pytorch_model.bin": "4", "modeling.py": "5"})},
+    "team/moving": {
+        "main": model_files(**{"model.safetensors": "before"}),
+        "pushed": model_files(**{"model.safetensors": "after"}),
+    },
+    "team/torn": {"main": model_files() | {"model.safetensors": None}},
     "team/gated": {"main": model_files()},
 }
 
@@ -83,6 +90,57 @@ def test_weights_that_would_not_be_used_stay_on_the_hub(hub, options):
 def test_revision(hub):
     model = start("team/model", revision="v2", random_weights=True).model
     assert (model.revision, model.config) == (commit_of("v2"), {"model_type": "mistral"})
+
+
+def test_a_mirror_need_not_list_folders(hub):
+    hub.lists_folders = False
+    folder = start("team/model").model.folder
+    assert {name: (folder / name).read_text() for name in SHARDS} == SHARDS
+
+
+def test_the_tests_own_models_come_from_such_a_mirror_too(hub):
+    hub.lists_folders = False
+    folder = model_folder.__wrapped__("team/model")
+    expected = {*SMALL_FILES, *SHARDS, "model.safetensors.index.json"}
+    assert {path.name for path in folder.iterdir()} == expected
+
+
+def test_a_push_between_the_config_and_the_weights_changes_nothing(hub, monkeypatch):
+    hub.on_download = lambda name: hub.branches.update(main="pushed")
+    model = start("team/moving").model
+    assert model.revision == commit_of("main")
+    assert (model.folder / "model.safetensors").read_text() == "before"
+
+    pushed = start("team/moving").model
+    assert (pushed.folder / "model.safetensors").read_text() == "after"
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert start("team/moving").model == pushed
+
+
+def test_shards_are_downloaded_side_by_side(hub):
+    all_asked_for = threading.Barrier(len(SHARDS), timeout=60)
+    hub.on_download = lambda name: name in SHARDS and all_asked_for.wait()
+    start("team/model")
+    assert not all_asked_for.broken
+
+
+def test_a_listed_file_that_is_not_served_is_named(hub):
+    with pytest.raises(UserError, match=r"Could not download model\.safetensors from team/torn"):
+        start("team/torn")
+
+
+@pytest.mark.parametrize("revision", ["v2", commit_of("v2")])
+def test_a_revision_that_was_first_fetched_by_commit_is_found_offline(hub, monkeypatch, revision):
+    start("team/model", revision=commit_of("v2"), random_weights=True)
+    online = start("team/model", revision=revision, random_weights=True).model
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert start("team/model", revision=revision, random_weights=True).model == online
+
+
+def test_a_cache_that_another_program_filled_in_part_is_used_offline(hub, monkeypatch):
+    folder = snapshot_download("team/model", allow_patterns=["*.json", "model-*"])
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert start("team/model").model.folder == Path(folder)
 
 
 def test_a_draft_model_is_downloaded(hub):

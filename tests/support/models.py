@@ -4,7 +4,7 @@ import shutil
 from functools import cache
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from tgi_trtllm._model import hub
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -12,8 +12,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 @cache
 def model_folder(model_id: str = DEFAULT_MODEL) -> Path:
     """The model's files, downloaded on first use."""
-    patterns = ["*.json", "*.txt", "model*.safetensors"]
-    return Path(snapshot_download(model_id, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    return hub.download(model_id, None, ["*.json", "*.txt", "model*.safetensors"])
 
 
 def copy_tokenizer(folder: Path, model_id: str = DEFAULT_MODEL) -> Path:

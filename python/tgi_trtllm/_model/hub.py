@@ -1,10 +1,13 @@
 """The Hugging Face Hub, and its cache when the Hub is out of reach."""
 
 import logging
+import uuid
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from tgi_trtllm._errors import UserError
@@ -12,6 +15,7 @@ from tgi_trtllm._errors import UserError
 logger = logging.getLogger(__name__)
 
 _LISTING_SECONDS = 20
+_DOWNLOADS_AT_ONCE = 8
 
 
 @dataclass(frozen=True)
@@ -25,21 +29,23 @@ def list_files(repo_id: str, revision: str | None) -> list[str]:
 
 
 def download(repo_id: str, revision: str | None, patterns: Iterable[str]) -> Path:
-    """Fetches the matching files. Returns their folder, which is named after the commit."""
-    from huggingface_hub import snapshot_download
+    """Fetches the matching files. Returns their folder, which is named after the commit.
 
+    Every file comes from the commit that was listed, even if the branch has moved since.
+    `snapshot_download` would list the repository again, which not every mirror can do.
+    """
     listing = _listing(repo_id, revision)
+    cached = _cached_snapshot(repo_id, listing.commit)
     wanted = matching(listing.files, patterns)
-    cached = _cached_snapshot(repo_id, revision)
-    if cached and cached.name == listing.commit and all((cached / n).exists() for n in wanted):
-        return cached
-    logger.info("Downloading %s from %s", _summary(wanted), repo_id)
-    try:
-        return Path(snapshot_download(repo_id, revision=revision, allow_patterns=wanted))
-    except Exception as error:
-        raise _refusal(repo_id, revision, error) or UserError(
-            f"Could not download {repo_id}: {_first_line(error)}"
-        ) from error
+    if missing := [name for name in wanted if not (cached and (cached / name).exists())]:
+        logger.info("Downloading %s from %s", _summary(missing), repo_id)
+        with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as pool:
+            list(pool.map(partial(_download_file, repo_id, listing.commit), missing))
+    snapshot = _cached_snapshot(repo_id, listing.commit)
+    if snapshot is None:
+        raise UserError(f"{repo_id} has none of the files that are needed. Check --revision.")
+    _remember_revision(repo_id, revision, snapshot)
+    return snapshot
 
 
 def matching(files: Iterable[str], patterns: Iterable[str]) -> list[str]:
@@ -86,19 +92,43 @@ def _cached_listing(repo_id: str, revision: str | None, why: str) -> _Listing:
 
 
 def _cached_snapshot(repo_id: str, revision: str | None) -> Path | None:
-    from huggingface_hub import constants
+    from huggingface_hub import errors, snapshot_download
 
-    folder = Path(constants.HF_HUB_CACHE, "--".join(["models", *repo_id.split("/")]))
-    return snapshot_in(folder, revision)
+    try:
+        # Asking for no file accepts a snapshot that holds only some, as ours do.
+        folder = snapshot_download(
+            repo_id, revision=revision, local_files_only=True, ignore_patterns="*"
+        )
+    except (errors.LocalEntryNotFoundError, errors.HFValidationError):
+        return None
+    return Path(folder)
 
 
-def snapshot_in(cached_repository: Path, revision: str | None) -> Path | None:
-    """Finds a revision in one `models--owner--name` folder of the Hub's cache."""
-    revision = revision or "main"
-    reference = cached_repository / "refs" / revision
-    commit = reference.read_text().strip() if reference.is_file() else revision
-    snapshot = cached_repository / "snapshots" / commit
-    return snapshot if snapshot.is_dir() else None
+def _download_file(repo_id: str, commit: str, name: str) -> None:
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        hf_hub_download(repo_id, name, revision=commit)
+    except Exception as error:
+        only_this_file = isinstance(error, errors.EntryNotFoundError)
+        raise (None if only_this_file else _refusal(repo_id, commit, error)) or UserError(
+            f"Could not download {name} from {repo_id}: {_first_line(error)}"
+        ) from error
+
+
+def _remember_revision(repo_id: str, revision: str | None, snapshot: Path) -> None:
+    """Points the cached branch or tag at `snapshot`, for a later start without the Hub.
+
+    The library does so only when it resolves the name itself.
+    """
+    if _cached_snapshot(repo_id, revision) == snapshot:
+        return
+    reference = snapshot.parent.parent / "refs" / (revision or "main")
+    unfinished = reference.with_name(f"{reference.name}.{uuid.uuid4().hex}.tmp")
+    with suppress(OSError):  # A read-only cache still serves this start.
+        reference.parent.mkdir(parents=True, exist_ok=True)
+        unfinished.write_text(snapshot.name)
+        unfinished.replace(reference)
 
 
 def _refusal(repo_id: str, revision: str | None, error: Exception) -> UserError | None:

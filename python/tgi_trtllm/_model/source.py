@@ -19,7 +19,7 @@ class Source:
     def find(cls, name: str, revision: str | None) -> "Source":
         path = Path(name).expanduser()
         if path.is_dir():
-            return cls(name, revision, hub.snapshot_in(path, revision) or path)
+            return cls(name, revision, _snapshot_in(path, revision) or path)
         if path.exists():
             raise UserError(f"{name} is a file. Give the folder that holds the model's files.")
         if "://" in name:
@@ -37,3 +37,12 @@ class Source:
     def fetch(self, patterns: Iterable[str]) -> Path:
         """A folder that holds every matching file."""
         return self.folder or hub.download(self.name, self.revision, patterns)
+
+
+def _snapshot_in(folder: Path, revision: str | None) -> Path | None:
+    """Finds a revision in one repository's folder of a Hub cache, mounted under any name."""
+    revision = revision or "main"
+    reference = folder / "refs" / revision
+    commit = reference.read_text().strip() if reference.is_file() else revision
+    snapshot = folder / "snapshots" / commit
+    return snapshot if snapshot.is_dir() else None
