@@ -22,8 +22,8 @@ _TGI = {"inputs": "One", "parameters": {"max_new_tokens": 2, "details": True}}
 _CHAT = {"model": "tgi", "messages": [{"role": "user", "content": "One"}], "max_tokens": 2}
 _TRITON = {"text_input": "One", "max_tokens": 2}
 _PAGES = """
-    / /health /ping /health/ready /health/live /info /metrics /docs/ /api-doc/openapi.json /v1/models
-    /v1/models/HuggingFaceTB/SmolLM2-135M-Instruct /v2 /v2/health/live /v2/health/ready
+    / /health /ping /health/ready /health/live /info /metrics /docs/ /api-doc/openapi.json
+    /v1/models /v1/models/HuggingFaceTB/SmolLM2-135M-Instruct /v2 /v2/health/live /v2/health/ready
     /v2/models/ensemble/ready /v2/models/ensemble/versions/1/ready
 """
 ROUTES = {f"GET {path}": None for path in _PAGES.split()} | {
