@@ -65,7 +65,7 @@ RUN --mount=type=bind,from=wheel,source=/wheel,target=/tmp/wheel \
         --constraint /tmp/constraints.txt "$(echo /tmp/wheel/*.whl)[s3]" \
         jsonschema psutil pytest pytest-timeout \
     && rm /tmp/constraints.txt \
-    && python3 -c 'from tgi_trtllm._engines.release import require_pinned_release as r; r()'
+    && python3 -c 'from tgi_trtllm._trt_engines.release import require_pinned_release as r; r()'
 COPY pyproject.toml /opt/tgi-trtllm/
 COPY tests /opt/tgi-trtllm/tests
 COPY docker/bin/ /usr/local/bin/

@@ -8,11 +8,10 @@ from pathlib import Path
 from prompts import training_prompts
 from transformers import AutoTokenizer
 
-from tgi_trtllm._backends.contract import Request, Sampling
 from tgi_trtllm._backends.embedded.engine import Engine
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._options import BackendOptions, ModelOptions
 
 
 def converse(model_id, rows, count, answer_tokens):

@@ -19,15 +19,15 @@ _ROWS, _LENGTH, _LAYERS = 64, 1024, 32
 
 
 def measure_capture(model: Path) -> Iterator[Figure]:
-    from tgi_trtllm._backends.contract import Request
     from tgi_trtllm._backends.embedded.engine import Engine
-    from tgi_trtllm._backends.options import BackendOptions
     from tgi_trtllm._capture.formats import write_sample
     from tgi_trtllm._capture.rows import Row
     from tgi_trtllm._capture.sources.embedded import Embedded
     from tgi_trtllm._capture.spec import Spec, choose_layers
     from tgi_trtllm._capture.stores.folder import Folder
     from tgi_trtllm._capture.worker import capture_rows
+    from tgi_trtllm._contract import Request
+    from tgi_trtllm._options import BackendOptions
 
     class Nowhere(Folder):
         def put(self, sample):

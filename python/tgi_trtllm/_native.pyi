@@ -1,7 +1,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tgi_trtllm._backends.contract import Update
+from tgi_trtllm._contract import Update
 
 class Port:
     @property

@@ -8,17 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.contract import Limits
-from tgi_trtllm._backends.options import BackendName, BackendOptions
 from tgi_trtllm._backends.select import choose_backend, entry_point
-from tgi_trtllm._engines.locate import holds_engine
-from tgi_trtllm._engines.release import require_pinned_release
+from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._model.resolve import resolve_draft_model, resolve_model
-from tgi_trtllm._options import RuntimeOptions
+from tgi_trtllm._options import BackendName, BackendOptions, ModelOptions, RuntimeOptions
+from tgi_trtllm._trt_engines.locate import holds_engine
+from tgi_trtllm._trt_engines.release import require_pinned_release
 
 logger = logging.getLogger(__name__)
 

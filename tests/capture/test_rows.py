@@ -7,8 +7,8 @@ from tests.capture.target import TEMPLATE
 from tests.support.models import DEFAULT_MODEL
 from tgi_trtllm._capture.rows import Encoder
 from tgi_trtllm._model.description import describe
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._options import ModelOptions
 
 # The user says the assistant's words first, and both recur in the markup.
 CHAT = [

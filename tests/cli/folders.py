@@ -5,8 +5,8 @@ import json
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tgi_trtllm._model.description import describe
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._options import ModelOptions
 
 CORPUS = [
     "The ferry leaves at 12:45,  and the harbour closes at 1900.",

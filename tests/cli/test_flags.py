@@ -11,14 +11,13 @@ import typer
 
 from tests.support.server import AMBIENT_OPTIONS
 from tgi_trtllm._backends import select
-from tgi_trtllm._backends.options import BackendOptions
 from tgi_trtllm._cli.app import app
 from tgi_trtllm._cli.groups import flag_groups
 from tgi_trtllm._cli.model_flags import ModelFlags
 from tgi_trtllm._cli.server_flags import ServerFlags
 from tgi_trtllm._cli.tgi_flags import TgiFlags
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._options import BackendOptions, ModelOptions
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Every flag of TGI 3.3's launcher and of its TensorRT-LLM backend.

@@ -6,8 +6,8 @@ import pytest
 
 from tests.cli.folders import described, write_model
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._options import ModelOptions
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

@@ -14,7 +14,7 @@ from tests.embedded.driving import (
     random_prompt,
     reference_logits,
 )
-from tgi_trtllm._backends.contract import Request
+from tgi_trtllm._contract import Request
 
 CRAMPED = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 24, "max_batch_size": 8}
 

@@ -18,7 +18,7 @@ from tests.embedded.driving import (
     load,
     random_prompt,
 )
-from tgi_trtllm._backends.contract import Grammar, Request, Sampling
+from tgi_trtllm._contract import Grammar, Request, Sampling
 
 EOS = [2, 0]
 SCHEMA = {

@@ -16,7 +16,7 @@ from tests.embedded.driving import (
 )
 from tests.embedded.other_checkpoints import OTHERS, save_other, small_config
 from tests.support.models import model_folder
-from tgi_trtllm._backends.contract import Request
+from tgi_trtllm._contract import Request
 from tgi_trtllm._errors import UserError
 
 CRAMPED = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 40}

@@ -17,7 +17,7 @@ from tests.embedded.driving import (
     random_prompt,
     reference_logits,
 )
-from tgi_trtllm._backends.contract import Request, Sampling
+from tgi_trtllm._contract import Request, Sampling
 
 PROMPT = random_prompt(12)
 FILTERED = [

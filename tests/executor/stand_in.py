@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.folders import write_engine
-from tests.engines.machine import gpu_environment
 from tests.support.models import copy_tokenizer, model_folder
+from tests.trt_engines.folders import write_engine
+from tests.trt_engines.machine import gpu_environment
 
 ROOT = Path(__file__).parents[2]
 PREFIX = ROOT / "build/trtllm/prefix"

@@ -13,11 +13,11 @@ import pytest
 
 from tests.executor.stand_in import ROOT
 from tests.support.models import model_folder
-from tgi_trtllm._backends.contract import Grammar
-from tgi_trtllm._backends.executor.grammar import XGrammarCheck, xgrammar
-from tgi_trtllm._backends.executor.grammar import check as check_module
-from tgi_trtllm._backends.executor.grammar.bounds import bounds_fault
-from tgi_trtllm._backends.executor.grammar.helper import grammar_fault
+from tgi_trtllm._backends.grammar import XGrammarCheck, xgrammar
+from tgi_trtllm._backends.grammar import check as check_module
+from tgi_trtllm._backends.grammar.bounds import bounds_fault
+from tgi_trtllm._backends.grammar.helper import grammar_fault
+from tgi_trtllm._contract import Grammar
 
 pytestmark = pytest.mark.skipif(bool(xgrammar.unavailable()), reason="needs xgrammar 0.1.32")
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.executor.stand_in import PREFIX, echo_engine, set_fault
 from tests.support.server import run_cli
-from tgi_trtllm._engines.release import PINNED_VERSION
+from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
 
 @pytest.fixture

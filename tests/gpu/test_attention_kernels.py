@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from tests.gpu.compare import assert_near, needs_kernels, sizes
-from tgi_trtllm._backends.contract import Request
 from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._backends.embedded.kernels.operands import FP8, Attention, Norm, tile_rows
 from tgi_trtllm._backends.embedded.models.rope import Rope
@@ -15,6 +14,7 @@ from tgi_trtllm._backends.embedded.running.state import State
 from tgi_trtllm._backends.embedded.scheduling.plan import Chunk, Plan
 from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity
 from tgi_trtllm._backends.embedded.scheduling.sequence import Sequence
+from tgi_trtllm._contract import Request
 
 pytestmark = needs_kernels
 

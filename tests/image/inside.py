@@ -68,7 +68,7 @@ def check_slim():
 
 
 def check_trtllm():
-    from tests.engines.machine import gpu_environment
+    from tests.trt_engines.machine import gpu_environment
 
     os.environ |= gpu_environment("/tmp", ["9.0"] * 3)
     packages = subprocess.check_output(["pip", "list", "--format=freeze"], text=True).split()

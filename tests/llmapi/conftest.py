@@ -10,10 +10,10 @@ import pytest
 
 from tests.embedded.checkpoints import save_random
 from tests.llmapi.environment import REPOSITORY, STAND_IN, calls, set_fault, stand_in_environment
-from tgi_trtllm._backends.contract import Capabilities, Grammar, Limits, Request
 from tgi_trtllm._backends.llmapi import backend
-from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._contract import Capabilities, Grammar, Limits, Request
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendOptions
 
 SECONDS = 120
 # The tokenizer has the printable ASCII characters, then these. The model has a few ids more.

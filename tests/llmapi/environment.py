@@ -5,8 +5,8 @@ import os
 import tempfile
 from pathlib import Path
 
-from tests.engines.machine import gpu_environment
-from tgi_trtllm._engines.release import PINNED_VERSION
+from tests.trt_engines.machine import gpu_environment
+from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
 STAND_IN = Path(__file__).with_name("stand_in")
 REPOSITORY = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.llmapi.environment import RELEASES
-from tgi_trtllm._backends.contract import Grammar, Sampling
+from tgi_trtllm._contract import Grammar, Sampling
 
 PROMPT = [5, 5, *range(0, 90, 3)]
 END_OF_TEXT, END_OF_TURN, MARKER = 94, 95, 96
@@ -124,7 +124,7 @@ def test_prefix_reuse_is_counted_and_can_be_declined(start):
 @pytest.mark.parametrize("engine", ["xgrammar", "llguidance"])
 def test_grammars_are_checked_and_enforced(start, monkeypatch, engine):
     if engine == "llguidance":
-        monkeypatch.setattr("tgi_trtllm._backends.executor.grammar.xgrammar.XGRAMMAR_VERSION", "9")
+        monkeypatch.setattr("tgi_trtllm._backends.grammar.xgrammar.XGRAMMAR_VERSION", "9")
     backend = start()
     assert backend.calls("LLM")[0]["arguments"]["guided_decoding_backend"] == engine
     assert backend.check("json_schema", '{"type": "wholenumber"}')

@@ -8,7 +8,7 @@ import pytest
 
 from tests.llmapi.environment import calls, stand_in_environment
 from tests.support.server import environment
-from tgi_trtllm._backends.contract import Limits
+from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 
 
@@ -114,7 +114,12 @@ def test_a_draft_that_the_library_cannot_load_is_refused(start, tmp_path, config
 
 def test_importing_our_package_never_imports_theirs(tmp_path):
     library = stand_in_environment(tmp_path)
-    modules = ("_cli", "_backends.llmapi.backend", "_engines.build_worker", "_engines.build_cache")
+    modules = (
+        "_cli",
+        "_backends.llmapi.backend",
+        "_trt_engines.build_worker",
+        "_trt_engines.build_cache",
+    )
     code = "; ".join(f"import tgi_trtllm.{name}" for name in modules)
     subprocess.run([sys.executable, "-c", code], env=environment(library), check=True)
     assert not calls(library, "import")

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pytest
 
 from tgi_trtllm import SamplingParams, UserError
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._offline.params import EngineOptions
+from tgi_trtllm._options import BackendOptions, ModelOptions
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0)
 SHORT = SamplingParams(max_tokens=4)

@@ -12,7 +12,9 @@ import sys
 import time
 from pathlib import Path
 
-from tgi_trtllm._backends.contract import (
+from tgi_trtllm._backends.link import Link
+from tgi_trtllm._cli import main
+from tgi_trtllm._contract import (
     Cancel,
     Capabilities,
     Limits,
@@ -22,8 +24,6 @@ from tgi_trtllm._backends.contract import (
     Token,
     Update,
 )
-from tgi_trtllm._backends.link import Link
-from tgi_trtllm._cli import main
 
 STEP_SECONDS = 0.002
 WORD = 1573  # An ordinary token of the default model.

@@ -6,7 +6,7 @@ from types import TracebackType
 from typing import Any
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.contract import (
+from tgi_trtllm._contract import (
     Cancel,
     Capabilities,
     Grammar,

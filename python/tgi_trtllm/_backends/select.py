@@ -5,11 +5,11 @@ from importlib import import_module
 from typing import Literal, NamedTuple
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.options import BackendName, BackendOptions
-from tgi_trtllm._engines.gpus import visible_gpus
-from tgi_trtllm._engines.release import installed_version
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._gpus import visible_gpus
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendName, BackendOptions
+from tgi_trtllm._trt_engines.release import installed_version
 
 Run = Callable[[_native.Port, Model, BackendOptions], None]
 

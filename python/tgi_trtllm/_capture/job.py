@@ -15,14 +15,15 @@ from tgi_trtllm._capture.spec import Spec, choose_format, choose_layers
 from tgi_trtllm._capture.stores import Store, open_store
 from tgi_trtllm._capture.stores.folder import Folder
 from tgi_trtllm._capture.worker import capture_rows
-from tgi_trtllm._engines.checkpoint import fingerprint, setting
-from tgi_trtllm._engines.locate import holds_engine
-from tgi_trtllm._engines.scratch import digest
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.description import describe
+from tgi_trtllm._model.fingerprint import fingerprint
+from tgi_trtllm._model.model import setting
 from tgi_trtllm._offline.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import Plan, plan
+from tgi_trtllm._scratch import digest
+from tgi_trtllm._trt_engines.locate import holds_engine
 
 _LOG_EVERY_SECONDS = 10
 _LOGGED_SKIPS = 20

@@ -13,7 +13,7 @@ from tgi_trtllm._cli.model_flags import runtime_options
 from tgi_trtllm._errors import UserError
 
 if TYPE_CHECKING:
-    from tgi_trtllm._engines.plan import Plan
+    from tgi_trtllm._trt_engines.plan import Plan
 
 logger = logging.getLogger(__name__)
 
@@ -76,12 +76,12 @@ def build_engine(
     options = runtime_options(**flags, num_shard=shards, sharded=None, cuda_graphs=None)
     source = options.model
 
-    from tgi_trtllm._engines.build import build, is_built, manifest_for
-    from tgi_trtllm._engines.locate import holds_engine
-    from tgi_trtllm._engines.plan import make_plan
-    from tgi_trtllm._engines.recipe import Recipe
-    from tgi_trtllm._engines.release import require_pinned_release
     from tgi_trtllm._model.resolve import resolve_model
+    from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
+    from tgi_trtllm._trt_engines.locate import holds_engine
+    from tgi_trtllm._trt_engines.plan import make_plan
+    from tgi_trtllm._trt_engines.recipe import Recipe
+    from tgi_trtllm._trt_engines.release import require_pinned_release
 
     if not dry_run:
         require_pinned_release()
@@ -108,8 +108,8 @@ def build_engine(
 
 
 def _print_plan(plan: "Plan", output: Path) -> None:
-    from tgi_trtllm._engines.build import is_built, manifest_for
-    from tgi_trtllm._engines.release import PINNED_VERSION, require_pinned_release
+    from tgi_trtllm._trt_engines.build import is_built, manifest_for
+    from tgi_trtllm._trt_engines.release import PINNED_VERSION, require_pinned_release
 
     typer.echo(f"With its defaults written out, the command is:\n  {plan.recipe.command(output)}")
     typer.echo(f"TensorRT-LLM {PINNED_VERSION}'s builder would be given:")

@@ -8,7 +8,7 @@ import typer
 from tgi_trtllm._errors import UserError
 
 if TYPE_CHECKING:
-    from tgi_trtllm._engines.engine import Engine
+    from tgi_trtllm._trt_engines.engine import Engine
 
 
 def inspect(
@@ -23,12 +23,12 @@ def inspect(
     The exit status is 0 if it can, and 1 if not.
     """
     from tgi_trtllm._backends.executor.adapter import find_adapter
-    from tgi_trtllm._engines.checks import machine_problems
-    from tgi_trtllm._engines.engine import Engine
-    from tgi_trtllm._engines.locate import find_engine, find_tokenizer
-    from tgi_trtllm._engines.problems import Problem, explain
-    from tgi_trtllm._engines.vocabulary import tokenizer_problems
     from tgi_trtllm._model.tokenizer import fetch_tokenizer
+    from tgi_trtllm._trt_engines.checks import machine_problems
+    from tgi_trtllm._trt_engines.engine import Engine
+    from tgi_trtllm._trt_engines.locate import find_engine, find_tokenizer
+    from tgi_trtllm._trt_engines.problems import Problem, explain
+    from tgi_trtllm._trt_engines.vocabulary import tokenizer_problems
 
     source = find_engine(folder)
     if source is None:

@@ -104,7 +104,7 @@ def _shards(sharded: str | None, num_shard: int | None) -> int | None:
         return num_shard
     if not wanted:
         return 1
-    from tgi_trtllm._engines.gpus import visible_gpus
+    from tgi_trtllm._gpus import visible_gpus
 
     count = len(visible_gpus())
     if count < 2:

@@ -56,8 +56,8 @@ def serve(
 
 
 def _serve(options: RuntimeOptions, server_options: ServerOptions) -> None:
-    from tgi_trtllm._engines.locate import holds_engine
     from tgi_trtllm._runtime import Runtime, plan
+    from tgi_trtllm._trt_engines.locate import holds_engine
 
     # Listening comes first, so that liveness probes pass during a long download. But an engine may
     # need several ranks, and then the port is the leader's.

@@ -14,9 +14,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._engines.scratch import cache_folder
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
+from tgi_trtllm._scratch import cache_folder
 
 logger = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ from typing import Any
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._model.templates import chat_templates
 from tgi_trtllm._model.tokenizer import load_tokenizer
+from tgi_trtllm._options import ModelOptions
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 

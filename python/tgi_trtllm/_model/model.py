@@ -19,3 +19,9 @@ class Model:
     """The content of `generation_config.json`; empty if there is none."""
     revision: str | None = None
     """The Hub commit, if the files came from there."""
+
+
+def setting(model: Model, *names: str) -> Any:
+    """The first of `names` that the language model's configuration has."""
+    sections = (model.config.get("text_config") or {}, model.config)
+    return next((s[name] for s in sections for name in names if s.get(name) is not None), None)

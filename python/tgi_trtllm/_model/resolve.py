@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from tgi_trtllm._engines.locate import find_engine, find_tokenizer
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._model.source import Source
 from tgi_trtllm._model.tokenizer import fetch_tokenizer
 from tgi_trtllm._model.weights import fetch_weights
+from tgi_trtllm._options import ModelOptions
+from tgi_trtllm._trt_engines.locate import find_engine, find_tokenizer
 
 _CONFIG_FILES = (
     "config.json",

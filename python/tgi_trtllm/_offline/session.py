@@ -56,7 +56,7 @@ def runtime_options(model: str | os.PathLike[str], options: Mapping[str, Any]) -
 def _require_one_rank(planned: Plan) -> None:
     if planned.backend != "executor":
         return
-    from tgi_trtllm._engines.engine import Engine
+    from tgi_trtllm._trt_engines.engine import Engine
 
     if (ranks := Engine.read(planned.model.folder).world_size) > 1:
         raise UserError(

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from math import isfinite
 
-from tgi_trtllm._backends.contract import End, Step, Token, Update
 from tgi_trtllm._backends.embedded.running.results import PromptScores, Results
 from tgi_trtllm._backends.embedded.scheduling.sequence import NO_SLOT, Sequence
+from tgi_trtllm._contract import End, Step, Token, Update
 
 _NOT_FINITE = (
     "the model's logits are not finite numbers; if it runs in float16, try --dtype bfloat16"

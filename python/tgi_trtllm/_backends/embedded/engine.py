@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from tgi_trtllm._backends.contract import Limits, Request, Stats, Step, Update
 from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._backends.embedded.delivery import deliver
 from tgi_trtllm._backends.embedded.loading import load_drafter, load_kernels, load_model
@@ -20,9 +19,10 @@ from tgi_trtllm._backends.embedded.scheduling.scheduler import Scheduler
 from tgi_trtllm._backends.embedded.scheduling.sequence import Sequence
 from tgi_trtllm._backends.embedded.settings import Settings, resolve
 from tgi_trtllm._backends.embedded.speculation.backoff import Backoff
-from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._contract import Limits, Request, Stats, Step, Update
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
+from tgi_trtllm._options import BackendOptions
 
 
 class Engine:

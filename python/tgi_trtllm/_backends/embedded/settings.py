@@ -7,8 +7,8 @@ import torch
 
 from tgi_trtllm._backends.embedded.kernels.operands import FP8
 from tgi_trtllm._backends.embedded.running.graphs import ROW_BUCKETS
-from tgi_trtllm._backends.options import BackendOptions
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import BackendOptions
 
 _GIB = 2**30
 _FP8_CAPABILITY = (8, 9)

@@ -5,8 +5,8 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from tgi_trtllm._backends.contract import Request, Sampling
 from tgi_trtllm._backends.embedded.engine import Engine
+from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._errors import UserError
 
 _EVERY_OPTION = Sampling(temperature=1.0, top_k=50, top_p=0.9, typical_p=0.9, presence_penalty=0.1)

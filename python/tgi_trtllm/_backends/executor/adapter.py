@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from tgi_trtllm import _native
-from tgi_trtllm._engines.release import PINNED_VERSION
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
 VARIABLE = "TGI_TRTLLM_ADAPTER"
 _NAME = "libtgi_trtllm_adapter.so"

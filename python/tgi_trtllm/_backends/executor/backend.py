@@ -7,13 +7,13 @@ from dataclasses import asdict
 from tgi_trtllm import _native
 from tgi_trtllm._backends.executor import ranks, settings
 from tgi_trtllm._backends.executor.adapter import load_executor
-from tgi_trtllm._backends.executor.grammar import XGrammarCheck
-from tgi_trtllm._backends.executor.grammar.xgrammar import unavailable
+from tgi_trtllm._backends.grammar import XGrammarCheck
+from tgi_trtllm._backends.grammar.xgrammar import unavailable
 from tgi_trtllm._backends.link import native_grammar_check
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.checks import check_engine
-from tgi_trtllm._engines.engine import Engine
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.checks import check_engine
+from tgi_trtllm._trt_engines.engine import Engine
 
 logger = logging.getLogger(__name__)
 

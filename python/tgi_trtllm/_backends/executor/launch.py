@@ -19,12 +19,12 @@ from pathlib import Path
 
 from tgi_trtllm._backends.executor import ranks
 from tgi_trtllm._backends.executor.adapter import find_adapter
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.build_cache import cached_engine
-from tgi_trtllm._engines.checks import check_engine
-from tgi_trtllm._engines.engine import Engine
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.build_cache import cached_engine
+from tgi_trtllm._trt_engines.checks import check_engine
+from tgi_trtllm._trt_engines.engine import Engine
 
 logger = logging.getLogger(__name__)
 

@@ -4,10 +4,10 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from tgi_trtllm._backends.contract import Capabilities, Limits
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.engine import NO_SPECULATION, Engine
+from tgi_trtllm._contract import Capabilities, Limits
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.engine import NO_SPECULATION, Engine
 
 logger = logging.getLogger(__name__)
 

@@ -10,12 +10,12 @@ import yaml
 
 from tgi_trtllm._backends.llmapi.library import Library
 from tgi_trtllm._backends.llmapi.speculation import Speculation
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.checkpoint import context_length
-from tgi_trtllm._engines.plan import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_text
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.checkpoint import context_length
+from tgi_trtllm._trt_engines.plan import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
 
 logger = logging.getLogger(__name__)
 

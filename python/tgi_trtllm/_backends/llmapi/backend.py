@@ -5,7 +5,6 @@ import logging
 from contextlib import ExitStack
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.contract import Limits
 from tgi_trtllm._backends.link import GrammarCheck, Link
 from tgi_trtllm._backends.llmapi.arguments import (
     Arguments,
@@ -21,11 +20,12 @@ from tgi_trtllm._backends.llmapi.sampler import Sampler
 from tgi_trtllm._backends.llmapi.session import Session, probe
 from tgi_trtllm._backends.llmapi.speculation import choose_speculation
 from tgi_trtllm._backends.llmapi.statistics import Statistics
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.checkpoint import readable_checkpoint, setting
-from tgi_trtllm._engines.gpus import number_gpus_by_bus, shortage, visible_gpus
+from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._gpus import number_gpus_by_bus, shortage, visible_gpus
+from tgi_trtllm._model.model import Model, setting
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.checkpoint import readable_checkpoint
 
 logger = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tgi_trtllm._backends.contract import Prefill, Request, Token, Update
 from tgi_trtllm._backends.llmapi.sampler import Sampler
+from tgi_trtllm._contract import Prefill, Request, Token, Update
 
 _OTHER_SEED = 0x9E3779B97F4A7C15
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tgi_trtllm._backends.embedded.sampling import grammar as llguidance
-from tgi_trtllm._backends.executor.grammar import XGrammarCheck, xgrammar
+from tgi_trtllm._backends.grammar import XGrammarCheck, xgrammar
 from tgi_trtllm._backends.link import GrammarCheck
 from tgi_trtllm._model.files import read_json_if_present
 from tgi_trtllm._model.model import Model

@@ -5,8 +5,8 @@ from dataclasses import dataclass, fields
 from importlib import import_module
 from typing import Any
 
-from tgi_trtllm._engines.release import installed_version
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._trt_engines.release import installed_version
 
 OLDEST_RELEASE = (1, 2)
 # NVIDIA mended it in April 2026: in 1.2.1, and among 1.3's candidates.

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tgi_trtllm._backends.contract import Capabilities, Request, Sampling
 from tgi_trtllm._backends.llmapi.library import Library
 from tgi_trtllm._backends.llmapi.speculation import Speculation
+from tgi_trtllm._contract import Capabilities, Request, Sampling
 
 _NO_TOKEN = -1
 _NEVER = -1e9

@@ -9,10 +9,10 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
 
-from tgi_trtllm._backends.contract import Cancel, Request, Step, Update
 from tgi_trtllm._backends.link import Link
 from tgi_trtllm._backends.llmapi.generation import Generator
 from tgi_trtllm._backends.llmapi.statistics import Statistics
+from tgi_trtllm._contract import Cancel, Request, Step, Update
 
 _STATISTICS_SECONDS = 1.0
 _PROBES = 3

@@ -5,11 +5,10 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tgi_trtllm._backends.llmapi.library import Library
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.checkpoint import setting
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.model import Model, setting
+from tgi_trtllm._options import BackendOptions
 
 
 @dataclass(frozen=True)

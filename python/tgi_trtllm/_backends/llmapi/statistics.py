@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tgi_trtllm._backends.contract import Stats
+from tgi_trtllm._contract import Stats
 
 _WAIT_SECONDS = 0.05
 

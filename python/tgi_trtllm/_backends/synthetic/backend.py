@@ -4,10 +4,10 @@ import json
 from dataclasses import asdict
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.contract import Limits
-from tgi_trtllm._backends.options import BackendOptions
+from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendOptions
 
 _DEFAULT_TOTAL_TOKENS = 8192
 _DEFAULT_BATCH_SIZE = 4096

@@ -8,15 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_trtllm._backends.contract import Request
 from tgi_trtllm._backends.embedded.engine import Engine
 from tgi_trtllm._backends.embedded.scheduling.plan import Chunk
 from tgi_trtllm._backends.embedded.settings import resolve
-from tgi_trtllm._backends.options import BackendOptions
 from tgi_trtllm._capture.result import Skipped
 from tgi_trtllm._capture.rows import Row
 from tgi_trtllm._capture.sample import Sample
+from tgi_trtllm._contract import Request
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import BackendOptions
 
 _STEPS_AHEAD = 3
 """Steps' worth of tokens that the engine holds: one running, one queued, and one to choose from."""

@@ -19,15 +19,15 @@ from tgi_trtllm._backends.llmapi.arguments import (
 )
 from tgi_trtllm._backends.llmapi.backend import sixteen_bit_dtype
 from tgi_trtllm._backends.llmapi.library import Library, import_library
-from tgi_trtllm._backends.options import BackendOptions
 from tgi_trtllm._capture.result import Skipped
 from tgi_trtllm._capture.rows import Row
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import Spec
-from tgi_trtllm._engines.checkpoint import readable_checkpoint, setting
-from tgi_trtllm._engines.gpus import number_gpus_by_bus, shortage, visible_gpus
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._gpus import number_gpus_by_bus, shortage, visible_gpus
+from tgi_trtllm._model.model import Model, setting
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.checkpoint import readable_checkpoint
 
 _FILE_SECONDS = 60
 

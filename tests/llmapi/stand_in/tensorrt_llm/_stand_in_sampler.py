@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tensorrt_llm._stand_in_release import EARLY, LATE
 from tensorrt_llm.llmapi.llm_args import NGramDecodingConfig
 from tensorrt_llm.llmapi.result import Logprob, RequestError
-from tgi_trtllm._backends.contract import Request, Sampling
+from tgi_trtllm._contract import Request, Sampling
 
 
 @dataclass

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from tensorrt_llm._stand_in_release import LATE, VERSION, fault, record
 from tensorrt_llm.llmapi.llm_args import QuantAlgo, TrtLlmArgs
-from tests.engines.folders import write_engine
+from tests.trt_engines.folders import write_engine
 
 if LATE:
     raise ModuleNotFoundError(f"No module named {__name__!r}")

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_trtllm._backends.contract import Sampling
 from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._backends.embedded.kernels.operands import Batch, locate
 from tgi_trtllm._backends.embedded.running.layout import FED, Shape
 from tgi_trtllm._backends.embedded.running.transfer import upload
 from tgi_trtllm._backends.embedded.scheduling.plan import Plan
 from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity
+from tgi_trtllm._contract import Sampling
 
 _TEMPERATURES = (1e-6, 1e6)
 """Beyond these, sampling is greedy or uniform all the same, and float32 would overflow."""

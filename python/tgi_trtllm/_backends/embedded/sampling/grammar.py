@@ -9,7 +9,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 from numpy.typing import NDArray
 
-from tgi_trtllm._backends.contract import Grammar
+from tgi_trtllm._contract import Grammar
 
 # One optional space after a separator. Free whitespace lets a weak model pad for ever.
 # A schema may not ask for the keywords that cannot be enforced to be skipped.

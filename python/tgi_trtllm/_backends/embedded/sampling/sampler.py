@@ -7,7 +7,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._backends.contract import Request
 from tgi_trtllm._backends.embedded.kernels.operands import Draw, Drawn, locate
 from tgi_trtllm._backends.embedded.kernels.twins import Kernels, truncate
 from tgi_trtllm._backends.embedded.running.state import State
@@ -15,6 +14,7 @@ from tgi_trtllm._backends.embedded.running.transfer import upload
 from tgi_trtllm._backends.embedded.sampling import WIDE_ROWS
 from tgi_trtllm._backends.embedded.scheduling.plan import Plan
 from tgi_trtllm._backends.embedded.scheduling.sequence import Sequence
+from tgi_trtllm._contract import Request
 
 _EXTREME = 1e30
 """Bans a token, yet leaves it drawable if a grammar allows nothing else."""

@@ -5,8 +5,8 @@ from array import array
 from collections.abc import Iterator
 from hashlib import blake2b
 
-from tgi_trtllm._backends.contract import Prefill, Request
 from tgi_trtllm._backends.embedded import PAGE
+from tgi_trtllm._contract import Prefill, Request
 
 NO_SLOT = -1
 

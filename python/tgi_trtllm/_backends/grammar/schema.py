@@ -11,8 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from tgi_trtllm._backends.executor.grammar.bounds import BOUNDS, bounds_fault
-from tgi_trtllm._backends.executor.grammar.regex import string_pattern_fault
+from tgi_trtllm._backends.grammar.bounds import BOUNDS, bounds_fault
+from tgi_trtllm._backends.grammar.regex import string_pattern_fault
 
 Schema = dict[str, Any]
 

@@ -4,7 +4,7 @@ the checkpoint to draw tokens from."""
 import json
 from pathlib import Path
 
-from tgi_trtllm._engines.release import PINNED_VERSION
+from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
 
 def write_engine(

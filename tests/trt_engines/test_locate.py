@@ -9,11 +9,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import boto3
 import pytest
 
-from tests.engines.folders import write_engine
 from tests.support.server import run_cli
-from tgi_trtllm._engines.locate import find_engine, find_tokenizer
-from tgi_trtllm._engines.manifest import MANIFEST_FILE
+from tests.trt_engines.folders import write_engine
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._trt_engines.locate import find_engine, find_tokenizer
+from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
 
 pytestmark = pytest.mark.usefixtures("use_gpus")
 COMMIT = "c0ffee" * 6 + "c0ff"

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from tests.engines.machine import gpu_environment
 from tests.llmapi.environment import stand_in_environment
+from tests.trt_engines.machine import gpu_environment
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],

@@ -7,19 +7,18 @@ from pathlib import Path
 
 import pytest
 
-from tests.engines.folders import write_engine
 from tests.llmapi.environment import REPOSITORY, calls, declare_package
 from tests.support.models import DEFAULT_MODEL
 from tests.support.server import run_cli
-from tgi_trtllm._backends.contract import Limits
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.checks import check_engine
-from tgi_trtllm._engines.gpus import visible_gpus
-from tgi_trtllm._engines.manifest import MANIFEST_FILE
-from tgi_trtllm._engines.release import PINNED_VERSION
+from tests.trt_engines.folders import write_engine
+from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._gpus import visible_gpus
 from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._options import BackendOptions, ModelOptions
+from tgi_trtllm._trt_engines.checks import check_engine
+from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
+from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
 pytestmark = pytest.mark.usefixtures("use_gpus")
 OLD_RELEASE = "0.11.1.dev20240720"

@@ -9,20 +9,21 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tgi_trtllm._engines import build_worker
-from tgi_trtllm._engines.checkpoint import fingerprint, readable_checkpoint, setting
-from tgi_trtllm._engines.engine import Engine
-from tgi_trtllm._engines.gpus import number_gpus_by_bus, visible_gpus
-from tgi_trtllm._engines.manifest import Manifest
-from tgi_trtllm._engines.plan import Plan
-from tgi_trtllm._engines.problems import file_problems
-from tgi_trtllm._engines.release import installed_version
-from tgi_trtllm._engines.scratch import exclusive_scratch
-from tgi_trtllm._engines.vocabulary import Vocabulary
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._gpus import number_gpus_by_bus, visible_gpus
 from tgi_trtllm._model.files import read_json_if_present
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.fingerprint import fingerprint
+from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._model.tokenizer import TOKENIZER_FILES, load_tokenizer
+from tgi_trtllm._scratch import exclusive_scratch
+from tgi_trtllm._trt_engines import build_worker
+from tgi_trtllm._trt_engines.checkpoint import readable_checkpoint
+from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.manifest import Manifest
+from tgi_trtllm._trt_engines.plan import Plan
+from tgi_trtllm._trt_engines.problems import file_problems
+from tgi_trtllm._trt_engines.release import installed_version
+from tgi_trtllm._trt_engines.vocabulary import Vocabulary
 
 logger = logging.getLogger(__name__)
 

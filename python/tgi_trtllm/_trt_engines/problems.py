@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._engines.engine import Engine
-from tgi_trtllm._engines.gpus import Gpu, shortage
-from tgi_trtllm._engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS, Recipe
-from tgi_trtllm._engines.release import PINNED_VERSION, installed_version, is_pinned
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._gpus import Gpu, shortage
 from tgi_trtllm._model.files import refuse_lfs_pointer
+from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS, Recipe
+from tgi_trtllm._trt_engines.release import PINNED_VERSION, installed_version, is_pinned
 
 UNKNOWN_MODEL = "MODEL_ID"
 

@@ -4,12 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._engines.checkpoint import context_length, setting
-from tgi_trtllm._engines.gpus import Gpu, shortage
-from tgi_trtllm._engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS, Recipe
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._gpus import Gpu, shortage
+from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import flag_name
+from tgi_trtllm._trt_engines.checkpoint import context_length
+from tgi_trtllm._trt_engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS, Recipe
 
 DEFAULT_BATCH_SIZE = 256
 DEFAULT_STEP_TOKENS = 8192

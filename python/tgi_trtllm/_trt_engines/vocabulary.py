@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._engines.engine import Engine
-from tgi_trtllm._engines.problems import Problem
-from tgi_trtllm._engines.scratch import digest
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.tokenizer import load_tokenizer
+from tgi_trtllm._scratch import digest
+from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.problems import Problem
 
 _LEAST_COVERAGE = 0.9
 """Models pad their embeddings beyond the tokenizer, by a few percent at most."""

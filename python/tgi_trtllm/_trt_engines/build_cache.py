@@ -4,17 +4,16 @@ import logging
 import re
 from dataclasses import replace
 
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.build import build, is_built, manifest_for
-from tgi_trtllm._engines.checkpoint import context_length
-from tgi_trtllm._engines.checks import refuse_options_of_other_backends
-from tgi_trtllm._engines.plan import DEFAULT_TOTAL_TOKENS, make_plan
-from tgi_trtllm._engines.recipe import Recipe
-from tgi_trtllm._engines.release import require_pinned_release
-from tgi_trtllm._engines.scratch import cache_folder
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._options import BackendOptions, ModelOptions
+from tgi_trtllm._scratch import cache_folder
+from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
+from tgi_trtllm._trt_engines.checkpoint import context_length
+from tgi_trtllm._trt_engines.checks import refuse_options_of_other_backends
+from tgi_trtllm._trt_engines.plan import DEFAULT_TOTAL_TOKENS, make_plan
+from tgi_trtllm._trt_engines.recipe import Recipe
+from tgi_trtllm._trt_engines.release import require_pinned_release
 
 logger = logging.getLogger(__name__)
 

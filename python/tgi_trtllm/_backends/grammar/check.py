@@ -10,8 +10,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from tgi_trtllm._backends.contract import Grammar
-from tgi_trtllm._backends.executor.grammar.xgrammar import describe_tokenizer
+from tgi_trtllm._backends.grammar.xgrammar import describe_tokenizer
+from tgi_trtllm._contract import Grammar
 
 COMPILE_SECONDS = 10.0
 _START_SECONDS = 120.0

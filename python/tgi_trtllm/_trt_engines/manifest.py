@@ -5,11 +5,11 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._engines.gpus import Gpu
-from tgi_trtllm._engines.recipe import Recipe
-from tgi_trtllm._engines.scratch import digest
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._gpus import Gpu
 from tgi_trtllm._model.files import read_json
+from tgi_trtllm._scratch import digest
+from tgi_trtllm._trt_engines.recipe import Recipe
 
 MANIFEST_FILE = "tgi_trtllm_manifest.json"
 FORMAT_VERSION = 1
@@ -23,7 +23,7 @@ class Manifest:
     options: Recipe
     """With every default filled in, and `revision` the commit that was built."""
     checkpoint_id: str
-    """Identifies the checkpoint: see `checkpoint.fingerprint`."""
+    """Identifies the checkpoint: see `_model.fingerprint`."""
     vocabulary_sha256: str
 
     @property

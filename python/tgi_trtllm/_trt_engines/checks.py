@@ -2,11 +2,13 @@
 
 import logging
 
-from tgi_trtllm._backends.contract import Limits
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.engine import Engine
-from tgi_trtllm._engines.gpus import number_gpus_by_bus, visible_gpus
-from tgi_trtllm._engines.problems import (
+from tgi_trtllm._contract import Limits
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._gpus import number_gpus_by_bus, visible_gpus
+from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendOptions, flag_name
+from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.problems import (
     Problem,
     file_problems,
     gpu_problems,
@@ -14,11 +16,8 @@ from tgi_trtllm._engines.problems import (
     refusal,
     release_problems,
 )
-from tgi_trtllm._engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS
-from tgi_trtllm._engines.vocabulary import tokenizer_problems
-from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.model import Model
-from tgi_trtllm._options import flag_name
+from tgi_trtllm._trt_engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS
+from tgi_trtllm._trt_engines.vocabulary import tokenizer_problems
 
 logger = logging.getLogger(__name__)
 

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._engines.scratch import cache_folder, digest, exclusive_scratch
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.hub import matching
+from tgi_trtllm._scratch import cache_folder, digest, exclusive_scratch
 
 logger = logging.getLogger(__name__)
 

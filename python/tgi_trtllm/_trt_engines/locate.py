@@ -4,16 +4,16 @@ import glob
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from tgi_trtllm._engines import s3
-from tgi_trtllm._engines.engine import Engine
-from tgi_trtllm._engines.gpus import visible_gpus
-from tgi_trtllm._engines.manifest import MANIFEST_FILE
-from tgi_trtllm._engines.problems import refusal, release_problems
-from tgi_trtllm._engines.release import is_pinned
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._gpus import visible_gpus
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._model.source import Source
 from tgi_trtllm._model.tokenizer import TOKENIZER_FILES, has_tokenizer
+from tgi_trtllm._trt_engines import s3
+from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
+from tgi_trtllm._trt_engines.problems import refusal, release_problems
+from tgi_trtllm._trt_engines.release import is_pinned
 
 _ARCHIVES = (".tar", ".tar.gz", ".tgz", ".tar.zst", ".tar.xz", ".tar.bz2")
 _ENGINE_FILES = ["*/" * depth + "*.engine" for depth in range(4)]

@@ -13,14 +13,13 @@ import pytest
 from tests.llmapi.environment import calls, declare_package, set_fault, stand_in_environment
 from tests.support.models import DEFAULT_MODEL
 from tests.support.server import COMMAND, environment, run_cli
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._engines.build_cache import cached_engine
-from tgi_trtllm._engines.engine import Engine
-from tgi_trtllm._engines.manifest import MANIFEST_FILE
-from tgi_trtllm._engines.release import PINNED_VERSION
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.options import ModelOptions
 from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._options import BackendOptions, ModelOptions
+from tgi_trtllm._trt_engines.build_cache import cached_engine
+from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
+from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
 pytestmark = pytest.mark.usefixtures("library")
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, Literal, get_args
 
-from tgi_trtllm._backends.options import BackendName, BackendOptions
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.options import ModelOptions
+from tgi_trtllm._options.backend import BackendName, BackendOptions
+from tgi_trtllm._options.model import ModelOptions
 
 BACKENDS = ("auto", *get_args(BackendName))
 DTYPES = ("float32", "float16", "bfloat16")

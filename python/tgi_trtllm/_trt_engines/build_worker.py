@@ -1,4 +1,4 @@
-"""Builds one engine: `python -m tgi_trtllm._engines.build_worker <folder>`.
+"""Builds one engine: `python -m tgi_trtllm._trt_engines.build_worker <folder>`.
 
 It reads `arguments.json` there, and leaves `saved/` or `error.txt`. It has a process of its own
 because importing TensorRT-LLM starts MPI, and a failed build can abort.

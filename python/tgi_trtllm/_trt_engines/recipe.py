@@ -4,9 +4,7 @@ import shlex
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from tgi_trtllm._backends.options import BackendOptions
-from tgi_trtllm._model.options import ModelOptions
-from tgi_trtllm._options import flag_name
+from tgi_trtllm._options import BackendOptions, ModelOptions, flag_name
 
 QUANTIZATIONS = {"fp8": "FP8", "awq": "W4A16_AWQ"}
 KV_CACHE_DTYPES = {"fp8": "FP8"}

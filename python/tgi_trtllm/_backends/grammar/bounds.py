@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import Any
 
-from tgi_trtllm._backends.executor.grammar.xgrammar import Compiler, matches
+from tgi_trtllm._backends.grammar.xgrammar import Compiler, matches
 
 BOUNDS = {
     "minimum": operator.ge,

@@ -6,9 +6,9 @@ import re
 import resource
 import sys
 
-from tgi_trtllm._backends.executor.grammar.regex import regex_fault
-from tgi_trtllm._backends.executor.grammar.schema import schema_fault
-from tgi_trtllm._backends.executor.grammar.xgrammar import Compiler
+from tgi_trtllm._backends.grammar.regex import regex_fault
+from tgi_trtllm._backends.grammar.schema import schema_fault
+from tgi_trtllm._backends.grammar.xgrammar import Compiler
 
 _MEMORY_BYTES = 8 << 30
 _LOG_PREFIX = re.compile(r"^\[[\d:]+\] \S+:\d+: ")

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._engines.manifest import Manifest
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
+from tgi_trtllm._trt_engines.manifest import Manifest
 
 NO_SPECULATION = 1
 _RECURRENT = ("MambaForCausalLM", "RecurrentGemmaForCausalLM")

@@ -4,6 +4,6 @@ It compiles them with xgrammar inside the forward pass, where one exception fail
 request and a slow compilation stalls them all. And xgrammar accepts much that it does not enforce.
 """
 
-from tgi_trtllm._backends.executor.grammar.check import XGrammarCheck
+from tgi_trtllm._backends.grammar.check import XGrammarCheck
 
 __all__ = ["XGrammarCheck"]

@@ -7,23 +7,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
-from tgi_trtllm._engines.release import installed_version
-from tgi_trtllm._engines.scratch import digest
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._model.rope import for_transformers_4
+from tgi_trtllm._trt_engines.release import installed_version
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 _UNSCALED_ROPE = ("su", "longrope", "llama3", "yarn")
 """With these, `max_position_embeddings` is already the extended length."""
-
-
-def setting(model: Model, *names: str) -> Any:
-    """The first of `names` that the language model's configuration has."""
-    sections = (model.config.get("text_config") or {}, model.config)
-    return next((s[name] for s in sections for name in names if s.get(name) is not None), None)
 
 
 def context_length(model: Model) -> int | None:
@@ -32,15 +24,6 @@ def context_length(model: Model) -> int | None:
     kind = rope.get("type", rope.get("rope_type"))
     factor = 1 if kind in _UNSCALED_ROPE else rope.get("factor", 1)
     return math.ceil(float(length * factor)) if length else None
-
-
-def fingerprint(model: Model) -> str:
-    """Changes when the weights do, without reading them."""
-    if model.revision:
-        return digest([model.id, model.revision])
-    weights = [*model.folder.glob("*.safetensors"), *model.folder.glob("*.bin")]
-    files = {path.name: (path.stat().st_size, path.stat().st_mtime_ns) for path in weights}
-    return digest([str(model.folder.resolve()), model.config, files])
 
 
 @contextmanager
