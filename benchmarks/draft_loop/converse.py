@@ -10,12 +10,12 @@ from transformers import AutoTokenizer
 
 from tgi_trtllm._backends.embedded.engine import Engine
 from tgi_trtllm._contract import Request, Sampling
-from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import BackendOptions, ModelOptions
 
 
 def converse(model_id, rows, count, answer_tokens):
-    model = resolve_model(ModelOptions(model_id), weights=True, trust_remote_code=False)
+    model = resolve_checkpoint(ModelOptions(model_id), weights=True, trust_remote_code=False)
     tokenizer = AutoTokenizer.from_pretrained(model.tokenizer_folder)
     engine = Engine.load(model.folder, BackendOptions(max_batch_size=96))
     turns = [{"role": "user", "content": prompt} for prompt in training_prompts()[:count]]

@@ -13,9 +13,9 @@ from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._model.resolve import resolve_draft_model, resolve_model
+from tgi_trtllm._model.resolve import resolve_checkpoint, resolve_draft_model
 from tgi_trtllm._options import BackendName, BackendOptions, ModelOptions, RuntimeOptions
-from tgi_trtllm._trt_engines.locate import holds_engine
+from tgi_trtllm._trt_engines.locate import holds_engine, resolve_engine
 from tgi_trtllm._trt_engines.release import require_pinned_release
 
 logger = logging.getLogger(__name__)
@@ -36,7 +36,8 @@ def plan(asked: RuntimeOptions) -> Plan:
     _require_library(asked)
     weights = asked.backend != "synthetic" and not options.random_weights
     trust = options.trust_remote_code
-    model = resolve_model(source, weights=weights, trust_remote_code=trust)
+    engine = resolve_engine(source, trust_remote_code=trust)
+    model = engine or resolve_checkpoint(source, weights=weights, trust_remote_code=trust)
     backend, reason = choose_backend(asked.backend, model, options)
     logger.info("Using the %s backend for %s, because %s", backend, model.id, reason)
     if draft_id := source.draft_model_id:

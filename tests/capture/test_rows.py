@@ -7,7 +7,7 @@ from tests.capture.target import TEMPLATE
 from tests.support.models import DEFAULT_MODEL
 from tgi_trtllm._capture.rows import Encoder
 from tgi_trtllm._model.description import describe
-from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import ModelOptions
 
 # The user says the assistant's words first, and both recur in the markup.
@@ -41,7 +41,7 @@ CALLS = "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
 
 def encode(model_id, row, template=None):
     options = ModelOptions(str(model_id), chat_template=template)
-    model = resolve_model(options, weights=False, trust_remote_code=False)
+    model = resolve_checkpoint(options, weights=False, trust_remote_code=False)
     encoder = Encoder(describe(model, options, trust_remote_code=False))
     return encoder.encode(0, json.dumps(row).encode())
 

@@ -5,7 +5,7 @@ import json
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tgi_trtllm._model.description import describe
-from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import ModelOptions
 
 CORPUS = [
@@ -56,7 +56,7 @@ def write_model(folder, **changes):
 
 def described(folder, trust_remote_code=False, **options):
     options = ModelOptions(str(folder), **options)
-    model = resolve_model(options, weights=False, trust_remote_code=trust_remote_code)
+    model = resolve_checkpoint(options, weights=False, trust_remote_code=trust_remote_code)
     return describe(model, options, trust_remote_code=trust_remote_code)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.cli.folders import described, write_model
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import ModelOptions
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -16,7 +16,7 @@ LFS_POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 1
 
 
 def resolve_with_weights(folder, trust_remote_code=False):
-    return resolve_model(
+    return resolve_checkpoint(
         ModelOptions(str(folder)), weights=True, trust_remote_code=trust_remote_code
     )
 

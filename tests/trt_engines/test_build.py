@@ -14,7 +14,7 @@ from tests.llmapi.environment import calls, declare_package, set_fault, stand_in
 from tests.support.models import DEFAULT_MODEL
 from tests.support.server import COMMAND, environment, run_cli
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.resolve import resolve_model
+from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import BackendOptions, ModelOptions
 from tgi_trtllm._trt_engines.build_cache import cached_engine
 from tgi_trtllm._trt_engines.engine import Engine
@@ -241,7 +241,7 @@ def test_a_config_that_transformers_4_would_misread_is_refused(
 
 
 def cached(checkpoint, **options):
-    model = resolve_model(ModelOptions(str(checkpoint)), weights=True, trust_remote_code=False)
+    model = resolve_checkpoint(ModelOptions(str(checkpoint)), weights=True, trust_remote_code=False)
     return cached_engine(model, BackendOptions(**options))
 
 

@@ -14,9 +14,9 @@ from tests.trt_engines.folders import write_engine
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import visible_gpus
-from tgi_trtllm._model.resolve import resolve_model
 from tgi_trtllm._options import BackendOptions, ModelOptions
 from tgi_trtllm._trt_engines.checks import check_engine
+from tgi_trtllm._trt_engines.locate import resolve_engine
 from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
 from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
@@ -26,7 +26,7 @@ OLD_RELEASE = "0.11.1.dev20240720"
 
 def check(folder, tokenizer=None, **options):
     names = ModelOptions(str(folder), tokenizer_name=tokenizer and str(tokenizer))
-    model = resolve_model(names, weights=True, trust_remote_code=False)
+    model = resolve_engine(names, trust_remote_code=False)
     return check_engine(model, BackendOptions(**options))[1]
 
 

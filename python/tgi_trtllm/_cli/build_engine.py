@@ -76,7 +76,7 @@ def build_engine(
     options = runtime_options(**flags, num_shard=shards, sharded=None, cuda_graphs=None)
     source = options.model
 
-    from tgi_trtllm._model.resolve import resolve_model
+    from tgi_trtllm._model.resolve import resolve_checkpoint
     from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
     from tgi_trtllm._trt_engines.locate import holds_engine
     from tgi_trtllm._trt_engines.plan import make_plan
@@ -89,7 +89,7 @@ def build_engine(
         raise UserError(f"{source.model_id} is no checkpoint. Give the Hub id or folder of one.")
     recipe = replace(Recipe.of(source, options.backend_options), **own)
     trust = recipe.trust_remote_code
-    plan = make_plan(resolve_model(source, weights=False, trust_remote_code=trust), recipe)
+    plan = make_plan(resolve_checkpoint(source, weights=False, trust_remote_code=trust), recipe)
     output = output.expanduser().absolute()
     if dry_run:
         _print_plan(plan, output)
@@ -101,7 +101,7 @@ def build_engine(
     if is_built(manifest, output):
         typer.echo(f"{output} holds this engine already.")
     else:
-        resolve_model(source, weights=True, trust_remote_code=trust)
+        resolve_checkpoint(source, weights=True, trust_remote_code=trust)
         build(plan, manifest, output)
         typer.echo(f"Built {output}.")
     typer.echo(f"Serve it with: tgi-trtllm --model-id {output}")

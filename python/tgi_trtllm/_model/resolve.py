@@ -9,7 +9,6 @@ from tgi_trtllm._model.source import Source
 from tgi_trtllm._model.tokenizer import fetch_tokenizer
 from tgi_trtllm._model.weights import fetch_weights
 from tgi_trtllm._options import ModelOptions
-from tgi_trtllm._trt_engines.locate import find_engine, find_tokenizer
 
 _CONFIG_FILES = (
     "config.json",
@@ -20,21 +19,8 @@ _CONFIG_FILES = (
 )
 
 
-def resolve_model(options: ModelOptions, *, weights: bool, trust_remote_code: bool) -> Model:
+def resolve_checkpoint(options: ModelOptions, *, weights: bool, trust_remote_code: bool) -> Model:
     """Downloads what is missing. The weights come last, so that any mistake shows before them."""
-    if engine := find_engine(options.model_id, options.revision):
-        tokenizer = _named_tokenizer(options, trust_remote_code) or find_tokenizer(engine.folder)
-        return Model(
-            id=options.model_id,
-            kind="engine",
-            folder=engine.folder,
-            config=read_json(engine.folder / "config.json"),
-            tokenizer_folder=tokenizer,
-            generation_config=read_json_if_present(engine.folder / "generation_config.json")
-            or read_json_if_present(tokenizer / "generation_config.json"),
-            revision=engine.revision,
-        )
-
     source = Source.find(options.model_id, options.revision)
     folder = _fetch_configs(source, trust_remote_code)
     model = Model(
@@ -42,7 +28,7 @@ def resolve_model(options: ModelOptions, *, weights: bool, trust_remote_code: bo
         kind="checkpoint",
         folder=folder,
         config=read_json(folder / "config.json"),
-        tokenizer_folder=_named_tokenizer(options, trust_remote_code)
+        tokenizer_folder=named_tokenizer(options, trust_remote_code)
         or fetch_tokenizer(options.model_id, options.revision, code=trust_remote_code),
         generation_config=read_json_if_present(folder / "generation_config.json"),
         revision=None if source.folder else folder.name,
@@ -60,7 +46,7 @@ def resolve_draft_model(name: str, *, weights: bool, trust_remote_code: bool) ->
     return folder
 
 
-def _named_tokenizer(options: ModelOptions, trust_remote_code: bool) -> Path | None:
+def named_tokenizer(options: ModelOptions, trust_remote_code: bool) -> Path | None:
     name = options.tokenizer_name
     if name is None:
         return None

@@ -6,9 +6,12 @@ from pathlib import Path, PurePosixPath
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import visible_gpus
-from tgi_trtllm._model.files import read_json
+from tgi_trtllm._model.files import read_json, read_json_if_present
+from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.resolve import named_tokenizer
 from tgi_trtllm._model.source import Source
 from tgi_trtllm._model.tokenizer import TOKENIZER_FILES, has_tokenizer
+from tgi_trtllm._options import ModelOptions
 from tgi_trtllm._trt_engines import s3
 from tgi_trtllm._trt_engines.engine import Engine
 from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
@@ -33,6 +36,24 @@ def holds_engine(model_id: str, revision: str | None = None) -> bool:
     if model_id.startswith(s3.SCHEME) or _is_local_archive(model_id):
         return True
     return bool(_engine_places(Source.find(model_id, revision)))
+
+
+def resolve_engine(options: ModelOptions, *, trust_remote_code: bool) -> Model | None:
+    """The engine with its tokenizer. None means that the model is no engine."""
+    engine = find_engine(options.model_id, options.revision)
+    if engine is None:
+        return None
+    tokenizer = named_tokenizer(options, trust_remote_code) or find_tokenizer(engine.folder)
+    return Model(
+        id=options.model_id,
+        kind="engine",
+        folder=engine.folder,
+        config=read_json(engine.folder / "config.json"),
+        tokenizer_folder=tokenizer,
+        generation_config=read_json_if_present(engine.folder / "generation_config.json")
+        or read_json_if_present(tokenizer / "generation_config.json"),
+        revision=engine.revision,
+    )
 
 
 def find_engine(model_id: str, revision: str | None = None) -> EngineSource | None:
