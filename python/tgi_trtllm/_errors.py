@@ -4,5 +4,5 @@
 class UserError(Exception):
     """A mistake in the options, the files or the machine.
 
-    The message names the cause and the cure; the command prints it without a traceback.
+    The message names the cause and what to do. The command prints it without a traceback.
     """

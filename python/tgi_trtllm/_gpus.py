@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuInfo:
     name: str
     architecture: str
     """The compute capability, such as "9.0"."""
@@ -20,11 +20,11 @@ class Gpu:
         return f"{self.name} (compute capability {self.architecture})"
 
 
-def visible_gpus() -> list[Gpu]:
+def visible_gpus() -> list[GpuInfo]:
     """In the order of `CUDA_VISIBLE_DEVICES`; empty when there is no driver."""
     table = _nvidia_smi("--query-gpu=uuid,compute_cap,name", "--format=csv,noheader")
     rows = re.findall(r"^(GPU-\S+), (\d+\.\d+), (.+)$", table, re.MULTILINE)
-    by_uuid = {uuid: Gpu(name.strip(), architecture) for uuid, architecture, name in rows}
+    by_uuid = {uuid: GpuInfo(name.strip(), architecture) for uuid, architecture, name in rows}
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     if selection is None:
         return list(by_uuid.values())
@@ -42,7 +42,7 @@ def number_gpus_by_bus() -> None:
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
 
 
-def shortage(needed: int, gpus: list[Gpu]) -> str | None:
+def shortage(needed: int, gpus: list[GpuInfo]) -> str | None:
     """Says so if there are too few GPUs."""
     if not gpus:
         return (

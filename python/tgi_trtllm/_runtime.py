@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Plan:
+class RuntimePlan:
     """Every file is on this machine, and nothing is loaded yet."""
 
     model: Model
@@ -31,7 +31,7 @@ class Plan:
     options: BackendOptions
 
 
-def plan(asked: RuntimeOptions) -> Plan:
+def plan(asked: RuntimeOptions) -> RuntimePlan:
     options, source = asked.backend_options, asked.model
     _require_library(asked)
     weights = asked.backend != "synthetic" and not options.random_weights
@@ -47,7 +47,7 @@ def plan(asked: RuntimeOptions) -> Plan:
         from tgi_trtllm._backends.executor.launch import prepare
 
         model = prepare(model, options)
-    return Plan(model, source, backend, options)
+    return RuntimePlan(model, source, backend, options)
 
 
 def _require_library(asked: RuntimeOptions) -> None:
@@ -66,7 +66,7 @@ def _require_library(asked: RuntimeOptions) -> None:
 class Runtime:
     """The router, and the backend on a thread of its own."""
 
-    def __init__(self, plan: Plan, router_config: Mapping[str, Any] | None = None) -> None:
+    def __init__(self, plan: RuntimePlan, router_config: Mapping[str, Any] | None = None) -> None:
         """`router_config` holds the keys of `_native.Router` that do not come from the model."""
         trust = plan.options.trust_remote_code
         config = describe(plan.model, plan.model_options, trust_remote_code=trust)

@@ -17,7 +17,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import BackendOptions, ModelOptions
 from tgi_trtllm._trt_engines.build_cache import cached_engine
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
 from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
@@ -59,14 +59,14 @@ def test_a_build_writes_all_that_serving_needs(build, checkpoint, output, librar
     assert manifest["format_version"] == 1
     assert manifest["libraries"]["tensorrt_llm"] == PINNED_VERSION
     assert manifest["gpu"] == {"name": "NVIDIA H100 80GB HBM3", "architecture": "9.0"}
-    engine = Engine.read(output)
+    engine = TrtEngine.read(output)
     assert (engine.max_input_tokens, engine.max_batch_size, engine.block_reuse) == (4095, 256, True)
     assert [call["pid"] != os.getpid() for call in calls(library, "import")] == [True]
 
 
 def test_a_hub_model_is_recorded_with_its_commit(build, output, default_model):
     build(DEFAULT_MODEL)
-    recipe = Engine.read(output).manifest.options
+    recipe = TrtEngine.read(output).manifest.options
     assert (recipe.model_id, recipe.revision) == (DEFAULT_MODEL, default_model.name)
     assert not any(path.is_symlink() for path in output.iterdir())
 
@@ -99,7 +99,7 @@ def test_the_plan_foretells_what_an_fp8_cache_costs(build, checkpoint, output):
         checkpoint, *flags, "--dry-run"
     )
     build(checkpoint, *flags)
-    engine = Engine.read(output)
+    engine = TrtEngine.read(output)
     assert (engine.quantization, engine.max_input_tokens) == ("W4A16_AWQ", 512)
 
 
@@ -203,7 +203,7 @@ def test_a_fresh_volume_is_filled_in_place(build, checkpoint, output):
     build(checkpoint)
     assert output.stat().st_ino == before
     assert not (output / ".building").exists()
-    assert Engine.read(output).manifest
+    assert TrtEngine.read(output).manifest
 
 
 @pytest.mark.parametrize("beside", [{}, {"rope_theta": 500000.0}], ids=["alone", "with_a_base"])

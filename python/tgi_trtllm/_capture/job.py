@@ -21,7 +21,7 @@ from tgi_trtllm._model.fingerprint import fingerprint
 from tgi_trtllm._model.model import setting
 from tgi_trtllm._offline.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
-from tgi_trtllm._runtime import Plan, plan
+from tgi_trtllm._runtime import RuntimePlan, plan
 from tgi_trtllm._scratch import digest
 from tgi_trtllm._trt_engines.locate import holds_engine
 
@@ -148,7 +148,7 @@ def _rows_again(lines: Lines, encoder: Encoder, skipped: set[int]) -> Iterator[R
 
 
 def _capture_here(
-    planned: Plan, spec: Spec, store: Store, rows: Iterable[Row]
+    planned: RuntimePlan, spec: Spec, store: Store, rows: Iterable[Row]
 ) -> Iterator[Captured | Skipped]:
     with closing(open_source(planned, spec)) as source:
         yield from capture_rows(source, store, rows)

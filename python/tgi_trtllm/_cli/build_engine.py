@@ -13,7 +13,7 @@ from tgi_trtllm._cli.model_flags import runtime_options
 from tgi_trtllm._errors import UserError
 
 if TYPE_CHECKING:
-    from tgi_trtllm._trt_engines.plan import Plan
+    from tgi_trtllm._trt_engines.plan import BuildPlan
 
 logger = logging.getLogger(__name__)
 
@@ -107,7 +107,7 @@ def build_engine(
     typer.echo(f"Serve it with: tgi-trtllm --model-id {output}")
 
 
-def _print_plan(plan: "Plan", output: Path) -> None:
+def _print_plan(plan: "BuildPlan", output: Path) -> None:
     from tgi_trtllm._trt_engines.build import is_built, manifest_for
     from tgi_trtllm._trt_engines.release import PINNED_VERSION, require_pinned_release
 

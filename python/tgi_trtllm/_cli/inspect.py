@@ -8,7 +8,7 @@ import typer
 from tgi_trtllm._errors import UserError
 
 if TYPE_CHECKING:
-    from tgi_trtllm._trt_engines.engine import Engine
+    from tgi_trtllm._trt_engines.engine import TrtEngine
 
 
 def inspect(
@@ -25,7 +25,7 @@ def inspect(
     from tgi_trtllm._backends.executor.adapter import find_adapter
     from tgi_trtllm._model.tokenizer import fetch_tokenizer
     from tgi_trtllm._trt_engines.checks import machine_problems
-    from tgi_trtllm._trt_engines.engine import Engine
+    from tgi_trtllm._trt_engines.engine import TrtEngine
     from tgi_trtllm._trt_engines.locate import find_engine, find_tokenizer
     from tgi_trtllm._trt_engines.problems import Problem, explain
     from tgi_trtllm._trt_engines.vocabulary import tokenizer_problems
@@ -36,7 +36,7 @@ def inspect(
             f"{folder} holds no engine (config.json beside rank0.engine). Build one from a "
             "checkpoint with `tgi-trtllm build-engine`."
         )
-    engine = Engine.read(source.folder)
+    engine = TrtEngine.read(source.folder)
     problems = machine_problems(engine)
     tokenizer = None
     try:
@@ -61,7 +61,7 @@ def inspect(
     typer.echo(f"\nIt can run here{unknown}.")
 
 
-def _facts(engine: "Engine", tokenizer: Path | None) -> dict[str, object]:
+def _facts(engine: "TrtEngine", tokenizer: Path | None) -> dict[str, object]:
     manifest = engine.manifest
     recipe = manifest.options if manifest else None
     revision = f" at {recipe.revision}" if recipe and recipe.revision else ""

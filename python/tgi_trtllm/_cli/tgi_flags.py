@@ -59,11 +59,11 @@ def _flag(name: str) -> Flag:
 
 def _notes(**values: Any) -> list[str]:
     """One line for each setting that means nothing here. Values stay out: some are keys."""
-    for name, cure in REFUSED.items():
+    for name, hint in REFUSED.items():
         if values[name]:
             raise UserError(
                 f"{flag_name(name)} ({name.upper()}) would change the answers, and is not "
-                f"supported. {cure}"
+                f"supported. {hint}"
             )
     ignored = {flag_name(name): why for name, why in IGNORED.items() if values[name]}
     ignored |= {name: why for name, why in IGNORED_VARIABLES.items() if os.environ.get(name)}

@@ -11,7 +11,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.params import EngineOptions, require_known
 from tgi_trtllm._offline.tasks import Task
 from tgi_trtllm._options import RuntimeOptions
-from tgi_trtllm._runtime import Plan, Runtime, plan
+from tgi_trtllm._runtime import Runtime, RuntimePlan, plan
 
 # Callers bound their own work by `capacity`, so the router never has to refuse any.
 _ROUTER = {"max_concurrent_requests": 2**32 - 1}
@@ -53,12 +53,12 @@ def runtime_options(model: str | os.PathLike[str], options: Mapping[str, Any]) -
     return RuntimeOptions.of(os.fspath(model), **options)
 
 
-def _require_one_rank(planned: Plan) -> None:
+def _require_one_rank(planned: RuntimePlan) -> None:
     if planned.backend != "executor":
         return
-    from tgi_trtllm._trt_engines.engine import Engine
+    from tgi_trtllm._trt_engines.engine import TrtEngine
 
-    if (ranks := Engine.read(planned.model.folder).world_size) > 1:
+    if (ranks := TrtEngine.read(planned.model.folder).world_size) > 1:
         raise UserError(
             f"This engine has {ranks} ranks, which cannot run inside one process. Use the server: "
             f"tgi-trtllm serve --model-id {planned.model.id}"

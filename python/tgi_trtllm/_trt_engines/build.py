@@ -18,9 +18,9 @@ from tgi_trtllm._model.tokenizer import TOKENIZER_FILES, load_tokenizer
 from tgi_trtllm._scratch import exclusive_scratch
 from tgi_trtllm._trt_engines import build_worker
 from tgi_trtllm._trt_engines.checkpoint import readable_checkpoint
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.manifest import Manifest
-from tgi_trtllm._trt_engines.plan import Plan
+from tgi_trtllm._trt_engines.plan import BuildPlan
 from tgi_trtllm._trt_engines.problems import file_problems
 from tgi_trtllm._trt_engines.release import installed_version
 from tgi_trtllm._trt_engines.vocabulary import Vocabulary
@@ -31,7 +31,7 @@ _LIBRARIES = ("tensorrt_llm", "tensorrt", "nvidia-modelopt", "tgi-trtllm")
 _SCRATCH = ".building"
 
 
-def manifest_for(plan: Plan) -> Manifest:
+def manifest_for(plan: BuildPlan) -> Manifest:
     """What building here would record. Raises if these GPUs cannot build it."""
     gpus = visible_gpus()
     if fault := plan.gpu_fault(gpus):
@@ -53,13 +53,13 @@ def is_built(manifest: Manifest, output: Path) -> bool:
     if not output.exists() or (output.is_dir() and not _content(output)):
         return False
     found = Manifest.read(output) if output.is_dir() else None
-    if found and found.identity == manifest.identity and not file_problems(Engine.read(output)):
+    if found and found.identity == manifest.identity and not file_problems(TrtEngine.read(output)):
         return True
     what = "holds another engine, or a damaged one" if found else "exists, and is no empty folder"
     raise UserError(f"{output} {what}. Remove it, or build somewhere else.")
 
 
-def build(plan: Plan, manifest: Manifest, output: Path) -> None:
+def build(plan: BuildPlan, manifest: Manifest, output: Path) -> None:
     """Does nothing if the engine is there, also when another process has just built it."""
     output = output.resolve()
     # A folder that exists may be a mounted volume, which nothing can be renamed over.
@@ -85,7 +85,7 @@ def _content(folder: Path) -> list[Path]:
     return [path for path in folder.iterdir() if path.name not in (_SCRATCH, "lost+found")]
 
 
-def _assemble(plan: Plan, manifest: Manifest, scratch: Path) -> Path:
+def _assemble(plan: BuildPlan, manifest: Manifest, scratch: Path) -> Path:
     with readable_checkpoint(plan.model) as checkpoint:
         _run_worker({"model": str(checkpoint.absolute()), **plan.arguments()}, scratch)
     engine = scratch / "engine"
@@ -94,7 +94,7 @@ def _assemble(plan: Plan, manifest: Manifest, scratch: Path) -> Path:
     for pattern in ("config.json", "quant_cfg.json", "rank*"):
         for path in (scratch / build_worker.SAVED).glob(pattern):
             path.rename(engine / path.name)
-    if problems := file_problems(Engine.read(engine)):
+    if problems := file_problems(TrtEngine.read(engine)):
         raise UserError(f"TensorRT-LLM saved an incomplete engine. {problems[0].text}")
     _copy_tokenizer(plan.model, engine, plan.recipe.trust_remote_code)
     _write_generation_config(plan.model, engine)
@@ -120,14 +120,14 @@ def _run_worker(arguments: dict[str, object], scratch: Path) -> None:
     else:
         reason = f"it exited with status {status}"
     if "not supported in TRT-LLM" in reason:
-        cure = "Engines exist for fewer models than the LLM API runs: serve with --backend llmapi."
+        hint = "Engines exist for fewer models than the LLM API runs: serve with --backend llmapi."
     elif status == -signal.SIGKILL:
-        cure = "The machine probably ran out of memory: a build holds the weights several times."
+        hint = "The machine probably ran out of memory: a build holds the weights several times."
     elif "out of memory" in reason.lower():
-        cure = "Use --quantize, more GPUs (--tensor-parallel-size), or lower the size limits."
+        hint = "Use --quantize, more GPUs (--tensor-parallel-size), or lower the size limits."
     else:
-        cure = "Its log is above."
-    raise UserError(f"TensorRT-LLM could not build the engine: {reason}. {cure}")
+        hint = "Its log is above."
+    raise UserError(f"TensorRT-LLM could not build the engine: {reason}. {hint}")
 
 
 def _copy_tokenizer(model: Model, engine: Path, trust_remote_code: bool) -> None:

@@ -7,7 +7,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import number_gpus_by_bus, visible_gpus
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions, flag_name
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.problems import (
     Problem,
     file_problems,
@@ -22,10 +22,10 @@ from tgi_trtllm._trt_engines.vocabulary import tokenizer_problems
 logger = logging.getLogger(__name__)
 
 
-def check_engine(model: Model, options: BackendOptions) -> tuple[Engine, Limits]:
+def check_engine(model: Model, options: BackendOptions) -> tuple[TrtEngine, Limits]:
     """The limits are the user's, and otherwise the engine's. Raises with every problem at once."""
     refuse_options_of_other_backends(options)
-    engine = Engine.read(model.folder)
+    engine = TrtEngine.read(model.folder)
     trust = options.trust_remote_code
     problems = [
         *machine_problems(engine),
@@ -45,7 +45,7 @@ def check_engine(model: Model, options: BackendOptions) -> tuple[Engine, Limits]
     return engine, _limits(engine, options)
 
 
-def machine_problems(engine: Engine) -> list[Problem]:
+def machine_problems(engine: TrtEngine) -> list[Problem]:
     gpus = visible_gpus()
     return [*release_problems(engine), *file_problems(engine), *gpu_problems(engine, gpus)]
 
@@ -65,7 +65,7 @@ def refuse_options_of_other_backends(options: BackendOptions) -> None:
             )
 
 
-def _build_option_problems(engine: Engine, options: BackendOptions) -> list[Problem]:
+def _build_option_problems(engine: TrtEngine, options: BackendOptions) -> list[Problem]:
     """These are fixed when an engine is built, so at start-up they can only agree with it."""
     fixed = {
         "dtype": engine.dtype,
@@ -97,7 +97,7 @@ def _build_option_problems(engine: Engine, options: BackendOptions) -> list[Prob
     return problems
 
 
-def _limit_problems(engine: Engine, options: BackendOptions) -> list[Problem]:
+def _limit_problems(engine: TrtEngine, options: BackendOptions) -> list[Problem]:
     ceilings = {
         "max_total_tokens": engine.max_total_tokens,
         "max_input_tokens": engine.max_input_tokens,
@@ -120,7 +120,7 @@ def _limit_problems(engine: Engine, options: BackendOptions) -> list[Problem]:
     return problems
 
 
-def _limits(engine: Engine, options: BackendOptions) -> Limits:
+def _limits(engine: TrtEngine, options: BackendOptions) -> Limits:
     total = options.max_total_tokens or engine.max_total_tokens
     longest = min(engine.max_input_tokens, total - 1)
     step = options.max_batch_prefill_tokens

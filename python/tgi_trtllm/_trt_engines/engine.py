@@ -13,7 +13,7 @@ _RECURRENT = ("MambaForCausalLM", "RecurrentGemmaForCausalLM")
 
 
 @dataclass(frozen=True)
-class Engine:
+class TrtEngine:
     folder: Path
     version: str
     """The TensorRT-LLM release that built it."""
@@ -53,7 +53,7 @@ class Engine:
         return [self.folder / f"rank{rank}{ending}" for rank in ranks for ending in endings]
 
     @staticmethod
-    def read(folder: Path) -> "Engine":
+    def read(folder: Path) -> "TrtEngine":
         """Also reads the engines of older releases, so that they can be refused by version."""
         path = folder / "config.json"
         config = read_json(path)
@@ -68,7 +68,7 @@ class Engine:
             ) from None
 
 
-def _parse(folder: Path, config: dict[str, Any], manifest: Manifest | None) -> Engine:
+def _parse(folder: Path, config: dict[str, Any], manifest: Manifest | None) -> TrtEngine:
     if "builder_config" in config:
         config = _from_unversioned(config)
     model, build = config["pretrained_config"], config["build_config"]
@@ -92,7 +92,7 @@ def _parse(folder: Path, config: dict[str, Any], manifest: Manifest | None) -> E
         prompt = int(build["max_input_len"])
     gather_context_logits = bool(build.get("gather_context_logits"))
 
-    return Engine(
+    return TrtEngine(
         folder=folder,
         version=str(config["version"]),
         architecture=str(model["architecture"]),

@@ -13,7 +13,7 @@ from tgi_trtllm._model.source import Source
 from tgi_trtllm._model.tokenizer import TOKENIZER_FILES, has_tokenizer
 from tgi_trtllm._options import ModelOptions
 from tgi_trtllm._trt_engines import s3
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
 from tgi_trtllm._trt_engines.problems import refusal, release_problems
 from tgi_trtllm._trt_engines.release import is_pinned
@@ -75,10 +75,10 @@ def find_engine(model_id: str, revision: str | None = None) -> EngineSource | No
         return None
 
     root = source.fetch(_inside(places, _DESCRIPTION))
-    place = _choose(model_id, {place: Engine.read(root / place) for place in places})
+    place = _choose(model_id, {place: TrtEngine.read(root / place) for place in places})
     if source.folder is None:
         # Weights are large: do not fetch those of an engine that cannot run.
-        engine = Engine.read(root / place)
+        engine = TrtEngine.read(root / place)
         if problems := release_problems(engine):
             raise refusal(engine, model_id, problems)
         tokenizer = _inside(_tokenizer_places(place), [*TOKENIZER_FILES, "generation_config.json"])
@@ -117,13 +117,13 @@ def _engine_places(source: Source | s3.Prefix) -> list[PurePosixPath]:
     return sorted(place for place in places if source.files(_inside([place], ["config.json"])))
 
 
-def _choose(model_id: str, engines: dict[PurePosixPath, Engine]) -> PurePosixPath:
+def _choose(model_id: str, engines: dict[PurePosixPath, TrtEngine]) -> PurePosixPath:
     """A repository may hold one engine for each GPU or release."""
     if len(engines) == 1:
         return next(iter(engines))
     gpus = visible_gpus()
 
-    def fits(engine: Engine) -> bool:
+    def fits(engine: TrtEngine) -> bool:
         built_for = engine.manifest and engine.manifest.gpu.architecture
         same_gpu = all(built_for in (None, gpu.architecture) for gpu in gpus[: engine.world_size])
         return is_pinned(engine.version) and same_gpu and engine.world_size <= len(gpus)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._gpus import Gpu
+from tgi_trtllm._gpus import GpuInfo
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._scratch import digest
 from tgi_trtllm._trt_engines.recipe import Recipe
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 @dataclass(frozen=True)
 class Manifest:
     libraries: dict[str, str]
-    gpu: Gpu
+    gpu: GpuInfo
     options: Recipe
     """With every default filled in, and `revision` the commit that was built."""
     checkpoint_id: str
@@ -52,7 +52,7 @@ class Manifest:
         try:
             return Manifest(
                 libraries=dict(content["libraries"]),
-                gpu=Gpu(**_known(content["gpu"], Gpu)),
+                gpu=GpuInfo(**_known(content["gpu"], GpuInfo)),
                 options=Recipe(**_known(content["options"], Recipe)),
                 checkpoint_id=content["checkpoint_id"],
                 vocabulary_sha256=content["vocabulary_sha256"],

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._gpus import Gpu, shortage
+from tgi_trtllm._gpus import GpuInfo, shortage
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import flag_name
 from tgi_trtllm._trt_engines.checkpoint import context_length
@@ -20,7 +20,7 @@ _READABLE_QUANTIZATIONS = ("fp8", "compressed-tensors", "modelopt")
 
 
 @dataclass(frozen=True)
-class Plan:
+class BuildPlan:
     model: Model
     recipe: Recipe
     """With every default filled in."""
@@ -54,7 +54,7 @@ class Plan:
             arguments["calib_config"] = {"calib_dataset": recipe.calibration_dataset}
         return arguments
 
-    def gpu_fault(self, gpus: list[Gpu]) -> str | None:
+    def gpu_fault(self, gpus: list[GpuInfo]) -> str | None:
         """Why these GPUs cannot build it. TensorRT builds for the GPU that it runs on."""
         recipe = self.recipe
         if text := shortage(recipe.world_size, gpus):
@@ -74,7 +74,7 @@ class Plan:
         return None
 
 
-def make_plan(model: Model, asked: Recipe) -> Plan:
+def make_plan(model: Model, asked: Recipe) -> BuildPlan:
     _check_parallelism(model, asked)
     notes: list[str] = []
     own = setting(model, "dtype", "torch_dtype")
@@ -108,7 +108,7 @@ def make_plan(model: Model, asked: Recipe) -> Plan:
         max_total_tokens=total,
         max_batch_prefill_tokens=step,
     )
-    return Plan(model, recipe, notes)
+    return BuildPlan(model, recipe, notes)
 
 
 def _choice(field: str, value: str | None, choices: list[str]) -> str | None:

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._gpus import Gpu, shortage
+from tgi_trtllm._gpus import GpuInfo, shortage
 from tgi_trtllm._model.files import refuse_lfs_pointer
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS, Recipe
 from tgi_trtllm._trt_engines.release import PINNED_VERSION, installed_version, is_pinned
 
@@ -21,7 +21,7 @@ class Problem:
     """The fields of the `Recipe` to change, if building again mends it."""
 
 
-def release_problems(engine: Engine) -> list[Problem]:
+def release_problems(engine: TrtEngine) -> list[Problem]:
     if not is_pinned(engine.version):
         return [
             Problem(
@@ -41,7 +41,7 @@ def release_problems(engine: Engine) -> list[Problem]:
     return []
 
 
-def file_problems(engine: Engine) -> list[Problem]:
+def file_problems(engine: TrtEngine) -> list[Problem]:
     present = [path for path in engine.rank_files if path.is_file() and path.stat().st_size]
     for path in present:
         refuse_lfs_pointer(path)
@@ -55,7 +55,7 @@ def file_problems(engine: Engine) -> list[Problem]:
     return [Problem(text, rebuild={})]
 
 
-def gpu_problems(engine: Engine, gpus: list[Gpu]) -> list[Problem]:
+def gpu_problems(engine: TrtEngine, gpus: list[GpuInfo]) -> list[Problem]:
     problems = []
     if text := shortage(engine.world_size, gpus):
         one_gpu = {"tensor_parallel_size": 1, "pipeline_parallel_size": 1}
@@ -76,14 +76,14 @@ def gpu_problems(engine: Engine, gpus: list[Gpu]) -> list[Problem]:
 
 
 def refusal(
-    engine: Engine, name: str, problems: list[Problem], tokenizer: Path | None = None
+    engine: TrtEngine, name: str, problems: list[Problem], tokenizer: Path | None = None
 ) -> UserError:
     return UserError(
         f"The engine {name} cannot run here.\n{explain(engine, name, problems, tokenizer)}"
     )
 
 
-def explain(engine: Engine, name: str, problems: list[Problem], tokenizer: Path | None) -> str:
+def explain(engine: TrtEngine, name: str, problems: list[Problem], tokenizer: Path | None) -> str:
     """Every problem, then one command that mends all that a build can."""
     lines = [f"  - {problem.text}" for problem in problems]
     rebuilds = [problem.rebuild for problem in problems if problem.rebuild is not None]
@@ -101,7 +101,7 @@ def our_name(names: dict[str, str], algorithm: str | None) -> str | None:
     return next((ours for ours, theirs in names.items() if theirs == algorithm), None)
 
 
-def _recipe(engine: Engine, tokenizer: Path | None) -> Recipe:
+def _recipe(engine: TrtEngine, tokenizer: Path | None) -> Recipe:
     if engine.manifest:
         return engine.manifest.options
     return Recipe(

@@ -9,7 +9,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.tokenizer import load_tokenizer
 from tgi_trtllm._scratch import digest
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.problems import Problem
 
 _LEAST_COVERAGE = 0.9
@@ -57,7 +57,9 @@ class Vocabulary:
         return Vocabulary(size, max([size, *(id + 1 for id in special)]), digest(ordinary))
 
 
-def tokenizer_problems(engine: Engine, folder: Path, *, trust_remote_code: bool) -> list[Problem]:
+def tokenizer_problems(
+    engine: TrtEngine, folder: Path, *, trust_remote_code: bool
+) -> list[Problem]:
     vocabulary = Vocabulary.read(folder, trust_remote_code=trust_remote_code)
     manifest = engine.manifest
     own = manifest is not None and vocabulary.sha256 == manifest.vocabulary_sha256
@@ -69,7 +71,7 @@ def tokenizer_problems(engine: Engine, folder: Path, *, trust_remote_code: bool)
     else:
         return []
     if manifest:
-        cure = "Leave out --tokenizer-name, or name the tokenizer of " + manifest.options.model_id
+        hint = "Leave out --tokenizer-name, or name the tokenizer of " + manifest.options.model_id
     else:
-        cure = "Pass the model that the engine was built from as --tokenizer-name"
-    return [Problem(f"The tokenizer in {folder} {fault}. {cure}.")]
+        hint = "Pass the model that the engine was built from as --tokenizer-name"
+    return [Problem(f"The tokenizer in {folder} {fault}. {hint}.")]

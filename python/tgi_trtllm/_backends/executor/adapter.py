@@ -11,12 +11,12 @@ from tgi_trtllm._trt_engines.release import PINNED_VERSION
 
 VARIABLE = "TGI_TRTLLM_ADAPTER"
 _NAME = "libtgi_trtllm_adapter.so"
-_CURE = (
+_HINT = (
     "Use this project's image, which has it. Or build it inside NVIDIA's TensorRT-LLM "
     f"{PINNED_VERSION} image: `cmake -S backends/trtllm -B build/adapter && "
     "cmake --build build/adapter && cmake --install build/adapter`."
 )
-_ENGINE_CURES = {
+_ENGINE_HINTS = {
     "deserialize": "Build the engine again on this machine, with `tgi-trtllm build-engine`.",
     "out of memory": "Free the GPU, or lower --max-batch-size or --cuda-memory-fraction.",
 }
@@ -33,7 +33,7 @@ def find_adapter() -> Path:
             return folder / _NAME
     raise UserError(
         f"The executor backend needs {_NAME}, which is not in {' or '.join(map(str, folders))}, "
-        f"and {VARIABLE} is not set. {_CURE}"
+        f"and {VARIABLE} is not set. {_HINT}"
     )
 
 
@@ -47,12 +47,12 @@ def load_executor(config: dict[str, Any], *, leader: bool) -> _native.Executor:
         return _native.Executor(str(adapter), config, leader)
     except OSError as error:
         no_driver = "libcuda.so" in str(error) or "libnvidia-ml.so" in str(error)
-        cure = "That is the GPU's driver: start the container with --gpus all."
+        hint = "That is the GPU's driver: start the container with --gpus all."
         raise UserError(
-            f"Cannot load the adapter for TensorRT-LLM: {error}. {cure if no_driver else _CURE}"
+            f"Cannot load the adapter for TensorRT-LLM: {error}. {hint if no_driver else _HINT}"
         ) from None
     except RuntimeError as error:
         reason = str(error).rstrip(".")
-        cures = (cure for sign, cure in _ENGINE_CURES.items() if sign in reason.lower())
+        hints = (hint for sign, hint in _ENGINE_HINTS.items() if sign in reason.lower())
         message = f"Cannot run the engine in {config['engine_folder']}: {reason}."
-        raise UserError(" ".join([message, *cures])) from None
+        raise UserError(" ".join([message, *hints])) from None

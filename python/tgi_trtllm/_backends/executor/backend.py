@@ -13,7 +13,7 @@ from tgi_trtllm._backends.link import native_grammar_check
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.checks import check_engine
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +37,7 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
         executor.serve(port, asdict(limits), asdict(settings.capabilities(engine)), check_grammar)
 
 
-def _why_no_grammars(engine: Engine, port: _native.Port) -> str | None:
+def _why_no_grammars(engine: TrtEngine, port: _native.Port) -> str | None:
     if settings.speculates(engine):
         return "the Executor does not hold draft tokens to a grammar"
     if not port.eos_token_ids:

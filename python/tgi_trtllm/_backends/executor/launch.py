@@ -24,7 +24,7 @@ from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.build_cache import cached_engine
 from tgi_trtllm._trt_engines.checks import check_engine
-from tgi_trtllm._trt_engines.engine import Engine
+from tgi_trtllm._trt_engines.engine import TrtEngine
 
 logger = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ def prepare(model: Model, options: BackendOptions) -> Model:
 
 def run_ranks(model: Model, options: BackendOptions) -> int | None:
     """The exit status if this process supervised the ranks, or None if it is the one to serve."""
-    world_size = Engine.read(model.folder).world_size
+    world_size = TrtEngine.read(model.folder).world_size
     if ranks.is_leader():
         ranks.report_to_supervisor(world_size)
         return None

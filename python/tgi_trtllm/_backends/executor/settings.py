@@ -7,7 +7,7 @@ from typing import Any
 from tgi_trtllm._contract import Capabilities, Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
-from tgi_trtllm._trt_engines.engine import NO_SPECULATION, Engine
+from tgi_trtllm._trt_engines.engine import NO_SPECULATION, TrtEngine
 
 logger = logging.getLogger(__name__)
 
@@ -15,11 +15,12 @@ logger = logging.getLogger(__name__)
 _MAX_TOP_K = 1024
 # The Executor refuses the whole of the free memory, which is TGI's default.
 _MAX_MEMORY_FRACTION = 0.95
-# Longer than most answers, and short enough that a request with no limit holds little cache.
-_LEG_TOKENS = 2048
+# The Executor reserves cache for a whole answer, so a long one is asked for in segments. This is
+# longer than most answers, and short enough that a request with no limit holds little cache.
+_SEGMENT_TOKENS = 2048
 
 
-def executor_config(engine: Engine, limits: Limits, options: BackendOptions) -> dict[str, Any]:
+def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) -> dict[str, Any]:
     """The fields of `Config` in `backends/trtllm/src/config.rs`, but for guided decoding."""
     step = options.max_batch_prefill_tokens or engine.max_num_tokens
     if engine.paged_context and step < engine.tokens_per_block:
@@ -42,16 +43,16 @@ def executor_config(engine: Engine, limits: Limits, options: BackendOptions) -> 
         "chunked_context": engine.paged_context,
         "block_reuse": block_reuse,
         "cuda_graphs": options.cuda_graphs and not speculates(engine),
-        "max_leg_tokens": _LEG_TOKENS if block_reuse and not speculates(engine) else None,
+        "max_leg_tokens": _SEGMENT_TOKENS if block_reuse and not speculates(engine) else None,
     }
 
 
-def speculates(engine: Engine) -> bool:
+def speculates(engine: TrtEngine) -> bool:
     """An EAGLE, Medusa or lookahead engine has a decoder of its own, in place of the sampler."""
     return engine.speculative_mode != NO_SPECULATION
 
 
-def capabilities(engine: Engine) -> Capabilities:
+def capabilities(engine: TrtEngine) -> Capabilities:
     sampler = not speculates(engine)
     return Capabilities(
         sampling=sampler,
@@ -67,7 +68,9 @@ def capabilities(engine: Engine) -> Capabilities:
     )
 
 
-def fit_to_cache(limits: Limits, engine: Engine, options: BackendOptions, kv_tokens: int) -> Limits:
+def fit_to_cache(
+    limits: Limits, engine: TrtEngine, options: BackendOptions, kv_tokens: int
+) -> Limits:
     """If the cache cannot hold the engine's longest sequence, the Executor lowers its own limits,
     to no less than all of the cache but one block, and has no getter for them."""
     if kv_tokens == 0 or kv_tokens >= engine.max_total_tokens + engine.max_draft_tokens:
@@ -75,11 +78,11 @@ def fit_to_cache(limits: Limits, engine: Engine, options: BackendOptions, kv_tok
     total = kv_tokens - engine.tokens_per_block - engine.max_draft_tokens
     if total >= limits.max_total_tokens:
         return limits
-    cure = "Raise --cuda-memory-fraction or --max-batch-total-tokens, or use more GPUs"
+    hint = "Raise --cuda-memory-fraction or --max-batch-total-tokens, or use more GPUs"
     needed = options.max_total_tokens or (options.max_input_tokens or 1) + 1
     if total < needed:
         raise UserError(
-            f"The KV cache holds {kv_tokens} tokens, too few for a sequence of {needed}. {cure}, "
+            f"The KV cache holds {kv_tokens} tokens, too few for a sequence of {needed}. {hint}, "
             "or lower --max-total-tokens and --max-input-tokens."
         )
     logger.warning(
@@ -87,7 +90,7 @@ def fit_to_cache(limits: Limits, engine: Engine, options: BackendOptions, kv_tok
         kv_tokens,
         total,
         engine.max_total_tokens,
-        cure,
+        hint,
     )
     longest = min(limits.max_input_tokens, total - 1)
     return replace(limits, max_total_tokens=total, max_input_tokens=longest)

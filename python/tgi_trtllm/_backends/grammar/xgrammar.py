@@ -15,7 +15,7 @@ XGRAMMAR_VERSION = "0.1.32"
 _THREADS = 8
 
 
-class Tokenizer(TypedDict):
+class TokenizerDescription(TypedDict):
     """The fields of `GuidedDecoding` in `backends/trtllm/src/config.rs`."""
 
     vocabulary: list[str]
@@ -34,7 +34,9 @@ def unavailable() -> str | None:
     return f"checking them needs xgrammar {XGRAMMAR_VERSION}, and the one installed is {found}"
 
 
-def describe_tokenizer(tokenizer_json: str, eos_token_ids: Sequence[int], size: int) -> Tokenizer:
+def describe_tokenizer(
+    tokenizer_json: str, eos_token_ids: Sequence[int], size: int
+) -> TokenizerDescription:
     tokenizer = json.loads(tokenizer_json)
     pieces = tokenizer["model"]["vocab"]
     if isinstance(pieces, list):  # Unigram: pairs of a piece and its score, in order.
@@ -44,7 +46,7 @@ def describe_tokenizer(tokenizer_json: str, eos_token_ids: Sequence[int], size: 
         # xgrammar would let a special token stand for its own text, which the answer then lacks.
         # It never allows an empty one.
         spelling[token["id"]] = "" if token.get("special") else token["content"]
-    return Tokenizer(
+    return TokenizerDescription(
         vocabulary=[spelling.get(id, "") for id in range(size)],
         tokenizer_json=tokenizer_json,
         eos_token_ids=[id for id in eos_token_ids if id < size],
@@ -67,7 +69,7 @@ def _core() -> Any:
 
 
 class Compiler:
-    def __init__(self, tokenizer: Tokenizer | None = None) -> None:
+    def __init__(self, tokenizer: TokenizerDescription | None = None) -> None:
         """Without a tokenizer, its grammars can only match text."""
         core = _core()
         if tokenizer is None:

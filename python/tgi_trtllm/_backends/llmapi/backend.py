@@ -16,8 +16,8 @@ from tgi_trtllm._backends.llmapi.arguments import (
 from tgi_trtllm._backends.llmapi.generation import Generator
 from tgi_trtllm._backends.llmapi.grammars import open_grammars
 from tgi_trtllm._backends.llmapi.library import import_library, require_release
-from tgi_trtllm._backends.llmapi.sampler import Sampler
-from tgi_trtllm._backends.llmapi.session import Session, probe
+from tgi_trtllm._backends.llmapi.request_loop import RequestLoop, probe
+from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.llmapi.speculation import choose_speculation
 from tgi_trtllm._backends.llmapi.statistics import Statistics
 from tgi_trtllm._contract import Limits
@@ -44,7 +44,7 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
     library = import_library()
     speculation = choose_speculation(library, model, options)
     arguments = merge_arguments(library, model, options, speculation, from_file)
-    sampler = Sampler.of(library, arguments, speculation, vocab_size)
+    sampler = LibrarySampler.of(library, arguments, speculation, vocab_size)
     if speculation:
         logger.info("Drafting %d tokens a step by %s", options.speculate, speculation.method)
 
@@ -69,7 +69,7 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
                 f"{type(cause).__name__}: {cause}"
             ) from error
         stack.callback(llm.shutdown)
-        generator = Generator(llm, sampler, grammars.unspelt, options.speculate)
+        generator = Generator(llm, sampler, grammars.special_token_ids, options.speculate)
         asyncio.run(_serve(port, generator, options, arguments, grammars.check))
 
 
@@ -88,7 +88,7 @@ async def _serve(
     with Link(port, limits, generator.sampler.capabilities, check) as link:
         statistics.stats.kv_tokens_used = 0
         link.report(statistics.stats)
-        await Session(link, generator, statistics).serve()
+        await RequestLoop(link, generator, statistics).serve()
 
 
 def sixteen_bit_dtype(model: Model, options: BackendOptions) -> str | None:

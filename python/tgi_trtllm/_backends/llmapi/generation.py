@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from tgi_trtllm._backends.llmapi.sampler import Sampler
+from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._contract import Prefill, Request, Token, Update
 
 _OTHER_SEED = 0x9E3779B97F4A7C15
@@ -15,8 +15,8 @@ _OTHER_SEED = 0x9E3779B97F4A7C15
 @dataclass(frozen=True)
 class Generator:
     llm: Any
-    sampler: Sampler
-    unspelt: Sequence[int]
+    sampler: LibrarySampler
+    special_token_ids: Sequence[int]
     """Tokens to keep out of a grammar's answer."""
     draft_tokens: int
 
@@ -30,12 +30,12 @@ class Generator:
         if stops and request.min_new_tokens:
             # Its `min_tokens` holds back one stop token of several, and one sampler counts the
             # prompt. So the opening is a request of its own, with every stop token banned.
-            await generation.draw(request.min_new_tokens, [], stops, seed)
+            await generation.sample(request.min_new_tokens, [], stops, seed)
             seed ^= _OTHER_SEED
         if not generation.ended:
             guarded = request.grammar and self.sampler.capabilities.logit_bias
-            rest = request.max_new_tokens - len(generation.drawn)
-            await generation.draw(rest, stops, self.unspelt if guarded else [], seed)
+            rest = request.max_new_tokens - len(generation.sampled)
+            await generation.sample(rest, stops, self.special_token_ids if guarded else [], seed)
 
 
 @dataclass
@@ -44,16 +44,16 @@ class _Generation:
     request: Request
     salt: str | None
     deliver: Callable[[Update], None]
-    drawn: list[int]
+    sampled: list[int]
     started: bool = False
     ended: bool = False
 
-    async def draw(
+    async def sample(
         self, count: int, stops: Sequence[int], banned: Sequence[int], seed: int
     ) -> None:
         generator, request = self.generator, self.request
         result = generator.llm.generate_async(
-            [*request.prompt, *self.drawn],
+            [*request.prompt, *self.sampled],
             sampling_params=generator.sampler.parameters(request, count, stops, banned, seed),
             streaming=True,
             cache_salt=self.salt,
@@ -91,12 +91,12 @@ class _Generation:
         logprobs = output.logprobs or ()
         for index in range(start, len(output.token_ids)):
             id = output.token_ids[index]
-            self.drawn.append(id)
+            self.sampled.append(id)
             entry = logprobs[index] if index < len(logprobs) else {}
             update.tokens.append(_token(id, entry, request.top_n))
             if id in stops:
                 update.end = "stop_token"
-            elif len(self.drawn) == request.max_new_tokens:
+            elif len(self.sampled) == request.max_new_tokens:
                 update.end = "length"
             if update.end:
                 break
@@ -114,7 +114,7 @@ class _Generation:
 
 
 def _token(id: int, logprobs: dict[int, Any], top_n: int) -> Token:
-    """`logprobs` has the likeliest tokens, and the drawn one whether or not it is among them."""
+    """`logprobs` has the likeliest tokens, and the sampled one whether or not it is among them."""
     own = logprobs[id].logprob if id in logprobs else None
     if not top_n:
         return Token(id, own)

@@ -13,19 +13,19 @@ from tgi_trtllm._model.model import Model
 
 
 @dataclass(frozen=True)
-class Grammars:
+class GuidedDecoding:
     tokenizer: Any
     """The library reads grammars through it, so it is the router's own."""
     engine: str | None = None
     check: GrammarCheck | None = None
-    unspelt: Sequence[int] = ()
+    special_token_ids: Sequence[int] = ()
     """Special tokens, which the engine would take for their text although the answer omits it."""
 
 
 @contextmanager
 def open_grammars(
     model: Model, tokenizer_json: str, eos_token_ids: Sequence[int], vocab_size: int
-) -> Iterator[Grammars]:
+) -> Iterator[GuidedDecoding]:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
@@ -33,19 +33,19 @@ def open_grammars(
     # The library ends a grammar with one token. The tokenizer's is the one that a chat model uses.
     own = read_json_if_present(model.tokenizer_folder / "tokenizer_config.json").get("eos_token")
     own = own.get("content") if isinstance(own, dict) else own
-    spelt = {core.id_to_token(id): id for id in eos_token_ids}
-    spelt.pop(None, None)
-    end = own if own in spelt else next(iter(spelt), None)
+    eos_ids = {core.id_to_token(id): id for id in eos_token_ids}
+    eos_ids.pop(None, None)
+    end = own if own in eos_ids else next(iter(eos_ids), None)
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token=end)
 
     if end is None:
-        yield Grammars(tokenizer)
+        yield GuidedDecoding(tokenizer)
     elif xgrammar.unavailable():
         # What other releases of xgrammar fail to enforce is not known. llguidance says so itself.
-        check = llguidance.Grammars(tokenizer_json, [spelt[end]], vocab_size).check
-        yield Grammars(tokenizer, "llguidance", check)
+        check = llguidance.Grammars(tokenizer_json, [eos_ids[end]], vocab_size).check
+        yield GuidedDecoding(tokenizer, "llguidance", check)
     else:
         added = core.get_added_tokens_decoder().items()
         special = {id for id, token in added if token.special and id < vocab_size}
-        with XGrammarCheck(tokenizer_json, [spelt[end]], vocab_size) as helper:
-            yield Grammars(tokenizer, "xgrammar", helper, sorted(special - {spelt[end]}))
+        with XGrammarCheck(tokenizer_json, [eos_ids[end]], vocab_size) as helper:
+            yield GuidedDecoding(tokenizer, "xgrammar", helper, sorted(special - {eos_ids[end]}))

@@ -17,7 +17,7 @@ _NEVER = -1e9
 
 
 @dataclass(frozen=True)
-class Sampler:
+class LibrarySampler:
     library: Library
     is_cpp: bool
     capabilities: Capabilities
@@ -29,7 +29,7 @@ class Sampler:
         arguments: dict[str, Any],
         speculation: Speculation | None,
         vocab_size: int,
-    ) -> "Sampler":
+    ) -> "LibrarySampler":
         is_cpp = arguments.get("sampler_type") == "TRTLLMSampler"
         complete = (is_cpp or not library.has_two_samplers) and speculation is None
         in_model = speculation is not None and speculation.samples_in_the_model
@@ -39,9 +39,9 @@ class Sampler:
             and library.has_two_samplers
             and not library.takes("allow_advanced_sampling", speculation.configuration)
         )
-        # Before `logprobs_mode`, the PyTorch sampler reported the likeliest tokens, not the drawn.
-        reports_drawn = is_cpp or library.samples_with("logprobs_mode")
-        logprobs = reports_drawn and speculation is None
+        # Before `logprobs_mode`, the PyTorch sampler reported the top tokens, not the sampled one.
+        reports_sampled = is_cpp or library.samples_with("logprobs_mode")
+        logprobs = reports_sampled and speculation is None
         capabilities = Capabilities(
             sampling=not greedy_only,
             seed=complete,
@@ -56,12 +56,12 @@ class Sampler:
             # The library gives the likeliest tokens at each position, and not the prompt's own.
             prompt_logprobs=False,
         )
-        return Sampler(library, is_cpp, capabilities, vocab_size)
+        return LibrarySampler(library, is_cpp, capabilities, vocab_size)
 
     def parameters(
         self, request: Request, count: int, stops: Sequence[int], banned: Sequence[int], seed: int
     ) -> Any:
-        """To draw up to `count` tokens, none of them `banned`, and end at one of `stops`."""
+        """To sample up to `count` tokens, none of them `banned`, and end at one of `stops`."""
         api = self.library.api
         # The C++ sampler swallows `end_id`, but gives a stop word and its log probability. The
         # PyTorch sampler gives both, and matches stop words slowly.
@@ -76,7 +76,7 @@ class Sampler:
             **self._sampling(request.sampling, len(request.prompt), seed),
         }
         if request.logprobs or request.top_n:
-            # Not 0, which some releases take for "none" and others for "the drawn token".
+            # Not 0, which some releases take for "none" and others for "the sampled token".
             keywords["logprobs"] = max(1, request.top_n)
         if request.logit_bias or banned:
             keywords["embedding_bias"] = self._bias(request.logit_bias, banned)

@@ -7,7 +7,7 @@ from tgi_trtllm._capture.result import Skipped
 from tgi_trtllm._capture.rows import Row
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import Spec
-from tgi_trtllm._runtime import Plan
+from tgi_trtllm._runtime import RuntimePlan
 
 
 class Source(Protocol):
@@ -20,7 +20,7 @@ class Source(Protocol):
     def close(self) -> None: ...
 
 
-def open_source(plan: Plan, spec: Spec) -> Source:
+def open_source(plan: RuntimePlan, spec: Spec) -> Source:
     if plan.backend == "llmapi":
         from tgi_trtllm._capture.sources.llmapi import LlmApi
 

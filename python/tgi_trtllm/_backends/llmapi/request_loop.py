@@ -23,7 +23,7 @@ async def probe(generator: Generator) -> None:
     await generator.generate(Request(0, prompt=[0], max_new_tokens=2), lambda _: None)
 
 
-class Session:
+class RequestLoop:
     def __init__(self, link: Link, generator: Generator, statistics: Statistics) -> None:
         self._link = link
         self._generator = generator

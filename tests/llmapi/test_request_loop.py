@@ -35,7 +35,7 @@ def test_cancelling_aborts_running_and_queued_requests(start):
 
 
 def test_statistics_are_read_while_busy_and_never_when_idle(start, monkeypatch):
-    monkeypatch.setattr("tgi_trtllm._backends.llmapi.session._STATISTICS_SECONDS", 0.002)
+    monkeypatch.setattr("tgi_trtllm._backends.llmapi.request_loop._STATISTICS_SECONDS", 0.002)
     backend = start(max_batch_total_tokens=2048)
     assert (backend.stats["kv_tokens_total"], backend.stats["kv_tokens_used"]) == (2048, 0)
     backend.generate([1, 2, 3], 20)
