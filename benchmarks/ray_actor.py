@@ -19,11 +19,11 @@ from pathlib import Path
 from tests.offline.namespace import run_confined
 from tests.support.models import model_folder
 from tgi_trtllm import LLM
-from tgi_trtllm._offline.cluster import Replication
-from tgi_trtllm._offline.replicas import open_runner
-from tgi_trtllm._offline.rows import RowTasks
+from tgi_trtllm._batch.rows import RowTasks
+from tgi_trtllm._jobs.cluster import Replication
+from tgi_trtllm._jobs.replicas import open_runner
+from tgi_trtllm._offline.loaded_model import runtime_options
 from tgi_trtllm._offline.runner import in_order
-from tgi_trtllm._offline.session import runtime_options
 
 
 def make_rows(count):
@@ -46,12 +46,12 @@ def in_process(rows, options):
 def on_ray_data(rows, options):
     import ray
 
-    from tgi_trtllm._offline import stages
+    from tgi_trtllm._batch import ray_stages
     from tgi_trtllm.ray_data import ProcessorConfig, build_processor
 
     log = Path("times").absolute()
 
-    class TimedEngine(stages.Engine):
+    class TimedEngine(ray_stages.EngineActor):
         async def __call__(self, batch):
             started = time.monotonic()
             async for answered in super().__call__(batch):
@@ -59,7 +59,7 @@ def on_ray_data(rows, options):
                     print(started, time.monotonic(), file=file)
                 yield answered
 
-    stages.Engine = TimedEngine
+    ray_stages.EngineActor = TimedEngine
     config = ProcessorConfig(model_source=model_folder(), engine_kwargs=options)
     keep = lambda row: {"tokens": row["num_generated_tokens"]}  # noqa: E731
     answered = build_processor(config, postprocess=keep)(ray.data.from_items(rows))

@@ -21,8 +21,8 @@ _ROWS, _LENGTH, _LAYERS = 64, 1024, 32
 def measure_capture(model: Path) -> Iterator[Figure]:
     from tgi_trtllm._backends.embedded.engine import Engine
     from tgi_trtllm._capture.formats import write_sample
-    from tgi_trtllm._capture.rows import Row
-    from tgi_trtllm._capture.sources.embedded import Embedded
+    from tgi_trtllm._capture.readers.embedded import EmbeddedReader
+    from tgi_trtllm._capture.rows import TokenizedRow
     from tgi_trtllm._capture.spec import Spec, choose_layers
     from tgi_trtllm._capture.stores.folder import Folder
     from tgi_trtllm._capture.worker import capture_rows
@@ -37,7 +37,10 @@ def measure_capture(model: Path) -> Iterator[Figure]:
     options = BackendOptions(random_weights=True, cuda_graphs=False, max_batch_total_tokens=32_768)
     prompts = np.random.default_rng(0).integers(VOCAB_SIZE, size=(_ROWS, _LENGTH))
     spec = Spec("", "speculators", choose_layers(None, _LAYERS), final_layer=True, depth=_LAYERS)
-    engine, source = Engine.load(model, options), Embedded.load(model, CONFIG, options, spec.taps)
+    engine, source = (
+        Engine.load(model, options),
+        EmbeddedReader.load(model, CONFIG, options, spec.taps),
+    )
 
     def prefill() -> int:
         for id, prompt in enumerate(prompts):
@@ -47,7 +50,7 @@ def measure_capture(model: Path) -> Iterator[Figure]:
         return prompts.size
 
     def capture() -> int:
-        rows = [Row(number, ids, np.ones_like(ids)) for number, ids in enumerate(prompts)]
+        rows = [TokenizedRow(number, ids, np.ones_like(ids)) for number, ids in enumerate(prompts)]
         return sum(sample.tokens for sample in capture_rows(source, Nowhere(spec), rows))
 
     plain, captured = _rate(prefill), _rate(capture)

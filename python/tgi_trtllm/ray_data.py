@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.cluster import gpus_for, require_ray
-from tgi_trtllm._offline.rows import RowTasks
-from tgi_trtllm._offline.session import runtime_options
+from tgi_trtllm._jobs.cluster import gpus_for, require_ray
+from tgi_trtllm._offline.loaded_model import runtime_options
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -68,7 +68,7 @@ def build_processor(
     require_ray()
     from ray.data import ActorPoolStrategy
 
-    from tgi_trtllm._offline import stages
+    from tgi_trtllm._batch import ray_stages
 
     options = runtime_options(config.model_source, config.engine_kwargs)
     tasks = RowTasks({}, chat_options={"chat_template_kwargs": config.chat_template_kwargs})
@@ -88,9 +88,9 @@ def build_processor(
         # A block goes to one actor whole, so a large one would leave the others idle. And each
         # block costs Ray a task in every stage, so small ones would starve the engine.
         batches = dataset.repartition(target_num_rows_per_block=config.batch_size, strict=True)
-        prepared = batches.map(partial(stages.prepare, tasks=tasks, preprocess=preprocess))
+        prepared = batches.map(partial(ray_stages.prepare, tasks=tasks, preprocess=preprocess))
         answered = prepared.map_batches(
-            stages.Engine,
+            ray_stages.EngineActor,
             fn_constructor_args=(options,),
             batch_size=config.batch_size,
             batch_format="pyarrow",
@@ -100,7 +100,7 @@ def build_processor(
             max_task_retries=_MOST_RETRIES,
             **{name: value for name, value in placement.items() if value is not None},
         )
-        return answered.map(partial(stages.finish, postprocess=postprocess))
+        return answered.map(partial(ray_stages.finish, postprocess=postprocess))
 
     return process
 

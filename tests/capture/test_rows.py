@@ -5,7 +5,7 @@ import pytest
 
 from tests.capture.target import TEMPLATE
 from tests.support.models import DEFAULT_MODEL
-from tgi_trtllm._capture.rows import Encoder
+from tgi_trtllm._capture.rows import RowTokenizer
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import ModelOptions
@@ -42,7 +42,7 @@ CALLS = "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
 def encode(model_id, row, template=None):
     options = ModelOptions(str(model_id), chat_template=template)
     model = resolve_checkpoint(options, weights=False, trust_remote_code=False)
-    encoder = Encoder(describe(model, options, trust_remote_code=False))
+    encoder = RowTokenizer(describe(model, options, trust_remote_code=False))
     return encoder.encode(0, json.dumps(row).encode())
 
 

@@ -4,8 +4,8 @@ import json
 
 from tests.support.models import model_folder
 from tests.support.server import COMMAND
-from tgi_trtllm._offline.batch import job
-from tgi_trtllm._offline.cluster import Replication
+from tgi_trtllm._batch import job
+from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
 
 

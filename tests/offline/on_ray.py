@@ -15,9 +15,9 @@ import ray
 from tests.offline.examples import blocks
 from tests.offline.jobs import command, journal_lines
 from tests.support.models import model_folder
-from tgi_trtllm._offline import stages
-from tgi_trtllm._offline.cluster import Replication
-from tgi_trtllm._offline.replicas import open_runner
+from tgi_trtllm._batch import ray_stages
+from tgi_trtllm._jobs.cluster import Replication
+from tgi_trtllm._jobs.replicas import open_runner
 from tgi_trtllm._offline.runner import in_order
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm.ray_data import ProcessorConfig, build_processor
@@ -34,7 +34,7 @@ def actors(title):
     return found
 
 
-class DoomedEngine(stages.Engine):
+class DoomedEngine(ray_stages.EngineActor):
     """The first to answer a second batch is killed before it hands that batch over.
 
     The driver cannot time a kill: on two CPUs, its first row may come after the last is answered.
@@ -67,7 +67,7 @@ def real_model_with_a_kill():
     )
     rows = pickle.loads(Path("rows.pickle").read_bytes())
     processor = build_processor(config, preprocess=lambda row: rows[row["id"]])
-    with mock.patch.object(stages, "Engine", DoomedEngine):
+    with mock.patch.object(ray_stages, "EngineActor", DoomedEngine):
         return [dict(row) for row in processor(ray.data.range(len(rows))).iter_rows()]
 
 

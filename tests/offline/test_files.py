@@ -6,9 +6,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from tgi_trtllm import UserError
-from tgi_trtllm._offline.files import table
-from tgi_trtllm._offline.files.reading import read_rows
-from tgi_trtllm._offline.files.row import Cell
+from tgi_trtllm._jobs.files.csv import write as write_csv
+from tgi_trtllm._jobs.files.reading import read_rows
+from tgi_trtllm._jobs.files.row import Cell
 
 ROWS = [{"id": "1", "prompt": 'Café, or "tea"; which?'}, {"id": "2", "prompt": "a\n\nb"}]
 CSV = 'id,prompt\n1,"Café, or ""tea""; which?"\n2,"a\n\nb"\n'
@@ -129,7 +129,7 @@ def test_parquet_that_python_cannot_hold_names_the_cause(tmp_path):
 
 
 def written(tmp_path, value):
-    table.write(tmp_path / "a.csv", ",", ["text"], [{"text": value}])
+    write_csv(tmp_path / "a.csv", ",", ["text"], [{"text": value}])
     with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
         return next(csv.DictReader(file))["text"]
 

@@ -20,9 +20,9 @@ from tests.offline.jobs import (
 from tests.support.models import model_folder
 from tests.support.server import environment
 from tgi_trtllm import UserError
-from tgi_trtllm._offline.batch import job
-from tgi_trtllm._offline.batch.journal import Journal
-from tgi_trtllm._offline.cluster import Replication
+from tgi_trtllm._batch import job
+from tgi_trtllm._batch.journal import Journal
+from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
 
 ROWS = 3000

@@ -5,25 +5,27 @@ import asyncio
 import pyarrow as pa
 import pytest
 
-from tgi_trtllm._offline import stages
-from tgi_trtllm._offline.rows import RowTasks
+from tgi_trtllm._batch import ray_stages
+from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._options import RuntimeOptions
 
 
 @pytest.fixture(scope="module")
 def process(default_model):
-    engine = stages.Engine(RuntimeOptions.of(default_model, backend="synthetic"))
+    engine = ray_stages.EngineActor(RuntimeOptions.of(default_model, backend="synthetic"))
 
     async def answer(batch):
         return [row async for table in engine(batch) for row in table.to_pylist()]
 
     def process(rows, preprocess=None, postprocess=None):
-        prepared = [stages.prepare(row, RowTasks({"max_tokens": 2}), preprocess) for row in rows]
+        prepared = [
+            ray_stages.prepare(row, RowTasks({"max_tokens": 2}), preprocess) for row in rows
+        ]
         answered = asyncio.run(answer(pa.Table.from_pylist(prepared)))
-        return [stages.finish(row, postprocess) for row in answered]
+        return [ray_stages.finish(row, postprocess) for row in answered]
 
     yield process
-    engine._session.close()
+    engine._model.close()
 
 
 def test_the_sampling_parameters_of_rays_own_example(process):

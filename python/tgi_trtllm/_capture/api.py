@@ -6,7 +6,7 @@ from typing import Any
 
 from tgi_trtllm._capture.result import CaptureResult
 from tgi_trtllm._capture.rows import Lines, RowSource
-from tgi_trtllm._offline.cluster import Replication
+from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
 
 

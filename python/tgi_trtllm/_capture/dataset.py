@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 
 from tgi_trtllm._capture.result import DATA_SET
-from tgi_trtllm._capture.rows import Row
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.stores.folder import Folder
 
 _ARROW, _COUNTS, _INFO, _STATE = DATA_SET
@@ -19,7 +19,9 @@ _SCHEMA = pa.schema({"input_ids": _LIST, "loss_mask": _LIST, "seq_len": pa.int64
 _BATCH_ROWS = 1000
 
 
-def write_dataset(folder: Folder, rows: Iterable[Row | None], digest: str) -> tuple[str, ...]:
+def write_dataset(
+    folder: Folder, rows: Iterable[TokenizedRow | None], digest: str
+) -> tuple[str, ...]:
     """The reader finds a file by its row's place, so a skipped row (None) stays as an empty one."""
     counts: Counter[int] = Counter()
     remaining = iter(rows)

@@ -8,18 +8,18 @@ from contextlib import closing
 from itertools import chain
 from typing import Any
 
+from tgi_trtllm._capture.readers import open_reader
 from tgi_trtllm._capture.result import RESULT, SETTINGS, VERSION, Captured, CaptureResult, Skipped
-from tgi_trtllm._capture.rows import Encoder, Lines, Row
-from tgi_trtllm._capture.sources import open_source
+from tgi_trtllm._capture.rows import Lines, RowTokenizer, TokenizedRow
 from tgi_trtllm._capture.spec import Spec, choose_format, choose_layers
 from tgi_trtllm._capture.stores import Store, open_store
 from tgi_trtllm._capture.stores.folder import Folder
 from tgi_trtllm._capture.worker import capture_rows
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.fingerprint import fingerprint
 from tgi_trtllm._model.model import setting
-from tgi_trtllm._offline.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import RuntimePlan, plan
 from tgi_trtllm._scratch import digest
@@ -64,7 +64,7 @@ def run_capture(
         "final_layer": final_layer,
     } | {name: getattr(options, name) for name in _CHANGING_STATES}
 
-    encoder = Encoder(description)
+    encoder = RowTokenizer(description)
     outcomes: list[Captured | Skipped] = []
     with closing(open_store(spec)) as store, store.claim():
         _begin_or_resume(store, settings, output)
@@ -127,8 +127,8 @@ def _begin_or_resume(store: Store, settings: dict[str, Any], output: str) -> Non
 
 
 def _missing(
-    lines: Lines, encoder: Encoder, store: Store, outcomes: list[Captured | Skipped]
-) -> Iterator[Row]:
+    lines: Lines, encoder: RowTokenizer, store: Store, outcomes: list[Captured | Skipped]
+) -> Iterator[TokenizedRow]:
     """The rows to compute. The others go straight to `outcomes`."""
     for number, line in enumerate(lines):
         row = encoder.encode(number, line)
@@ -140,17 +140,19 @@ def _missing(
             yield row
 
 
-def _rows_again(lines: Lines, encoder: Encoder, skipped: set[int]) -> Iterator[Row | None]:
+def _rows_again(
+    lines: Lines, encoder: RowTokenizer, skipped: set[int]
+) -> Iterator[TokenizedRow | None]:
     """Tokenizing twice is cheap beside the model, and keeps a large input out of memory."""
     for number, line in enumerate(lines):
         row = None if number in skipped else encoder.encode(number, line)
-        yield row if isinstance(row, Row) else None
+        yield row if isinstance(row, TokenizedRow) else None
 
 
 def _capture_here(
-    planned: RuntimePlan, spec: Spec, store: Store, rows: Iterable[Row]
+    planned: RuntimePlan, spec: Spec, store: Store, rows: Iterable[TokenizedRow]
 ) -> Iterator[Captured | Skipped]:
-    with closing(open_source(planned, spec)) as source:
+    with closing(open_reader(planned, spec)) as source:
         yield from capture_rows(source, store, rows)
 
 

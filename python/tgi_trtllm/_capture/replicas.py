@@ -3,22 +3,22 @@
 from collections.abc import Iterable, Iterator
 from functools import partial
 
+from tgi_trtllm._capture.readers import open_reader
 from tgi_trtllm._capture.result import SETTINGS, Captured, Skipped
-from tgi_trtllm._capture.rows import Row
-from tgi_trtllm._capture.sources import open_source
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.spec import Spec
 from tgi_trtllm._capture.stores import open_store
 from tgi_trtllm._capture.worker import capture_rows
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.cluster import Replication
-from tgi_trtllm._offline.replicas import open_runner
+from tgi_trtllm._jobs.cluster import Replication
+from tgi_trtllm._jobs.replicas import open_runner
 from tgi_trtllm._offline.runner import EngineStopped, in_order
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import plan
 
 
 def capture_on_replicas(
-    options: RuntimeOptions, spec: Spec, rows: Iterable[Row], replication: Replication
+    options: RuntimeOptions, spec: Spec, rows: Iterable[TokenizedRow], replication: Replication
 ) -> Iterator[Captured | Skipped]:
     try:
         with open_runner(options, replication, make=partial(_Replica, spec)) as runner:
@@ -29,7 +29,7 @@ def capture_on_replicas(
 
 
 class _Replica:
-    """A `Runner`. A row that is sent again, after a replica died, just replaces its sample."""
+    """A `TaskRunner`. A row that is sent again, after a replica died, just replaces its sample."""
 
     capacity = 256
 
@@ -39,18 +39,18 @@ class _Replica:
             raise UserError(
                 f"A replica cannot see {spec.output}. Use a folder that all nodes share."
             )
-        self._source = open_source(plan(options), spec)
-        self._tasks: list[tuple[int, Row]] = []
+        self._reader = open_reader(plan(options), spec)
+        self._tasks: list[tuple[int, TokenizedRow]] = []
 
-    def submit(self, tasks: list[tuple[int, Row]]) -> None:
+    def submit(self, tasks: list[tuple[int, TokenizedRow]]) -> None:
         self._tasks += tasks
 
     def collect(self) -> list[tuple[int, Captured | Skipped]]:
         tasks, self._tasks = self._tasks, []
         keys = {row.number: key for key, row in tasks}
-        outcomes = capture_rows(self._source, self._store, (row for _, row in tasks))
+        outcomes = capture_rows(self._reader, self._store, (row for _, row in tasks))
         return [(keys[outcome.row], outcome) for outcome in outcomes]
 
     def close(self) -> None:
-        self._source.close()
+        self._reader.close()
         self._store.close()

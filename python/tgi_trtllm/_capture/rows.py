@@ -20,7 +20,7 @@ RowSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _KINDS = ("prompt", "messages", "input_ids", "prompt_token_ids")
 
 
-class Row(NamedTuple):
+class TokenizedRow(NamedTuple):
     number: int
     """Its place in the input, from 0."""
     ids: NDArray[np.int64]
@@ -67,7 +67,7 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"one holds a {type(value).__name__}")
 
 
-class Encoder:
+class RowTokenizer:
     def __init__(self, description: Mapping[str, Any]) -> None:
         """`description` is what the router would be told, so the ids are the server's."""
         self._description = description
@@ -75,14 +75,14 @@ class Encoder:
         ends = map(self._tokenizer.id_to_token, description["eos_token_ids"])
         self._turn_ends = [text for text in ends if text]
 
-    def encode(self, number: int, line: bytes) -> Row | Skipped:
+    def encode(self, number: int, line: bytes) -> TokenizedRow | Skipped:
         try:
             ids, mask = self._encode(_parse(line))
         except BadRow as error:
             return Skipped(number, str(error))
         if not ids:
             return Skipped(number, "it has no tokens")
-        return Row(number, np.array(ids, dtype=np.int64), np.array(mask, dtype=np.int64))
+        return TokenizedRow(number, np.array(ids, dtype=np.int64), np.array(mask, dtype=np.int64))
 
     def _encode(self, row: dict[str, Any]) -> tuple[list[int], list[int]]:
         kinds = [kind for kind in _KINDS if row.get(kind) is not None]

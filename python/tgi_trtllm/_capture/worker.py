@@ -4,10 +4,10 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from tgi_trtllm._capture.readers import StateReader
 from tgi_trtllm._capture.result import Captured, Skipped
-from tgi_trtllm._capture.rows import Row
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
-from tgi_trtllm._capture.sources import Source
 from tgi_trtllm._capture.stores import Store
 
 _WRITERS = 4
@@ -15,14 +15,16 @@ _UNWRITTEN_BYTES = 2**30
 """Beyond this, the model waits for the store."""
 
 
-def capture_rows(source: Source, store: Store, rows: Iterable[Row]) -> Iterator[Captured | Skipped]:
+def capture_rows(
+    reader: StateReader, store: Store, rows: Iterable[TokenizedRow]
+) -> Iterator[Captured | Skipped]:
     """One for each row, once it is written. A failed write raises."""
     refused: list[Skipped] = []
     writing: deque[tuple[Future[Captured], int]] = deque()
     unwritten = 0
     pool = ThreadPoolExecutor(_WRITERS, thread_name_prefix="capture")
     try:
-        for sample in source.read(_within_limits(source, rows, refused)):
+        for sample in reader.read(_within_limits(reader, rows, refused)):
             if isinstance(sample, Skipped):
                 yield sample
                 continue
@@ -39,12 +41,14 @@ def capture_rows(source: Source, store: Store, rows: Iterable[Row]) -> Iterator[
         pool.shutdown(cancel_futures=True)
 
 
-def _within_limits(source: Source, rows: Iterable[Row], refused: list[Skipped]) -> Iterator[Row]:
+def _within_limits(
+    reader: StateReader, rows: Iterable[TokenizedRow], refused: list[Skipped]
+) -> Iterator[TokenizedRow]:
     for row in rows:
-        if len(row.ids) > source.max_tokens:
-            reason = f"it has {len(row.ids)} tokens, and the limit is {source.max_tokens}"
-        elif (largest := row.ids.max()) >= source.vocab_size:
-            reason = f"it has token {largest}, and the model has only {source.vocab_size}"
+        if len(row.ids) > reader.max_tokens:
+            reason = f"it has {len(row.ids)} tokens, and the limit is {reader.max_tokens}"
+        elif (largest := row.ids.max()) >= reader.vocab_size:
+            reason = f"it has token {largest}, and the model has only {reader.vocab_size}"
         else:
             yield row
             continue

@@ -54,7 +54,7 @@ def batch(
 
     The output has the input's rows, in their order. After a kill, the same command resumes.
     """
-    from tgi_trtllm._offline.batch.job import Job, run
+    from tgi_trtllm._batch.job import Job, run
 
     defaults = _defaults(sampling_params, max_tokens=max_tokens, temperature=temperature)
     job = Job(source.expanduser(), target.expanduser(), defaults, chat, encoding, overwrite)

@@ -3,7 +3,7 @@
 from typing import Annotated
 
 from tgi_trtllm._cli.groups import Flag, FlagGroup
-from tgi_trtllm._offline.cluster import Replication
+from tgi_trtllm._jobs.cluster import Replication
 
 _FLAGS = (
     Flag("replicas", int, "Run so many engines on Ray, each on its own GPUs.", range=(1, 100_000)),

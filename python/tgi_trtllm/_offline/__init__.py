@@ -1,5 +1,5 @@
 """Inference without a server.
 
-llm, batch, ray_data ── Task ──> Runner (this process, or replicas on Ray) ──> the router
+llm, batch, ray_data ── Task ──> TaskRunner (this process, or replicas on Ray) ──> the router
                      <── Event ──
 """

@@ -8,14 +8,14 @@ from contextlib import aclosing, closing
 from itertools import islice
 from typing import TYPE_CHECKING, Any, overload
 
+from tgi_trtllm._offline.async_events import events_of
 from tgi_trtllm._offline.calls import Call, Messages, Params, Prompt
-from tgi_trtllm._offline.loop import events_of
+from tgi_trtllm._offline.loaded_model import LoadedModel, runtime_options
 from tgi_trtllm._offline.params import ChatOptions, EngineOptions
-from tgi_trtllm._offline.progress import Progress, is_watched
 from tgi_trtllm._offline.results import Chunk, Result, chunk_of, result_of
-from tgi_trtllm._offline.runner import Lane, in_order
-from tgi_trtllm._offline.session import Session, runtime_options
+from tgi_trtllm._offline.runner import TaskGroup, in_order
 from tgi_trtllm._offline.tasks import Event, generated_tokens
+from tgi_trtllm._progress import Progress, is_watched
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -33,7 +33,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
         """Loads a Hub id, a checkpoint or an engine. The options are the flags of `serve`."""
-        self._session = Session(runtime_options(model, options))
+        self._model = LoadedModel(runtime_options(model, options))
 
     def __enter__(self) -> LLM:
         return self
@@ -43,7 +43,7 @@ class LLM:
 
     def close(self) -> None:
         """Stops the backend and frees its device."""
-        self._session.close()
+        self._model.close()
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -121,13 +121,13 @@ class LLM:
         """A chunk for each token of what `generate` or `chat` would answer."""
         call = Call("stream", "either", prompts, params, options)
         tasks = call.sendable_tasks()
-        with closing(Lane(self._session, eager=True)) as lane:
+        with closing(TaskGroup(self._model, eager=True)) as group:
             while True:
-                if more := list(islice(tasks, lane.capacity - len(lane.running))):
-                    lane.submit(more)
-                if not lane.running:
+                if more := list(islice(tasks, group.capacity - len(group.running))):
+                    group.submit(more)
+                if not group.running:
                     return
-                for index, event in lane.collect():
+                for index, event in group.collect():
                     call.check(index, event)
                     if event["kind"] == "piece":
                         yield chunk_of(event, index)
@@ -188,7 +188,7 @@ class LLM:
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
         call = Call("stream", "either", prompts, params, options)
-        async with aclosing(events_of(self._session, list(call.tasks()))) as events:
+        async with aclosing(events_of(self._model, list(call.tasks()))) as events:
             async for index, event in events:
                 call.check(index, event)
                 if event["kind"] == "piece":
@@ -205,14 +205,14 @@ class LLM:
             bar.advance(generated_tokens(event))
 
         work: Iterable[tuple[Any, Any]] = zip(call.inputs, call.tasks(), strict=True)
-        with closing(bar), closing(Lane(self._session)) as lane:
-            runs = in_order(lane, work, note)
+        with closing(bar), closing(TaskGroup(self._model)) as group:
+            runs = in_order(group, work, note)
             results = [result_of(event, given) for run in runs for given, event in run]
         return results[0] if call.single else results
 
     async def _answer_async(self, call: Call, strict: bool) -> Result | list[Result]:
         found = {}
-        async with aclosing(events_of(self._session, list(call.tasks()))) as events:
+        async with aclosing(events_of(self._model, list(call.tasks()))) as events:
             async for index, event in events:
                 if strict:
                     call.check(index, event)

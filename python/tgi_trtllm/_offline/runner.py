@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from tgi_trtllm import _native
-from tgi_trtllm._offline.session import Session
+from tgi_trtllm._offline.loaded_model import LoadedModel
 from tgi_trtllm._offline.tasks import Event, Task
 from tgi_trtllm._options import RuntimeOptions
 
@@ -20,7 +20,7 @@ _FEED = 64
 """Tasks are handed over so many at a time, so that the engine starts on the first at once."""
 
 
-class Runner(Protocol):
+class TaskRunner(Protocol):
     """Something that works on many keyed tasks at once."""
 
     @property
@@ -44,20 +44,20 @@ def require_alive(event: Event) -> None:
         raise EngineStopped(event["message"])
 
 
-class Lane:
-    """One caller's tasks on a session. Closing it cancels them."""
+class TaskGroup:
+    """One caller's tasks on a model. Closing it cancels them."""
 
-    def __init__(self, session: Session, *, eager: bool = False) -> None:
+    def __init__(self, model: LoadedModel, *, eager: bool = False) -> None:
         """Unless `eager`, it wakes rarely, which leaves the GIL to the engine."""
-        self.capacity = session.capacity
+        self.capacity = model.capacity
         self.running: set[int] = set()
-        self.session = session
+        self.model = model
         self._inbox = _native.Inbox()
         self._worth_waking = 1 if eager else self.capacity // 4
 
     def submit(self, tasks: list[tuple[int, Task]]) -> None:
         self.running.update(key for key, _ in tasks)
-        self.session.submit(self._inbox, tasks)
+        self.model.submit(self._inbox, tasks)
 
     def collect(self) -> list[tuple[int, Event]]:
         count = max(1, min(len(self.running), self._worth_waking))
@@ -73,18 +73,18 @@ class Lane:
         self.running.clear()
 
 
-class LocalRunner(Lane):
-    """A lane on a model of its own."""
+class LocalRunner(TaskGroup):
+    """A task group on a model of its own."""
 
     def __init__(self, options: RuntimeOptions) -> None:
-        super().__init__(Session(options))
+        super().__init__(LoadedModel(options))
 
     def close(self) -> None:
-        self.session.close()
+        self.model.close()
 
 
 def in_order(
-    runner: Runner,
+    runner: TaskRunner,
     work: Iterable[tuple[T, Any]],
     on_outcome: Callable[[int, Any], None] = lambda index, outcome: None,
 ) -> Iterator[list[tuple[T, Any]]]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files.jsonl import as_text
-from tgi_trtllm._offline.files.row import INPUT_COLUMNS, Cell, Row, standard_names
+from tgi_trtllm._jobs.files.jsonl import as_text
+from tgi_trtllm._jobs.files.row import INPUT_COLUMNS, Cell, Row, standard_names
 
 _DELIMITERS = ",;\t|"
 # A file of one column has none, so a comma in it is part of the text.

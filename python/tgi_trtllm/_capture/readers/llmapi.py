@@ -20,7 +20,7 @@ from tgi_trtllm._backends.llmapi.arguments import (
 from tgi_trtllm._backends.llmapi.backend import sixteen_bit_dtype
 from tgi_trtllm._backends.llmapi.library import Library, import_library
 from tgi_trtllm._capture.result import Skipped
-from tgi_trtllm._capture.rows import Row
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import Spec
 from tgi_trtllm._errors import UserError
@@ -32,7 +32,7 @@ from tgi_trtllm._trt_engines.checkpoint import readable_checkpoint
 _FILE_SECONDS = 60
 
 
-class LlmApi:
+class LlmApiReader:
     def __init__(self, model: Model, options: BackendOptions, spec: Spec) -> None:
         refuse_unsupported(options)
         if 0 in spec.layers:
@@ -74,7 +74,7 @@ class LlmApi:
             stack.callback(self._llm.shutdown)
             self._resources = stack.pop_all()
 
-    def read(self, rows: Iterable[Row]) -> Iterator[Sample | Skipped]:
+    def read(self, rows: Iterable[TokenizedRow]) -> Iterator[Sample | Skipped]:
         for row in rows:
             try:
                 self._loop.run_until_complete(self._prefill(row))
@@ -97,12 +97,12 @@ class LlmApi:
     def close(self) -> None:
         self._resources.close()
 
-    async def _prefill(self, row: Row) -> None:
+    async def _prefill(self, row: TokenizedRow) -> None:
         parameters = self._library.api.SamplingParams(max_tokens=1, end_id=0)
         async for _ in self._llm.generate_async(row.ids.tolist(), parameters, streaming=True):
             pass
 
-    def _saved(self, row: Row) -> dict[str, Any]:
+    def _saved(self, row: TokenizedRow) -> dict[str, Any]:
         """Another process writes the file, in place, and numbers it by a count of its own."""
         deadline = time.monotonic() + _FILE_SECONDS
         while time.monotonic() < deadline:

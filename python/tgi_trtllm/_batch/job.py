@@ -9,18 +9,18 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tgi_trtllm._batch.journal import Counts, Journal
+from tgi_trtllm._batch.layouts import ColumnLayout, OpenAiLayout
+from tgi_trtllm._batch.retries import RetryingRunner
+from tgi_trtllm._batch.survey import InputSummary, digest_of, survey
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.batch.journal import Counts, Journal
-from tgi_trtllm._offline.batch.layouts import ColumnLayout, OpenAiLayout
-from tgi_trtllm._offline.batch.retries import RetryingRunner
-from tgi_trtllm._offline.batch.survey import Survey, digest_of, survey
-from tgi_trtllm._offline.cluster import Replication
-from tgi_trtllm._offline.files import jsonl, table
-from tgi_trtllm._offline.files.reading import FORMATS, format_of, read_rows
-from tgi_trtllm._offline.progress import Progress
-from tgi_trtllm._offline.replicas import open_runner
-from tgi_trtllm._offline.runner import EngineStopped, Runner, in_order
+from tgi_trtllm._jobs.cluster import Replication
+from tgi_trtllm._jobs.files import csv, jsonl
+from tgi_trtllm._jobs.files.reading import FORMATS, format_of, read_rows
+from tgi_trtllm._jobs.replicas import open_runner
+from tgi_trtllm._offline.runner import EngineStopped, TaskRunner, in_order
 from tgi_trtllm._options import RuntimeOptions, flag_name
+from tgi_trtllm._progress import Progress
 
 logger = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ def _check_target(job: Job) -> None:
         raise UserError(f"{target} exists. Give another --output, or pass --overwrite.")
 
 
-def _layout(job: Job, found: Survey) -> Layout:
+def _layout(job: Job, found: InputSummary) -> Layout:
     if not found.is_openai:
         return ColumnLayout(job.defaults, job.chat, found.kinds)
     if FORMATS[job.target.suffix.lower()] != "jsonl":
@@ -89,7 +89,7 @@ def _layout(job: Job, found: Survey) -> Layout:
     return OpenAiLayout(job.defaults)
 
 
-def _settings(job: Job, found: Survey, options: RuntimeOptions) -> dict[str, Any]:
+def _settings(job: Job, found: InputSummary, options: RuntimeOptions) -> dict[str, Any]:
     """What decides the answers. Sizes, devices and replicas may change between attempts."""
     backend = options.backend_options
     flags = asdict(options.model) | {
@@ -103,7 +103,9 @@ def _settings(job: Job, found: Survey, options: RuntimeOptions) -> dict[str, Any
     return {"the input file": found.digest, "the sampling parameters": job.defaults, **named}
 
 
-def _answer(job: Job, found: Survey, layout: Layout, journal: Journal, runner: Runner) -> None:
+def _answer(
+    job: Job, found: InputSummary, layout: Layout, journal: Journal, runner: TaskRunner
+) -> None:
     rows = islice(read_rows(job.source, job.encoding), journal.counts.rows, None)
     work = ((row.place, layout.task(row.values)) for row in rows)
     failures = 0
@@ -118,7 +120,7 @@ def _answer(job: Job, found: Survey, layout: Layout, journal: Journal, runner: R
             journal.append(answers)
 
 
-def _write(job: Job, found: Survey, layout: Layout, journal: Journal) -> None:
+def _write(job: Job, found: InputSummary, layout: Layout, journal: Journal) -> None:
     """The output appears whole or not at all."""
     unfinished = job.target.with_name(job.target.name + ".partial")
     pairs = zip(read_rows(job.source, job.encoding), journal.answers(), strict=True)
@@ -129,9 +131,9 @@ def _write(job: Job, found: Survey, layout: Layout, journal: Journal) -> None:
             jsonl.write(unfinished, rows)
         elif FORMATS[suffix] == "csv":
             names = [*found.kinds, *layout.kinds]
-            table.write(unfinished, "\t" if suffix == ".tsv" else ",", names, rows)
+            csv.write(unfinished, "\t" if suffix == ".tsv" else ",", names, rows)
         else:
-            from tgi_trtllm._offline.files import parquet
+            from tgi_trtllm._jobs.files import parquet
 
             if format_of(job.source, job.encoding) == "parquet":
                 parquet.extend(unfinished, job.source, layout.kinds, journal.answers())

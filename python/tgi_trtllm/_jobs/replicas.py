@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.cluster import Replication, cluster
-from tgi_trtllm._offline.runner import PATIENCE_SECONDS, EngineStopped, LocalRunner, Runner
+from tgi_trtllm._jobs.cluster import Replication, cluster
+from tgi_trtllm._offline.runner import PATIENCE_SECONDS, EngineStopped, LocalRunner, TaskRunner
 from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
 
-MakeRunner = Callable[[RuntimeOptions], Runner]
+MakeRunner = Callable[[RuntimeOptions], TaskRunner]
 
 _LATECOMER_SECONDS = 20
 """How long the first replica waits for the rest, so that a short job is shared too."""
@@ -27,7 +27,7 @@ _CLOSE_SECONDS = 60
 @contextmanager
 def open_runner(
     options: RuntimeOptions, replication: Replication, make: MakeRunner = LocalRunner
-) -> Iterator[Runner]:
+) -> Iterator[TaskRunner]:
     """`make` is called in this process, or once in each replica."""
     replicas, ray_address = replication
     if replicas is None and ray_address is None:

@@ -7,11 +7,11 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files.row import OPENAI_COLUMNS, with_standard_names
+from tgi_trtllm._jobs.files.row import OPENAI_COLUMNS, with_standard_names
 from tgi_trtllm._offline.params import sampling_params
 from tgi_trtllm._offline.results import result_of
-from tgi_trtllm._offline.rows import RowTasks
 from tgi_trtllm._offline.tasks import Event, Task, generated_tokens, refusal, to_json
 
 # Each route, and what it calls the length limit.

@@ -20,7 +20,7 @@ _SMALLEST_CAPACITY = 256
 _CLOSE_SECONDS = 60
 
 
-class Session:
+class LoadedModel:
     def __init__(self, options: RuntimeOptions) -> None:
         planned = plan(options)
         _require_one_rank(planned)

@@ -12,7 +12,7 @@ from tgi_trtllm._backends.embedded.engine import Engine
 from tgi_trtllm._backends.embedded.scheduling.plan import Chunk
 from tgi_trtllm._backends.embedded.settings import resolve
 from tgi_trtllm._capture.result import Skipped
-from tgi_trtllm._capture.rows import Row
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._contract import Request
 from tgi_trtllm._errors import UserError
@@ -24,15 +24,17 @@ _MEMORY_FRACTION = 0.9
 """The rest is for states on their way out."""
 
 
-class Embedded:
+class EmbeddedReader:
     @staticmethod
     def load(
         folder: Path, config: dict[str, Any], options: BackendOptions, taps: tuple[int, ...]
-    ) -> "Embedded":
+    ) -> "EmbeddedReader":
         fraction = min(options.cuda_memory_fraction or 1.0, _MEMORY_FRACTION)
         options = replace(options, cuda_graphs=False, cuda_memory_fraction=fraction)
         try:
-            return Embedded(Engine(folder, config, replace(resolve(options, config), taps=taps)))
+            return EmbeddedReader(
+                Engine(folder, config, replace(resolve(options, config), taps=taps))
+            )
         except torch.OutOfMemoryError as error:
             raise UserError(
                 "The model does not fit into the GPU's free memory. Stop what else uses the GPU, "
@@ -46,7 +48,7 @@ class Embedded:
         device = engine.settings.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def read(self, rows: Iterable[Row]) -> Iterator[Sample | Skipped]:
+    def read(self, rows: Iterable[TokenizedRow]) -> Iterator[Sample | Skipped]:
         engine, waiting = self._engine, iter(rows)
         budget = _STEPS_AHEAD * engine.settings.step_rows
         reading: dict[int, _Collector] = {}
@@ -71,7 +73,7 @@ class Embedded:
 class _Collector:
     """Gathers one row's chunks in host memory."""
 
-    def __init__(self, row: Row, stream: torch.cuda.Stream | None) -> None:
+    def __init__(self, row: TokenizedRow, stream: torch.cuda.Stream | None) -> None:
         self.row = row
         self._stream = stream
         self._states = torch.empty(0)

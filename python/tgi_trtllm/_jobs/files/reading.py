@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Literal
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files import jsonl, table
-from tgi_trtllm._offline.files.row import Row
-from tgi_trtllm._offline.files.text import read_lines
+from tgi_trtllm._jobs.files import csv, jsonl
+from tgi_trtllm._jobs.files.row import Row
+from tgi_trtllm._jobs.files.text import read_lines
 
 Format = Literal["jsonl", "csv", "parquet"]
 
@@ -32,10 +32,10 @@ def read_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
     """Raises `UserError`, with the line and the cause, for what cannot be read as a row."""
     found = format_of(path, encoding)
     if found == "parquet":
-        from tgi_trtllm._offline.files import parquet
+        from tgi_trtllm._jobs.files import parquet
 
         return parquet.read(path)
-    read = jsonl.read if found == "jsonl" else table.read
+    read = jsonl.read if found == "jsonl" else csv.read
     return read(path, read_lines(path, encoding))
 
 

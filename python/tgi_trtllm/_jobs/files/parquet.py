@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files.jsonl import as_text
-from tgi_trtllm._offline.files.row import Row, standard_names
+from tgi_trtllm._jobs.files.jsonl import as_text
+from tgi_trtllm._jobs.files.row import Row, standard_names
 
 _ROWS_AT_ONCE = 4096
 _BUFFER_BYTES = 1 << 20

@@ -5,8 +5,8 @@ import itertools
 from collections.abc import AsyncGenerator, Sequence
 
 from tgi_trtllm import _native
+from tgi_trtllm._offline.loaded_model import LoadedModel
 from tgi_trtllm._offline.runner import require_alive
-from tgi_trtllm._offline.session import Session
 from tgi_trtllm._offline.tasks import Event, Task
 
 _Queue = asyncio.Queue[tuple[int, Event]]
@@ -31,7 +31,7 @@ _switchboards: dict[asyncio.AbstractEventLoop, _Switchboard] = {}
 
 
 async def events_of(
-    session: Session, tasks: Sequence[Task | Event]
+    model: LoadedModel, tasks: Sequence[Task | Event]
 ) -> AsyncGenerator[tuple[int, Event], None]:
     """Each event with the position of its task. Closing the generator cancels the rest.
 
@@ -53,7 +53,7 @@ async def events_of(
     queue: _Queue = asyncio.Queue()
     board.queues.update(dict.fromkeys(positions, queue))
     try:
-        session.submit(board.inbox, sent)
+        model.submit(board.inbox, sent)
         unfinished = len(sent)
         while unfinished:
             key, event = await queue.get()

@@ -16,11 +16,11 @@ from typing import Any
 
 import pyarrow as pa
 
-from tgi_trtllm._offline.loop import events_of
+from tgi_trtllm._batch.rows import RowTasks
+from tgi_trtllm._offline.async_events import events_of
+from tgi_trtllm._offline.loaded_model import LoadedModel
 from tgi_trtllm._offline.results import Output, result_of
-from tgi_trtllm._offline.rows import RowTasks
 from tgi_trtllm._offline.runner import EngineStopped
-from tgi_trtllm._offline.session import Session
 from tgi_trtllm._offline.tasks import refusal
 from tgi_trtllm._options import RuntimeOptions
 
@@ -38,11 +38,11 @@ def prepare(row: dict[str, Any], tasks: RowTasks, preprocess: RowFunction | None
     return {"row": pickle.dumps(row), "task": pickle.dumps(tasks.task(row))}
 
 
-class Engine:
+class EngineActor:
     """The actor. Ray runs several of its calls at once, and they share the engine's batch."""
 
     def __init__(self, options: RuntimeOptions) -> None:
-        self._session = Session(options)
+        self._model = LoadedModel(options)
 
     async def __call__(self, batch: Any) -> AsyncIterator[Any]:
         started = time.monotonic()
@@ -50,7 +50,7 @@ class Engine:
         events = [pickle.loads(task) for task in batch["task"].to_pylist()]
         seconds = [0.0] * len(events)
         try:
-            async with aclosing(events_of(self._session, list(events))) as answers:
+            async with aclosing(events_of(self._model, list(events))) as answers:
                 async for index, event in answers:
                     events[index] = event
                     seconds[index] = time.monotonic() - started

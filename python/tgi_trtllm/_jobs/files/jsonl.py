@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files.row import Row, with_standard_names
+from tgi_trtllm._jobs.files.row import Row, with_standard_names
 
 
 def read(path: Path, lines: Iterable[str]) -> Iterator[Row]:

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files.reading import read_rows
-from tgi_trtllm._offline.files.row import INPUT_COLUMNS, OPENAI_COLUMNS, with_standard_names
+from tgi_trtllm._jobs.files.reading import read_rows
+from tgi_trtllm._jobs.files.row import INPUT_COLUMNS, OPENAI_COLUMNS, with_standard_names
 
 _INT64 = range(-(2**63), 2**63)
 
 
 @dataclass
-class Survey:
+class InputSummary:
     digest: str
     rows: int = 0
     kinds: dict[str, set[type]] = field(default_factory=dict)
@@ -25,9 +25,9 @@ class Survey:
         return not has_input and dict in bodies
 
 
-def survey(path: Path, encoding: str | None) -> Survey:
+def survey(path: Path, encoding: str | None) -> InputSummary:
     rows = read_rows(path, encoding)
-    found = Survey(digest_of(path))
+    found = InputSummary(digest_of(path))
     for row in rows:
         found.rows += 1
         for name, value in row.values.items():

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.files.row import INPUT_COLUMNS
+from tgi_trtllm._jobs.files.row import INPUT_COLUMNS
 from tgi_trtllm._offline.params import sampling_params
 from tgi_trtllm._offline.tasks import Action, Event, Task, TaskMaker, refusal
 

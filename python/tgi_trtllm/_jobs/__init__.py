@@ -1,0 +1,1 @@
+"""What `batch` and `capture` share: reading rows, resuming, and spreading work over replicas."""

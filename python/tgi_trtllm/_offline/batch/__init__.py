@@ -1,1 +1,0 @@
-"""The `batch` command: survey the input, answer into a journal, then write the output."""
