@@ -109,14 +109,16 @@ def _answer(
     rows = islice(read_rows(job.source, job.encoding), journal.counts.rows, None)
     work = ((row.place, layout.task(row.values)) for row in rows)
     failures = 0
-    with closing(Progress(found.rows, "row", done=journal.counts.rows)) as bar:
-        for ready in in_order(runner, work, lambda _, event: bar.advance(layout.tokens(event))):
+    with closing(Progress(found.rows, "Rows", done=journal.counts.rows)) as bar:
+        for ready in in_order(
+            runner, work, lambda _, event: bar.advance(tokens=layout.tokens(event))
+        ):
             answers = []
             for place, event in ready:
                 answer = layout.answer(event)
                 answers.append((answer.error is None, answer.json))
                 if answer.error is not None and (failures := failures + 1) <= _FAILURES_SHOWN:
-                    bar.say(f"{job.source}, {place} failed: {answer.error}")
+                    bar.warn(f"{job.source}, {place} failed: {answer.error}")
             journal.append(answers)
 
 

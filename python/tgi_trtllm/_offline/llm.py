@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import AsyncGenerator, Generator, Iterable
-from contextlib import aclosing, closing
+from contextlib import aclosing, closing, nullcontext
 from itertools import islice
 from typing import TYPE_CHECKING, Any, overload
 
@@ -197,15 +197,16 @@ class LLM:
     def _answer(self, call: Call, progress: bool | None, strict: bool) -> Result | list[Result]:
         count = len(call.inputs)
         shown = count > 1 and is_watched() if progress is None else progress
-        bar = Progress(count, "prompt", shown=shown)
+        bar = Progress(count, "Prompts", bar=True) if shown else None
 
         def note(index: int, event: Event) -> None:
             if strict:
                 call.check(index, event)
-            bar.advance(generated_tokens(event))
+            if bar:
+                bar.advance(tokens=generated_tokens(event))
 
         work: Iterable[tuple[Any, Any]] = zip(call.inputs, call.tasks(), strict=True)
-        with closing(bar), closing(TaskGroup(self._model)) as group:
+        with closing(bar) if bar else nullcontext(), closing(TaskGroup(self._model)) as group:
             runs = in_order(group, work, note)
             results = [result_of(event, given) for run in runs for given, event in run]
         return results[0] if call.single else results
