@@ -14,10 +14,10 @@ from unittest.mock import patch
 from tokenizers import Tokenizer
 
 from tests.support.models import model_folder
-from tgi_trtllm._backends.embedded.engine import Engine
-from tgi_trtllm._backends.embedded.kernels.operands import Linear
 from tgi_trtllm._contract import Request
 from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._embedded.kernels.operands import Linear
 
 
 def perplexity(folder: Path, windows: list[list[int]], options: BackendOptions) -> float:

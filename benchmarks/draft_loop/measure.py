@@ -10,8 +10,8 @@ from collections import defaultdict
 from prompts import HELD_OUT
 from transformers import AutoTokenizer
 
-from tgi_trtllm._backends.embedded.engine import Engine
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import plan
 

@@ -19,7 +19,8 @@ _ROWS, _LENGTH, _LAYERS = 64, 1024, 32
 
 
 def measure_capture(model: Path) -> Iterator[Figure]:
-    from tgi_trtllm._backends.embedded.engine import Engine
+    from tgi_trtllm._contract import Request
+    from tgi_trtllm._options import BackendOptions
     from tgi_trtllm._capture.formats import write_sample
     from tgi_trtllm._capture.readers.embedded import EmbeddedReader
     from tgi_trtllm._capture.rows import TokenizedRow
@@ -28,6 +29,7 @@ def measure_capture(model: Path) -> Iterator[Figure]:
     from tgi_trtllm._capture.worker import capture_rows
     from tgi_trtllm._contract import Request
     from tgi_trtllm._options import BackendOptions
+    from tgi_trtllm._embedded.engine import Engine
 
     class Nowhere(Folder):
         def put(self, sample):

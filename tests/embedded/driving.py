@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 import pytest
 import torch
 
-from tgi_trtllm._backends.embedded.engine import Engine
-from tgi_trtllm._backends.embedded.settings import resolve
 from tgi_trtllm._contract import Prefill, Request
 from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._embedded.config import resolve
+from tgi_trtllm._embedded.engine import Engine
 
 LIKE_A_GPU = {"overlap": True, "row_buckets": (1, 2, 4, 8, 16, 24)}
 """Settings that make the CPU overlap its steps and pad its batches."""

@@ -113,7 +113,7 @@ class Gated:
 
 @pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
 def test_a_slow_grammar_holds_up_only_itself(tiny, settings, monkeypatch):
-    monkeypatch.setattr("tgi_trtllm._backends.embedded.sampling.constraints._INLINE_SECONDS", -1)
+    monkeypatch.setattr("tgi_trtllm._embedded.scheduling.constraints._INLINE_SECONDS", -1)
     engine, slow = load(tiny.folder, settings), Gated()
     neighbour, answers = Request(2, random_prompt(9), 30), {1: Answer(), 2: Answer()}
 

@@ -10,9 +10,10 @@ from collections import Counter
 import pytest
 
 from tgi_trtllm._backends.embedded import PAGE
-from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity, Scheduler
-from tgi_trtllm._backends.embedded.scheduling.sequence import NO_SLOT, Sequence
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.cache.specs import PAGE
+from tgi_trtllm._embedded.scheduling.scheduler import Capacity, Scheduler
+from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 
 
 def next_token(tokens):

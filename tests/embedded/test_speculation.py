@@ -19,10 +19,10 @@ from tests.embedded.driving import (
     load,
     random_prompt,
 )
-from tgi_trtllm._backends.embedded.speculation.backoff import Backoff
-from tgi_trtllm._backends.embedded.speculation.eagle import EagleDrafter
-from tgi_trtllm._backends.embedded.speculation.eagle_config import read_eagle_config
 from tgi_trtllm._contract import Request, Sampling
+from tgi_trtllm._embedded.scheduling.backoff import Backoff
+from tgi_trtllm._embedded.worker.drafters.eagle import EagleDrafter
+from tgi_trtllm._embedded.worker.drafters.eagle_config import read_eagle_config
 from tgi_trtllm._errors import UserError
 
 CRAMPED = {"max_batch_total_tokens": 160, "max_batch_prefill_tokens": 40, "max_batch_size": 8}

@@ -22,9 +22,9 @@ class Bench(NamedTuple):
 def bench():
     import torch
 
-    from tgi_trtllm._backends.embedded.kernels.cuda import CudaKernels
-    from tgi_trtllm._backends.embedded.kernels.cuda.launch import Gpu
-    from tgi_trtllm._backends.embedded.kernels.twins import Kernels
+    from tgi_trtllm._embedded.kernels.cuda import CudaKernels
+    from tgi_trtllm._embedded.kernels.launch import Gpu
+    from tgi_trtllm._embedded.kernels.reference import Kernels
 
     torch.manual_seed(0)
     if os.environ.get("TRITON_INTERPRET") == "1":

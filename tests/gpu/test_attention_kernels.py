@@ -7,14 +7,15 @@ import torch
 
 from tests.gpu.compare import assert_near, needs_kernels, sizes
 from tgi_trtllm._backends.embedded import PAGE
-from tgi_trtllm._backends.embedded.kernels.operands import FP8, Attention, Norm, tile_rows
-from tgi_trtllm._backends.embedded.models.rope import Rope
-from tgi_trtllm._backends.embedded.running.layout import Layout
-from tgi_trtllm._backends.embedded.running.state import State
-from tgi_trtllm._backends.embedded.scheduling.plan import Chunk, Plan
-from tgi_trtllm._backends.embedded.scheduling.scheduler import Capacity
-from tgi_trtllm._backends.embedded.scheduling.sequence import Sequence
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.cache.specs import PAGE
+from tgi_trtllm._embedded.kernels.operands import FP8, Attention, Norm, tile_rows
+from tgi_trtllm._embedded.layers.rope import Rope
+from tgi_trtllm._embedded.scheduling.schedule import Chunk, Plan
+from tgi_trtllm._embedded.scheduling.scheduler import Capacity
+from tgi_trtllm._embedded.scheduling.sequence import Sequence
+from tgi_trtllm._embedded.worker.batch import Layout
+from tgi_trtllm._embedded.worker.state import State
 
 pytestmark = needs_kernels
 

@@ -24,8 +24,8 @@ from tests.embedded.driving import (
     random_prompt,
     reference_logits,
 )
-from tgi_trtllm._backends.embedded.warm_up import warm_up
 from tgi_trtllm._contract import Request, Sampling
+from tgi_trtllm._embedded.warm_up import warm_up
 
 pytestmark = pytest.mark.gpu
 

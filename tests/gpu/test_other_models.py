@@ -15,8 +15,8 @@ from tests.embedded.driving import (
     reference_logits,
 )
 from tests.embedded.other_checkpoints import save_other
-from tgi_trtllm._backends.embedded.warm_up import warm_up
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.warm_up import warm_up
 
 pytestmark = pytest.mark.gpu
 

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
-from tgi_trtllm._backends.embedded.kernels.operands import (
+from tgi_trtllm._embedded.kernels.operands import (
     MAX_UNROUNDED_ROWS,
     Linear,
     Norm,
     Residual,
 )
-from tgi_trtllm._backends.embedded.kernels.twins import quantize_rows
+from tgi_trtllm._embedded.kernels.reference import quantize_rows
 
 pytestmark = needs_kernels
 
@@ -82,7 +82,7 @@ def _with_rounded_products(bench):
 
 def _with_emulated_fp8_product(kernels):
     """The CPU has no cuBLAS; the kernels on either side of the product still run."""
-    from tgi_trtllm._backends.embedded.kernels.cuda import rows
+    from tgi_trtllm._embedded.kernels.norm_act import triton as rows
 
     class Emulated(type(kernels)):
         def _cublas(self, x, linear, dtype):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, needs_kernels, sizes
-from tgi_trtllm._backends.embedded import PAGE
-from tgi_trtllm._backends.embedded.kernels.operands import Draw
+from tgi_trtllm._embedded.cache.specs import PAGE
+from tgi_trtllm._embedded.kernels.operands import Draw
 
 pytestmark = needs_kernels
 

@@ -74,7 +74,7 @@ def test_closing_ends_the_backend_and_every_call(default_model):
 
 
 def test_closing_lets_go_of_the_engine(default_model):
-    from tgi_trtllm._backends.embedded.engine import Engine
+    from tgi_trtllm._embedded.engine import Engine
 
     def engines():
         gc.unfreeze()  # Frozen objects are not listed.

@@ -110,7 +110,7 @@ def stats(requests, batch_size):
 
 
 def wrap_engine_step():
-    from tgi_trtllm._backends.embedded.engine import Engine
+    from tgi_trtllm._embedded.engine import Engine
 
     step = Engine.step
 

@@ -42,7 +42,7 @@ def choose_format(output: str, format: str | None) -> tuple[str, str]:
 
 
 def choose_layers(asked: Sequence[int] | None, depth: int) -> tuple[int, ...]:
-    from tgi_trtllm._backends.embedded.speculation.eagle_config import default_taps
+    from tgi_trtllm._embedded.worker.drafters.eagle_config import default_taps
 
     layers = list(default_taps(depth) if asked is None else asked)
     valid = all(type(layer) is int and 0 <= layer <= depth for layer in layers)

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tgi_trtllm._backends.embedded.engine import Engine
 from tgi_trtllm._backends.grammar import xgrammar
 from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._embedded.engine import Engine
 
 BANNED = -1e9
 

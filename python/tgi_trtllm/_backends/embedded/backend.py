@@ -7,11 +7,12 @@ from contextlib import closing
 import torch
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.embedded.engine import Engine
-from tgi_trtllm._backends.embedded.settings import resolve
-from tgi_trtllm._backends.embedded.warm_up import warm_up
 from tgi_trtllm._backends.link import Link
 from tgi_trtllm._contract import Cancel, Capabilities
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._embedded.config import resolve
+from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._embedded.warm_up import warm_up
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_trtllm._backends.embedded.engine import Engine
-from tgi_trtllm._backends.embedded.scheduling.plan import Chunk
-from tgi_trtllm._backends.embedded.settings import resolve
+from tgi_trtllm._contract import Request
+from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._capture.result import Skipped
 from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.config import resolve
+from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._embedded.scheduling.schedule import Chunk
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
 

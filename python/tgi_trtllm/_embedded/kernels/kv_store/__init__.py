@@ -1,0 +1,1 @@
+"""Query and key norms, RoPE and the write to the KV cache."""

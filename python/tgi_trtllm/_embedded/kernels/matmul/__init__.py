@@ -1,0 +1,1 @@
+"""Matmuls with dense and FP8 weights."""

@@ -1,0 +1,131 @@
+"""Products of up to four rows, which take as long as reading the weight does.
+
+That leaves arithmetic to spare, so the norm before a product and the activation or the addition
+after it happen here too, and cost no kernel of their own.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
+from tgi_trtllm._embedded.kernels.operands import Linear, Norm
+
+_MAX_ROWS = 4
+_VECTOR = tl.constexpr(8)
+"""Neighbouring columns for each thread. If weights and inputs differed in this, as FP8 and
+bfloat16 would by themselves, the inputs would have to pass through shared memory."""
+
+
+class Tiling(NamedTuple):
+    outputs: int
+    """Rows of the weight for each program."""
+    inputs: int
+    """Its columns for each pass."""
+    warps: int
+
+
+def takes(rows: int, linear: Linear) -> bool:
+    """FP8 weights arrive twice as fast, which leaves arithmetic for one row only."""
+    return rows <= (_MAX_ROWS if linear.scale is None else 1)
+
+
+def _tiling(rows: int, linear: Linear) -> Tiling:
+    """Measured on Hopper GPUs."""
+    outputs, inputs = linear.weight.shape
+    if rows > 1:
+        return Tiling(8 if inputs < outputs <= 8192 else 4, 512, 2)
+    if linear.scale is not None:
+        return Tiling(4, 1024 if inputs > 8192 else 2048, 4)
+    if outputs > 16_384:
+        return Tiling(2, 2048, 4)
+    return Tiling(4, 1024, 2) if inputs > 8192 else Tiling(8, 1024, 4)
+
+
+def product(
+    gpu: Gpu,
+    x: Tensor,
+    linear: Linear,
+    *,
+    norm: Norm | None = None,
+    gated: bool = False,
+    add_to: Tensor | None = None,
+) -> Tensor:
+    rows, inputs = x.shape
+    weight_rows = len(linear.weight)
+    outputs = weight_rows // 2 if gated else weight_rows
+    output = x.new_empty(rows, outputs) if add_to is None else add_to
+    tiling = _tiling(rows, linear)
+    columns = min(tiling.inputs, max(power_of_two(inputs), 16))
+    _product[(-(-weight_rows // tiling.outputs),)](
+        x, norm and norm.gain, linear.weight, linear.scale, linear.bias, output,
+        rows, norm.eps if norm else 0.0, outputs, inputs, 1 if rows == 1 else _MAX_ROWS,
+        tiling.outputs, columns, gated, add_to is not None,
+        num_warps=tiling.warps, **gpu.chaining,
+    )  # fmt: skip
+    return output
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x, gain, weight, scale, bias, output, rows, eps,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, CHAINED: tl.constexpr,
+):  # fmt: skip
+    # Past the end, rows of either operand repeat the last one, and their results are not stored.
+    lanes = tl.program_id(0) * TILE + tl.arange(0, TILE)
+    if GATED:
+        weight_rows = tl.minimum(lanes // 2, OUTPUTS - 1) + lanes % 2 * OUTPUTS
+    else:
+        weight_rows = tl.minimum(lanes, OUTPUTS - 1)
+    weights = weight + weight_rows.to(tl.int64)[None, :, None] * INPUTS
+    inputs = x + tl.minimum(tl.arange(0, ROWS), rows - 1)[:, None, None] * INPUTS
+    columns = tl.max_contiguous(tl.arange(0, PASS), _VECTOR)[None, None, :]
+    # The first weights are on their way while the kernel before is still finishing.
+    w = _load(weights, columns, INPUTS, PASS, "evict_first")
+    await_inputs(CHAINED)
+
+    sums = tl.zeros([ROWS, TILE, PASS // _VECTOR], tl.float32)
+    squares = tl.zeros([ROWS, 1, PASS // _VECTOR], tl.float32)
+    for start in tl.static_range(0, INPUTS, PASS):
+        if start > 0:
+            w = _load(weights, start + columns, INPUTS, PASS, "evict_first")
+        values = _load(inputs, start + columns, INPUTS, PASS, "").to(tl.float32)
+        if gain is not None:
+            squares += _fold(values * values)
+            values *= _load(gain, start + columns, INPUTS, PASS, "").to(tl.float32)
+        sums += _fold(w.to(tl.float32) * values)
+
+    y = tl.sum(sums, axis=2)
+    if gain is not None:
+        y *= tl.rsqrt(tl.sum(squares, axis=2) / INPUTS + eps)
+    if scale is not None:
+        y *= tl.load(scale + weight_rows)[None, :]
+    if bias is not None:
+        y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [ROWS, TILE // 2, 2]))
+        y = gate * up / (1 + tl.exp(-gate))
+    row = tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
+    inside = (row < rows) & (column < OUTPUTS)
+    targets = output + row * OUTPUTS + column
+    if ADD:
+        y += tl.load(targets, inside).to(tl.float32)
+    tl.store(targets, y.to(output.dtype.element_ty), inside)
+
+
+@triton.jit
+def _load(pointers, columns, INPUTS: tl.constexpr, PASS: tl.constexpr, EVICT: tl.constexpr):
+    if INPUTS % PASS == 0:
+        return tl.load(pointers + columns, eviction_policy=EVICT)
+    else:
+        return tl.load(pointers + columns, columns < INPUTS, 0.0, eviction_policy=EVICT)
+
+
+@triton.jit
+def _fold(x):
+    """Sums the columns that a thread holds, which frees its registers."""
+    return tl.sum(tl.reshape(x, [x.shape[0], x.shape[1], x.shape[2] // _VECTOR, _VECTOR]), axis=3)

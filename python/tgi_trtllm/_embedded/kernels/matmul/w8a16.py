@@ -1,0 +1,93 @@
+"""Products of FP8 weights with a few dozen rows of float16, on the tensor cores.
+
+cuBLAS wants both operands in FP8. Here the weights are widened in registers instead, which costs
+no time while reading them is the limit.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
+
+_TILE = 64
+"""Rows of the weight for each program."""
+_PROGRAMS = 256
+"""About two for each multiprocessor. A weight with fewer tiles has its columns split too."""
+_MAX_SPLITS = 4
+_CACHE_LINE = tl.constexpr(128)
+_PREFETCHED_LINES = tl.constexpr(4)
+
+
+class Tiling(NamedTuple):
+    splits: int
+    inputs: int
+    """Columns of the weight for each pass."""
+    stages: int
+
+
+def _tiling(gpu: Gpu, tiles: int) -> Tiling:
+    """Measured on Hopper GPUs."""
+    splits = min(max(_PROGRAMS // tiles, 1), _MAX_SPLITS)
+    if not gpu.roomy:
+        return Tiling(splits, 128, 3)
+    return Tiling(splits, 128 if splits == 1 else 256, 4)
+
+
+def product(gpu: Gpu, x: Tensor, weight: Tensor) -> Tensor:
+    """float32 [splits, rows, outputs]: unscaled sums, each over a share of the inputs."""
+    rows, (outputs, inputs) = len(x), weight.shape
+    tiles = -(-outputs // _TILE)
+    tiling = _tiling(gpu, tiles)
+    share = -(-inputs // (tiling.splits * tiling.inputs)) * tiling.inputs
+    splits = -(-inputs // share)
+    sums = x.new_empty(splits, rows, outputs, dtype=torch.float32)
+    _product[tiles, splits](
+        x, weight, sums, rows, outputs, inputs, share,
+        max(power_of_two(rows), 16), _TILE, tiling.inputs, inputs % tiling.inputs == 0,
+        num_warps=2, num_stages=tiling.stages, **gpu.chaining,
+    )  # fmt: skip
+    return sums
+
+
+@triton.jit(do_not_specialize=["rows"])
+def _product(
+    x, weight, sums, rows, outputs, inputs, share,
+    ROWS: tl.constexpr, TILE: tl.constexpr, PASS: tl.constexpr, EVEN: tl.constexpr,
+    CHAINED: tl.constexpr,
+):  # fmt: skip
+    # Past the end, rows of either operand repeat the last one, and their results are not stored.
+    row = tl.arange(0, ROWS)[None, :]
+    output = tl.program_id(0) * TILE + tl.arange(0, TILE)[:, None]
+    weights = weight + tl.minimum(output, outputs - 1).to(tl.int64) * inputs
+    values = x + tl.minimum(row, rows - 1) * inputs
+    first = tl.program_id(1) * share
+    end = tl.minimum(first + share, inputs)
+    if CHAINED:
+        lines = first + tl.arange(0, _PREFETCHED_LINES) * _CACHE_LINE
+        _prefetch(weights + tl.minimum(lines, end - 1)[None, :])
+    await_inputs(CHAINED)
+
+    total = tl.zeros([TILE, ROWS], tl.float32)
+    for start in range(first, end, PASS):
+        columns = start + tl.arange(0, PASS)
+        if EVEN:
+            w = tl.load(weights + columns[None, :], eviction_policy="evict_first")
+            v = tl.load(values + columns[:, None])
+        else:
+            w = tl.load(weights + columns[None, :], columns[None, :] < end, 0.0)
+            v = tl.load(values + columns[:, None], columns[:, None] < end, 0.0)
+        # The weights are the left operand, as only that one may come from registers.
+        total = tl.dot(w.to(v.dtype), v, total)
+    targets = sums + (tl.program_id(1) * rows + row) * outputs + output
+    tl.store(targets, total, (row < rows) & (output < outputs))
+
+
+@triton.jit
+def _prefetch(pointers):
+    tl.inline_asm_elementwise(
+        "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1
+    )

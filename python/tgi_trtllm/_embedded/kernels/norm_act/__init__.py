@@ -1,0 +1,1 @@
+"""The elementwise work between matmuls."""

@@ -1,0 +1,95 @@
+"""Has transformers load a checkpoint, and turns what goes wrong into the user's terms."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from tgi_trtllm._embedded.config import Settings
+from tgi_trtllm._embedded.kernels.reference import Kernels
+from tgi_trtllm._embedded.models.transformers import Unservable
+from tgi_trtllm._embedded.models.transformers.config import (
+    longest_sequence,
+    read_config,
+    uses_own_code,
+)
+from tgi_trtllm._embedded.models.transformers.model import BorrowedModel
+from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
+from tgi_trtllm._errors import UserError
+
+_LARGEST_GPU_HEAD = 256
+_NOT_QUANTIZED = (
+    "it runs through transformers, and only Llama, Mistral, Qwen2 and Qwen3 are quantized"
+)
+_log = logging.getLogger(__name__)
+
+
+def load_borrowed(
+    folder: Path, saved: dict[str, Any], kernels: Kernels, settings: Settings
+) -> BorrowedModel:
+    kind, options = saved.get("model_type"), settings.options
+    if options.quantize or saved.get("quantization_config"):
+        raise Unservable(
+            kind,
+            _NOT_QUANTIZED,
+            "Leave out --quantize." if options.quantize else "Serve the unquantized checkpoint.",
+        )
+    try:
+        config = read_config(folder, saved, trusted=options.trust_remote_code)
+        own_code = uses_own_code(saved, options.trust_remote_code)
+        modules = _load_modules(folder, config, own_code, settings)
+        # State-space layers have a convolution along the sequence, whatever they are called.
+        if getattr(modules, "_is_stateful", False) or any(
+            isinstance(module, torch.nn.Conv1d) for module in modules.get_decoder().modules()
+        ):
+            raise Unservable(kind, "it has recurrent or convolutional layers")
+        model = BorrowedModel(modules, longest_sequence(config), kernels)
+    except (UserError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # The model's code is not ours, and may raise anything.
+        raise Unservable(
+            kind,
+            f"transformers failed on it ({type(error).__name__}: {error})",
+            "Check that config.json belongs to the weights, and that transformers can run them.",
+        ) from error
+    head_size = max(layer.head_size for layer in model.attention)
+    if settings.device.type == "cuda" and head_size > _LARGEST_GPU_HEAD:
+        reason = f"its heads have size {head_size}, and the GPU kernels take {_LARGEST_GPU_HEAD}"
+        raise Unservable(kind, reason)
+    _log.info("%s runs through transformers, without fused kernels or CUDA graphs", kind)
+    return model
+
+
+def _load_modules(folder: Path, config: Any, own_code: bool, settings: Settings) -> Any:
+    options, device = settings.options, settings.device
+    common = {
+        "dtype": settings.dtype,
+        "attn_implementation": "eager",
+        "trust_remote_code": own_code,
+    }
+    if options.random_weights:
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
+            torch.manual_seed(0)
+            return AutoModelForCausalLM.from_config(config, **common).eval()
+    # This refuses missing, damaged and pickled files as it does for every other model.
+    names = Checkpoint(folder, allow_pickle=options.trust_remote_code)
+    # Older ModelOpt releases leave config.json as it was, and transformers would drop the scales.
+    if any(name.endswith((".weight_scale", ".weight_scale_inv")) for name in names):
+        raise Unservable(config.model_type, _NOT_QUANTIZED, "Serve the unquantized checkpoint.")
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
+        folder,
+        config=config,
+        generation_config=GenerationConfig(),
+        use_safetensors=None if options.trust_remote_code else True,
+        output_loading_info=True,
+        **common,
+    )
+    model, report = loaded
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(
+            f"The checkpoint has no tensor {missing[0]}, which config.json calls for. Check that "
+            "every weight file is there and belongs to this config."
+        )
+    return model.to(device).eval()

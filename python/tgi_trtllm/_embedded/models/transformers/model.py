@@ -1,0 +1,169 @@
+"""A transformers model as a `CausalModel`."""
+
+import inspect
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from tgi_trtllm._embedded.kernels.operands import Attention, Batch
+from tgi_trtllm._embedded.kernels.reference import Kernels
+from tgi_trtllm._embedded.models.base import Forward
+from tgi_trtllm._embedded.models.transformers import Unservable
+from tgi_trtllm._embedded.models.transformers.attention_probe import Survey
+from tgi_trtllm._embedded.models.transformers.interface import (
+    IMPLEMENTATION,
+    attending_with,
+    paged,
+)
+from tgi_trtllm._embedded.models.transformers.self_check import disagreement, trial_tokens
+
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+
+
+class BorrowedModel:
+    capturable = False
+    has_fp8_weights = False
+
+    def __init__(self, model: Any, max_positions: int, kernels: Kernels) -> None:
+        """`model` has its own eager attention, which is the reference for the trial."""
+        self._model = model
+        self._kind = model.config.model_type
+        self._text = model.config.get_text_config()
+        self.embedding: Tensor = model.get_input_embeddings().weight.detach()
+        tokens = trial_tokens(len(self.embedding), max_positions, self.embedding.device)
+        expected = self._answer_alone(tokens)
+        self.vocab_size = min(len(self.embedding), expected.shape[-1])
+        self._takes_cache_position = (
+            "cache_position" in inspect.signature(self._trunk.forward).parameters
+        )
+
+        model.config._attn_implementation = IMPLEMENTATION
+        survey = self._survey(tokens[0], max_positions)
+        self.max_positions = survey.max_positions
+        self.attention: Sequence[Attention] = survey.layers
+        self.row_bytes = self._row_bytes()
+
+        self._kernels = Kernels()
+        self._require_agreement(tokens, expected[..., : self.vocab_size])
+        self._kernels = kernels
+
+    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Forward:
+        tapped: dict[int, Tensor] = {}
+        with ExitStack() as stack:
+            stack.enter_context(attending_with(paged(self._kernels, iter(self.attention), batch)))
+            layers = self._layers() if taps else []
+            for tap in taps:
+                if tap < len(layers):
+                    hook = partial(_keep_input, tapped, tap)
+                    stack.enter_context(
+                        layers[tap].register_forward_pre_hook(hook, with_kwargs=True)
+                    )
+                elif tap == len(layers):
+                    hook = partial(_keep_output, tapped, tap)
+                    stack.enter_context(layers[-1].register_forward_hook(hook))
+            hidden = tapped[len(layers) + 1] = self._run_trunk(batch.tokens, batch.positions)
+        if any(tapped[tap].shape != hidden.shape for tap in taps):
+            raise self._no_taps()
+        states = [tapped[tap].to(hidden.dtype) for tap in taps]
+        return Forward(hidden, torch.stack(states, dim=1) if taps else None)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Models cap, scale and project in their outermost `forward`, each in its own way. So that
+        runs, around a trunk that just returns these states."""
+        states = hidden[None]
+        self._trunk.forward = lambda *_, **__: self._trunk_output(last_hidden_state=states)
+        try:
+            logits: Tensor = self._model(inputs_embeds=states, use_cache=False).logits
+        finally:
+            del self._trunk.forward
+        return logits[0, :, : self.vocab_size].contiguous()
+
+    def _run_trunk(self, tokens: Tensor, positions: Tensor) -> Tensor:
+        output = self._trunk(
+            input_ids=tokens[None],
+            # Without a mask, transformers looks for padding and packing, and waits for the device.
+            attention_mask=torch.ones_like(tokens[None]),
+            position_ids=positions[None],
+            use_cache=False,
+            **({"cache_position": positions} if self._takes_cache_position else {}),
+        )
+        hidden: Tensor = output.last_hidden_state[0]
+        return hidden
+
+    def _answer_alone(self, tokens: Tensor) -> Tensor:
+        """The model's own logits. Also finds the trunk: the inner model that returns last."""
+
+        def note(module: Any, _: Any, output: Any) -> None:
+            self._trunk, self._trunk_output = module, type(output)
+
+        with ExitStack() as stack:
+            for module in self._model.modules():
+                if isinstance(module, PreTrainedModel) and module is not self._model:
+                    stack.enter_context(module.register_forward_hook(note))
+            rows = [self._model(input_ids=row[None], use_cache=True).logits for row in tokens]
+        if not hasattr(self, "_trunk"):
+            raise Unservable(self._kind, "its layers cannot be run apart from its head")
+        return torch.cat(rows)
+
+    def _survey(self, tokens: Tensor, max_positions: int) -> Survey:
+        survey = Survey(self._kind, max_positions, getattr(self._text, "sliding_window", None))
+        cause = None
+        try:
+            with attending_with(survey):
+                self._run_trunk(tokens, torch.arange(len(tokens), device=tokens.device))
+        except (AttributeError, TypeError, KeyError, ValueError) as error:
+            cause = error  # Its own attention has met a `MaskRule`, or an unknown name.
+        if cause or not survey.layers:
+            reason = "its layers bypass transformers' attention interface"
+            raise Unservable(self._kind, reason) from cause
+        return survey
+
+    def _require_agreement(self, tokens: Tensor, expected: Tensor) -> None:
+        def logits_of(batch: Batch) -> Tensor:
+            return self.logits(self.forward(batch).hidden)
+
+        dtype = self.embedding.dtype
+        if not expected.isfinite().all():
+            raise Unservable(
+                self._kind,
+                "its logits are not finite",
+                "Check the weights, or use --dtype bfloat16 or float32.",
+            )
+        error = disagreement(logits_of, self.attention, tokens, expected, dtype)
+        if error > _TOLERANCES[dtype]:
+            raise Unservable(
+                self._kind,
+                f"in a trial batch its logits were {error:.1%} away from its own, so something "
+                "other than plain attention carries its context or its positions",
+            )
+
+    def _layers(self) -> Any:
+        for module in self._model.get_decoder().modules():
+            if isinstance(module, torch.nn.ModuleList) and len(module) == len(self.attention):
+                return module
+        raise self._no_taps()
+
+    def _no_taps(self) -> Unservable:
+        reason = "it has no single residual stream to read between its layers"
+        return Unservable(self._kind, reason, "It works without a draft model or capture.")
+
+    def _row_bytes(self) -> int:
+        sizes = {size for parameter in self._trunk.parameters() for size in parameter.shape}
+        widest: int = max(sizes - {len(self.embedding)})
+        experts: int = getattr(self._text, "num_experts_per_tok", None) or 1
+        heads = max(layer.heads * layer.head_size for layer in self.attention)
+        # Norms work in float32, and nothing is fused.
+        return 4 * (2 * widest * experts + 6 * self.embedding.shape[1] * experts + 6 * heads)
+
+
+def _keep_input(tapped: dict[int, Tensor], tap: int, _: Any, args: Any, keywords: Any) -> None:
+    tapped[tap] = (args[0] if args else keywords["hidden_states"]).squeeze(0).clone()
+
+
+def _keep_output(tapped: dict[int, Tensor], tap: int, _: Any, __: Any, output: Any) -> None:
+    tapped[tap] = (output if isinstance(output, Tensor) else output[0]).squeeze(0).clone()

@@ -1,0 +1,70 @@
+"""Takes every path once before the first request, so that none of them compiles or loads later."""
+
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tgi_trtllm._contract import Request, Sampling
+from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._errors import UserError
+
+_EVERY_OPTION = Sampling(temperature=1.0, top_k=50, top_p=0.9, typical_p=0.9, presence_penalty=0.1)
+_CROWDS = (1, 3, 12, 24, 140, 300)
+"""One batch size for each kind of matrix product and of attention."""
+
+
+class _Anything:
+    def __init__(self, vocab_size: int) -> None:
+        self._mask = np.full(-(-vocab_size // 32), -1, dtype=np.int32)
+
+    def mask(self) -> NDArray[np.int32]:
+        return self._mask
+
+    def accept(self, token: int) -> None:
+        pass
+
+
+def warm_up(engine: Engine) -> None:
+    limits, settings = engine.limits, engine.settings
+    # The bridge counts requests up from 1.
+    ids = count(-1, -1)
+
+    def add(length: int, *, every_option: bool = False) -> None:
+        length = max(min(length, limits.max_total_tokens - 3), 1)
+        prompt = [(7 * position) % limits.vocab_size for position in range(length)]
+        new_tokens = min(3, limits.max_total_tokens - length)
+        request = Request(
+            next(ids),
+            prompt,
+            new_tokens,
+            sampling=_EVERY_OPTION if every_option else Sampling(),
+            logit_bias=[(0, 1.0)] * every_option,
+            top_n=5 * every_option,
+            prompt_logprobs=every_option,
+            reuse_prefix=False,
+        )
+        engine.add(request, _Anything(limits.vocab_size) if every_option else None)
+
+    if settings.device.type != "cuda":
+        add(4)
+        _drain(engine)
+        return
+    # The largest step comes first, so that later ones fit into the memory that it took.
+    for _ in range(settings.slots):
+        add(settings.step_rows // settings.slots)
+    _drain(engine)
+    for length in (settings.step_rows + 64, 3, 1):
+        add(length)
+        _drain(engine)
+    for crowd in _CROWDS:
+        for index in range(min(crowd, settings.slots)):
+            add(200 if index == 1 else 8, every_option=index == 1)
+        _drain(engine)
+
+
+def _drain(engine: Engine) -> None:
+    while engine.busy:
+        for update in engine.step().updates:
+            if update.end == "failed":
+                raise UserError(f"The model failed its first request: {update.error}.")
