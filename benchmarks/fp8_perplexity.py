@@ -1,4 +1,4 @@
-"""What FP8 costs in perplexity, through the engine's own PyTorch twins on the CPU.
+"""What FP8 costs in perplexity, through the engine's own PyTorch reference on the CPU.
 
     .venv/bin/python -m benchmarks.fp8_perplexity [--text FILE]
 

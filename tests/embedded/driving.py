@@ -12,7 +12,7 @@ from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
 
-LIKE_A_GPU = {"overlap": True, "row_buckets": (1, 2, 4, 8, 16, 24)}
+LIKE_A_GPU = {"overlap": True, "graph_sizes": (1, 2, 4, 8, 16, 24)}
 """Settings that make the CPU overlap its steps and pad its batches."""
 
 

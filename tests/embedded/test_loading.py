@@ -135,8 +135,8 @@ def compressed(*schemes, **more):
     return {"quant_method": "compressed-tensors", "config_groups": groups} | more
 
 
-def rotated(*locations):
-    steps = [{"targets": ["Linear"], "location": location} for location in locations]
+def rotated(*slot_mapping):
+    steps = [{"targets": ["Linear"], "location": location} for location in slot_mapping]
     return compressed({}, transform_config={"config_groups": {"v": {"apply": steps}}})
 
 
@@ -198,7 +198,7 @@ def test_fp8_checkpoints_load_with_their_scales(tmp_path, kind):
     reference = save_fp8(tmp_path, kind)
     assert_serves(tmp_path, reference)
     engine = load(tmp_path, kv_cache_dtype="fp8")
-    assert {layer.cache_scales for layer in engine._runner._model.attention} == {
+    assert {layer.cache_scales for layer in engine._worker._model.attention} == {
         (torch.tensor(0.02).item(), torch.tensor(0.03).item())
     }
 
@@ -264,7 +264,7 @@ def test_fp8_weights_stay_as_saved_where_they_can_be_multiplied(tmp_path, monkey
     # With no activation rounded, this is exact.
     monkeypatch.setattr(Linear, "quantizes", lambda linear, rows: False)
     engine, request = load(tmp_path, {"has_fp8": True}), Request(1, random_prompt(6), 6)
-    assert engine._runner._model._layers[0].qkv.weight.dtype == FP8
+    assert engine._worker._model._layers[0].qkv.weight.dtype == FP8
     assert_greedy(reference, request, answer_all(engine, [request])[0])
 
 

@@ -12,6 +12,7 @@ import pytest
 from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.cache.specs import PAGE
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.scheduling.scheduler import Capacity, Scheduler
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 
@@ -31,7 +32,7 @@ class Device:
         for sequence, start, end in plan.chunks:
             self.tokens[sequence.slot] = list(sequence.tokens[:end])
             self.store(sequence.slot, self.tokens[sequence.slot], start)
-        drawn = [
+        sampled = [
             (chunk.sequence, self.draw(chunk.sequence.slot), 1)
             for chunk in plan.chunks
             if chunk.is_last
@@ -42,8 +43,8 @@ class Device:
             for _ in range(self.rng.randint(1, width)):
                 self.store(sequence.slot, tokens, len(tokens) - 1)
                 new += self.draw(sequence.slot)
-            drawn.append((sequence, new, width))
-        return drawn
+            sampled.append((sequence, new, width))
+        return sampled
 
     def store(self, slot, tokens, start):
         for position in range(start, len(tokens)):
@@ -57,7 +58,7 @@ class Device:
         return tokens[-1:]
 
     def location(self, slot, position):
-        return self.table[slot, position // PAGE], position % PAGE
+        return self.table[slot, position // PAGE_SIZE], position % PAGE_SIZE
 
 
 def audit(scheduler):
@@ -80,16 +81,16 @@ def test_every_sequence_reads_its_own_prefix_and_every_page_comes_back(overlap):
 def simulate(rng, overlap):
     pages = rng.randint(5, 16)
     rows = rng.randint(5, 50)
-    capacity = Capacity(5, rows, pages, max_length=80, speculative_rows=rng.randint(4, rows))
+    capacity = Capacity(5, rows, pages, max_length=80, max_speculative_tokens=rng.randint(4, rows))
     scheduler, device, totals = Scheduler(capacity), Device(rng), Counter()
     stems = [[rng.randrange(3) for _ in range(60)] for _ in range(2)]
     arrivals, live, in_flight = list(range(25)), {}, []
 
-    def deliver(drawn):
-        for sequence, tokens, width in drawn:
+    def deliver(sampled):
+        for sequence, tokens, width in sampled:
             if sequence.slot == NO_SLOT:
                 continue
-            sequence.ahead -= width
+            sequence.in_flight -= width
             for token in tokens[: sequence.limit - len(sequence.tokens)]:
                 assert token == next_token(sequence.tokens)
                 sequence.tokens.append(token)
@@ -107,12 +108,12 @@ def simulate(rng, overlap):
             scheduler.remove(live.pop(rng.choice(list(live))).id)
             totals["cancelled"] += 1
         plan = scheduler.schedule(drafts=rng.choice([0, 0, 3]))
-        assert plan.rows <= (capacity.speculative_rows if plan.speculating else rows)
+        assert plan.rows <= (capacity.max_speculative_tokens if plan.speculating else rows)
         totals["speculated beside a prompt"] += bool(plan.speculating and plan.chunks)
         totals["reused"] += sum(sequence.shared for sequence in plan.admitted)
-        drawn = device.run(plan)
-        deliver(in_flight if overlap else drawn)
-        in_flight = drawn
+        sampled = device.run(plan)
+        deliver(in_flight if overlap else sampled)
+        in_flight = sampled
         audit(scheduler)
         if not arrivals and not live:
             break
@@ -122,7 +123,7 @@ def simulate(rng, overlap):
 
 
 def test_known_lengths_are_admitted_so_that_none_is_preempted():
-    scheduler = Scheduler(Capacity(slots=64, step_rows=512, pages=400, max_length=400))
+    scheduler = Scheduler(Capacity(slots=64, max_batched_tokens=512, pages=400, max_length=400))
     for id in range(100):
         scheduler.add(Sequence(Request(id, [id] * 160, 160), reuses=True))
     most_at_once = 0
@@ -130,9 +131,9 @@ def test_known_lengths_are_admitted_so_that_none_is_preempted():
         plan = scheduler.schedule()
         most_at_once = max(most_at_once, len(scheduler.running))
         for sequence in (*plan.decoding, *(one.sequence for one in plan.chunks if one.is_last)):
-            sequence.ahead = 0
+            sequence.in_flight = 0
             sequence.tokens.append(0)
             if len(sequence.tokens) == sequence.limit:
                 scheduler.remove(sequence.id)
     assert scheduler.preemptions == 0
-    assert most_at_once >= 400 * PAGE // 320
+    assert most_at_once >= 400 * PAGE_SIZE // 320

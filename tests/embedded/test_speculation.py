@@ -128,8 +128,10 @@ def assert_reference_drafts(monkeypatch, engine, draft, target, requests):
         propose(drafter, state, slots, *rest)
         for sequence in engine._scheduler.running.values():
             if sequence.slot in slots:
-                length = int(state.cursor[sequence.slot]) + 1
-                proposed.append((sequence.id, length, state.feed[sequence.slot, 1:].tolist()))
+                length = int(state.last_position[sequence.slot]) + 1
+                proposed.append(
+                    (sequence.id, length, state.next_tokens[sequence.slot, 1:].tolist())
+                )
 
     monkeypatch.setattr(EagleDrafter, "propose", record)
     answers = answer_all(engine, requests)

@@ -8,7 +8,7 @@ import pytest
 
 class Bench(NamedTuple):
     kernels: Any
-    twins: Any
+    reference: Any
     device: Any
     dtype: Any
 
@@ -30,7 +30,10 @@ def bench():
     if os.environ.get("TRITON_INTERPRET") == "1":
         _mend_interpreter_fp8()
         # The interpreter has no bfloat16 arithmetic.
-        gpu, dtype = Gpu(torch.device("cpu"), is_hopper=False, roomy=True), torch.float16
+        gpu, dtype = (
+            Gpu(torch.device("cpu"), is_hopper=False, large_shared_memory=True),
+            torch.float16,
+        )
     else:
         gpu, dtype = Gpu.of(torch.device("cuda", 0)), torch.bfloat16
     return Bench(CudaKernels(gpu), Kernels(), gpu.device, dtype)

@@ -145,8 +145,8 @@ def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
         return torch.cat(errors).mean()
 
     on_cpu = answer_all(load(tmp_path, **FP8), requests()[:25])
-    twins = mean_error(zip(requests(), on_cpu, strict=False))
-    assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **FP8))) < 1.25 * twins
+    reference = mean_error(zip(requests(), on_cpu, strict=False))
+    assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **FP8))) < 1.25 * reference
 
 
 def test_the_prefix_cache_does_not_change_how_fp8_rounds_a_short_prompt(tmp_path):

@@ -1,11 +1,11 @@
-"""Sampling and n-gram drafting must give exactly their twins' tokens."""
+"""Sampling and n-gram drafting must give exactly their references' tokens."""
 
 import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, needs_kernels, sizes
-from tgi_trtllm._embedded.cache.specs import PAGE
-from tgi_trtllm._embedded.kernels.operands import Draw
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
+from tgi_trtllm._embedded.kernels.operands import SamplerInput
 
 pytestmark = needs_kernels
 
@@ -29,7 +29,9 @@ OPTIONS = [
 def make_draw(bench, rows):
     options = torch.tensor([OPTIONS[row % len(OPTIONS)] for row in range(rows)])
     seeds = torch.randint(-(2**63), 2**63 - 1, (rows,))
-    return Draw(*(x.to(bench.device) for x in (options, seeds, torch.randint(10**5, (rows,)))))
+    return SamplerInput(
+        *(x.to(bench.device) for x in (options, seeds, torch.randint(10**5, (rows,))))
+    )
 
 
 @pytest.mark.parametrize("wide", [False, True])
@@ -40,7 +42,7 @@ def test_draw(bench, vocab_size, wide):
     if wide:
         logits = logits.float() + torch.rand_like(logits, dtype=torch.float32) / 100
         logits[torch.rand_like(logits) < 0.9] = -torch.inf
-    actual, expected = bench.kernels.draw(logits, draw), bench.twins.draw(logits, draw)
+    actual, expected = bench.kernels.draw(logits, draw), bench.reference.draw(logits, draw)
     assert actual.tokens.tolist() == expected.tokens.tolist()
     torch.testing.assert_close(actual.logprobs, expected.logprobs, atol=1e-4, rtol=0)
     chosen = logits.gather(1, actual.tokens[:, None])[:, 0].float()
@@ -52,21 +54,21 @@ def test_draw(bench, vocab_size, wide):
 def test_a_broken_row_ends_with_a_valid_token_and_says_so(bench, value):
     logits = bench.random(len(OPTIONS), 333)
     logits[:, ::3] = value
-    drawn = bench.kernels.draw(logits, make_draw(bench, len(logits)))
-    assert ((drawn.tokens >= 0) & (drawn.tokens < 333)).all()
-    assert not drawn.logprobs.isfinite().any()
+    sampled = bench.kernels.draw(logits, make_draw(bench, len(logits)))
+    assert ((sampled.tokens >= 0) & (sampled.tokens < 333)).all()
+    assert not sampled.logprobs.isfinite().any()
 
 
 @pytest.mark.parametrize("drafts", [1, 3])
 def test_ngram_drafts(bench, drafts):
     lengths = [0, 1, 2, 5, 40, 1100]
-    pages = 1100 // PAGE + 1
+    pages = 1100 // PAGE_SIZE + 1
     table = torch.randperm(len(lengths) * pages).view(len(lengths), pages).int()
-    history = torch.randint(5, (table.numel() * PAGE,))
-    slots, cursor = torch.randperm(len(lengths)), torch.tensor(lengths)
-    inputs = [tensor.to(bench.device) for tensor in (history, table, slots, cursor)]
+    history = torch.randint(5, (table.numel() * PAGE_SIZE,))
+    slots, last_position = torch.randperm(len(lengths)), torch.tensor(lengths)
+    inputs = [tensor.to(bench.device) for tensor in (history, table, slots, last_position)]
     actual = torch.randint(5, (len(lengths), 1 + drafts), device=bench.device)
     expected = actual.clone()
     bench.kernels.draft_ngrams(*inputs, actual)
-    bench.twins.draft_ngrams(*inputs, expected)
+    bench.reference.draft_ngrams(*inputs, expected)
     assert actual.tolist() == expected.tolist()

@@ -42,9 +42,9 @@ def choose_format(output: str, format: str | None) -> tuple[str, str]:
 
 
 def choose_layers(asked: Sequence[int] | None, depth: int) -> tuple[int, ...]:
-    from tgi_trtllm._embedded.worker.drafters.eagle_config import default_taps
+    from tgi_trtllm._embedded.worker.drafters.eagle_config import default_aux_layers
 
-    layers = list(default_taps(depth) if asked is None else asked)
+    layers = list(default_aux_layers(depth) if asked is None else asked)
     valid = all(type(layer) is int and 0 <= layer <= depth for layer in layers)
     if not (layers and valid and len(set(layers)) == len(layers)):
         raise UserError(

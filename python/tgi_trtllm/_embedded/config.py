@@ -7,7 +7,7 @@ import torch
 
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.kernels.operands import FP8
-from tgi_trtllm._embedded.worker.graphs import ROW_BUCKETS
+from tgi_trtllm._embedded.worker.graphs import GRAPH_SIZES
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
 
@@ -17,7 +17,7 @@ _MAX_DRAFTS = 15
 
 
 @dataclass(frozen=True)
-class Settings:
+class EngineConfig:
     options: BackendOptions
     device: torch.device
     device_note: str
@@ -27,27 +27,27 @@ class Settings:
     dtype: torch.dtype
     cache_dtype: torch.dtype
     slots: int
-    step_rows: int
+    max_batched_tokens: int
     memory_fraction: float
     drafts: int
     overlap: bool
     """Whether a step is queued before the last one's tokens have been read."""
-    row_buckets: tuple[int, ...]
+    graph_sizes: tuple[int, ...]
     taps: tuple[int, ...] = ()
     """The hidden states that requests' sinks receive."""
 
 
-def resolve(options: BackendOptions, config: dict[str, Any]) -> Settings:
+def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
     _refuse_unsupported(options)
     device, note = _device(options.device)
     on_gpu = device.type == "cuda"
-    slots, step_rows, processors, has_fp8 = 32, 512, 1, False
+    slots, max_batched_tokens, processors, has_fp8 = 32, 512, 1, False
     dtype = torch.float32
     if on_gpu:
         gpu = torch.cuda.get_device_properties(device)
         capability = (gpu.major, gpu.minor)
         processors, has_fp8 = gpu.multi_processor_count, capability >= _FP8_CAPABILITY
-        slots, step_rows = (1024, 4096) if gpu.total_memory > 60 * _GIB else (256, 2048)
+        slots, max_batched_tokens = (1024, 4096) if gpu.total_memory > 60 * _GIB else (256, 2048)
         saved_as_fp16 = (config.get("dtype") or config.get("torch_dtype")) == "float16"
         dtype = torch.float16 if saved_as_fp16 or gpu.major < 8 else torch.bfloat16
         if not has_fp8 and (options.quantize or options.kv_cache_dtype):
@@ -59,9 +59,9 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> Settings:
     if options.dtype:
         dtype = getattr(torch, options.dtype)
     slots = options.max_batch_size or min(slots, options.max_batch_prefill_tokens or slots)
-    step_rows = max(options.max_batch_prefill_tokens or step_rows, slots)
-    buckets = tuple(size for size in ROW_BUCKETS if size <= step_rows)
-    return Settings(
+    max_batched_tokens = max(options.max_batch_prefill_tokens or max_batched_tokens, slots)
+    buckets = tuple(size for size in GRAPH_SIZES if size <= max_batched_tokens)
+    return EngineConfig(
         options=options,
         device=device,
         device_note=note,
@@ -70,11 +70,11 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> Settings:
         dtype=dtype,
         cache_dtype=FP8 if options.kv_cache_dtype else dtype,
         slots=slots,
-        step_rows=step_rows,
+        max_batched_tokens=max_batched_tokens,
         memory_fraction=options.cuda_memory_fraction or 1.0,
         drafts=options.speculate or (3 if options.draft_model else 0),
         overlap=on_gpu,
-        row_buckets=buckets if on_gpu and options.cuda_graphs else (),
+        graph_sizes=buckets if on_gpu and options.cuda_graphs else (),
     )
 
 

@@ -12,6 +12,8 @@ from tgi_trtllm._contract import Limits, Request, Stats, Step, Update
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.cache.specs import PAGE
 from tgi_trtllm._embedded.config import Settings, resolve
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
+from tgi_trtllm._embedded.config import EngineConfig, resolve
 from tgi_trtllm._embedded.scheduling.backoff import Backoff
 from tgi_trtllm._embedded.scheduling.constraints import Constraint, Constraints
 from tgi_trtllm._embedded.scheduling.outputs import deliver
@@ -20,7 +22,7 @@ from tgi_trtllm._embedded.scheduling.sequence import Sequence
 from tgi_trtllm._embedded.worker import memory
 from tgi_trtllm._embedded.worker.loading import load_drafter, load_kernels, load_model
 from tgi_trtllm._embedded.worker.outputs import Results
-from tgi_trtllm._embedded.worker.worker import Runner, StateSink
+from tgi_trtllm._embedded.worker.worker import CaptureCallback, Worker
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._llguidance import Grammars
 from tgi_trtllm._model.files import read_json
@@ -45,7 +47,7 @@ class Engine:
         self,
         folder: Path,
         config: dict[str, Any],
-        settings: Settings,
+        settings: EngineConfig,
         tokenizer_json: str = "",
         eos_token_ids: abc.Sequence[int] = (),
     ) -> None:
@@ -61,7 +63,7 @@ class Engine:
         memory.allocate(layers, capacity, settings)
         self.grammars = Grammars(tokenizer_json, eos_token_ids, model.vocab_size)
         self._scheduler = Scheduler(capacity)
-        self._runner = Runner(model, drafter, kernels, capacity, settings)
+        self._worker = Worker(model, drafter, kernels, capacity, settings)
         self._constraints = Constraints()
         self._backoff = Backoff(settings.drafts) if drafter else None
         self._in_flight: Results | None = None
@@ -81,15 +83,18 @@ class Engine:
         return Stats(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
-            kv_tokens_used=(pool.size - pool.free) * PAGE,
-            kv_tokens_total=pool.size * PAGE,
+            kv_tokens_used=(pool.size - pool.free) * PAGE_SIZE,
+            kv_tokens_total=pool.size * PAGE_SIZE,
             preemptions=scheduler.preemptions,
             prefill_steps=self._prefill_steps,
             decode_steps=self._decode_steps,
         )
 
     def add(
-        self, request: Request, constraint: Constraint | None = None, sink: StateSink | None = None
+        self,
+        request: Request,
+        constraint: Constraint | None = None,
+        sink: CaptureCallback | None = None,
     ) -> None:
         """The request fits `limits`. A `constraint` takes the place of its grammar, and a `sink`
         gets the states of `settings.taps` for every prompt token, so no prefix is reused."""
@@ -97,7 +102,7 @@ class Engine:
         reuses = request.reuse_prefix and self.settings.options.prefix_caching and sink is None
         sequence = Sequence(request, reuses=reuses, constrained=bool(constraint or grammar))
         if sink is not None:
-            self._runner.sinks[request.id] = sink
+            self._worker.sinks[request.id] = sink
         if constraint is not None:
             self._constraints.add(sequence, lambda: constraint)
         elif grammar is not None:
@@ -109,7 +114,7 @@ class Engine:
         """Forgets a request, if it is still there. It gets no further update."""
         self._scheduler.remove(id)
         self._constraints.remove(id)
-        self._runner.sinks.pop(id, None)
+        self._worker.sinks.pop(id, None)
 
     @torch.inference_mode()
     def step(self) -> Step:
@@ -121,14 +126,14 @@ class Engine:
         step, started = Step(), time.perf_counter()
         drafts = self._backoff.drafts(len(self._scheduler.running)) if self._backoff else 0
         plan = self._scheduler.schedule(drafts)
-        launched = self._runner.launch(plan) if plan.rows else None
+        launched = self._worker.launch(plan) if plan.rows else None
         if self._in_flight is None:
             self._last_delivery = started
         idle = launched is None and self._in_flight is None
         self._deliver(step)
         self._poll_grammars(step, idle=idle)
         if launched is not None:
-            self._in_flight = self._runner.draw(launched, self._constraints.masks)
+            self._in_flight = self._worker.draw(launched, self._constraints.masks)
             if not self.settings.overlap:
                 self._deliver(step)
         return step
@@ -140,7 +145,7 @@ class Engine:
         results, self._in_flight = self._in_flight, None
         if results is None:
             return
-        results.fence.wait()
+        results.event.wait()
         self._account(results)
         for sequence in deliver(results, step, self._constraints.advance):
             self.cancel(sequence.id)
@@ -166,7 +171,7 @@ class Engine:
             step.updates.append(Update(id, end="failed", error=error))
 
 
-def _limits(settings: Settings, max_length: int, vocab_size: int) -> Limits:
+def _limits(settings: EngineConfig, max_length: int, vocab_size: int) -> Limits:
     max_input = settings.options.max_input_tokens or max_length - 1
     if max_input >= max_length:
         raise UserError(

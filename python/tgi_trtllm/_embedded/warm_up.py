@@ -52,9 +52,9 @@ def warm_up(engine: Engine) -> None:
         return
     # The largest step comes first, so that later ones fit into the memory that it took.
     for _ in range(settings.slots):
-        add(settings.step_rows // settings.slots)
+        add(settings.max_batched_tokens // settings.slots)
     _drain(engine)
-    for length in (settings.step_rows + 64, 3, 1):
+    for length in (settings.max_batched_tokens + 64, 3, 1):
         add(length)
         _drain(engine)
     for crowd in _CROWDS:

@@ -52,7 +52,7 @@ class EmbeddedReader:
 
     def read(self, rows: Iterable[TokenizedRow]) -> Iterator[Sample | Skipped]:
         engine, waiting = self._engine, iter(rows)
-        budget = _STEPS_AHEAD * engine.settings.step_rows
+        budget = _STEPS_AHEAD * engine.settings.max_batched_tokens
         reading: dict[int, _Collector] = {}
         while True:
             while (budget > 0 or len(reading) < 2) and (row := next(waiting, None)):

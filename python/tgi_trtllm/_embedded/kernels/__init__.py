@@ -1,5 +1,5 @@
 """The operations that models are made of.
 
-`twins.Kernels` defines each in plain PyTorch, which is the CPU path and the tests' reference.
+`reference.Kernels` defines each in plain PyTorch, which is the CPU path and the tests' reference.
 `cuda.CudaKernels` overrides them with Triton.
 """

@@ -15,12 +15,12 @@ from tgi_trtllm._embedded.kernels.operands import (
     FP8,
     Attention,
     Batch,
-    Draw,
-    Drawn,
     Linear,
     Norm,
     Quantized,
     Residual,
+    SamplerInput,
+    SamplerOutput,
 )
 from tgi_trtllm._embedded.kernels.reference import Kernels
 from tgi_trtllm._embedded.kernels.sample import triton as sample
@@ -73,20 +73,25 @@ class CudaKernels(Kernels):
         store(self._gpu, qkv, layer, batch)
 
     def attend(self, qkv: Tensor, layer: Attention, batch: Batch) -> Tensor:
-        output = qkv.new_empty(len(qkv), layer.heads * layer.head_size)
-        if batch.tiled_rows:
-            attention.attend_tiles(self._gpu, qkv, layer, batch, output)
+        output = qkv.new_empty(len(qkv), layer.heads * layer.head_dim)
+        if batch.decode_tiled_tokens:
+            attention.decode_attention(self._gpu, qkv, layer, batch, output)
         if batch.blocks is not None:
-            prompt.attend_blocks(self._gpu, qkv, layer, batch, batch.blocks, output)
+            prompt.prefill_attention(self._gpu, qkv, layer, batch, batch.blocks, output)
         return output
 
-    def draw(self, logits: Tensor, draw: Draw) -> Drawn:
+    def draw(self, logits: Tensor, draw: SamplerInput) -> SamplerOutput:
         return sample.draw(logits, draw)
 
     def draft_ngrams(
-        self, history: Tensor, table: Tensor, slots: Tensor, cursor: Tensor, feed: Tensor
+        self,
+        history: Tensor,
+        table: Tensor,
+        slots: Tensor,
+        last_position: Tensor,
+        next_tokens: Tensor,
     ) -> None:
-        ngram.draft(history, table, slots, cursor, feed)
+        ngram.draft(history, table, slots, last_position, next_tokens)
 
     def _fp8_product(
         self, stream: Residual, linear: Linear, norm: Norm | None = None, *, gated: bool = False

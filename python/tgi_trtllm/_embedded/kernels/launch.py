@@ -16,29 +16,29 @@ class Gpu:
     device: torch.device
     is_hopper: bool
     """Compute capability 9.0 or later."""
-    roomy: bool
+    large_shared_memory: bool
     """Whether a program can have the shared memory of a data-centre GPU."""
 
     @staticmethod
     def of(device: torch.device) -> "Gpu":
         properties = torch.cuda.get_device_properties(device)
-        roomy = properties.shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY
-        return Gpu(device, properties.major >= 9, roomy)
+        large_shared_memory = properties.shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY
+        return Gpu(device, properties.major >= 9, large_shared_memory)
 
     @cached_property
-    def chaining(self) -> dict[str, bool]:
-        """Launch arguments for a kernel that calls `await_inputs`."""
-        return {"CHAINED": True, "launch_pdl": True} if self.is_hopper else {"CHAINED": False}
+    def pdl(self) -> dict[str, bool]:
+        """Launch arguments for a kernel that calls `wait_for_inputs`."""
+        return {"PDL": True, "launch_pdl": True} if self.is_hopper else {"PDL": False}
 
 
 @triton.jit
-def await_inputs(CHAINED: tl.constexpr):
+def wait_for_inputs(PDL: tl.constexpr):
     """A chained kernel starts while the one before it still runs, which hides the launch.
 
     Every program calls this before it writes anything, or reads what that kernel wrote. Earlier
     kernels' results are safe to read, since the next one is released only after the wait.
     """
-    if CHAINED:
+    if PDL:
         gdc_wait()
         gdc_launch_dependents()
 

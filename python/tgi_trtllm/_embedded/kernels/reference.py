@@ -11,12 +11,12 @@ from tgi_trtllm._embedded.kernels.operands import (
     NGRAM,
     Attention,
     Batch,
-    Draw,
-    Drawn,
     Linear,
     Norm,
     Quantized,
     Residual,
+    SamplerInput,
+    SamplerOutput,
     locate,
 )
 from tgi_trtllm._embedded.kernels.sample.noise import gumbel
@@ -53,7 +53,7 @@ class Kernels:
 
     def store(self, qkv: Tensor, layer: Attention, batch: Batch) -> None:
         """Normalises and rotates queries and keys in place, and caches keys and values."""
-        heads = qkv.view(len(qkv), -1, layer.head_size)
+        heads = qkv.view(len(qkv), -1, layer.head_dim)
         rotated = heads[:, : layer.heads + layer.kv_heads]
         if layer.query_norm and layer.key_norm:
             queries, keys = rotated[:, : layer.heads], rotated[:, layer.heads :]
@@ -67,21 +67,21 @@ class Kernels:
         if layer.cache.dtype == FP8:
             scales = torch.tensor(layer.cache_scales, device=qkv.device).view(2, 1, 1, 1)
             entries = (entries / scales).clamp(-FP8_MAX, FP8_MAX).to(FP8)
-        _movable(layer.cache).index_copy_(2, batch.locations, _movable(entries))
+        _movable(layer.cache).index_copy_(2, batch.slot_mapping, _movable(entries))
 
     def attend(self, qkv: Tensor, layer: Attention, batch: Batch) -> Tensor:
         """Causal attention of each row over its sequence. `store` has seen `qkv`."""
         key_scale, value_scale = layer.cache_scales
-        queries = qkv.view(len(qkv), -1, layer.head_size)[:, : layer.heads]
+        queries = qkv.view(len(qkv), -1, layer.head_dim)[:, : layer.heads]
         outputs = []
-        for rows, locations in batch.runs:
-            context = _movable(layer.cache).index_select(2, locations).view(layer.cache.dtype)
+        for rows, slot_mapping in batch.runs:
+            context = _movable(layer.cache).index_select(2, slot_mapping).view(layer.cache.dtype)
             keys, values = context.to(qkv.dtype)
             outputs.append(_attend_run(queries[rows], keys, values, layer, key_scale))
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         return output if value_scale == 1.0 else output * value_scale
 
-    def draw(self, logits: Tensor, draw: Draw) -> Drawn:
+    def draw(self, logits: Tensor, draw: SamplerInput) -> SamplerOutput:
         logits = logits.float()
         tokens = logits.argmax(dim=-1)
         for row in draw.options[:, 0].nonzero().flatten().tolist():
@@ -91,20 +91,29 @@ class Kernels:
             noise = gumbel(draw.seeds[row], draw.positions[row], kept)
             tokens[row] = kept[(scores[kept] + noise).argmax()]
         normalizers = logits.logsumexp(dim=-1)
-        return Drawn(tokens, logits.gather(1, tokens[:, None])[:, 0] - normalizers, normalizers)
+        return SamplerOutput(
+            tokens, logits.gather(1, tokens[:, None])[:, 0] - normalizers, normalizers
+        )
 
     def draft_ngrams(
-        self, history: Tensor, table: Tensor, slots: Tensor, cursor: Tensor, feed: Tensor
+        self,
+        history: Tensor,
+        table: Tensor,
+        slots: Tensor,
+        last_position: Tensor,
+        next_tokens: Tensor,
     ) -> None:
-        """Fills `feed[slot, 1:]` with what followed the latest, longest earlier occurrence of the
-        sequence's last tokens. The sequence is its `history` up to `cursor`, then `feed[slot, 0]`.
+        """Fills `next_tokens[slot, 1:]` with what followed the latest, longest earlier occurrence
+        of the
+        sequence's last tokens. The sequence is its `history` up to `last_position`, then
+        `next_tokens[slot, 0]`.
         """
         for slot in slots:
-            last = int(cursor[slot])
+            last = int(last_position[slot])
             if last == 0:
                 continue
             earlier = torch.arange(last, device=history.device)
-            tokens = torch.cat([history[locate(table, slot, earlier)], feed[slot, :1]])
+            tokens = torch.cat([history[locate(table, slot, earlier)], next_tokens[slot, :1]])
             matching = torch.ones_like(earlier, dtype=torch.bool)
             lengths = torch.zeros_like(earlier)
             for back in range(min(NGRAM, last)):
@@ -112,8 +121,8 @@ class Kernels:
                 lengths += matching
             best = int((lengths * last + earlier).argmax())
             # A match near the end repeats with its own period.
-            steps = torch.arange(feed.shape[1] - 1, device=history.device)
-            feed[slot, 1:] = tokens[best + 1 + steps % (last - best)]
+            steps = torch.arange(next_tokens.shape[1] - 1, device=history.device)
+            next_tokens[slot, 1:] = tokens[best + 1 + steps % (last - best)]
 
 
 def quantize_rows(x: Tensor) -> Quantized:
@@ -142,7 +151,7 @@ def truncate(logits: Tensor, options: Tensor) -> Tensor:
 def _rms_norm(x: Tensor, norm: Norm) -> Tensor:
     wide = x.float()
     scaled = wide * torch.rsqrt(wide.square().mean(dim=-1, keepdim=True) + norm.eps)
-    return scaled.to(x.dtype) * norm.gain
+    return scaled.to(x.dtype) * norm.weight
 
 
 def _movable(tensor: Tensor) -> Tensor:
@@ -155,7 +164,7 @@ def _attend_run(
 ) -> Tensor:
     rows, context = len(queries), keys.shape[1]
     # The heads that share a key become rows of one product, so that no key is copied.
-    grouped = queries.transpose(0, 1).reshape(layer.kv_heads, -1, layer.head_size)
+    grouped = queries.transpose(0, 1).reshape(layer.kv_heads, -1, layer.head_dim)
     visible = None
     if rows > 1 or 0 < layer.window < context:
         positions = torch.arange(context, device=keys.device)

@@ -18,8 +18,8 @@ class Rope:
     amplitude: float = 1.0
 
     @staticmethod
-    def read(parameters: dict[str, Any], head_size: int, max_positions: int) -> "Rope":
-        exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+    def read(parameters: dict[str, Any], head_dim: int, max_positions: int) -> "Rope":
+        exponents = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
         frequencies = 1.0 / float(parameters["rope_theta"]) ** exponents
         match parameters["rope_type"]:
             case "linear":
@@ -56,7 +56,7 @@ def _yarn(frequencies: Tensor, parameters: dict[str, Any], max_positions: int) -
         theta = parameters["rope_theta"]
         return pairs * math.log(trained / (turns * 2 * math.pi)) / math.log(theta)
 
-    def gain(strength: float) -> float:
+    def mscale(strength: float) -> float:
         return 1.0 if factor <= 1 else 0.1 * strength * math.log(factor) + 1.0
 
     first = pair_making(parameters.get("beta_fast") or 32)
@@ -69,6 +69,6 @@ def _yarn(frequencies: Tensor, parameters: dict[str, Any], max_positions: int) -
     amplitude = parameters.get("attention_factor")
     if amplitude is None:
         over, under = parameters.get("mscale"), parameters.get("mscale_all_dim")
-        amplitude = gain(over) / gain(under) if over and under else gain(1.0)
+        amplitude = mscale(over) / mscale(under) if over and under else mscale(1.0)
     reach = max(max_positions, int(trained * factor))
     return Rope(_blend(frequencies, factor, kept), reach, amplitude)

@@ -28,10 +28,10 @@ _FAMILIES["qwen3"] = _FAMILIES["qwen2"] | {"head_dim": 128}
 class DecoderConfig:
     vocab_size: int
     width: int
-    mlp_width: int
+    intermediate_size: int
     heads: int
     kv_heads: int
-    head_size: int
+    head_dim: int
     windows: tuple[int, ...]
     """One for each layer; 0 is full attention."""
     norm_eps: float
@@ -66,10 +66,10 @@ def read_config(saved: dict[str, Any]) -> DecoderConfig:
             "divide. Restore the file that came with the weights."
         )
     attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
-    head_size = _size(config, "head_dim", width // heads)
+    head_dim = _size(config, "head_dim", width // heads)
     try:
         rope = Rope.read(
-            _rope_parameters(config), head_size, _size(config, "max_position_embeddings")
+            _rope_parameters(config), head_dim, _size(config, "max_position_embeddings")
         )
         norm_eps = float(config.get("rms_norm_eps", 1e-6))
     except (KeyError, TypeError, ValueError) as error:
@@ -80,10 +80,10 @@ def read_config(saved: dict[str, Any]) -> DecoderConfig:
     return DecoderConfig(
         vocab_size=_size(config, "vocab_size"),
         width=width,
-        mlp_width=_size(config, "intermediate_size"),
+        intermediate_size=_size(config, "intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
-        head_size=head_size,
+        head_dim=head_dim,
         windows=_windows(config),
         norm_eps=norm_eps,
         rope=rope,

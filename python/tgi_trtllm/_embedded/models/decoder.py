@@ -29,18 +29,18 @@ class Layer:
         weights: Weights, name: str, config: DecoderConfig, rope: Tensor, window: int, inputs: int
     ) -> "Layer":
         """`inputs` is the width that attention reads."""
-        width, eps, size = config.width, config.norm_eps, config.head_size
+        width, eps, size = config.width, config.norm_eps, config.head_dim
         attn, mlp = f"{name}.self_attn", f"{name}.mlp"
         queries, keys = config.heads * size, config.kv_heads * size
         qkv = {f"{attn}.q_proj": queries, f"{attn}.k_proj": keys, f"{attn}.v_proj": keys}
-        gate_up = dict.fromkeys([f"{mlp}.gate_proj", f"{mlp}.up_proj"], config.mlp_width)
+        gate_up = dict.fromkeys([f"{mlp}.gate_proj", f"{mlp}.up_proj"], config.intermediate_size)
         return Layer(
             attention_norm=weights.norm(f"{name}.input_layernorm", width, eps),
             qkv=weights.linear(qkv, inputs, bias=config.qkv_bias),
             attention=Attention(
                 heads=config.heads,
                 kv_heads=config.kv_heads,
-                head_size=size,
+                head_dim=size,
                 scale=size**-0.5,
                 window=window,
                 rope=rope,
@@ -53,7 +53,7 @@ class Layer:
             mlp_norm=weights.norm(f"{name}.post_attention_layernorm", width, eps),
             gate_up=weights.linear(gate_up, width, bias=config.mlp_bias),
             down=weights.linear(
-                {f"{mlp}.down_proj": width}, config.mlp_width, bias=config.mlp_bias
+                {f"{mlp}.down_proj": width}, config.intermediate_size, bias=config.mlp_bias
             ),
         )
 
@@ -90,7 +90,9 @@ class Decoder:
             for layer in self._layers
             for linear in (layer.qkv, layer.output, layer.gate_up, layer.down)
         )
-        widths = 4 * config.mlp_width + 6 * config.width + 5 * config.heads * config.head_size
+        widths = (
+            4 * config.intermediate_size + 6 * config.width + 5 * config.heads * config.head_dim
+        )
         self.row_bytes = widths * weights.dtype.itemsize
 
     def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Forward:

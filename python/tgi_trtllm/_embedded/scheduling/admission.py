@@ -4,11 +4,11 @@ from collections.abc import Collection
 
 import numpy as np
 
-from tgi_trtllm._embedded.cache.specs import PAGE
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.scheduling.sequence import Sequence
 
 
-class Forecast:
+class AdmissionEstimate:
     """Each sequence grows by a token a step until its limit, and then frees its pages.
 
     Most answers end well before their limit, so none is expected to outlast `horizon` steps.
@@ -18,13 +18,13 @@ class Forecast:
     def __init__(self, running: Collection[Sequence], horizon: int) -> None:
         self._horizon = horizon
         self._steps = [self._steps_left(sequence) for sequence in running]
-        self._owned = [(len(sequence.pages) - sequence.shared) * PAGE for sequence in running]
+        self._owned = [(len(sequence.pages) - sequence.shared) * PAGE_SIZE for sequence in running]
 
     def admits(self, sequence: Sequence, owned_pages: int, free_pages: int) -> bool:
         """Adds the sequence if it fits. `free_pages` is what its admission would leave."""
         self._steps.append(self._steps_left(sequence))
-        self._owned.append(owned_pages * PAGE)
-        if self._peak_fits(free_pages * PAGE):
+        self._owned.append(owned_pages * PAGE_SIZE)
+        if self._peak_fits(free_pages * PAGE_SIZE):
             return True
         self._steps.pop()
         self._owned.pop()

@@ -35,9 +35,9 @@ class Backoff:
         seconds = self._times[sequences.bit_length()].seconds
         if len(seconds) < 2:
             return 0 if True in seconds else self._drafts
-        gain = self._yield * seconds[False] - seconds[True]
-        speculate = gain > 0
-        probe_loss = gain / self._yield if speculate else -gain
+        saved = self._yield * seconds[False] - seconds[True]
+        speculate = saved > 0
+        probe_loss = saved / self._yield if speculate else -saved
         if self._budget >= max(probe_loss, _MIN_STEPS_APART * _PROBING_SHARE * seconds[False]):
             self._budget = 0.0
             speculate = not speculate

@@ -50,13 +50,13 @@ def deliver(results: Results, step: Step, went_on: Callable[[Sequence], None]) -
     accepted = [] if results.accepted is None else results.accepted.tolist()
     for index, sequence in enumerate(results.speculating):
         if sequence.slot != NO_SLOT:
-            sequence.ahead -= width
+            sequence.in_flight -= width
             add_update(sequence, index * width, 1 + accepted[index], width - 1)
 
     for entry, sequence in enumerate(results.plain, len(results.speculating) * width):
         if sequence.slot == NO_SLOT:
             continue
-        sequence.ahead -= 1
+        sequence.in_flight -= 1
         token, logprob = tokens[entry], logprobs[entry]
         ends = token in sequence.stops or len(sequence.tokens) + 1 >= sequence.limit
         if ends or sequence.prefill or sequence.adjusted or entry in tops or not isfinite(logprob):

@@ -19,11 +19,11 @@ class Chunk(NamedTuple):
 
     @property
     def is_last(self) -> bool:
-        return self.end == self.sequence.read_end
+        return self.end == self.sequence.prefill_end
 
 
 @dataclass(slots=True)
-class Plan:
+class Schedule:
     """The batch's rows are those of `speculating`, then `decoding`, then `chunks`."""
 
     width: int = 1
@@ -52,5 +52,5 @@ class Plan:
 
     def drop_drafts(self) -> None:
         for sequence in self.speculating:
-            sequence.ahead -= self.width - 1
+            sequence.in_flight -= self.width - 1
         self.speculating, self.decoding = [], self.speculating + self.decoding

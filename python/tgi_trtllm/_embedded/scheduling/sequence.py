@@ -8,6 +8,7 @@ from hashlib import blake2b
 from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Prefill, Request
 from tgi_trtllm._embedded.cache.specs import PAGE
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 
 NO_SLOT = -1
 
@@ -19,16 +20,16 @@ class Sequence:
     __slots__ = (
         "_keys",
         "adjusted",
-        "ahead",
         "arrived",
         "id",
+        "in_flight",
         "limit",
+        "num_computed",
         "pages",
         "paused",
         "prefill",
+        "prefill_end",
         "published",
-        "read",
-        "read_end",
         "request",
         "reuses",
         "shared",
@@ -63,11 +64,11 @@ class Sequence:
         """How many of its pages came from the prefix cache."""
         self.published = 0
         """How many of its pages have been offered to the prefix cache."""
-        self.read = 0
+        self.num_computed = 0
         """Tokens that were cached or have been scheduled as prompt chunks."""
-        self.read_end = 0
+        self.prefill_end = 0
         """Where reading ends and decoding starts: past the prompt after a preemption."""
-        self.ahead = 0
+        self.in_flight = 0
         self._keys: list[bytes] = []
 
     @property
@@ -79,7 +80,7 @@ class Sequence:
         keys = self._keys
         for page in range(start, end):
             while len(keys) <= page:
-                content = self.tokens[len(keys) * PAGE : (len(keys) + 1) * PAGE].tobytes()
+                content = self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE].tobytes()
                 keys.append(blake2b((keys[-1] if keys else b"") + content, digest_size=20).digest())
             yield keys[page]
 

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import BLOCK_ROWS, MAX_SPLITS
-from tgi_trtllm._embedded.scheduling.schedule import Chunk, Plan
+from tgi_trtllm._embedded.kernels.operands import MAX_KV_SPLITS, PREFILL_TILE
+from tgi_trtllm._embedded.scheduling.schedule import Chunk, Schedule
 
-FED = -1
+PLACEHOLDER_ID = -1
 """In place of a token: the device has it, and the row's offset counts from its position."""
 
 _SHORT_CHUNK = 32
@@ -31,7 +31,7 @@ class Shape:
     """Everything about a batch that a recorded graph has fixed."""
 
     rows: int
-    tiled_rows: int
+    decode_tiled_tokens: int
     tiles: int
     blocks: int
     splits: int
@@ -40,9 +40,9 @@ class Shape:
     def padded(rows: int) -> "Shape":
         """A small batch splits contexts to fill the GPU; a large one has room for long chunks.
         None does both, because merging the splits would overwrite the rows of the blocks."""
-        if rows > BLOCK_ROWS:
-            return Shape(rows, rows, tiles=rows, blocks=2 * rows // BLOCK_ROWS + 2, splits=1)
-        splits = MAX_SPLITS if rows <= 8 else 16 if rows <= 32 else 4
+        if rows > PREFILL_TILE:
+            return Shape(rows, rows, tiles=rows, blocks=2 * rows // PREFILL_TILE + 2, splits=1)
+        splits = MAX_KV_SPLITS if rows <= 8 else 16 if rows <= 32 else 4
         return Shape(rows, rows, tiles=rows, blocks=0, splits=splits)
 
     def blank(self, padding_slot: int) -> NDArray[np.int64]:
@@ -52,7 +52,7 @@ class Shape:
         return packed
 
     def unpack(self, packed: _Array) -> list[_Array]:
-        """The span, each row's token, slot and offset, the tiles and the blocks."""
+        """The split size, each row's token, slot and offset, the tiles and the blocks."""
         sizes = self._sizes()
         # Every part starts on 16 bytes, or Triton would compile again for each alignment.
         starts = accumulate((size + size % 2 for size in sizes), initial=0)
@@ -64,26 +64,30 @@ class Shape:
 
 @dataclass(frozen=True)
 class Layout:
-    tile_rows: int
+    decode_tile_tokens: int
     parallel_tiles: int
     """How many tiles it takes to keep the whole device busy."""
     padding_slot: int
 
-    def span(self, contexts: list[int]) -> int:
+    def split_size(self, contexts: list[int]) -> int:
         """The context length that gives every processor an equal share."""
         return max(_MIN_SPAN, sum(contexts) // self.parallel_tiles)
 
-    def pack(self, plan: Plan, recorded: Sequence[int]) -> tuple[NDArray[np.int64], Shape, bool]:
+    def pack(
+        self, plan: Schedule, recorded: Sequence[int]
+    ) -> tuple[NDArray[np.int64], Shape, bool]:
         """Pads to one of the `recorded` sizes if a graph suits the plan, and says whether."""
         decoding = [len(sequence.tokens) for sequence in (*plan.speculating, *plan.decoding)]
         shapes = map(Shape.padded, recorded)
         padded = next(shapes, None)
         if padded and not padded.blocks:
             reads = self._tile_contexts(plan.chunks)
-            span = self.span(decoding + reads)
-            if sum(reads) <= _MAX_TILED_READS and _is_balanced(decoding + reads, span, padded):
+            split_size = self.split_size(decoding + reads)
+            if sum(reads) <= _MAX_TILED_READS and _is_balanced(
+                decoding + reads, split_size, padded
+            ):
                 return (
-                    self._fill(plan, padded, span, self._tiles(plan, plan.chunks), []),
+                    self._fill(plan, padded, split_size, self._tiles(plan, plan.chunks), []),
                     padded,
                     True,
                 )
@@ -91,39 +95,44 @@ class Layout:
 
         short = [chunk for chunk in plan.chunks if chunk.size <= _SHORT_CHUNK]
         contexts = decoding + self._tile_contexts(short)
-        span = self.span(contexts)
+        split_size = self.split_size(contexts)
         tiles = self._tiles(plan, short)
-        tiled_rows = plan.decode_rows + sum(chunk.size for chunk in short)
-        blocks = _blocks(tiled_rows, plan.chunks[len(short) :])
-        if padded and len(blocks) <= padded.blocks and _is_balanced(contexts, span, padded):
-            return self._fill(plan, padded, span, tiles, blocks), padded, True
-        splits = min(MAX_SPLITS, -(-max(contexts, default=1) // span))
-        shape = Shape(plan.padded_rows, tiled_rows, len(tiles), len(blocks), splits)
-        return self._fill(plan, shape, span, tiles, blocks), shape, False
+        decode_tiled_tokens = plan.decode_rows + sum(chunk.size for chunk in short)
+        blocks = _blocks(decode_tiled_tokens, plan.chunks[len(short) :])
+        if padded and len(blocks) <= padded.blocks and _is_balanced(contexts, split_size, padded):
+            return self._fill(plan, padded, split_size, tiles, blocks), padded, True
+        splits = min(MAX_KV_SPLITS, -(-max(contexts, default=1) // split_size))
+        shape = Shape(plan.padded_rows, decode_tiled_tokens, len(tiles), len(blocks), splits)
+        return self._fill(plan, shape, split_size, tiles, blocks), shape, False
 
     def _tile_contexts(self, chunks: list[Chunk]) -> list[int]:
-        step = self.tile_rows
+        step = self.decode_tile_tokens
         return [start + step for chunk in chunks for start in range(chunk.start, chunk.end, step)]
 
-    def _tiles(self, plan: Plan, chunks: list[Chunk]) -> NDArray[np.int64]:
+    def _tiles(self, plan: Schedule, chunks: list[Chunk]) -> NDArray[np.int64]:
         sizes = [plan.width] * len(plan.speculating) + [1] * len(plan.decoding)
         sizes += [chunk.size for chunk in chunks]
-        if max(sizes, default=0) > (step := self.tile_rows):
+        if max(sizes, default=0) > (step := self.decode_tile_tokens):
             sizes = [min(step, size - done) for size in sizes for done in range(0, size, step)]
         counts = np.array(sizes, dtype=np.int64)
         return np.stack([counts.cumsum() - counts, counts], axis=1)
 
     def _fill(
-        self, plan: Plan, shape: Shape, span: int, tiles: NDArray[np.int64], blocks: list[Any]
+        self,
+        plan: Schedule,
+        shape: Shape,
+        split_size: int,
+        tiles: NDArray[np.int64],
+        blocks: list[Any],
     ) -> NDArray[np.int64]:
         packed = shape.blank(self.padding_slot)
-        spans, tokens, slots, offsets, packed_tiles, packed_blocks = shape.unpack(packed)
-        spans[0] = span
+        split_sizes, tokens, slots, offsets, packed_tiles, packed_blocks = shape.unpack(packed)
+        split_sizes[0] = split_size
         packed_tiles[: tiles.size] = tiles.ravel()
         packed_blocks[: 3 * len(blocks)] = np.ravel(blocks)
 
         drafted, row = len(plan.speculating) * plan.width, plan.decode_rows
-        tokens[:row] = FED
+        tokens[:row] = PLACEHOLDER_ID
         if drafted:
             slots[:drafted] = np.repeat(
                 [sequence.slot for sequence in plan.speculating], plan.width
@@ -138,16 +147,16 @@ class Layout:
         return packed
 
 
-def _is_balanced(contexts: list[int], span: int, shape: Shape) -> bool:
+def _is_balanced(contexts: list[int], split_size: int, shape: Shape) -> bool:
     """Whether the shape splits the longest context finely enough."""
-    return max(contexts, default=0) / shape.splits <= max(_TOLERABLE_SPAN, 2 * span)
+    return max(contexts, default=0) / shape.splits <= max(_TOLERABLE_SPAN, 2 * split_size)
 
 
 def _blocks(first_row: int, chunks: list[Chunk]) -> list[tuple[int, int, int]]:
     """Those with the longest context come first, so that none is left to run alone at the end."""
     blocks = []
     for chunk in chunks:
-        for offset in range(0, chunk.size, BLOCK_ROWS):
+        for offset in range(0, chunk.size, PREFILL_TILE):
             blocks.append((chunk.start + offset, (first_row, chunk.size, offset)))
         first_row += chunk.size
     return [block for _, block in sorted(blocks, reverse=True)]

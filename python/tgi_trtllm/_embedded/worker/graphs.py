@@ -12,7 +12,7 @@ from torch import Tensor
 from tgi_trtllm._embedded.progress import track
 from tgi_trtllm._embedded.worker.transfer import staged, upload
 
-ROW_BUCKETS = (
+GRAPH_SIZES = (
     *(1, 2, 4, 8, 16, 24),
     *range(32, 128, 16),
     *range(128, 256, 32),

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from tgi_trtllm._embedded.config import Settings
+from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.reference import Kernels
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.models.config import is_native, read_config
@@ -25,7 +25,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
 
 
-def load_kernels(settings: Settings) -> Kernels:
+def load_kernels(settings: EngineConfig) -> Kernels:
     if settings.device.type != "cuda":
         return Kernels()
     if find_spec("triton") is None:
@@ -44,17 +44,17 @@ def load_kernels(settings: Settings) -> Kernels:
 
 
 def load_model(
-    folder: Path, config: dict[str, Any], kernels: Kernels, settings: Settings
+    folder: Path, config: dict[str, Any], kernels: Kernels, settings: EngineConfig
 ) -> CausalModel:
     if not is_native(config):
-        from tgi_trtllm._embedded.models.transformers.load import load_borrowed
+        from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
 
-        return load_borrowed(folder, config, kernels, settings)
+        return load_transformers_model(folder, config, kernels, settings)
     weights = _weights(folder, config, settings)
     return Decoder(read_config(config), weights, kernels)
 
 
-def load_drafter(model: CausalModel, kernels: Kernels, settings: Settings) -> Drafter | None:
+def load_drafter(model: CausalModel, kernels: Kernels, settings: EngineConfig) -> Drafter | None:
     if (folder := settings.options.draft_model) is not None:
         config = read_eagle_config(folder, len(model.attention))
         weights = _weights(folder, read_json(folder / "config.json"), settings)
@@ -62,7 +62,7 @@ def load_drafter(model: CausalModel, kernels: Kernels, settings: Settings) -> Dr
     return NgramDrafter(kernels) if settings.drafts else None
 
 
-def _weights(folder: Path, config: dict[str, Any], settings: Settings) -> Weights:
+def _weights(folder: Path, config: dict[str, Any], settings: EngineConfig) -> Weights:
     options, fp8_block = settings.options, read_fp8_block(folder, config)
     tensors: Mapping[str, Tensor] | None = None
     if not options.random_weights:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.scheduling.schedule import Chunk
 from tgi_trtllm._embedded.scheduling.sequence import Sequence
-from tgi_trtllm._embedded.worker.transfer import Fence, download
+from tgi_trtllm._embedded.worker.transfer import Event, download
 
 
 class Top(NamedTuple):
@@ -36,7 +36,7 @@ class PromptScores(NamedTuple):
 
 @dataclass
 class Results:
-    """Nothing here may be read before the fence is passed.
+    """Nothing here may be read before the event is passed.
 
     `tokens` and `logprobs` have `width` entries for each of `speculating`, then one for each of
     `plain`.
@@ -46,7 +46,7 @@ class Results:
     speculating: list[Sequence]
     plain: list[Sequence]
     read_prompts: bool
-    fence: Fence = field(init=False)
+    event: Event = field(init=False)
     tokens: Tensor | None = None
     logprobs: Tensor | None = None
     accepted: Tensor | None = None

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from tgi_trtllm._embedded.kernels.operands import Draw
+from tgi_trtllm._embedded.kernels.operands import SamplerInput
 from tgi_trtllm._embedded.kernels.reference import Kernels
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.worker.batch import Shape
@@ -30,7 +30,9 @@ def precompile(model: CausalModel, kernels: Kernels, state: State) -> None:
 
     def draw(dtype: torch.dtype) -> None:
         logits = torch.zeros(1, model.vocab_size, dtype=dtype, device=device)
-        kernels.draw(logits, Draw(state.options[:1], state.seeds[:1], state.cursor[:1]))
+        kernels.draw(
+            logits, SamplerInput(state.options[:1], state.seeds[:1], state.last_position[:1])
+        )
 
     def run(job: Callable[[], None]) -> None:
         with torch.cuda.device(device), torch.inference_mode():

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.kernels.operands import Draw, Drawn, locate
+from tgi_trtllm._embedded.kernels.operands import SamplerInput, SamplerOutput, locate
 from tgi_trtllm._embedded.kernels.reference import Kernels, truncate
-from tgi_trtllm._embedded.scheduling.schedule import Plan
+from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.scheduling.sequence import Sequence
 from tgi_trtllm._embedded.worker.state import State
 from tgi_trtllm._embedded.worker.transfer import upload
 
-WIDE_ROWS = 128
+UPCAST_ROWS = 128
 """Rows of logits that are upcast to float32 at a time, which bounds the memory for that."""
 _EXTREME = 1e30
 """Bans a token, yet leaves it drawable if a grammar allows nothing else."""
@@ -50,7 +51,7 @@ class Sampler:
         self._device = state.device
         self._offsets: dict[int, _Offsets] = {}
 
-    def follow(self, plan: Plan) -> None:
+    def apply(self, plan: Schedule) -> None:
         for sequence in plan.admitted:
             if sequence.adjusted:
                 self._offsets[sequence.slot] = _Offsets.of(sequence.request)
@@ -62,33 +63,33 @@ class Sampler:
         slots: Tensor,
         positions: Tensor,
         masks: dict[int, NDArray[np.int32]],
-    ) -> Drawn:
+    ) -> SamplerOutput:
         """Log probabilities are always those of the unchanged logits."""
         state = self._state
-        draw = Draw(state.options[slots], state.seeds[slots], positions)
-        drawn = self._kernels.draw(logits, draw)
+        draw = SamplerInput(state.options[slots], state.seeds[slots], positions)
+        sampled = self._kernels.draw(logits, draw)
         adjusted = [
             row
             for row, owner in enumerate(owners)
             if owner.adjusted and owner.slot in self._offsets
         ]
-        for start in range(0, len(adjusted), WIDE_ROWS):
-            rows = adjusted[start : start + WIDE_ROWS]
+        for start in range(0, len(adjusted), UPCAST_ROWS):
+            rows = adjusted[start : start + UPCAST_ROWS]
             which = upload(rows, self._device)
-            their_draw = Draw(*(field[which] for field in draw))
+            their_draw = SamplerInput(*(field[which] for field in draw))
             their_owners = [owners[row] for row in rows]
             scores = self._adjust(logits[which], their_owners, slots[which], their_draw, masks)
             tokens = self._kernels.draw(scores, their_draw).tokens
-            drawn.tokens[which] = tokens
-            drawn.logprobs[which] = logits[which, tokens].float() - drawn.normalizers[which]
-        return drawn
+            sampled.tokens[which] = tokens
+            sampled.logprobs[which] = logits[which, tokens].float() - sampled.normalizers[which]
+        return sampled
 
     def _adjust(
         self,
         logits: Tensor,
         owners: list[Sequence],
         slots: Tensor,
-        draw: Draw,
+        draw: SamplerInput,
         masks: dict[int, NDArray[np.int32]],
     ) -> Tensor:
         size = logits.shape[1]
@@ -128,7 +129,7 @@ class Sampler:
         device, spare = self._device, padded.shape[1] - 1
         repetition, presence, frequency = upload(penalties, device, np.float32).split(1, dim=1)
         prompt_lengths = upload([[len(owner.request.prompt)] for owner in owners], device)
-        longest = max(len(owner.tokens) + owner.ahead for owner in owners)
+        longest = max(len(owner.tokens) + owner.in_flight for owner in owners)
         steps = torch.arange(longest, device=device)
         last = positions[:, None]
         # Beyond its end a row repeats its last token, which only counting would notice.

@@ -11,10 +11,11 @@ from torch import Tensor
 from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Sampling
 from tgi_trtllm._embedded.cache.specs import PAGE
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.kernels.operands import Batch, locate
-from tgi_trtllm._embedded.scheduling.schedule import Plan
+from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.scheduling.scheduler import Capacity
-from tgi_trtllm._embedded.worker.batch import FED, Shape
+from tgi_trtllm._embedded.worker.batch import PLACEHOLDER_ID, Shape
 from tgi_trtllm._embedded.worker.transfer import upload
 
 _TEMPERATURES = (1e-6, 1e6)
@@ -31,17 +32,17 @@ class State:
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
             return torch.zeros(shape, dtype=dtype, device=device)
 
-        self.table = zeros(slots, -(-capacity.max_length // PAGE), dtype=torch.int32)
-        self.history = zeros((capacity.pages + 1) * PAGE)
+        self.table = zeros(slots, -(-capacity.max_length // PAGE_SIZE), dtype=torch.int32)
+        self.history = zeros((capacity.pages + 1) * PAGE_SIZE)
         """The token at each location of the cache."""
-        self.cursor = zeros(slots)
-        """The position of the newest token, which has been drawn but not read."""
-        self.feed = zeros(slots, 1 + drafts)
+        self.last_position = zeros(slots)
+        """The position of the newest token, which has been sampled but not read."""
+        self.next_tokens = zeros(slots, 1 + drafts)
         """That token, then the drafts that may follow it."""
         self.options = zeros(slots, 4, dtype=torch.float32)
         self.seeds = zeros(slots)
 
-    def follow(self, plan: Plan) -> None:
+    def apply(self, plan: Schedule) -> None:
         """Takes in the plan's new pages and sequences."""
         if plan.new_pages:
             slots, indexes, pages = upload(plan.new_pages, self.device).unbind(dim=1)
@@ -55,29 +56,29 @@ class State:
 
     def batch(self, packed: Tensor, shape: Shape) -> Batch:
         """Completes what the host packed with what only the device knows."""
-        span, given, slots, offsets, tiles, blocks = shape.unpack(packed)
-        fed = given == FED
-        positions = torch.addcmul(offsets, self.cursor[slots], fed)
-        tokens = torch.where(fed, self.feed[slots, offsets * fed], given)
-        locations = locate(self.table, slots, positions)
-        self.history[locations] = tokens
+        split_size, given, slots, offsets, tiles, blocks = shape.unpack(packed)
+        fed = given == PLACEHOLDER_ID
+        positions = torch.addcmul(offsets, self.last_position[slots], fed)
+        tokens = torch.where(fed, self.next_tokens[slots, offsets * fed], given)
+        slot_mapping = locate(self.table, slots, positions)
+        self.history[slot_mapping] = tokens
         return Batch(
             tokens=tokens,
             slots=slots,
             positions=positions,
-            locations=locations,
+            slot_mapping=slot_mapping,
             table=self.table,
             tiles=tiles.view(-1, 2),
-            tiled_rows=shape.tiled_rows,
+            decode_tiled_tokens=shape.decode_tiled_tokens,
             splits=shape.splits,
-            span=span,
+            split_size=split_size,
             blocks=blocks.view(-1, 3) if shape.blocks else None,
         )
 
     def advance(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
-        """Records the tokens that were drawn after these positions."""
-        self.cursor[slots] = positions + 1
-        self.feed[:, 0][slots] = tokens
+        """Records the tokens that were sampled after these positions."""
+        self.last_position[slots] = positions + 1
+        self.next_tokens[:, 0][slots] = tokens
 
 
 def _options(sampling: Sampling) -> tuple[float, float, float, float]:

@@ -19,11 +19,11 @@ def upload(values: Any, device: torch.device, dtype: Any = np.int64) -> Tensor:
 
 
 def download(tensor: Tensor) -> Tensor:
-    """The result is valid once a `Fence` made afterwards has been passed."""
+    """The result is valid once an `Event` made afterwards has been passed."""
     return tensor.to("cpu", non_blocking=True)
 
 
-class Fence:
+class Event:
     """Marks the work that has been queued so far."""
 
     def __init__(self, device: torch.device) -> None:

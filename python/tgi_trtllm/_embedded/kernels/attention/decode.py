@@ -9,13 +9,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.attention.online_softmax import UNSEEN, absorb, load_cached, sees
-from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
+from tgi_trtllm._embedded.kernels.attention.online_softmax import (
+    NEG_INF,
+    causal_mask,
+    load_cached,
+    online_softmax_step,
+)
+from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.operands import (
-    MAX_SPLITS,
+    MAX_KV_SPLITS,
     Attention,
     Batch,
-    tile_lanes,
+    decode_tile_queries,
 )
 
 _FEW_SPLITS = 4
@@ -23,13 +28,13 @@ _FEW_SPLITS = 4
 
 def _tiling(gpu: Gpu, layer: Attention, splits: int) -> tuple[int, int, int]:
     """Keys for each pass, warps and pipeline stages, as measured on Hopper GPUs."""
-    if layer.head_size * layer.cache.itemsize > 256 or not gpu.roomy:
+    if layer.head_dim * layer.cache.itemsize > 256 or not gpu.large_shared_memory:
         return 32, 4, 2
     return (64, 4, 2) if splits > _FEW_SPLITS else (32, 1, 2)
 
 
-def attend_tiles(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, output: Tensor) -> None:
-    rows, splits, size = batch.tiled_rows, batch.splits, layer.head_size
+def decode_attention(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, output: Tensor) -> None:
+    rows, splits, size = batch.decode_tiled_tokens, batch.splits, layer.head_dim
     size_block = max(power_of_two(size), 16)
     parts = output if splits == 1 else output.new_empty(rows, layer.heads, splits, size)
     weights = output.new_empty(rows, layer.heads, splits, dtype=torch.float32)
@@ -37,90 +42,94 @@ def attend_tiles(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, output: 
     keys_per_pass, warps, stages = _tiling(gpu, layer, splits)
     _attend[len(batch.tiles) * layer.kv_heads, splits](
         qkv, layer.cache, parts, weights, batch.table, batch.tiles, batch.slots, batch.positions,
-        batch.span, layer.cache.shape[2], batch.table.shape[1], layer.scale * key_scale,
-        value_scale, layer.heads, layer.kv_heads, size, size_block, tile_lanes(layer),
+        batch.split_size, layer.cache.shape[2], batch.table.shape[1], layer.scale * key_scale,
+        value_scale, layer.heads, layer.kv_heads, size, size_block, decode_tile_queries(layer),
         keys_per_pass, layer.window, layer.softcap,
-        num_warps=warps, num_stages=stages, **gpu.chaining,
+        num_warps=warps, num_stages=stages, **gpu.pdl,
     )  # fmt: skip
     if splits > 1:
-        split_block, warps = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (MAX_SPLITS, 4)
+        split_block, warps = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (MAX_KV_SPLITS, 4)
         _merge[(rows * layer.heads,)](
             parts, weights, output, splits, size, size_block, split_block,
-            num_warps=warps, **gpu.chaining,
+            num_warps=warps, **gpu.pdl,
         )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["capacity", "table_width"])
+@triton.jit(do_not_specialize=["capacity", "block_table_stride"])
 def _attend(
-    qkv, cache, parts, weights, table, tiles, slots, positions, span, capacity, table_width,
+    qkv, cache, parts, weights, block_table, tiles, slots, positions, split_size, capacity,
+    block_table_stride,
     scale, value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
-    LANES: tl.constexpr, PASS: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
     first_row, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1).to(tl.int32)
     first_position = tl.load(positions + first_row).to(tl.int32)
-    pages = table + tl.load(slots + first_row) * table_width
+    pages = block_table + tl.load(slots + first_row) * block_table_stride
 
     start, end = 0, tl.where(count > 0, first_position + count, 0)
     if WINDOW > 0:
-        start = tl.maximum(first_position + 1 - WINDOW, 0) // PASS * PASS
-    share = tl.maximum(tl.load(span).to(tl.int32), tl.cdiv(end - start, splits))
-    share = tl.cdiv(share, PASS) * PASS
+        start = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N
+    share = tl.maximum(tl.load(split_size).to(tl.int32), tl.cdiv(end - start, splits))
+    share = tl.cdiv(share, BLOCK_N) * BLOCK_N
     start += split * share
     end = tl.minimum(end, start + share)
 
-    token, head = tl.arange(0, LANES) // GROUP, kv_head * GROUP + tl.arange(0, LANES) % GROUP
-    lane = tl.arange(0, SIZE_BLOCK)[None, :]
-    inside = (token < count)[:, None] & (lane < SIZE)
+    token, head = tl.arange(0, BLOCK_M) // GROUP, kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP
+    lane = tl.arange(0, BLOCK_D)[None, :]
+    inside = (token < count)[:, None] & (lane < HEAD_DIM)
     result = ((first_row + token) * HEADS + head) * splits + split
-    keys = cache + kv_head.to(tl.int64) * capacity * SIZE
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * SIZE
-    await_inputs(CHAINED)
+    keys = cache + kv_head.to(tl.int64) * capacity * HEAD_DIM
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * HEAD_DIM
+    wait_for_inputs(PDL)
 
     if start >= end:
-        tl.store(weights + result, tl.full([LANES], UNSEEN, tl.float32), token < count)
+        tl.store(weights + result, tl.full([BLOCK_M], NEG_INF, tl.float32), token < count)
         return
     query_heads = (first_row + token) * (HEADS + 2 * KV_HEADS) + head
-    queries = tl.load(qkv + query_heads[:, None] * SIZE + lane, inside, 0.0)
+    queries = tl.load(qkv + query_heads[:, None] * HEAD_DIM + lane, inside, 0.0)
     if cache.dtype.element_ty != qkv.dtype.element_ty:
         # The GPU widens FP8 to float16 in one instruction, but not to bfloat16.
         queries = queries.to(tl.float16)
 
-    output = tl.zeros([LANES, SIZE_BLOCK], tl.float32)
-    total = tl.zeros([LANES], tl.float32)
-    peak = tl.full([LANES], UNSEEN, tl.float32)
-    for first_key in range(start, end, PASS):
-        key_positions = first_key + tl.arange(0, PASS)
-        k, v = load_cached(keys, values, pages, key_positions, end, SIZE, SIZE_BLOCK)
-        visible = sees(first_position + token, key_positions, WINDOW)
-        output, total, peak = absorb(
-            output, total, peak, queries, k.to(queries.dtype), v.to(queries.dtype), visible, scale,
+    output = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    running_max = tl.full([BLOCK_M], NEG_INF, tl.float32)
+    for first_key in range(start, end, BLOCK_N):
+        key_positions = first_key + tl.arange(0, BLOCK_N)
+        k, v = load_cached(keys, values, pages, key_positions, end, HEAD_DIM, BLOCK_D)
+        visible = causal_mask(first_position + token, key_positions, WINDOW)
+        output, total, running_max = online_softmax_step(
+            output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
+            visible, scale,
             SOFTCAP,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)
     output *= (value_scale / total)[:, None]
-    tl.store(parts + result[:, None] * SIZE + lane, output.to(parts.dtype.element_ty), inside)
-    tl.store(weights + result, peak + tl.log2(total), token < count)
+    tl.store(parts + result[:, None] * HEAD_DIM + lane, output.to(parts.dtype.element_ty), inside)
+    tl.store(weights + result, running_max + tl.log2(total), token < count)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
     parts, weights, output, splits,
-    SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, SPLIT_BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, SPLIT_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     head = tl.program_id(0).to(tl.int64)
-    split, lane = tl.arange(0, SPLIT_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
+    split, lane = tl.arange(0, SPLIT_BLOCK)[:, None], tl.arange(0, BLOCK_D)[None, :]
     part = head * splits + split
-    await_inputs(CHAINED)
-    weight = tl.load(weights + part, split < splits, UNSEEN)
-    x = tl.load(parts + part * SIZE + lane, (split < splits) & (lane < SIZE), 0.0).to(tl.float32)
+    wait_for_inputs(PDL)
+    weight = tl.load(weights + part, split < splits, NEG_INF)
+    x = tl.load(parts + part * HEAD_DIM + lane, (split < splits) & (lane < HEAD_DIM), 0.0).to(
+        tl.float32
+    )
     # A split that had no keys wrote no part.
-    x = tl.where(weight == UNSEEN, 0.0, x)
+    x = tl.where(weight == NEG_INF, 0.0, x)
     weight = tl.exp2(weight - tl.max(weight))
     merged = tl.sum(x * weight, axis=0, keep_dims=True) / tl.sum(weight)
-    tl.store(output + head * SIZE + lane, merged.to(output.dtype.element_ty), lane < SIZE)
+    tl.store(output + head * HEAD_DIM + lane, merged.to(output.dtype.element_ty), lane < HEAD_DIM)

@@ -5,18 +5,19 @@ import triton.language as tl
 
 from tgi_trtllm._embedded.cache import specs
 
-PAGE = tl.constexpr(specs.PAGE)
+PAGE_SIZE = tl.constexpr(specs.PAGE_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)
-UNSEEN = tl.constexpr(-1e30)
-"""The peak of a row that has seen no key. It is finite, so that differences from it are."""
+NEG_INF = tl.constexpr(-1e30)
+"""The running max of a row that has seen no key. It is finite, so that differences from it are."""
 
 
 @triton.jit
-def absorb(
-    output, total, peak, queries, keys, values, visible, scale,
+def online_softmax_step(
+    output, total, running_max, queries, keys, values, visible, scale,
     SOFTCAP: tl.constexpr,
 ):  # fmt: skip
-    """`output` and `total` are sums weighted by `2 ** (score - peak)`. `visible` may be None."""
+    """`output` and `total` are sums weighted by `2 ** (score - running_max)`. `visible` may be
+    None."""
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if SOFTCAP > 0:
         scores = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
@@ -25,18 +26,18 @@ def absorb(
         factor = scale * LOG2_E
     if visible is not None:
         scores = tl.where(visible, scores, -float("inf"))
-    new_peak = tl.maximum(peak, tl.max(scores, axis=1) * factor)
-    weights = tl.exp2(scores * factor - new_peak[:, None])
-    fade = tl.exp2(peak - new_peak)
-    total = total * fade + tl.sum(weights, axis=1)
+    new_max = tl.maximum(running_max, tl.max(scores, axis=1) * factor)
+    weights = tl.exp2(scores * factor - new_max[:, None])
+    rescale = tl.exp2(running_max - new_max)
+    total = total * rescale + tl.sum(weights, axis=1)
     output = tl.dot(
-        weights.to(values.dtype), values, output * fade[:, None], input_precision="ieee"
+        weights.to(values.dtype), values, output * rescale[:, None], input_precision="ieee"
     )
-    return output, total, new_peak
+    return output, total, new_max
 
 
 @triton.jit
-def sees(query_positions, key_positions, WINDOW: tl.constexpr):
+def causal_mask(query_positions, key_positions, WINDOW: tl.constexpr):
     distance = query_positions[:, None] - key_positions[None, :]
     if WINDOW > 0:
         return (distance >= 0) & (distance < WINDOW)
@@ -45,11 +46,13 @@ def sees(query_positions, key_positions, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def load_cached(keys, values, pages, positions, end, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr):
+def load_cached(keys, values, pages, positions, end, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
     """One head's keys and values at these positions; zeros from `end` on."""
     wanted = positions < end
-    location = tl.load(pages + positions // PAGE, wanted, 0) * PAGE + positions % PAGE
-    lane = tl.arange(0, SIZE_BLOCK)[None, :]
-    offsets = location.to(tl.int64)[:, None] * SIZE + lane
-    inside = wanted[:, None] & (lane < SIZE)
+    location = (
+        tl.load(pages + positions // PAGE_SIZE, wanted, 0) * PAGE_SIZE + positions % PAGE_SIZE
+    )
+    lane = tl.arange(0, BLOCK_D)[None, :]
+    offsets = location.to(tl.int64)[:, None] * HEAD_DIM + lane
+    inside = wanted[:, None] & (lane < HEAD_DIM)
     return tl.load(keys + offsets, inside, 0.0), tl.load(values + offsets, inside, 0.0)

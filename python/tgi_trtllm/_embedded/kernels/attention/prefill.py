@@ -5,93 +5,104 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.attention.online_softmax import UNSEEN, absorb, load_cached, sees
-from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
-from tgi_trtllm._embedded.kernels.operands import BLOCK_ROWS, Attention, Batch
+from tgi_trtllm._embedded.kernels.attention.online_softmax import (
+    NEG_INF,
+    causal_mask,
+    load_cached,
+    online_softmax_step,
+)
+from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.operands import PREFILL_TILE, Attention, Batch
 
 
 def _tiling(gpu: Gpu, row_bytes: int) -> tuple[int, int, int, int]:
     """Queries for each program, keys for each pass, warps and stages. Measured on Hopper GPUs."""
     if row_bytes > 256:
         return 32, 32, 4, 1
-    return (128, 128, 8, 3) if gpu.is_hopper and gpu.roomy else (64, 32, 4, 2)
+    return (128, 128, 8, 3) if gpu.is_hopper and gpu.large_shared_memory else (64, 32, 4, 2)
 
 
-def attend_blocks(
+def prefill_attention(
     gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, blocks: Tensor, output: Tensor
 ) -> None:
-    size_block = max(power_of_two(layer.head_size), 16)
+    size_block = max(power_of_two(layer.head_dim), 16)
     queries, keys, warps, stages = _tiling(gpu, size_block * qkv.itemsize)
     key_scale, value_scale = layer.cache_scales
-    _attend[layer.heads * (BLOCK_ROWS // queries), len(blocks)](
+    _attend[layer.heads * (PREFILL_TILE // queries), len(blocks)](
         qkv, layer.cache, output, batch.table, blocks, batch.slots, batch.positions,
         layer.cache.shape[2], batch.table.shape[1], layer.scale * key_scale, value_scale,
-        layer.heads, layer.kv_heads, layer.head_size, size_block, queries, keys,
-        layer.window, layer.softcap, num_warps=warps, num_stages=stages, **gpu.chaining,
+        layer.heads, layer.kv_heads, layer.head_dim, size_block, queries, keys,
+        layer.window, layer.softcap, num_warps=warps, num_stages=stages, **gpu.pdl,
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["capacity", "table_width"])
+@triton.jit(do_not_specialize=["capacity", "block_table_stride"])
 def _attend(
-    qkv, cache, outputs, table, blocks, slots, positions, capacity, table_width, scale, value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr,
-    QUERIES: tl.constexpr, PASS: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    CHAINED: tl.constexpr,
+    qkv, cache, outputs, block_table, blocks, slots, positions, capacity, block_table_stride,
+    scale, value_scale,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
+    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
-    STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * SIZE
+    STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     head = tl.program_id(0) % HEADS
     kv_head = head // (HEADS // KV_HEADS)
     block = blocks + 3 * tl.program_id(1)
     first_row, length = tl.load(block), tl.load(block + 1).to(tl.int32)
-    offset = tl.load(block + 2).to(tl.int32) + tl.program_id(0) // HEADS * QUERIES
+    offset = tl.load(block + 2).to(tl.int32) + tl.program_id(0) // HEADS * BLOCK_M
     cached = tl.load(positions + first_row).to(tl.int32)
-    pages = table + tl.load(slots + first_row) * table_width
-    await_inputs(CHAINED)
+    pages = block_table + tl.load(slots + first_row) * block_table_stride
+    wait_for_inputs(PDL)
     if offset >= length:
         return
 
     chunk = qkv + first_row * STRIDE
-    token, lane = offset + tl.arange(0, QUERIES), tl.arange(0, SIZE_BLOCK)[None, :]
-    inside = (token < length)[:, None] & (lane < SIZE)
-    queries = tl.load(chunk + token[:, None] * STRIDE + head * SIZE + lane, inside, 0.0)
-    output = tl.zeros([QUERIES, SIZE_BLOCK], tl.float32)
-    total = tl.zeros([QUERIES], tl.float32)
-    peak = tl.full([QUERIES], UNSEEN, tl.float32)
+    token, lane = offset + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
+    inside = (token < length)[:, None] & (lane < HEAD_DIM)
+    queries = tl.load(chunk + token[:, None] * STRIDE + head * HEAD_DIM + lane, inside, 0.0)
+    output = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+    total = tl.zeros([BLOCK_M], tl.float32)
+    running_max = tl.full([BLOCK_M], NEG_INF, tl.float32)
 
     oldest = 0
     if WINDOW > 0:
         oldest = tl.maximum(cached + offset + 1 - WINDOW, 0)
-    keys = cache + kv_head.to(tl.int64) * capacity * SIZE
-    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * SIZE
-    for first_key in range(oldest // PASS * PASS, cached, PASS):
-        key_positions = first_key + tl.arange(0, PASS)
-        k, v = load_cached(keys, values, pages, key_positions, cached, SIZE, SIZE_BLOCK)
+    keys = cache + kv_head.to(tl.int64) * capacity * HEAD_DIM
+    values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * HEAD_DIM
+    for first_key in range(oldest // BLOCK_N * BLOCK_N, cached, BLOCK_N):
+        key_positions = first_key + tl.arange(0, BLOCK_N)
+        k, v = load_cached(keys, values, pages, key_positions, cached, HEAD_DIM, BLOCK_D)
         visible = (key_positions < cached)[None, :]
         if WINDOW > 0:
-            visible &= sees(cached + token, key_positions, WINDOW)
-        output, total, peak = absorb(
-            output, total, peak, queries, k.to(queries.dtype), v.to(queries.dtype), visible, scale,
+            visible &= causal_mask(cached + token, key_positions, WINDOW)
+        output, total, running_max = online_softmax_step(
+            output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
+            visible, scale,
             SOFTCAP,
         )  # fmt: skip
 
-    own = chunk + (HEADS + kv_head) * SIZE + tl.arange(0, PASS)[:, None] * STRIDE + lane
-    masked_from = offset // PASS * PASS
+    own = chunk + (HEADS + kv_head) * HEAD_DIM + tl.arange(0, BLOCK_N)[:, None] * STRIDE + lane
+    masked_from = offset // BLOCK_N * BLOCK_N
     if WINDOW > 0:
-        masked_from = tl.maximum(oldest - cached, 0) // PASS * PASS
+        masked_from = tl.maximum(oldest - cached, 0) // BLOCK_N * BLOCK_N
     else:
-        # Every query of the block sees these keys, so they need no mask.
-        for first_key in range(0, masked_from, PASS):
-            k = tl.load(own + first_key * STRIDE, lane < SIZE, 0.0)
-            v = tl.load(own + first_key * STRIDE + KV_HEADS * SIZE, lane < SIZE, 0.0)
-            output, total, peak = absorb(output, total, peak, queries, k, v, None, scale, SOFTCAP)
-    for first_key in range(masked_from, tl.minimum(offset + QUERIES, length), PASS):
-        key_tokens = first_key + tl.arange(0, PASS)
-        exists = (key_tokens < length)[:, None] & (lane < SIZE)
+        # Every query of the tile sees these keys, so they need no mask.
+        for first_key in range(0, masked_from, BLOCK_N):
+            k = tl.load(own + first_key * STRIDE, lane < HEAD_DIM, 0.0)
+            v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, lane < HEAD_DIM, 0.0)
+            output, total, running_max = online_softmax_step(
+                output, total, running_max, queries, k, v, None, scale, SOFTCAP
+            )
+    for first_key in range(masked_from, tl.minimum(offset + BLOCK_M, length), BLOCK_N):
+        key_tokens = first_key + tl.arange(0, BLOCK_N)
+        exists = (key_tokens < length)[:, None] & (lane < HEAD_DIM)
         k = tl.load(own + first_key * STRIDE, exists, 0.0)
-        v = tl.load(own + first_key * STRIDE + KV_HEADS * SIZE, exists, 0.0)
-        causal = sees(token, key_tokens, WINDOW)
-        output, total, peak = absorb(output, total, peak, queries, k, v, causal, scale, SOFTCAP)
+        v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, exists, 0.0)
+        causal = causal_mask(token, key_tokens, WINDOW)
+        output, total, running_max = online_softmax_step(
+            output, total, running_max, queries, k, v, causal, scale, SOFTCAP
+        )
 
     output *= (value_scale / total)[:, None]
-    targets = outputs + ((first_row + token[:, None]) * HEADS + head) * SIZE + lane
+    targets = outputs + ((first_row + token[:, None]) * HEADS + head) * HEAD_DIM + lane
     tl.store(targets, output.to(outputs.dtype.element_ty), inside)

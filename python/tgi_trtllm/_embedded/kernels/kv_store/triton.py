@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels import operands
-from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
+from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.operands import Attention, Batch
 
 _FP8_MAX = tl.constexpr(operands.FP8_MAX)
@@ -18,20 +18,21 @@ def store(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch) -> None:
     key_scale, value_scale = layer.cache_scales
     query_norm, key_norm = layer.query_norm, layer.key_norm
     _store[len(qkv), -(-(layer.heads + 2 * layer.kv_heads) // _HEADS_PER_PROGRAM)](
-        qkv, layer.cache, layer.rope, query_norm and query_norm.gain, key_norm and key_norm.gain,
-        batch.positions, batch.locations, layer.cache.shape[2],
+        qkv, layer.cache, layer.rope, query_norm and query_norm.weight,
+        key_norm and key_norm.weight,
+        batch.positions, batch.slot_mapping, layer.cache.shape[2],
         query_norm.eps if query_norm else 0.0, key_scale, value_scale,
-        layer.heads, layer.kv_heads, layer.head_size // 2, power_of_two(layer.head_size // 2),
-        _HEADS_PER_PROGRAM, **gpu.chaining,
+        layer.heads, layer.kv_heads, layer.head_dim // 2, power_of_two(layer.head_dim // 2),
+        _HEADS_PER_PROGRAM, **gpu.pdl,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["capacity"])
 def _store(
-    qkv, cache, rope, query_gain, key_gain, positions, locations, capacity,
+    qkv, cache, rope, query_weight, key_weight, positions, slot_mapping, capacity,
     eps, key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, CHAINED: tl.constexpr,
+    HEAD_BLOCK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
@@ -40,20 +41,24 @@ def _store(
     inside = (head < HEADS + 2 * KV_HEADS) & in_head
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     narrow = qkv.dtype.element_ty
-    location = tl.load(locations + row)
+    location = tl.load(slot_mapping + row)
     if rope is not None:
         angles = rope + tl.load(positions + row) * 2 * HALF + lane
         cos, sin = tl.load(angles, in_head), tl.load(angles + HALF, in_head)
-    await_inputs(CHAINED)
+    wait_for_inputs(PDL)
 
     sources = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
     low = tl.load(sources, inside, 0.0).to(tl.float32)
     high = tl.load(sources + HALF, inside, 0.0).to(tl.float32)
-    if query_gain is not None:
+    if query_weight is not None:
         size = tl.rsqrt(tl.sum(low * low + high * high, axis=1)[:, None] / (2 * HALF) + eps)
-        low *= tl.where(is_value, 1.0, size * _gain(query_gain, key_gain, is_query, lane, in_head))
+        low *= tl.where(
+            is_value, 1.0, size * _norm_weight(query_weight, key_weight, is_query, lane, in_head)
+        )
         high *= tl.where(
-            is_value, 1.0, size * _gain(query_gain, key_gain, is_query, HALF + lane, in_head)
+            is_value,
+            1.0,
+            size * _norm_weight(query_weight, key_weight, is_query, HALF + lane, in_head),
         )
     if rope is not None:
         low, high = (
@@ -77,9 +82,11 @@ def _store(
 
 
 @triton.jit
-def _gain(query_gain, key_gain, is_query, lane, inside):
-    gain = tl.where(is_query, tl.load(query_gain + lane, inside), tl.load(key_gain + lane, inside))
-    return gain.to(tl.float32)
+def _norm_weight(query_weight, key_weight, is_query, lane, inside):
+    weight = tl.where(
+        is_query, tl.load(query_weight + lane, inside), tl.load(key_weight + lane, inside)
+    )
+    return weight.to(tl.float32)
 
 
 @triton.jit

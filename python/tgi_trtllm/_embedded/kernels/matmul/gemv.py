@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
+from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.operands import Linear, Norm
 
 _MAX_ROWS = 4
@@ -60,19 +60,19 @@ def product(
     tiling = _tiling(rows, linear)
     columns = min(tiling.inputs, max(power_of_two(inputs), 16))
     _product[(-(-weight_rows // tiling.outputs),)](
-        x, norm and norm.gain, linear.weight, linear.scale, linear.bias, output,
+        x, norm and norm.weight, linear.weight, linear.scale, linear.bias, output,
         rows, norm.eps if norm else 0.0, outputs, inputs, 1 if rows == 1 else _MAX_ROWS,
         tiling.outputs, columns, gated, add_to is not None,
-        num_warps=tiling.warps, **gpu.chaining,
+        num_warps=tiling.warps, **gpu.pdl,
     )  # fmt: skip
     return output
 
 
 @triton.jit(do_not_specialize=["rows"])
 def _product(
-    x, gain, weight, scale, bias, output, rows, eps,
+    x, norm_weight, weight, scale, bias, output, rows, eps,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, CHAINED: tl.constexpr,
+    PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # Past the end, rows of either operand repeat the last one, and their results are not stored.
     lanes = tl.program_id(0) * TILE + tl.arange(0, TILE)
@@ -85,7 +85,7 @@ def _product(
     columns = tl.max_contiguous(tl.arange(0, PASS), _VECTOR)[None, None, :]
     # The first weights are on their way while the kernel before is still finishing.
     w = _load(weights, columns, INPUTS, PASS, "evict_first")
-    await_inputs(CHAINED)
+    wait_for_inputs(PDL)
 
     sums = tl.zeros([ROWS, TILE, PASS // _VECTOR], tl.float32)
     squares = tl.zeros([ROWS, 1, PASS // _VECTOR], tl.float32)
@@ -93,13 +93,13 @@ def _product(
         if start > 0:
             w = _load(weights, start + columns, INPUTS, PASS, "evict_first")
         values = _load(inputs, start + columns, INPUTS, PASS, "").to(tl.float32)
-        if gain is not None:
+        if norm_weight is not None:
             squares += _fold(values * values)
-            values *= _load(gain, start + columns, INPUTS, PASS, "").to(tl.float32)
+            values *= _load(norm_weight, start + columns, INPUTS, PASS, "").to(tl.float32)
         sums += _fold(w.to(tl.float32) * values)
 
     y = tl.sum(sums, axis=2)
-    if gain is not None:
+    if norm_weight is not None:
         y *= tl.rsqrt(tl.sum(squares, axis=2) / INPUTS + eps)
     if scale is not None:
         y *= tl.load(scale + weight_rows)[None, :]

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
+from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
 
 _TILE = 64
 """Rows of the weight for each program."""
@@ -32,7 +32,7 @@ class Tiling(NamedTuple):
 def _tiling(gpu: Gpu, tiles: int) -> Tiling:
     """Measured on Hopper GPUs."""
     splits = min(max(_PROGRAMS // tiles, 1), _MAX_SPLITS)
-    if not gpu.roomy:
+    if not gpu.large_shared_memory:
         return Tiling(splits, 128, 3)
     return Tiling(splits, 128 if splits == 1 else 256, 4)
 
@@ -48,7 +48,7 @@ def product(gpu: Gpu, x: Tensor, weight: Tensor) -> Tensor:
     _product[tiles, splits](
         x, weight, sums, rows, outputs, inputs, share,
         max(power_of_two(rows), 16), _TILE, tiling.inputs, inputs % tiling.inputs == 0,
-        num_warps=2, num_stages=tiling.stages, **gpu.chaining,
+        num_warps=2, num_stages=tiling.stages, **gpu.pdl,
     )  # fmt: skip
     return sums
 
@@ -57,7 +57,7 @@ def product(gpu: Gpu, x: Tensor, weight: Tensor) -> Tensor:
 def _product(
     x, weight, sums, rows, outputs, inputs, share,
     ROWS: tl.constexpr, TILE: tl.constexpr, PASS: tl.constexpr, EVEN: tl.constexpr,
-    CHAINED: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     # Past the end, rows of either operand repeat the last one, and their results are not stored.
     row = tl.arange(0, ROWS)[None, :]
@@ -66,10 +66,10 @@ def _product(
     values = x + tl.minimum(row, rows - 1) * inputs
     first = tl.program_id(1) * share
     end = tl.minimum(first + share, inputs)
-    if CHAINED:
+    if PDL:
         lines = first + tl.arange(0, _PREFETCHED_LINES) * _CACHE_LINE
         _prefetch(weights + tl.minimum(lines, end - 1)[None, :])
-    await_inputs(CHAINED)
+    wait_for_inputs(PDL)
 
     total = tl.zeros([TILE, ROWS], tl.float32)
     for start in range(first, end, PASS):

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels import operands
-from tgi_trtllm._embedded.kernels.launch import Gpu, await_inputs, power_of_two
+from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.operands import Linear, Norm, Quantized, Residual
 
 _FP8_MAX = tl.constexpr(operands.FP8_MAX)
@@ -17,15 +17,15 @@ _PIECE = 2048
 
 @triton.jit
 def _row_pass(
-    source, pending, gain, output, scales, eps,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, CHAINED: tl.constexpr,
+    source, pending, weight, output, scales, eps,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     offsets = row * WIDTH + columns
     narrow = source.dtype.element_ty
-    await_inputs(CHAINED)
+    wait_for_inputs(PDL)
 
     if GATED:
         gate = tl.load(source + row * WIDTH + offsets, inside, 0.0).to(tl.float32)
@@ -37,9 +37,9 @@ def _row_pass(
         total = (x + tl.load(pending + offsets, inside, 0.0).to(tl.float32)).to(narrow)
         tl.store(source + offsets, total, inside)
         x = total.to(tl.float32)
-    if gain is not None:
+    if weight is not None:
         x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
-        x *= tl.load(gain + columns, inside, 0.0).to(tl.float32)
+        x *= tl.load(weight + columns, inside, 0.0).to(tl.float32)
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(x)) / _FP8_MAX, _MIN_SCALE)
         tl.store(scales + row, scale)
@@ -61,8 +61,8 @@ def _run(
     output = source.new_empty(rows, width, dtype=dtype)
     block = power_of_two(width) if norm or scales is not None else _PIECE
     _row_pass[rows, -(-width // block)](
-        source, stream.pending, norm and norm.gain, output, scales, norm.eps if norm else 0.0,
-        width, block, gated, num_warps=min(max(block // 1024, 4), 16), **gpu.chaining,
+        source, stream.pending, norm and norm.weight, output, scales, norm.eps if norm else 0.0,
+        width, block, gated, num_warps=min(max(block // 1024, 4), 16), **gpu.pdl,
     )  # fmt: skip
     stream.pending = None
     return output
@@ -87,13 +87,13 @@ def quantize(
 @triton.jit
 def _rescale(
     sums, row_scales, column_scales, bias, output,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, CHAINED: tl.constexpr,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
     scales = tl.load(column_scales + columns, inside)
-    await_inputs(CHAINED)
+    wait_for_inputs(PDL)
     x = tl.load(sums + row * WIDTH + columns, inside)
     for split in tl.static_range(1, SPLITS):
         x += tl.load(sums + (split * tl.num_programs(0) + row) * WIDTH + columns, inside)
@@ -111,6 +111,6 @@ def rescale(
     output = sums.new_empty(rows, width, dtype=dtype)
     piece = _PIECE if splits == 1 else _PIECE // 4
     _rescale[rows, -(-width // piece)](
-        sums, row_scales, linear.scale, linear.bias, output, width, piece, splits, **gpu.chaining
+        sums, row_scales, linear.scale, linear.bias, output, width, piece, splits, **gpu.pdl
     )
     return output

@@ -11,60 +11,66 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.launch import power_of_two
-from tgi_trtllm._embedded.kernels.operands import Draw, Drawn
+from tgi_trtllm._embedded.kernels.operands import SamplerInput, SamplerOutput
 
-_NOTHING = tl.constexpr(float("-inf"))
+_NEG_INF = tl.constexpr(float("-inf"))
 
 
-def draw(logits: Tensor, draw: Draw) -> Drawn:
+def draw(logits: Tensor, draw: SamplerInput) -> SamplerOutput:
     rows, size = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int64)
     logprobs = logits.new_empty(rows, dtype=torch.float32)
     normalizers = torch.empty_like(logprobs)
     block = min(power_of_two(size), 8192)
-    _draw[(rows,)](
+    _sample[(rows,)](
         logits, *draw, tokens, logprobs, normalizers, logits.stride(0), size, block,
         num_warps=max(block // 512, 1),
     )  # fmt: skip
-    return Drawn(tokens, logprobs, normalizers)
+    return SamplerOutput(tokens, logprobs, normalizers)
 
 
 @triton.jit(do_not_specialize_on_alignment=["filters", "seeds", "positions"])
-def _draw(
+def _sample(
     logits, filters, seeds, positions, tokens, logprobs, normalizers, stride,
     SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
-    token, peak = _race(logits, _NOTHING, _NOTHING, 0.0, 1.0, None, None, SIZE, BLOCK)
-    normalizer = peak + tl.log(_mass(logits, _NOTHING, _NOTHING, peak, 1.0, SIZE, BLOCK))
+    token, max_logit = _gumbel_max(logits, _NEG_INF, _NEG_INF, 0.0, 1.0, None, None, SIZE, BLOCK)
+    normalizer = max_logit + tl.log(_mass(logits, _NEG_INF, _NEG_INF, max_logit, 1.0, SIZE, BLOCK))
 
     temperature = tl.load(filters + 4 * row)
     if temperature > 0:
         top_k = tl.load(filters + 4 * row + 1).to(tl.int32)
         top_p, min_p = tl.load(filters + 4 * row + 2), tl.load(filters + 4 * row + 3)
-        sharpness = 1 / temperature
-        floor = tl.full([], _NOTHING, tl.float32)
+        inverse_temperature = 1 / temperature
+        floor = tl.full([], _NEG_INF, tl.float32)
         if top_k > 0:
-            floor = _kth_largest(logits, top_k, peak, SIZE, BLOCK)
+            floor = _kth_largest(logits, top_k, max_logit, SIZE, BLOCK)
         nucleus = 0.0
         if top_p < 1:
-            nucleus = top_p * _mass(logits, floor, _NOTHING, peak, sharpness, SIZE, BLOCK)
+            nucleus = top_p * _mass(
+                logits, floor, _NEG_INF, max_logit, inverse_temperature, SIZE, BLOCK
+            )
         if min_p > 0:
-            floor = tl.maximum(floor, tl.minimum(peak + temperature * tl.log(min_p), peak))
+            floor = tl.maximum(
+                floor, tl.minimum(max_logit + temperature * tl.log(min_p), max_logit)
+            )
 
         seed, position = tl.load(seeds + row), tl.load(positions + row).to(tl.uint32)
         first = _mix(_mix(seed.to(tl.uint32)) + position)
         second = _mix(_mix((seed >> 32).to(tl.uint32) ^ first) + position)
-        beaten = tl.full([], _NOTHING, tl.float32)
-        racing = temperature > 0
-        while racing:
-            token, _ = _race(logits, floor, beaten, peak, sharpness, first, second, SIZE, BLOCK)
-            racing = top_p < 1
-            if racing:
+        beaten = tl.full([], _NEG_INF, tl.float32)
+        rejected = temperature > 0
+        while rejected:
+            token, _ = _gumbel_max(
+                logits, floor, beaten, max_logit, inverse_temperature, first, second, SIZE, BLOCK
+            )
+            rejected = top_p < 1
+            if rejected:
                 beaten = tl.load(logits + token).to(tl.float32)
-                above = _mass(logits, floor, beaten, peak, sharpness, SIZE, BLOCK)
-                racing = (above >= nucleus) & (above > 0)
+                above = _mass(logits, floor, beaten, max_logit, inverse_temperature, SIZE, BLOCK)
+                rejected = (above >= nucleus) & (above > 0)
 
     tl.store(tokens + row, token)
     tl.store(logprobs + row, tl.load(logits + token).to(tl.float32) - normalizer)
@@ -74,20 +80,28 @@ def _draw(
 @triton.jit
 def _load(logits, ids, floor, beaten, SIZE: tl.constexpr):
     """The logits that are at least `floor` and above `beaten`; -inf for the others."""
-    x = tl.load(logits + ids, ids < SIZE, _NOTHING).to(tl.float32)
-    return tl.where((x < floor) | (x <= beaten), _NOTHING, x)
+    x = tl.load(logits + ids, ids < SIZE, _NEG_INF).to(tl.float32)
+    return tl.where((x < floor) | (x <= beaten), _NEG_INF, x)
 
 
 @triton.jit
-def _race(
-    logits, floor, beaten, peak, sharpness, first, second, SIZE: tl.constexpr, BLOCK: tl.constexpr
+def _gumbel_max(
+    logits,
+    floor,
+    beaten,
+    max_logit,
+    inverse_temperature,
+    first,
+    second,
+    SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
 ):
     """The token with the highest score, and that score. With no keys there is no noise."""
-    best = tl.full([BLOCK], _NOTHING, tl.float32)
+    best = tl.full([BLOCK], _NEG_INF, tl.float32)
     best_ids = tl.zeros([BLOCK], tl.int32)
     for start in range(0, SIZE, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        scores = (_load(logits, ids, floor, beaten, SIZE) - peak) * sharpness
+        scores = (_load(logits, ids, floor, beaten, SIZE) - max_logit) * inverse_temperature
         if first is not None:
             scores += _gumbel(ids, first, second)
         best_ids = tl.where(scores > best, ids, best_ids)
@@ -97,26 +111,28 @@ def _race(
 
 
 @triton.jit
-def _mass(logits, floor, beaten, peak, sharpness, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _mass(
+    logits, floor, beaten, max_logit, inverse_temperature, SIZE: tl.constexpr, BLOCK: tl.constexpr
+):
     sums = tl.zeros([BLOCK], tl.float32)
     for start in range(0, SIZE, BLOCK):
         x = _load(logits, start + tl.arange(0, BLOCK), floor, beaten, SIZE)
-        sums += tl.exp((x - peak) * sharpness)
+        sums += tl.exp((x - max_logit) * inverse_temperature)
     return tl.sum(sums)
 
 
 @triton.jit
-def _kth_largest(logits, k, peak, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+def _kth_largest(logits, k, max_logit, SIZE: tl.constexpr, BLOCK: tl.constexpr):
     """Both bounds move to logits that occur, so they meet after a few passes."""
-    low, high = tl.full([], _NOTHING, tl.float32), peak
+    low, high = tl.full([], _NEG_INF, tl.float32), max_logit
     while low < high:
         pivot = low / 2 + high / 2
         pivot = tl.where(pivot < high, pivot, low)
         counts = tl.zeros([BLOCK], tl.int32)
         next_above = tl.full([BLOCK], float("inf"), tl.float32)
-        next_below = tl.full([BLOCK], _NOTHING, tl.float32)
+        next_below = tl.full([BLOCK], _NEG_INF, tl.float32)
         for start in range(0, SIZE, BLOCK):
-            x = _load(logits, start + tl.arange(0, BLOCK), _NOTHING, _NOTHING, SIZE)
+            x = _load(logits, start + tl.arange(0, BLOCK), _NEG_INF, _NEG_INF, SIZE)
             counts += (x > pivot).to(tl.int32)
             next_above = tl.where(x > pivot, tl.minimum(next_above, x), next_above)
             next_below = tl.where(x <= pivot, tl.maximum(next_below, x), next_below)

@@ -14,7 +14,7 @@ _FEATURES = {"s_aux": "attention sinks", "alibi": "ALiBi position biases"}
 
 
 @dataclass
-class Survey:
+class AttentionProbe:
     """An attention handler that computes nothing."""
 
     model_type: str
@@ -36,7 +36,7 @@ class Survey:
         layer = Attention(
             heads=heads,
             kv_heads=call.keys.shape[1],
-            head_size=size + size % 2,
+            head_dim=size + size % 2,
             scale=float(key_size**-0.5 if scale is None else scale),
             window=self._window(call),
             softcap=float(call.options.get("softcap") or 0),

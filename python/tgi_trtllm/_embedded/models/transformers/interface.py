@@ -58,10 +58,10 @@ def paged(kernels: Kernels, layers: Iterator[Attention], batch: Batch) -> Handle
 
     def attend(call: Call) -> Tensor:
         layer = next(layers)
-        parts = [_widen(part[0].transpose(0, 1), layer.head_size) for part in call[1:4]]
+        parts = [_widen(part[0].transpose(0, 1), layer.head_dim) for part in call[1:4]]
         qkv = torch.cat(parts, dim=1).flatten(1).to(call.values.dtype).contiguous()
         kernels.store(qkv, layer, batch)
-        output = kernels.attend(qkv, layer, batch).view(1, len(qkv), layer.heads, layer.head_size)
+        output = kernels.attend(qkv, layer, batch).view(1, len(qkv), layer.heads, layer.head_dim)
         return output[..., : call.values.shape[-1]].contiguous()
 
     return attend

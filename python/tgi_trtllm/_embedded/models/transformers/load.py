@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from tgi_trtllm._embedded.config import Settings
+from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.reference import Kernels
 from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._embedded.models.transformers.config import (
@@ -15,7 +15,7 @@ from tgi_trtllm._embedded.models.transformers.config import (
     read_config,
     uses_own_code,
 )
-from tgi_trtllm._embedded.models.transformers.model import BorrowedModel
+from tgi_trtllm._embedded.models.transformers.model import TransformersModel
 from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
 from tgi_trtllm._errors import UserError
 
@@ -26,9 +26,9 @@ _NOT_QUANTIZED = (
 _log = logging.getLogger(__name__)
 
 
-def load_borrowed(
-    folder: Path, saved: dict[str, Any], kernels: Kernels, settings: Settings
-) -> BorrowedModel:
+def load_transformers_model(
+    folder: Path, saved: dict[str, Any], kernels: Kernels, settings: EngineConfig
+) -> TransformersModel:
     kind, options = saved.get("model_type"), settings.options
     if options.quantize or saved.get("quantization_config"):
         raise Unservable(
@@ -45,7 +45,7 @@ def load_borrowed(
             isinstance(module, torch.nn.Conv1d) for module in modules.get_decoder().modules()
         ):
             raise Unservable(kind, "it has recurrent or convolutional layers")
-        model = BorrowedModel(modules, longest_sequence(config), kernels)
+        model = TransformersModel(modules, longest_sequence(config), kernels)
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The model's code is not ours, and may raise anything.
@@ -54,15 +54,15 @@ def load_borrowed(
             f"transformers failed on it ({type(error).__name__}: {error})",
             "Check that config.json belongs to the weights, and that transformers can run them.",
         ) from error
-    head_size = max(layer.head_size for layer in model.attention)
-    if settings.device.type == "cuda" and head_size > _LARGEST_GPU_HEAD:
-        reason = f"its heads have size {head_size}, and the GPU kernels take {_LARGEST_GPU_HEAD}"
+    head_dim = max(layer.head_dim for layer in model.attention)
+    if settings.device.type == "cuda" and head_dim > _LARGEST_GPU_HEAD:
+        reason = f"its heads have size {head_dim}, and the GPU kernels take {_LARGEST_GPU_HEAD}"
         raise Unservable(kind, reason)
     _log.info("%s runs through transformers, without fused kernels or CUDA graphs", kind)
     return model
 
 
-def _load_modules(folder: Path, config: Any, own_code: bool, settings: Settings) -> Any:
+def _load_modules(folder: Path, config: Any, own_code: bool, settings: EngineConfig) -> Any:
     options, device = settings.options, settings.device
     common = {
         "dtype": settings.dtype,

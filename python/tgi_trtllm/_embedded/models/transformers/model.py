@@ -14,18 +14,18 @@ from tgi_trtllm._embedded.kernels.operands import Attention, Batch
 from tgi_trtllm._embedded.kernels.reference import Kernels
 from tgi_trtllm._embedded.models.base import Forward
 from tgi_trtllm._embedded.models.transformers import Unservable
-from tgi_trtllm._embedded.models.transformers.attention_probe import Survey
+from tgi_trtllm._embedded.models.transformers.attention_probe import AttentionProbe
 from tgi_trtllm._embedded.models.transformers.interface import (
     IMPLEMENTATION,
     attending_with,
     paged,
 )
-from tgi_trtllm._embedded.models.transformers.self_check import disagreement, trial_tokens
+from tgi_trtllm._embedded.models.transformers.self_check import check_tokens, disagreement
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 
 
-class BorrowedModel:
+class TransformersModel:
     capturable = False
     has_fp8_weights = False
 
@@ -35,7 +35,7 @@ class BorrowedModel:
         self._kind = model.config.model_type
         self._text = model.config.get_text_config()
         self.embedding: Tensor = model.get_input_embeddings().weight.detach()
-        tokens = trial_tokens(len(self.embedding), max_positions, self.embedding.device)
+        tokens = check_tokens(len(self.embedding), max_positions, self.embedding.device)
         expected = self._answer_alone(tokens)
         self.vocab_size = min(len(self.embedding), expected.shape[-1])
         self._takes_cache_position = (
@@ -43,9 +43,9 @@ class BorrowedModel:
         )
 
         model.config._attn_implementation = IMPLEMENTATION
-        survey = self._survey(tokens[0], max_positions)
-        self.max_positions = survey.max_positions
-        self.attention: Sequence[Attention] = survey.layers
+        probe = self._probe(tokens[0], max_positions)
+        self.max_positions = probe.max_positions
+        self.attention: Sequence[Attention] = probe.layers
         self.row_bytes = self._row_bytes()
 
         self._kernels = Kernels()
@@ -110,18 +110,20 @@ class BorrowedModel:
             raise Unservable(self._kind, "its layers cannot be run apart from its head")
         return torch.cat(rows)
 
-    def _survey(self, tokens: Tensor, max_positions: int) -> Survey:
-        survey = Survey(self._kind, max_positions, getattr(self._text, "sliding_window", None))
+    def _probe(self, tokens: Tensor, max_positions: int) -> AttentionProbe:
+        probe = AttentionProbe(
+            self._kind, max_positions, getattr(self._text, "sliding_window", None)
+        )
         cause = None
         try:
-            with attending_with(survey):
+            with attending_with(probe):
                 self._run_trunk(tokens, torch.arange(len(tokens), device=tokens.device))
         except (AttributeError, TypeError, KeyError, ValueError) as error:
             cause = error  # Its own attention has met a `MaskRule`, or an unknown name.
-        if cause or not survey.layers:
+        if cause or not probe.layers:
             reason = "its layers bypass transformers' attention interface"
             raise Unservable(self._kind, reason) from cause
-        return survey
+        return probe
 
     def _require_agreement(self, tokens: Tensor, expected: Tensor) -> None:
         def logits_of(batch: Batch) -> Tensor:
@@ -156,7 +158,7 @@ class BorrowedModel:
         sizes = {size for parameter in self._trunk.parameters() for size in parameter.shape}
         widest: int = max(sizes - {len(self.embedding)})
         experts: int = getattr(self._text, "num_experts_per_tok", None) or 1
-        heads = max(layer.heads * layer.head_size for layer in self.attention)
+        heads = max(layer.heads * layer.head_dim for layer in self.attention)
         # Norms work in float32, and nothing is fused.
         return 4 * (2 * widest * experts + 6 * self.embedding.shape[1] * experts + 6 * heads)
 

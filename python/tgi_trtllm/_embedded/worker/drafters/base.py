@@ -13,7 +13,7 @@ from tgi_trtllm._embedded.worker.batch import Layout, Shape
 from tgi_trtllm._embedded.worker.graphs import Graphs
 from tgi_trtllm._embedded.worker.state import State
 
-MAX_DRAFTED_ROWS = 512
+MAX_SPECULATIVE_TOKENS = 512
 """A larger step is bound by arithmetic, so rows spent on guesses cost more than they can save."""
 
 
@@ -23,12 +23,12 @@ class Drafter(Protocol):
     taps: abc.Sequence[int]
     """The model's states that it reads."""
 
-    def propose(self, state: State, slots: Tensor, span: Tensor, splits: int) -> None:
-        """Fills `state.feed[slots, 1:]`. This is recorded as a graph."""
+    def propose(self, state: State, slots: Tensor, split_size: Tensor, splits: int) -> None:
+        """Fills `state.next_tokens[slots, 1:]`. This is recorded as a graph."""
 
     def observe(self, batch: Batch, taps: Tensor, following: Tensor, newest: Tensor | None) -> None:
         """Sees every row before the next `propose`, if there are `taps`. `following` is the token
-        after each row, and `newest` lists the rows that the sequences' newest tokens were drawn
+        after each row, and `newest` lists the rows that the sequences' newest tokens were sampled
         from. The rows may be of several steps, so only their places in `batch` hold."""
 
 
@@ -37,7 +37,7 @@ class Drafting:
         self, drafter: Drafter, state: State, layout: Layout, buckets: abc.Sequence[int], rows: int
     ) -> None:
         self._layout = layout
-        most = min(rows // state.feed.shape[1], state.padding_slot)
+        most = min(rows // state.next_tokens.shape[1], state.padding_slot)
         sizes = [size for size in buckets if size < most] + ([most] if buckets and most else [])
 
         def propose(packed: Tensor, size: int) -> None:
@@ -50,8 +50,8 @@ class Drafting:
         self._graphs.replay(self._pack(sequences, size), size)
 
     def _pack(self, sequences: list[Sequence], size: int) -> NDArray[np.int64]:
-        """The span, a gap for alignment, then the slots."""
+        """The split size, a gap for alignment, then the slots."""
         packed = np.full(2 + size, self._layout.padding_slot, dtype=np.int64)
-        packed[0] = self._layout.span([len(sequence.tokens) for sequence in sequences])
+        packed[0] = self._layout.split_size([len(sequence.tokens) for sequence in sequences])
         packed[2 : 2 + len(sequences)] = [sequence.slot for sequence in sequences]
         return packed

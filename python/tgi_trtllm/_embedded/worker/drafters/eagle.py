@@ -56,20 +56,20 @@ class EagleDrafter:
         self._head = weights.linear({"lm_head": config.draft_vocab_size}, width)
         self._target_ids = _target_ids(weights, config.draft_vocab_size, target.vocab_size)
         self.attention: Sequence[Attention] = [self._layer.attention]
-        # For each slot, the fused states of the row that its newest token was drawn from.
+        # For each slot, the fused states of the row that its newest token was sampled from.
         self._newest = self._embedding.new_zeros(slots + 1, width)
 
-    def propose(self, state: State, slots: Tensor, span: Tensor, splits: int) -> None:
+    def propose(self, state: State, slots: Tensor, split_size: Tensor, splits: int) -> None:
         kernels, rows = self._kernels, len(slots)
         row = torch.arange(rows, device=slots.device)
         tiles = torch.stack([row, torch.ones_like(row)], dim=1)
-        steps = torch.arange(state.feed.shape[1] - 1, device=slots.device)[:, None]
-        positions = (state.cursor[slots] - 1).clamp(min=0) + steps
-        locations = locate(state.table, slots, positions)
-        hidden, drafts = self._newest[slots], [state.feed[:, 0][slots]]
-        for position, location in zip(positions, locations, strict=True):
+        steps = torch.arange(state.next_tokens.shape[1] - 1, device=slots.device)[:, None]
+        positions = (state.last_position[slots] - 1).clamp(min=0) + steps
+        slot_mapping = locate(state.table, slots, positions)
+        hidden, drafts = self._newest[slots], [state.next_tokens[:, 0][slots]]
+        for position, location in zip(positions, slot_mapping, strict=True):
             batch = Batch(
-                drafts[-1], slots, position, location, state.table, tiles, rows, splits, span
+                drafts[-1], slots, position, location, state.table, tiles, rows, splits, split_size
             )
             stream, qkv = self._project(hidden, batch.tokens)
             self._layer.finish(kernels, stream, qkv, batch)
@@ -77,7 +77,7 @@ class EagleDrafter:
             drafts.append(self._target_ids[logits.argmax(dim=-1)])
             normed = self._config.norm_output
             hidden = kernels.normalize(stream, self._norm) if normed else stream.settle()
-        state.feed[slots] = torch.stack(drafts, dim=1)
+        state.next_tokens[slots] = torch.stack(drafts, dim=1)
 
     def observe(self, batch: Batch, taps: Tensor, following: Tensor, newest: Tensor | None) -> None:
         # With one layer, keys and values depend only on the inputs: no attention or MLP is needed.

@@ -63,7 +63,7 @@ def _read(saved: dict[str, Any], folder: Path, target_layers: int) -> EagleConfi
     )
 
 
-def default_taps(layers: int) -> tuple[int, ...]:
+def default_aux_layers(layers: int) -> tuple[int, ...]:
     """The states that EAGLE-3 reads unless its config says otherwise."""
     return tuple(sorted((2, layers // 2, layers - 3)))
 
@@ -76,7 +76,7 @@ def _taps(saved: dict[str, Any], eagle: dict[str, Any], layers: int) -> tuple[in
         # The trainers that write `eagle_config` name the layer that produced a state.
         taps = tuple(sorted(int(layer) + 1 for layer in eagle[key]))
     else:
-        taps = default_taps(layers)
+        taps = default_aux_layers(layers)
     if taps[0] < 0 or taps[-1] > layers:
         raise UserError(
             f"The draft reads the states entering layers {list(taps)}, but the model has {layers} "

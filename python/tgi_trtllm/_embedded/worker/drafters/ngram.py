@@ -16,8 +16,10 @@ class NgramDrafter:
     def __init__(self, kernels: Kernels) -> None:
         self._kernels = kernels
 
-    def propose(self, state: State, slots: Tensor, span: Tensor, splits: int) -> None:
-        self._kernels.draft_ngrams(state.history, state.table, slots, state.cursor, state.feed)
+    def propose(self, state: State, slots: Tensor, split_size: Tensor, splits: int) -> None:
+        self._kernels.draft_ngrams(
+            state.history, state.table, slots, state.last_position, state.next_tokens
+        )
 
     def observe(self, batch: Batch, taps: Tensor, following: Tensor, newest: Tensor | None) -> None:
         """The device's history of tokens is all that it needs."""

@@ -1,11 +1,11 @@
-"""Norms, products and SwiGLU against their twins, which run in float32 on the same values."""
+"""Norms, products and SwiGLU against their reference, which run in float32 on the same values."""
 
 import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
 from tgi_trtllm._embedded.kernels.operands import (
-    MAX_UNROUNDED_ROWS,
+    MAX_UNROUNDED_TOKENS,
     Linear,
     Norm,
     Residual,
@@ -31,25 +31,25 @@ def linears(bench, outputs, inputs, fp8, bias):
 
 @pytest.mark.parametrize("rows", ROWS)
 @pytest.mark.parametrize(
-    ("width", "mlp_width", "fp8", "bias"),
+    ("width", "intermediate_size", "fp8", "bias"),
     sizes(
         [(72, 43, False, True), (48, 272, True, True)],
         [(4096, 14336, False, False), (4096, 14336, True, False), (896, 4864, True, True)],
     ),
 )
-def test_a_layer_of_products(bench, rows, width, mlp_width, fp8, bias):
-    rounded = fp8 and rows > MAX_UNROUNDED_ROWS
+def test_a_layer_of_products(bench, rows, width, intermediate_size, fp8, bias):
+    rounded = fp8 and rows > MAX_UNROUNDED_TOKENS
     if INTERPRETED and rounded:
         bench = bench._replace(kernels=_with_emulated_fp8_product(bench.kernels))
     # Coarse enough that their sum is exact.
     value, pending = ((bench.random(rows, width) * 16).round() / 16 for _ in range(2))
-    gain = 1 + bench.random(width, scale=0.2)
+    norm_weight = 1 + bench.random(width, scale=0.2)
     square = linears(bench, width, width, fp8, bias)
-    gate_up = linears(bench, 2 * mlp_width, width, fp8, bias)
-    down = linears(bench, width, mlp_width, fp8, bias)
+    gate_up = linears(bench, 2 * intermediate_size, width, fp8, bias)
+    down = linears(bench, width, intermediate_size, fp8, bias)
 
     def run(kernels, side, dtype):
-        norm = Norm(gain.to(dtype), 1e-5)
+        norm = Norm(norm_weight.to(dtype), 1e-5)
 
         def stream():
             return Residual(value.to(dtype, copy=True), pending.to(dtype))
@@ -66,14 +66,14 @@ def test_a_layer_of_products(bench, rows, width, mlp_width, fp8, bias):
         ]
 
     expected = run(_with_rounded_products(bench), 1, torch.float32)
-    for actual, twin in zip(run(bench.kernels, 0, bench.dtype), expected, strict=True):
-        assert_near(actual, twin, TOLERANCE[rounded])
+    for actual, reference in zip(run(bench.kernels, 0, bench.dtype), expected, strict=True):
+        assert_near(actual, reference, TOLERANCE[rounded])
 
 
 def _with_rounded_products(bench):
     """The next FP8 rounding magnifies any difference in how a product was stored."""
 
-    class Rounded(type(bench.twins)):
+    class Rounded(type(bench.reference)):
         def linear(self, x, linear):
             return super().linear(x, linear).to(bench.dtype).float()
 
