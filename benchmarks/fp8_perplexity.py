@@ -15,9 +15,9 @@ from tokenizers import Tokenizer
 
 from tests.support.models import model_folder
 from tgi_trtllm._contract import Request
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._embedded.kernels.operands import Linear
+from tgi_trtllm._options import BackendOptions
 
 
 def perplexity(folder: Path, windows: list[list[int]], options: BackendOptions) -> float:

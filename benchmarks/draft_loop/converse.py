@@ -9,12 +9,9 @@ from prompts import training_prompts
 from transformers import AutoTokenizer
 
 from tgi_trtllm._contract import Request, Sampling
+from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import BackendOptions, ModelOptions
-from tgi_trtllm._options import BackendOptions
-from tgi_trtllm._embedded.engine import Engine
-from tgi_trtllm._options import ModelOptions
-from tgi_trtllm._model.resolve import resolve_model
 
 
 def converse(model_id, rows, count, answer_tokens):

@@ -19,8 +19,6 @@ _ROWS, _LENGTH, _LAYERS = 64, 1024, 32
 
 
 def measure_capture(model: Path) -> Iterator[Figure]:
-    from tgi_trtllm._contract import Request
-    from tgi_trtllm._options import BackendOptions
     from tgi_trtllm._capture.formats import write_sample
     from tgi_trtllm._capture.readers.embedded import EmbeddedReader
     from tgi_trtllm._capture.rows import TokenizedRow
@@ -28,8 +26,8 @@ def measure_capture(model: Path) -> Iterator[Figure]:
     from tgi_trtllm._capture.stores.folder import Folder
     from tgi_trtllm._capture.worker import capture_rows
     from tgi_trtllm._contract import Request
-    from tgi_trtllm._options import BackendOptions
     from tgi_trtllm._embedded.engine import Engine
+    from tgi_trtllm._options import BackendOptions
 
     class Nowhere(Folder):
         def put(self, sample):

@@ -17,8 +17,8 @@ _DRAFTS = 3
 def measure_step_cost(model: Path) -> Iterator[Figure]:
     """In process, because a server would back off from drafts that are all wrong."""
     from tgi_trtllm._contract import Request
-    from tgi_trtllm._options import BackendOptions
     from tgi_trtllm._embedded.engine import Engine
+    from tgi_trtllm._options import BackendOptions
 
     def step_ms(options: BackendOptions) -> float:
         engine = Engine.load(model, options)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 from tgi_trtllm._contract import Prefill, Request
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._options import BackendOptions
 
 LIKE_A_GPU = {"overlap": True, "graph_sizes": (1, 2, 4, 8, 16, 24)}
 """Settings that make the CPU overlap its steps and pad its batches."""

@@ -14,7 +14,6 @@ from torch.nn.functional import max_pool2d
 from tests.embedded.checkpoints import random_model, save_random
 from tests.embedded.driving import answer_all, assert_greedy, greedy_errors, load, random_prompt
 from tgi_trtllm._contract import Request
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.kernels.operands import FP8, Linear
 from tgi_trtllm._errors import UserError

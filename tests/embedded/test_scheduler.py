@@ -9,9 +9,7 @@ from collections import Counter
 
 import pytest
 
-from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Request
-from tgi_trtllm._embedded.cache.specs import PAGE
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.scheduling.scheduler import Capacity, Scheduler
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence

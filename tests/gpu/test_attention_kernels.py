@@ -6,12 +6,14 @@ import pytest
 import torch
 
 from tests.gpu.compare import assert_near, needs_kernels, sizes
-from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Request
-from tgi_trtllm._embedded.cache.specs import PAGE
-from tgi_trtllm._embedded.kernels.operands import FP8, Attention, Norm, tile_rows
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
-from tgi_trtllm._embedded.kernels.operands import FP8, Attention, Norm, decode_tile_tokens
+from tgi_trtllm._embedded.kernels.operands import (
+    FP8,
+    Attention,
+    Norm,
+    decode_tile_tokens,
+)
 from tgi_trtllm._embedded.layers.rope import Rope
 from tgi_trtllm._embedded.scheduling.schedule import Chunk, Schedule
 from tgi_trtllm._embedded.scheduling.scheduler import Capacity

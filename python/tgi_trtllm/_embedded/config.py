@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.worker.graphs import GRAPH_SIZES
 from tgi_trtllm._errors import UserError

@@ -7,11 +7,7 @@ from typing import Any
 
 import torch
 
-from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Limits, Request, Stats, Step, Update
-from tgi_trtllm._options import BackendOptions
-from tgi_trtllm._embedded.cache.specs import PAGE
-from tgi_trtllm._embedded.config import Settings, resolve
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.config import EngineConfig, resolve
 from tgi_trtllm._embedded.scheduling.backoff import Backoff

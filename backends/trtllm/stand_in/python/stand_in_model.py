@@ -7,8 +7,8 @@ import numpy as np
 
 from tgi_trtllm._backends.grammar import xgrammar
 from tgi_trtllm._contract import Request, Sampling
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._options import BackendOptions
 
 BANNED = -1e9
 

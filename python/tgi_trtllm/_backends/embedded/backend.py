@@ -9,7 +9,6 @@ import torch
 from tgi_trtllm import _native
 from tgi_trtllm._backends.link import Link
 from tgi_trtllm._contract import Cancel, Capabilities
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._embedded.warm_up import warm_up

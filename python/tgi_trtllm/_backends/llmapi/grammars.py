@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from tgi_trtllm._backends.grammar import XGrammarCheck, xgrammar
 from tgi_trtllm import _llguidance as llguidance
+from tgi_trtllm._backends.grammar import XGrammarCheck, xgrammar
 from tgi_trtllm._backends.link import GrammarCheck
 from tgi_trtllm._model.files import read_json_if_present
 from tgi_trtllm._model.model import Model

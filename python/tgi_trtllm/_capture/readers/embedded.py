@@ -8,8 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_trtllm._contract import Request
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._capture.result import Skipped
 from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample

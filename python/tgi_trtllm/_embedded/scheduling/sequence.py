@@ -5,9 +5,7 @@ from array import array
 from collections.abc import Iterator
 from hashlib import blake2b
 
-from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Prefill, Request
-from tgi_trtllm._embedded.cache.specs import PAGE
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 
 NO_SLOT = -1

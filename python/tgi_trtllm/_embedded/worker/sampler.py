@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_trtllm._contract import Request
-from tgi_trtllm._embedded.kernels.operands import Draw, Drawn, locate
 from tgi_trtllm._embedded.kernels.operands import SamplerInput, SamplerOutput, locate
 from tgi_trtllm._embedded.kernels.reference import Kernels, truncate
 from tgi_trtllm._embedded.scheduling.schedule import Schedule

@@ -8,9 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_trtllm._backends.embedded import PAGE
 from tgi_trtllm._contract import Sampling
-from tgi_trtllm._embedded.cache.specs import PAGE
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.kernels.operands import Batch, locate
 from tgi_trtllm._embedded.scheduling.schedule import Schedule

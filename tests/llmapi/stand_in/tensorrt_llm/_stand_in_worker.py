@@ -14,8 +14,8 @@ from tensorrt_llm._stand_in_sampler import Sampler
 from tensorrt_llm.llmapi.result import RequestError, RequestOutput
 from tgi_trtllm._backends.grammar import xgrammar
 from tgi_trtllm._contract import Grammar
-from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._options import BackendOptions
 
 _CACHE_TOKENS = 16384
 
