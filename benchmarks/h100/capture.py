@@ -19,8 +19,9 @@ _ROWS, _LENGTH, _LAYERS = 64, 1024, 32
 
 
 def measure_capture(model: Path) -> Iterator[Figure]:
+    from tgi_trtllm._backends.embedded.capture import EmbeddedReader
     from tgi_trtllm._capture.formats import write_sample
-    from tgi_trtllm._capture.readers.embedded import EmbeddedReader
+    from tgi_trtllm._capture.readers import StateReader
     from tgi_trtllm._capture.rows import TokenizedRow
     from tgi_trtllm._capture.spec import Spec, choose_layers
     from tgi_trtllm._capture.stores.folder import Folder
@@ -39,7 +40,7 @@ def measure_capture(model: Path) -> Iterator[Figure]:
     spec = Spec("", "speculators", choose_layers(None, _LAYERS), final_layer=True, depth=_LAYERS)
     engine, source = (
         Engine.load(model, options),
-        EmbeddedReader.load(model, CONFIG, options, spec.taps),
+        StateReader(EmbeddedReader.load(model, CONFIG, options, spec.taps)),
     )
 
     def prefill() -> int:

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.select import choose_backend, entry_point
+from tgi_trtllm._backends.record import Backend
+from tgi_trtllm._backends.select import check_flags, check_model_kind, choose_backend
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._model.resolve import resolve_checkpoint, resolve_draft_model
-from tgi_trtllm._options import BackendName, BackendOptions, ModelOptions, RuntimeOptions
+from tgi_trtllm._options import BackendOptions, ModelOptions, RuntimeOptions
 from tgi_trtllm._trt_engines.locate import holds_engine, resolve_engine
-from tgi_trtllm._trt_engines.release import require_pinned_release
 
 logger = logging.getLogger(__name__)
 
@@ -27,40 +27,29 @@ class RuntimePlan:
 
     model: Model
     model_options: ModelOptions
-    backend: BackendName
+    backend: Backend
     options: BackendOptions
 
 
 def plan(asked: RuntimeOptions) -> RuntimePlan:
+    """What can be refused without the model's files is refused before they are downloaded."""
     options, source = asked.backend_options, asked.model
-    _require_library(asked)
-    weights = asked.backend != "synthetic" and not options.random_weights
+    is_engine = holds_engine(source.model_id, source.revision)
+    backend, reason = choose_backend(asked.backend, options, is_engine=is_engine)
+    logger.info("Using the %s backend for %s, because %s", backend.name, source.model_id, reason)
+    check_flags(backend, asked)
+    if not is_engine:  # An engine gets fuller checks of its own.
+        backend.require_library()
+
+    weights = backend.runs_model and not options.random_weights
     trust = options.trust_remote_code
     engine = resolve_engine(source, trust_remote_code=trust)
     model = engine or resolve_checkpoint(source, weights=weights, trust_remote_code=trust)
-    backend, reason = choose_backend(asked.backend, model, options)
-    logger.info("Using the %s backend for %s, because %s", backend, model.id, reason)
+    check_model_kind(backend, model)
     if draft_id := source.draft_model_id:
         draft = resolve_draft_model(draft_id, weights=weights, trust_remote_code=trust)
         options = replace(options, draft_model=draft)
-    if backend == "executor":
-        from tgi_trtllm._backends.executor.launch import prepare
-
-        model = prepare(model, options)
-    return RuntimePlan(model, source, backend, options)
-
-
-def _require_library(asked: RuntimeOptions) -> None:
-    """Before a checkpoint is downloaded for nothing. An engine gets fuller checks of its own."""
-    needs_library = asked.backend in ("executor", "llmapi")
-    if not needs_library or holds_engine(asked.model.model_id, asked.model.revision):
-        return
-    if asked.backend == "executor":
-        require_pinned_release()
-    else:
-        from tgi_trtllm._backends.llmapi.library import require_release
-
-        require_release()
+    return RuntimePlan(backend.prepare(model, options), source, backend, options)
 
 
 class Runtime:
@@ -70,7 +59,8 @@ class Runtime:
         """`router_config` holds the keys of `_native.Router` that do not come from the model."""
         trust = plan.options.trust_remote_code
         config = describe(plan.model, plan.model_options, trust_remote_code=trust)
-        self.router = _native.Router({**config, "backend": plan.backend, **(router_config or {})})
+        config["backend"] = plan.backend.name
+        self.router = _native.Router({**config, **(router_config or {})})
         self._plan = plan
         self._error: BaseException | None = None
         self._thread = threading.Thread(target=self._run, name="backend", daemon=True)
@@ -78,7 +68,7 @@ class Runtime:
     def start(self) -> Limits:
         """Returns when the backend is loaded and warm."""
         started = time.monotonic()
-        logger.info("Loading the %s backend", self._plan.backend)
+        logger.info("Loading the %s backend", self._plan.backend.name)
         self._thread.start()
         try:
             limits = Limits(**self.router.wait())
@@ -86,7 +76,7 @@ class Runtime:
             if isinstance(self._error, UserError):
                 raise self._error from None
             raise UserError(
-                f"The {self._plan.backend} backend did not start: {reason}"
+                f"The {self._plan.backend.name} backend did not start: {reason}"
             ) from self._error
         logger.info(
             "Loaded in %.1f s: up to %d input tokens, %d in all, and %d sequences in a batch",
@@ -107,7 +97,7 @@ class Runtime:
     def _run(self) -> None:
         port = self.router.port
         try:
-            entry_point(self._plan.backend)(port, self._plan.model, self._plan.options)
+            self._plan.backend.run(port, self._plan.model, self._plan.options)
         except BaseException as error:
             self._error = error
             logger.debug("The backend's traceback:", exc_info=True)

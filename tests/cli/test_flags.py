@@ -166,10 +166,13 @@ def test_a_bad_value_is_refused_by_name(parse, line):
 def test_what_auto_picks(monkeypatch, kind, library, gpus, device, expected):
     monkeypatch.setattr(select, "installed_version", lambda: library)
     monkeypatch.setattr(select, "visible_gpus", lambda: ["a GPU"] * gpus)
-    model = SimpleNamespace(id="m", kind=kind)
-    assert select.choose_backend("auto", model, BackendOptions(device=device)).backend == expected
+    is_engine = kind == "engine"
+    choice = select.choose_backend("auto", BackendOptions(device=device), is_engine=is_engine)
+    assert choice.backend.name == expected
+    assert choice.backend in select.possible_backends("auto", is_engine=is_engine)
 
 
 def test_an_engine_never_falls_back():
+    choice = select.choose_backend("embedded", BackendOptions(), is_engine=True)
     with pytest.raises(UserError, match="needs a checkpoint"):
-        select.choose_backend("embedded", SimpleNamespace(id="m", kind="engine"), BackendOptions())
+        select.check_model_kind(choice.backend, SimpleNamespace(id="m", kind="engine"))

@@ -10,10 +10,11 @@ import pytest
 
 from tests.embedded.checkpoints import save_random
 from tests.llmapi.environment import REPOSITORY, STAND_IN, calls, set_fault, stand_in_environment
-from tgi_trtllm._backends.llmapi import backend
+from tgi_trtllm._backends.llmapi import BACKEND
+from tgi_trtllm._backends.select import check_flags
 from tgi_trtllm._contract import Capabilities, Grammar, Limits, Request
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._options import BackendOptions, ModelOptions, RuntimeOptions
 
 SECONDS = 120
 # The tokenizer has the printable ASCII characters, then these. The model has a few ids more.
@@ -95,7 +96,8 @@ class Backend:
 
     def _run(self, model, options):
         try:
-            backend.run(self, model, options)
+            check_flags(BACKEND, RuntimeOptions(ModelOptions(model.id), "auto", options))
+            BACKEND.run(self, model, options)
         except Exception as error:
             self.error = error
         self._ended = True

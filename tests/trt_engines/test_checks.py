@@ -11,10 +11,12 @@ from tests.llmapi.environment import REPOSITORY, calls, declare_package
 from tests.support.models import DEFAULT_MODEL
 from tests.support.server import run_cli
 from tests.trt_engines.folders import write_engine
+from tgi_trtllm._backends import executor
+from tgi_trtllm._backends.select import check_flags
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import visible_gpus
-from tgi_trtllm._options import BackendOptions, ModelOptions
+from tgi_trtllm._options import BackendOptions, ModelOptions, RuntimeOptions
 from tgi_trtllm._trt_engines.checks import check_engine
 from tgi_trtllm._trt_engines.locate import resolve_engine
 from tgi_trtllm._trt_engines.manifest import MANIFEST_FILE
@@ -27,6 +29,7 @@ OLD_RELEASE = "0.11.1.dev20240720"
 def check(folder, tokenizer=None, **options):
     names = ModelOptions(str(folder), tokenizer_name=tokenizer and str(tokenizer))
     model = resolve_engine(names, trust_remote_code=False)
+    check_flags(executor.BACKEND, RuntimeOptions(names, "auto", BackendOptions(**options)))
     return check_engine(model, BackendOptions(**options))[1]
 
 

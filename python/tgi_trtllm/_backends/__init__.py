@@ -1,7 +1,4 @@
-"""The backends. Each has a module `backend` with one entry point:
+"""The backends. Each is a package whose `BACKEND` is its `record.Backend`.
 
-    run(port: _native.Port, model: Model, options: BackendOptions) -> None
-
-It is called on a thread of its own, loads, opens the port, and returns when the router shuts it
-down. An exception before the port opens is a start-up error; a later one is fatal.
+Code outside a backend asks that record what the backend can do, and never tests its name.
 """

@@ -1,46 +1,90 @@
-"""Chooses the backend for a model, and says why."""
+"""Finds the backends, chooses one for a model, and refuses the flags that it does not support."""
 
-from collections.abc import Callable
+import logging
 from importlib import import_module
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
-from tgi_trtllm import _native
+from tgi_trtllm._backends.record import Backend
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import visible_gpus
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._options import BackendName, BackendOptions
+from tgi_trtllm._options import BackendName, BackendOptions, RuntimeOptions, flag_name
 from tgi_trtllm._trt_engines.release import installed_version
 
-Run = Callable[[_native.Port, Model, BackendOptions], None]
+logger = logging.getLogger(__name__)
+
+Asked = BackendName | Literal["auto"]
 
 
 class Choice(NamedTuple):
-    backend: BackendName
+    backend: Backend
     reason: str
 
 
-def choose_backend(
-    asked: BackendName | Literal["auto"], model: Model, options: BackendOptions
-) -> Choice:
-    if model.kind == "engine" and asked in ("embedded", "llmapi"):
-        raise UserError(
-            f"{model.id} is a TensorRT-LLM engine, and --backend {asked} needs a checkpoint. "
-            "Leave out --backend, or give the checkpoint that the engine was built from."
-        )
+def get_backend(name: BackendName) -> Backend:
+    backend: Backend = import_module(f"{__package__}.{name}").BACKEND
+    return backend
+
+
+def all_backends() -> list[Backend]:
+    return [get_backend(name) for name in get_args(BackendName)]
+
+
+def possible_backends(asked: Asked, *, is_engine: bool | None = None) -> list[Backend]:
+    """What `choose_backend` may answer, without asking for the GPUs, which takes seconds."""
     if asked != "auto":
-        return Choice(asked, "it was asked for")
-    if model.kind == "engine":
-        return Choice("executor", "the model is a TensorRT-LLM engine")
+        return [get_backend(asked)]
+    backends = [backend for backend in all_backends() if backend.runs_model]
+    if is_engine is None:
+        return backends
+    return [backend for backend in backends if ("engine" in backend.model_kinds) == is_engine]
+
+
+def choose_backend(asked: Asked, options: BackendOptions, *, is_engine: bool) -> Choice:
+    name, reason = _auto(options, is_engine) if asked == "auto" else (asked, "it was asked for")
+    return Choice(get_backend(name), reason)
+
+
+def check_flags(backend: Backend, options: RuntimeOptions) -> None:
+    """Refuses every flag that is set and that the backend does not list."""
+    unsupported = [
+        name for name in options.backend_flags_set() if name not in backend.supported_flags
+    ]
+    if refused := [name for name in unsupported if name not in backend.ignored_flags]:
+        raise UserError("\n".join(_refusal(backend, name) for name in refused))
+    for name in unsupported:
+        logger.info("%s has no effect on the %s backend", flag_name(name), backend.name)
+
+
+def check_model_kind(backend: Backend, model: Model) -> None:
+    if model.kind not in backend.model_kinds:
+        raise UserError(
+            f"{model.id} is a TensorRT-LLM engine, and --backend {backend.name} needs a "
+            "checkpoint. Leave out --backend, or give the checkpoint that the engine was built "
+            "from."
+        )
+
+
+def _auto(options: BackendOptions, is_engine: bool) -> tuple[BackendName, str]:
+    if is_engine:
+        return "executor", "the model is a TensorRT-LLM engine"
     if options.device is not None:
-        return Choice("embedded", "--device is its option")
+        return "embedded", "--device is its option"
     version = installed_version()
     if version is None:
-        return Choice("embedded", "TensorRT-LLM is not installed")
+        return "embedded", "TensorRT-LLM is not installed"
     if not visible_gpus():
-        return Choice("embedded", f"TensorRT-LLM {version} is installed, but no GPU is visible")
-    return Choice("llmapi", f"TensorRT-LLM {version} and a GPU are present")
+        return "embedded", f"TensorRT-LLM {version} is installed, but no GPU is visible"
+    return "llmapi", f"TensorRT-LLM {version} and a GPU are present"
 
 
-def entry_point(backend: BackendName) -> Run:
-    run: Run = import_module(f"tgi_trtllm._backends.{backend}.backend").run
-    return run
+def _refusal(backend: Backend, name: str) -> str:
+    able = " or ".join(
+        f"--backend {other.name}" for other in all_backends() if name in other.supported_flags
+    )
+    hint = backend.hints.get(name, "Leave it out, or change the backend.")
+    if not able:
+        return f"No backend takes {flag_name(name)}. Leave it out."
+    return (
+        f"{flag_name(name)} is for {able}, and the {backend.name} backend does not take it. {hint}"
+    )

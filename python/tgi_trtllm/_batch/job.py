@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from tgi_trtllm._backends.select import possible_backends
 from tgi_trtllm._batch.journal import Counts, Journal
 from tgi_trtllm._batch.layouts import ColumnLayout, OpenAiLayout
 from tgi_trtllm._batch.retries import RetryingRunner
@@ -92,10 +93,11 @@ def _layout(job: Job, found: InputSummary) -> Layout:
 def _settings(job: Job, found: InputSummary, options: RuntimeOptions) -> dict[str, Any]:
     """What decides the answers. Sizes, devices and replicas may change between attempts."""
     backend = options.backend_options
+    runs_model = all(one.runs_model for one in possible_backends(options.backend))
     flags = asdict(options.model) | {
         "quantize": backend.quantize,
         "random_weights": backend.random_weights,
-        "backend": "synthetic" if options.backend == "synthetic" else None,
+        "backend": None if runs_model else options.backend,
         "chat": job.chat,
         "encoding": job.encoding,
     }

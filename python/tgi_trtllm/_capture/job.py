@@ -8,7 +8,8 @@ from contextlib import closing
 from itertools import chain
 from typing import Any
 
-from tgi_trtllm._capture.readers import open_reader
+from tgi_trtllm._backends.select import possible_backends
+from tgi_trtllm._capture.readers import cannot_capture, open_reader
 from tgi_trtllm._capture.result import RESULT, SETTINGS, VERSION, Captured, CaptureResult, Skipped
 from tgi_trtllm._capture.rows import Lines, RowTokenizer, TokenizedRow
 from tgi_trtllm._capture.spec import Spec, choose_format, choose_layers
@@ -96,11 +97,9 @@ def run_capture(
 
 
 def _refuse_unsupported(asked: RuntimeOptions, replicas: int | None) -> None:
-    model = asked.model
-    if asked.backend in ("executor", "synthetic") or holds_engine(model.model_id, model.revision):
-        raise UserError(
-            "Only a checkpoint on --backend embedded or llmapi gives its hidden states. Use one."
-        )
+    able = any(backend.capture for backend in possible_backends(asked.backend))
+    if not able or holds_engine(asked.model.model_id, asked.model.revision):
+        raise cannot_capture()
     if asked.backend_options.speculate:
         raise UserError("Capture generates nothing. Leave out --speculate and --draft-model-id.")
     if replicas is not None and (type(replicas) is not int or replicas < 1):

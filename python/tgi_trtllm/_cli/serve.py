@@ -19,6 +19,7 @@ from tgi_trtllm._options import RuntimeOptions
 
 if TYPE_CHECKING:
     from tgi_trtllm import _native
+    from tgi_trtllm._backends.record import Backend
 
 logger = logging.getLogger(__name__)
 
@@ -56,21 +57,22 @@ def serve(
 
 
 def _serve(options: RuntimeOptions, server_options: ServerOptions) -> None:
+    from tgi_trtllm._backends.select import possible_backends
     from tgi_trtllm._runtime import Runtime, plan
     from tgi_trtllm._trt_engines.locate import holds_engine
 
     # Listening comes first, so that liveness probes pass during a long download. But an engine may
     # need several ranks, and then the port is the leader's.
-    may_have_ranks = options.backend == "executor" or (
-        options.backend == "auto" and holds_engine(options.model.model_id, options.model.revision)
-    )
-    server = None if may_have_ranks else _listen(server_options, _may_run_on_cpu(options))
+    model = options.model
+    is_engine = options.backend == "auto" and holds_engine(model.model_id, model.revision)
+    backends = possible_backends(options.backend, is_engine=is_engine)
+    server = None
+    if not any(backend.ranks for backend in backends):
+        server = _listen(server_options, _may_run_on_cpu(backends, options.backend_options.device))
     planned = plan(options)
-    if planned.backend == "executor":
-        from tgi_trtllm._backends.executor.launch import run_ranks
-
-        if (status := run_ranks(planned.model, planned.options)) is not None:
-            raise typer.Exit(status)
+    ranks = planned.backend.ranks
+    if ranks and (status := ranks.run(planned.model, planned.options)) is not None:
+        raise typer.Exit(status)
     server = server or _listen(server_options, on_cpu=False)
 
     runtime = Runtime(planned, server_options.router)
@@ -95,10 +97,9 @@ def _listen(options: ServerOptions, on_cpu: bool) -> "_native.Server":
     return _native.Server(defaults | options.server)
 
 
-def _may_run_on_cpu(options: RuntimeOptions) -> bool:
+def _may_run_on_cpu(backends: list["Backend"], device: str | None) -> bool:
     """Asks neither PyTorch nor nvidia-smi, which take seconds."""
-    device = options.backend_options.device
-    if options.backend not in ("auto", "embedded") or device is not None:
+    if device is not None or not any("cpu" in backend.devices for backend in backends):
         return device == "cpu"
     return (
         os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not Path("/dev/nvidiactl").exists()

@@ -35,14 +35,17 @@ def gpus_for(options: RuntimeOptions) -> int:
     """For one engine. Ray sets CUDA_VISIBLE_DEVICES to them before the actor's code runs."""
     import ray
 
+    from tgi_trtllm._backends.select import possible_backends
+
     backend = options.backend_options
-    if options.backend == "synthetic" or backend.device == "cpu":
+    devices = {device for one in possible_backends(options.backend) for device in one.devices}
+    if "cuda" not in devices or backend.device == "cpu":
         return 0
     if backend.device not in (None, "cuda"):
         raise UserError(
             f"Ray chooses the GPUs, so the device cannot be {backend.device}: use cuda."
         )
-    may_use_cpu = options.backend in ("auto", "embedded") and backend.device is None
+    may_use_cpu = "cpu" in devices and backend.device is None
     if may_use_cpu and ray.is_initialized() and not ray.cluster_resources().get("GPU"):
         logger.warning(
             "The Ray cluster has no GPU, so the engines run on CPUs. "

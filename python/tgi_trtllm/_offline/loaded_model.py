@@ -54,11 +54,8 @@ def runtime_options(model: str | os.PathLike[str], options: Mapping[str, Any]) -
 
 
 def _require_one_rank(planned: RuntimePlan) -> None:
-    if planned.backend != "executor":
-        return
-    from tgi_trtllm._trt_engines.engine import TrtEngine
-
-    if (ranks := TrtEngine.read(planned.model.folder).world_size) > 1:
+    launcher = planned.backend.ranks
+    if launcher and (ranks := launcher.count(planned.model)) > 1:
         raise UserError(
             f"This engine has {ranks} ranks, which cannot run inside one process. Use the server: "
             f"tgi-trtllm serve --model-id {planned.model.id}"

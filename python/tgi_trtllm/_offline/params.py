@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal, TypedDict
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import BackendName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +71,7 @@ class EngineOptions(TypedDict, total=False):
     chat_template: str
     trust_remote_code: bool
     random_weights: bool
-    backend: Literal["auto", "executor", "llmapi", "embedded", "synthetic"]
+    backend: BackendName | Literal["auto"]
     device: str
     dtype: str
     quantize: str

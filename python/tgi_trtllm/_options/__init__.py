@@ -2,10 +2,18 @@
 
 from tgi_trtllm._options.backend import BackendName, BackendOptions
 from tgi_trtllm._options.model import ModelOptions
-from tgi_trtllm._options.runtime import BACKENDS, DTYPES, LARGEST_COUNT, RuntimeOptions, flag_name
+from tgi_trtllm._options.runtime import (
+    BACKEND_FLAGS,
+    BACKENDS,
+    DTYPES,
+    LARGEST_COUNT,
+    RuntimeOptions,
+    flag_name,
+)
 
 __all__ = [
     "BACKENDS",
+    "BACKEND_FLAGS",
     "DTYPES",
     "LARGEST_COUNT",
     "BackendName",

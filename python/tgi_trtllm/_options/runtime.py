@@ -22,6 +22,9 @@ _COUNTS = (
     "max_batch_total_tokens",
     "num_shard",
 )
+_BACKEND_FIELDS = [field for field in fields(BackendOptions) if field.name != "draft_model"]
+BACKEND_FLAGS = (*(field.name for field in _BACKEND_FIELDS), "draft_model_id")
+"""What a backend must list in order to be given it. The other flags are the router's."""
 _PATHS = ("tokenizer_config_path", "llmapi_options")
 # What TGI and vLLM call the same values.
 _SYNONYMS: dict[str, dict[str, str | None]] = {
@@ -43,6 +46,12 @@ class RuntimeOptions:
         backend = given.pop("backend", "auto")
         model = {f.name: given.pop(f.name) for f in fields(ModelOptions) if f.name in given}
         return cls(ModelOptions(str(model_id), **model), backend, BackendOptions(**given))
+
+    def backend_flags_set(self) -> list[str]:
+        """Those of `BACKEND_FLAGS` that differ from their defaults."""
+        values = vars(self.backend_options)
+        names = [f.name for f in _BACKEND_FIELDS if values[f.name] not in (f.default, "")]
+        return [*names, "draft_model_id"] if self.model.draft_model_id else names
 
     def __post_init__(self) -> None:
         options = self.backend_options

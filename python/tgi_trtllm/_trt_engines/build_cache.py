@@ -10,7 +10,6 @@ from tgi_trtllm._options import BackendOptions, ModelOptions
 from tgi_trtllm._scratch import cache_folder
 from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
 from tgi_trtllm._trt_engines.checkpoint import context_length
-from tgi_trtllm._trt_engines.checks import refuse_options_of_other_backends
 from tgi_trtllm._trt_engines.plan import DEFAULT_TOTAL_TOKENS, make_plan
 from tgi_trtllm._trt_engines.recipe import Recipe
 from tgi_trtllm._trt_engines.release import require_pinned_release
@@ -21,7 +20,6 @@ logger = logging.getLogger(__name__)
 def cached_engine(model: Model, options: BackendOptions) -> Model:
     if model.kind == "engine":
         return model
-    refuse_options_of_other_backends(options)
     require_pinned_release()
     plan = make_plan(model, _recipe(model, options))
     manifest = manifest_for(plan)

@@ -24,7 +24,6 @@ logger = logging.getLogger(__name__)
 
 def check_engine(model: Model, options: BackendOptions) -> tuple[TrtEngine, Limits]:
     """The limits are the user's, and otherwise the engine's. Raises with every problem at once."""
-    refuse_options_of_other_backends(options)
     engine = TrtEngine.read(model.folder)
     trust = options.trust_remote_code
     problems = [
@@ -48,21 +47,6 @@ def check_engine(model: Model, options: BackendOptions) -> tuple[TrtEngine, Limi
 def machine_problems(engine: TrtEngine) -> list[Problem]:
     gpus = visible_gpus()
     return [*release_problems(engine), *file_problems(engine), *gpu_problems(engine, gpus)]
-
-
-def refuse_options_of_other_backends(options: BackendOptions) -> None:
-    if options.speculate or options.draft_model:
-        raise UserError(
-            "--speculate and --draft-model-id do not work with engines, which can run neither "
-            "n-gram nor EAGLE-3 drafts. Serve the checkpoint with --backend llmapi."
-        )
-    owners = {"llmapi_options": "llmapi", "device": "embedded", "random_weights": "embedded"}
-    for field, backend in owners.items():
-        if getattr(options, field):
-            raise UserError(
-                f"{flag_name(field)} does not work with engines. Leave it out, or serve the "
-                f"checkpoint with --backend {backend}."
-            )
 
 
 def _build_option_problems(engine: TrtEngine, options: BackendOptions) -> list[Problem]:

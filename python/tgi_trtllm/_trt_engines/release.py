@@ -24,8 +24,8 @@ def require_pinned_release() -> None:
     installed = installed_version()
     if not is_pinned(installed):
         found = f"{installed} is installed" if installed else "it is not installed"
+        other = "--backend llmapi" if installed else "--backend embedded"
         raise UserError(
             f"Engines need TensorRT-LLM {PINNED_VERSION}, but {found}. Use the tgi-trtllm image, "
-            "which has it, or serve the checkpoint without an engine: "
-            f"--backend {'llmapi' if installed else 'embedded'}."
+            f"which has it, or serve the checkpoint without an engine: {other}."
         )

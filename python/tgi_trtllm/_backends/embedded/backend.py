@@ -30,11 +30,6 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
 
 
 def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
-    if model.kind == "engine":
-        raise UserError(
-            f"{model.id} is a TensorRT-LLM engine, which only --backend executor can run. Give the "
-            "embedded engine the checkpoint that it was built from."
-        )
     settings = resolve(options, model.config)
     _log.info(
         "The embedded engine runs on %s, in %s%s%s",

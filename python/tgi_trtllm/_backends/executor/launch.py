@@ -44,9 +44,12 @@ def prepare(model: Model, options: BackendOptions) -> Model:
     return cached_engine(model, options)
 
 
+def count_ranks(model: Model) -> int:
+    return TrtEngine.read(model.folder).world_size
+
+
 def run_ranks(model: Model, options: BackendOptions) -> int | None:
-    """The exit status if this process supervised the ranks, or None if it is the one to serve."""
-    world_size = TrtEngine.read(model.folder).world_size
+    world_size = count_ranks(model)
     if ranks.is_leader():
         ranks.report_to_supervisor(world_size)
         return None

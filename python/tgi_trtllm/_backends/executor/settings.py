@@ -11,6 +11,23 @@ from tgi_trtllm._trt_engines.engine import NO_SPECULATION, TrtEngine
 
 logger = logging.getLogger(__name__)
 
+SUPPORTED_FLAGS = (
+    "cuda_graphs",
+    "cuda_memory_fraction",
+    "dtype",
+    "kv_cache_dtype",
+    "max_batch_prefill_tokens",
+    "max_batch_size",
+    "max_batch_total_tokens",
+    "max_input_tokens",
+    "max_total_tokens",
+    "num_shard",
+    "prefix_caching",
+    "quantize",
+    "trust_remote_code",
+)
+"""Those that are fixed in an engine shape its build, or must agree with it."""
+
 # The sampling kernel cuts a larger top-k down to this, in silence.
 _MAX_TOP_K = 1024
 # The Executor refuses the whole of the free memory, which is TGI's default.

@@ -21,6 +21,25 @@ logger = logging.getLogger(__name__)
 
 Arguments = dict[str, Any]
 
+SUPPORTED_FLAGS = (
+    "cuda_graphs",
+    "cuda_memory_fraction",
+    "draft_model_id",
+    "dtype",
+    "kv_cache_dtype",
+    "llmapi_options",
+    "max_batch_prefill_tokens",
+    "max_batch_size",
+    "max_batch_total_tokens",
+    "max_input_tokens",
+    "max_total_tokens",
+    "num_shard",
+    "prefix_caching",
+    "random_weights",
+    "speculate",
+    "trust_remote_code",
+)
+
 _OWN_TOKENIZER = "the server tokenizes by itself: use --tokenizer-name"
 _RESERVED = {
     "model": "use --model-id",
@@ -40,14 +59,7 @@ _RESERVED = {
 }
 
 
-def refuse_unsupported(options: BackendOptions) -> None:
-    if options.device is not None:
-        raise UserError("--device is for --backend embedded. Choose with CUDA_VISIBLE_DEVICES.")
-    if options.quantize:
-        raise UserError(
-            "--backend llmapi takes the quantization from the checkpoint. Leave out --quantize "
-            "and serve a quantized one, or use --backend executor, which quantizes as it builds."
-        )
+def check_precision(options: BackendOptions) -> None:
     if options.dtype == "float32":
         raise UserError("--backend llmapi cannot run --dtype float32. Use bfloat16 or float16.")
     if options.kv_cache_dtype not in (None, "fp8"):

@@ -8,10 +8,10 @@ from tgi_trtllm import _native
 from tgi_trtllm._backends.link import GrammarCheck, Link
 from tgi_trtllm._backends.llmapi.arguments import (
     Arguments,
+    check_precision,
     configured,
     merge_arguments,
     read_options_file,
-    refuse_unsupported,
 )
 from tgi_trtllm._backends.llmapi.generation import Generator
 from tgi_trtllm._backends.llmapi.grammars import open_grammars
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 
 def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
     require_release()
-    refuse_unsupported(options)
+    check_precision(options)
     from_file = read_options_file(options.llmapi_options)
     if fault := shortage(options.num_shard or 1, visible_gpus()):
         raise UserError(fault)

@@ -9,6 +9,31 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
+SUPPORTED_FLAGS = (
+    "max_batch_size",
+    "max_input_tokens",
+    "max_total_tokens",
+    "synthetic_step_seconds",
+    "trust_remote_code",
+)
+IGNORED_FLAGS = (
+    "cuda_graphs",
+    "cuda_memory_fraction",
+    "device",
+    "draft_model_id",
+    "dtype",
+    "kv_cache_dtype",
+    "llmapi_options",
+    "max_batch_prefill_tokens",
+    "max_batch_total_tokens",
+    "num_shard",
+    "prefix_caching",
+    "quantize",
+    "random_weights",
+    "speculate",
+)
+"""So that it can take the place of any backend on a command line."""
+
 _DEFAULT_TOTAL_TOKENS = 8192
 _DEFAULT_BATCH_SIZE = 4096
 

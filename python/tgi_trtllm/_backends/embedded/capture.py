@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_trtllm._capture.result import Skipped
-from tgi_trtllm._capture.rows import TokenizedRow
-from tgi_trtllm._capture.sample import Sample
+from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
@@ -48,14 +46,14 @@ class EmbeddedReader:
         device = engine.settings.device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def read(self, rows: Iterable[TokenizedRow]) -> Iterator[Sample | Skipped]:
-        engine, waiting = self._engine, iter(rows)
+    def read(self, prompts: Iterable[Prompt]) -> Iterator[HiddenStates | Failure]:
+        engine, waiting = self._engine, iter(prompts)
         budget = _STEPS_AHEAD * engine.settings.max_batched_tokens
         reading: dict[int, _Collector] = {}
         while True:
             while (budget > 0 or len(reading) < 2) and (row := next(waiting, None)):
                 reading[row.number] = collector = _Collector(row, self._stream)
-                engine.add(Request(row.number, row.ids.tolist(), 1), sink=collector.take)
+                engine.add(Request(row.number, row.ids, 1), sink=collector.take)
                 budget -= len(row.ids)
             if not reading:
                 return
@@ -64,7 +62,7 @@ class EmbeddedReader:
                     collector = reading.pop(update.id)
                     budget += len(collector.row.ids)
                     failed = update.end == "failed"
-                    yield Skipped(update.id, update.error) if failed else collector.sample()
+                    yield Failure(update.id, update.error) if failed else collector.states()
 
     def close(self) -> None:
         self._engine.close()
@@ -73,7 +71,7 @@ class EmbeddedReader:
 class _Collector:
     """Gathers one row's chunks in host memory."""
 
-    def __init__(self, row: TokenizedRow, stream: torch.cuda.Stream | None) -> None:
+    def __init__(self, row: Prompt, stream: torch.cuda.Stream | None) -> None:
         self.row = row
         self._stream = stream
         self._states = torch.empty(0)
@@ -95,7 +93,7 @@ class _Collector:
         kept.record_stream(self._stream)
         self._stream.record_event(self._copied)
 
-    def sample(self) -> Sample:
+    def states(self) -> HiddenStates:
         if self._copied is None:
-            return Sample(self.row, self._states)
-        return Sample(self.row, self._states, self._copied.synchronize)
+            return HiddenStates(self.row.number, self._states)
+        return HiddenStates(self.row.number, self._states, self._copied.synchronize)

@@ -10,19 +10,16 @@ from typing import Any
 
 import torch
 
+from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt
 from tgi_trtllm._backends.llmapi.arguments import (
     Arguments,
+    check_precision,
     configured,
     merge_arguments,
     read_options_file,
-    refuse_unsupported,
 )
 from tgi_trtllm._backends.llmapi.backend import sixteen_bit_dtype
 from tgi_trtllm._backends.llmapi.library import Library, import_library
-from tgi_trtllm._capture.result import Skipped
-from tgi_trtllm._capture.rows import TokenizedRow
-from tgi_trtllm._capture.sample import Sample
-from tgi_trtllm._capture.spec import Spec
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import number_gpus_by_bus, shortage, visible_gpus
 from tgi_trtllm._model.model import Model, setting
@@ -33,9 +30,11 @@ _FILE_SECONDS = 60
 
 
 class LlmApiReader:
-    def __init__(self, model: Model, options: BackendOptions, spec: Spec) -> None:
-        refuse_unsupported(options)
-        if 0 in spec.layers:
+    def __init__(
+        self, model: Model, options: BackendOptions, layers: tuple[int, ...], depth: int
+    ) -> None:
+        check_precision(options)
+        if 0 in layers:
             raise UserError(
                 "--backend llmapi captures only layers' outputs. Leave 0 out of --layers."
             )
@@ -46,8 +45,8 @@ class LlmApiReader:
         arguments = _arguments(library, model, options)
         self.max_tokens: int = arguments["max_num_tokens"]
         self.vocab_size: int = setting(model, "vocab_size")
-        self._taps = spec.taps
-        self._inner = sorted({tap for tap in spec.taps if tap <= spec.depth})
+        self._layers = layers
+        self._inner = sorted({layer for layer in layers if layer <= depth})
         with ExitStack() as stack:
             self._scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tgi-trtllm-")))
             # The library binds itself to the event loop of its first request.
@@ -60,7 +59,7 @@ class LlmApiReader:
                     # It never writes a last, partial group.
                     write_interval=1,
                     # It names a state by the layer that produced it.
-                    eagle3_layers_to_capture={tap - 1 for tap in self._inner},
+                    eagle3_layers_to_capture={layer - 1 for layer in self._inner},
                 )
                 self._llm = library.api.LLM(
                     model=str(folder),
@@ -74,35 +73,35 @@ class LlmApiReader:
             stack.callback(self._llm.shutdown)
             self._resources = stack.pop_all()
 
-    def read(self, rows: Iterable[TokenizedRow]) -> Iterator[Sample | Skipped]:
-        for row in rows:
+    def read(self, prompts: Iterable[Prompt]) -> Iterator[HiddenStates | Failure]:
+        for row in prompts:
             try:
                 self._loop.run_until_complete(self._prefill(row))
             except Exception as error:
                 raise self._failure(f"failed on row {row.number}", error) from error
             saved = self._saved(row)
             inner = saved["aux_hidden_states"].unflatten(1, (len(self._inner), -1)).unbind(dim=1)
-            by_tap = dict(zip(self._inner, inner, strict=True))
-            states = torch.stack([by_tap.get(tap, saved["hidden_state"]) for tap in self._taps], 1)
+            by_layer = dict(zip(self._inner, inner, strict=True))
+            states = torch.stack([by_layer.get(n, saved["hidden_state"]) for n in self._layers], 1)
             if not states.isfinite().all():
-                yield Skipped(row.number, "its states are not finite")
+                yield Failure(row.number, "its states are not finite")
             elif not states.flatten(2).any(dim=2).any(dim=0).all():
                 raise UserError(
                     "TensorRT-LLM left the states empty, as it does for an architecture that "
                     "cannot capture them. Use --backend embedded."
                 )
             else:
-                yield Sample(row, states)
+                yield HiddenStates(row.number, states)
 
     def close(self) -> None:
         self._resources.close()
 
-    async def _prefill(self, row: TokenizedRow) -> None:
+    async def _prefill(self, row: Prompt) -> None:
         parameters = self._library.api.SamplingParams(max_tokens=1, end_id=0)
-        async for _ in self._llm.generate_async(row.ids.tolist(), parameters, streaming=True):
+        async for _ in self._llm.generate_async(row.ids, parameters, streaming=True):
             pass
 
-    def _saved(self, row: TokenizedRow) -> dict[str, Any]:
+    def _saved(self, row: Prompt) -> dict[str, Any]:
         """Another process writes the file, in place, and numbers it by a count of its own."""
         deadline = time.monotonic() + _FILE_SECONDS
         while time.monotonic() < deadline:
@@ -111,7 +110,7 @@ class LlmApiReader:
                     entries: list[dict[str, Any]] = torch.load(path, weights_only=True)
                     path.unlink()
                     for entry in entries:
-                        if entry["input_ids"].tolist() == row.ids.tolist():
+                        if entry["input_ids"].tolist() == row.ids:
                             return entry
             time.sleep(0.005)
         raise UserError(

@@ -1,0 +1,41 @@
+"""How a backend gives out a model's hidden states, for `capture`."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Prompt(NamedTuple):
+    number: int
+    """Names the prompt in what is returned, and in messages."""
+    ids: list[int]
+
+
+class HiddenStates(NamedTuple):
+    number: int
+    states: "Tensor"
+    """[tokens, layers, hidden size] on the host, valid once `wait` has returned."""
+    wait: Callable[[], None] = lambda: None
+
+
+class Failure(NamedTuple):
+    number: int
+    reason: str
+
+
+class HiddenStateReader(Protocol):
+    """A loaded model that keeps the states of some layers.
+
+    Layer `n` means the residual stream that enters it. The model's depth means the last layer's
+    output, and one more means that output after the final norm.
+    """
+
+    max_tokens: int
+    vocab_size: int
+
+    def read(self, prompts: Iterable[Prompt]) -> Iterator[HiddenStates | Failure]:
+        """One for each prompt, in any order. The prompts are within the two limits."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,49 @@
+"""Runs rows through a backend, for their hidden states."""
+
+from collections.abc import Iterable, Iterator
+
+from tgi_trtllm._backends.hidden_states import Failure, HiddenStateReader, Prompt
+from tgi_trtllm._backends.select import all_backends
+from tgi_trtllm._capture.result import Skipped
+from tgi_trtllm._capture.rows import TokenizedRow
+from tgi_trtllm._capture.sample import Sample
+from tgi_trtllm._capture.spec import Spec
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._runtime import RuntimePlan
+
+
+class StateReader:
+    def __init__(self, reader: HiddenStateReader) -> None:
+        self.max_tokens = reader.max_tokens
+        self.vocab_size = reader.vocab_size
+        self._reader = reader
+
+    def read(self, rows: Iterable[TokenizedRow]) -> Iterator[Sample | Skipped]:
+        """One for each row, in any order. The rows are within the two limits."""
+        in_flight: dict[int, TokenizedRow] = {}
+
+        def prompts() -> Iterator[Prompt]:
+            for row in rows:
+                in_flight[row.number] = row
+                yield Prompt(row.number, row.ids.tolist())
+
+        for outcome in self._reader.read(prompts()):
+            row = in_flight.pop(outcome.number)
+            if isinstance(outcome, Failure):
+                yield Skipped(row.number, outcome.reason)
+            else:
+                yield Sample(row, outcome.states, outcome.wait)
+
+    def close(self) -> None:
+        self._reader.close()
+
+
+def open_reader(plan: RuntimePlan, spec: Spec) -> StateReader:
+    if plan.backend.capture is None:
+        raise cannot_capture()
+    return StateReader(plan.backend.capture(plan.model, plan.options, spec.taps, spec.depth))
+
+
+def cannot_capture() -> UserError:
+    able = " or ".join(backend.name for backend in all_backends() if backend.capture)
+    return UserError(f"Only a checkpoint on --backend {able} gives its hidden states. Use one.")
