@@ -8,6 +8,7 @@ import pytest
 
 from tests.llmapi.environment import calls, stand_in_environment
 from tests.support.server import environment
+from tgi_trtllm._backends.llmapi.arguments import read_options_file
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 
@@ -59,6 +60,18 @@ def test_flags_and_the_file_are_merged(start):
     assert backend.calls("worker")[0]["config"]["dtype"] == "float16"
 
 
+@pytest.mark.parametrize(
+    "file",
+    [
+        '{\n\t"kv_cache_config": {\n\t\t"free_gpu_memory_fraction": 5e-1\n\t}\n}',
+        "kv_cache_config:\n  free_gpu_memory_fraction: 5e-1",
+    ],
+)
+def test_the_file_may_have_tabs_and_exponents(tmp_path, file):
+    (path := tmp_path / "options").write_text(file)
+    assert read_options_file(path) == {"kv_cache_config": {"free_gpu_memory_fraction": 0.5}}
+
+
 def test_limits_follow_what_the_library_can_really_take(start):
     assert start(max_batch_total_tokens=256).limits.max_total_tokens == 224
     file = json.dumps({"enable_chunked_prefill": False, "max_num_tokens": 64})
@@ -81,6 +94,8 @@ def test_limits_follow_what_the_library_can_really_take(start):
         ({"max_input_tokens": 1024}, "a prompt can have 1023"),
         ({"max_total_tokens": 512, "max_batch_total_tokens": 256}, "KV cache holds 256"),
         ({"file": "a: ["}, "neither YAML nor JSON"),
+        ({"file": "kv_cache_config: {}\nkv_cache_config: {}"}, "sets kv_cache_config twice"),
+        ({"file": '{"kv_cache_config": {"dtype": "fp8", "dtype": "auto"}}'}, "sets dtype twice"),
         ({"file": "[1]"}, "must hold arguments"),
         ({"file": "tokenizer: x"}, "may not set tokenizer.*--tokenizer-name"),
         ({"file": "atn_backend: x"}, "no option atn_backend. Did you mean attn_backend"),

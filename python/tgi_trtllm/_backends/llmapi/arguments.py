@@ -6,12 +6,10 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from tgi_trtllm._backends.llmapi.library import Library
+from tgi_trtllm._backends.llmapi.options_file import parse_options_file
 from tgi_trtllm._backends.llmapi.speculation import Speculation
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.files import read_text
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.checkpoint import context_length
@@ -67,13 +65,9 @@ def check_precision(options: BackendOptions) -> None:
 
 
 def read_options_file(path: Path | None) -> Arguments:
-    """JSON is YAML too."""
     if path is None:
         return {}
-    try:
-        content = yaml.safe_load(read_text(path))
-    except yaml.YAMLError as error:
-        raise UserError(f"{path} is neither YAML nor JSON: {error}") from error
+    content = parse_options_file(path)
     if not isinstance(content, dict | None):
         raise UserError(f"{path} must hold arguments of LLM by name, as `attn_backend: TRTLLM`.")
     for name, why in _RESERVED.items():
