@@ -6,6 +6,7 @@
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
 #   make soak [ARGS=--real-model]                     a million requests, or ten minutes
+#   make fuzz [EXAMPLES=20000]                        fuzz the readers of tables and progress files
 #   make wheel                                        build dist/*.whl
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -31,7 +32,7 @@ MAKEFLAGS += --no-print-directory
 # $(call require,TEST,WHAT IS MISSING,THE COMMAND THAT INSTALLS IT)
 require = @$(1) >/dev/null 2>&1 || { printf '%s is missing. Install it with:\n    %s\n' '$(2)' '$(3)' >&2; exit 1; }
 
-.PHONY: build serve test test-rust test-cpp test-python lint format soak wheel check-headers check-source rust-tools cpp-tools
+.PHONY: build serve test test-rust test-cpp test-python lint format soak fuzz wheel check-headers check-source rust-tools cpp-tools
 
 build: rust-tools .venv/runtime.stamp $(BIN)/tgi-trtllm
 	cargo build $(CARGO_FLAGS)
@@ -69,6 +70,9 @@ format: rust-tools .venv/dev.stamp
 
 soak: build .venv/dev.stamp
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+fuzz: build .venv/dev.stamp
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest --timeout 0 tests/offline/test_fuzz.py $(ARGS)
 
 wheel: rust-tools | $(BIN)/uv
 	$(BIN)/uv build --python $(BIN)/python --wheel --out-dir dist

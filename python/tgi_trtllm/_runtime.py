@@ -43,13 +43,18 @@ def plan(asked: RuntimeOptions) -> RuntimePlan:
 
     weights = backend.runs_model and not options.random_weights
     trust = options.trust_remote_code
-    engine = resolve_engine(source, trust_remote_code=trust)
-    model = engine or resolve_checkpoint(source, weights=weights, trust_remote_code=trust)
+    model = find_model(asked, weights=weights)
     check_model_kind(backend, model)
     if draft_id := source.draft_model_id:
         draft = resolve_draft_model(draft_id, weights=weights, trust_remote_code=trust)
         options = replace(options, draft_model=draft)
     return RuntimePlan(backend.prepare(model, options), source, backend, options)
+
+
+def find_model(asked: RuntimeOptions, *, weights: bool) -> Model:
+    source, trust = asked.model, asked.backend_options.trust_remote_code
+    engine = resolve_engine(source, trust_remote_code=trust)
+    return engine or resolve_checkpoint(source, weights=weights, trust_remote_code=trust)
 
 
 class Runtime:

@@ -39,6 +39,8 @@ class ProcessorConfig:
     accelerator_type: str | None = None
     runtime_env: Mapping[str, Any] | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
+    should_continue_on_error: bool = True
+    """False stops the job at the first row that fails, as `ray.data.llm` does by default."""
 
     def __post_init__(self) -> None:
         runtime_options(self.model_source, self.engine_kwargs)
@@ -100,7 +102,10 @@ def build_processor(
             max_task_retries=_MOST_RETRIES,
             **{name: value for name, value in placement.items() if value is not None},
         )
-        return answered.map(partial(ray_stages.finish, postprocess=postprocess))
+        go_on = config.should_continue_on_error
+        return answered.map(
+            partial(ray_stages.finish, postprocess=postprocess, continue_on_error=go_on)
+        )
 
     return process
 

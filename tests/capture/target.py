@@ -1,6 +1,8 @@
 """A small model to capture, with transformers' states as the reference."""
 
 import json
+import resource
+from contextlib import contextmanager
 
 import torch
 from safetensors.torch import load_file
@@ -34,6 +36,16 @@ def files_under(folder):
 
 def listed(result):
     return {*result.other_names, *(name for sample in result.samples for name in sample.names)}
+
+
+@contextmanager
+def files_limited_to(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 class Target:

@@ -5,7 +5,8 @@ import pytest
 
 from tests.capture.target import TEMPLATE
 from tests.support.models import DEFAULT_MODEL
-from tgi_trtllm._capture.rows import RowTokenizer
+from tgi_trtllm._capture.rows import READ_OPTIONS, RowTokenizer
+from tgi_trtllm._jobs.files import jsonl
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import ModelOptions
@@ -43,7 +44,7 @@ def encode(model_id, row, template=None):
     options = ModelOptions(str(model_id), chat_template=template)
     model = resolve_checkpoint(options, weights=False, trust_remote_code=False)
     encoder = RowTokenizer(describe(model, options, trust_remote_code=False))
-    return encoder.encode(0, json.dumps(row).encode())
+    return encoder.encode(0, jsonl.parse(json.dumps(row), "row 0", READ_OPTIONS))
 
 
 def trained_texts(tokenizer, row):

@@ -1,12 +1,10 @@
 import json
-import resource
 from collections import Counter
-from contextlib import contextmanager
 
 import pytest
 import torch
 
-from tests.capture.target import files_under, id_rows, listed, write_rows
+from tests.capture.target import files_limited_to, files_under, id_rows, listed, write_rows
 from tests.support.server import run_cli
 from tgi_trtllm import UserError
 
@@ -62,6 +60,32 @@ def test_a_rerun_computes_only_what_is_missing(target, tmp_path):
         target.capture(id_rows(3), tmp_path, layers=[1])
 
 
+@pytest.mark.parametrize("name", ["utf-16.jsonl", "rows.csv", "rows.parquet"])
+def test_files_are_read_as_batch_reads_them(target, tmp_path, name):
+    import pandas as pd
+
+    rows, path = id_rows(3), tmp_path / name
+    if name == "rows.csv":
+        pd.DataFrame(rows).to_csv(path, sep=";")
+    elif name == "rows.parquet":
+        pd.DataFrame(rows).to_parquet(path)
+    else:
+        path.write_text(write_rows(path, rows).read_text(), encoding="utf-16")
+    result = target.capture(path, tmp_path / "out")
+    target.assert_samples(result, rows, "speculators", tmp_path / "out")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_sample_of_another_row_is_computed_again(target, tmp_path, format):
+    first = target.capture(id_rows(3), tmp_path, format=format)
+    paths = [tmp_path / sample.names[0] for sample in first.samples]
+    paths[0].write_bytes(paths[1].read_bytes())
+    paths[1].write_bytes(b"damaged")
+    second = target.capture(id_rows(3), tmp_path, format=format)
+    assert [sample.resumed for sample in second.samples] == [False, False, True]
+    target.assert_samples(second, id_rows(3), format, tmp_path)
+
+
 def test_a_run_that_captured_nothing_does_not_bind_the_next(target, tmp_path):
     (tmp_path / "lost+found").mkdir()
     with pytest.raises(UserError, match="Use fp8"):
@@ -69,16 +93,6 @@ def test_a_run_that_captured_nothing_does_not_bind_the_next(target, tmp_path):
     assert not target.capture([{"text": "a"}], tmp_path).samples
     result = target.capture(id_rows(1), tmp_path, format="modelopt")
     target.assert_samples(result, id_rows(1), "modelopt", tmp_path)
-
-
-@contextmanager
-def files_limited_to(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 @pytest.mark.parametrize("format", ["speculators", "specforge"])

@@ -14,9 +14,10 @@ def command(source, target, *flags):
     return [*COMMAND, *map(str, ["batch", *model, "-i", source, "-o", target, *flags])]
 
 
-def run_job(source, target, *, chat=False, overwrite=False, **defaults):
-    work = job.Job(source, target, {"max_tokens": 3} | defaults, chat, None, overwrite)
-    return job.run(work, RuntimeOptions.of(model_folder(), backend="synthetic"), Replication())
+def run_job(source, target, *, chat=False, overwrite=False, options=None, **defaults):
+    work = job.Batch(source, target, {"max_tokens": 3} | defaults, chat, None, overwrite)
+    options = options or RuntimeOptions.of(model_folder(), backend="synthetic")
+    return job.run(work, options, Replication())
 
 
 def write_jsonl(path, rows):

@@ -1,6 +1,7 @@
 import csv
 import datetime
 import decimal
+import json
 import subprocess
 
 import pandas as pd
@@ -9,9 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from tokenizers import Tokenizer
 
 from tests.offline.jobs import command, read_jsonl, run_job, write_jsonl
-from tests.support.server import environment
+from tests.support.models import model_folder
+from tests.support.server import environment, run_cli
 from tgi_trtllm import UserError
 
 QUESTION = [{"role": "user", "content": "Hi"}]
@@ -83,6 +86,56 @@ def test_rows_keep_their_columns_and_a_bad_one_carries_its_error(tmp_path):
     ]
     causes = ["no `prompt`", "Unicode", "must be text", "not JSON", "`max_tokens`", "`n`", "column"]
     assert all(cause in row["error_2"] for cause, row in zip(causes, found[5:], strict=True))
+
+
+@pytest.mark.parametrize("name", ["in.jsonl", "in.csv", "openai.jsonl"])
+def test_a_null_in_a_tools_schema_reaches_the_prompt(tmp_path, synthetic_server, name):
+    schema = {"type": "object", "properties": {"unit": {"enum": ["C", None], "default": None}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema}}]
+    chat = {"messages": QUESTION, "tools": tools}
+    served = synthetic_server.http.post("/chat_tokenize", json=chat).json()
+    assert '"default": null' in served["templated_text"]
+
+    source = tmp_path / name
+    if name == "in.csv":
+        pd.DataFrame([{key: json.dumps(value) for key, value in chat.items()}]).to_csv(source)
+    else:
+        request = {"url": "/v1/chat/completions", "body": chat}
+        write_jsonl(source, [chat if name == "in.jsonl" else request])
+    run_job(source, tmp_path / "out.jsonl")
+    (row,) = read_jsonl(tmp_path / "out.jsonl")
+    count = row.get("num_input_tokens") or row["response"]["body"]["usage"]["prompt_tokens"]
+    assert count == len(served["tokenize_response"])
+
+
+def test_any_column_can_be_the_prompt(tmp_path):
+    source, target = tmp_path / "in.csv", tmp_path / "out.jsonl"
+    source.write_text("Question,Type\na,math\nb,prompt\nc,poem\n")
+    flags = ("--backend", "synthetic", "-i", source, "-o", target, "--max-tokens", 2)
+    refused = run_cli("batch", "--model-id", model_folder(), *flags)
+    assert refused.returncode == 1
+    assert all(words in refused.stderr for words in ("Question,Type", "--prompt-column"))
+    run_cli("batch", "--model-id", model_folder(), *flags, "--prompt-column", "Question")
+    found = [(row["Type"], row["generated_text"]) for row in read_jsonl(target)]
+    assert found == [("math", "aa"), ("prompt", "bb"), ("poem", "cc")]
+
+
+def test_answers_come_back_from_a_csv_as_they_were(tmp_path):
+    answers = ["- item", "=1+1", "'Tis", "'=1", "007", "a\r\nb", "plain"]
+    tokenizer = Tokenizer.from_file(str(model_folder() / "tokenizer.json"))
+    rows = [
+        {"prompt": text, "sampling_params": {"max_tokens": len(tokenizer.encode(text))}}
+        for text in answers
+    ]
+    run_job(write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "out.csv")
+    cells = pd.read_csv(tmp_path / "out.csv", dtype=str)["generated_text"]
+    assert not cells.str.match("[-=0]").any()
+    assert list(cells.str.removeprefix("'")) == answers
+
+    run_job(tmp_path / "out.csv", tmp_path / "again.jsonl")
+    again = read_jsonl(tmp_path / "again.jsonl")
+    assert [row["generated_text"] for row in again] == answers
+    assert [row["generated_text_2"] for row in again] == answers
 
 
 def test_what_is_empty_is_not_set(tmp_path):

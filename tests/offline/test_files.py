@@ -1,14 +1,16 @@
 import csv
 import io
+from contextlib import closing
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from tgi_trtllm import UserError
+from tgi_trtllm._batch.columns import InputColumns, read_options
 from tgi_trtllm._jobs.files.csv import write as write_csv
-from tgi_trtllm._jobs.files.reading import read_rows
 from tgi_trtllm._jobs.files.row import Cell
+from tgi_trtllm._jobs.input import JobInput
 
 ROWS = [{"id": "1", "prompt": 'Café, or "tea"; which?'}, {"id": "2", "prompt": "a\n\nb"}]
 CSV = 'id,prompt\n1,"Café, or ""tea""; which?"\n2,"a\n\nb"\n'
@@ -34,7 +36,8 @@ def delimited(delimiter):
 def read(tmp_path, name, content, encoding=None):
     path = tmp_path / name
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return [row.values for row in read_rows(path, encoding)]
+    with closing(JobInput(path, read_options(encoding), InputColumns(path, None).add)) as rows:
+        return [row.values for row in rows]
 
 
 @pytest.mark.parametrize("save", ANY_TEXT.values(), ids=ANY_TEXT)
@@ -84,6 +87,29 @@ def test_a_row_that_holds_a_columns_name_is_no_header(tmp_path):
     assert [row["prompt"] for row in rows] == prompts
     rows = read(tmp_path, "a.csv", "prompt,app\na,Messages\nb,Mail\n")
     assert [row["prompt"] for row in rows] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Question,Type\nWhat is 2+2?,math\nWrite a poem,prompt\nName a river,geography\n",
+        "Question,Type\nWrite a poem,prompt\nName a river,geography\n",
+        "Question,Type\n\nWrite a poem,prompt\n\nName a river,geography\n",
+        "Word\nquick\nprompt\nswift\n",
+        "App;Users\nMail;3\nMessages;4\nMaps;5\n",
+    ],
+)
+def test_a_data_row_never_becomes_the_header(tmp_path, text):
+    with pytest.raises(UserError, match=r"no header with a `prompt`.*--prompt-column"):
+        read(tmp_path, "a.csv", text)
+
+
+def test_every_skipped_line_is_reported(tmp_path, caplog):
+    assert read(tmp_path, "a.csv", "March\n\n" + CSV.replace("\n2,", "\nid,prompt\n2,")) == ROWS
+    assert [message.partition(": ")[2] for message in caplog.messages] == [
+        "line 1 is above the header, and is skipped: 'March'",
+        "line 5 repeats the header, and is skipped",
+    ]
 
 
 def parquet(names, *columns):

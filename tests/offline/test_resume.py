@@ -22,6 +22,7 @@ from tests.support.server import environment
 from tgi_trtllm import UserError
 from tgi_trtllm._batch import job
 from tgi_trtllm._batch.journal import Journal
+from tgi_trtllm._jobs import job as runner
 from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
 
@@ -100,24 +101,24 @@ def test_a_full_disk_keeps_the_answers_and_says_how_to_resume(tmp_path, monkeypa
         patch.setattr(job.jsonl, "write", write)
         with pytest.raises(UserError, match=r"No space.*the command without --overwrite resumes"):
             run_job(source, target, overwrite=True)
-    monkeypatch.delattr(job, "open_runner")
+    monkeypatch.delattr(runner, "open_runner")
     run_job(source, target)
     assert_each_row_once(target, 3)
 
 
 def test_a_journal_of_another_version_is_refused_unless_overwritten(tmp_path):
     path = tmp_path / "out.progress"
-    path.write_text('{"version": 2}\n+{}\n')
-    with pytest.raises(UserError, match="has format 2, and this release reads 1"):
+    path.write_text('{"version": 3}\n+{}\n')
+    with pytest.raises(UserError, match="has format 3, and this release reads 1 to 2"):
         Journal(path, {}, afresh=False)
     with contextlib.closing(Journal(path, {}, afresh=True)) as journal:
-        journal.append([(False, '{"a": 1}')])
+        journal.append([(b"row", False, '{"a": 1}')])
         assert list(journal.answers()) == [{"a": 1}]
 
 
 def test_memory_stays_flat_at_ten_times_the_rows(tmp_path, monkeypatch):
     options = RuntimeOptions.of(model_folder(), backend="synthetic", max_batch_size=8)
-    answer = job._answer
+    answer = runner._compute
 
     def answer_and_measure(*arguments):
         tracemalloc.start()  # Only now: loading the tokenizer takes more than any of these jobs.
@@ -127,11 +128,11 @@ def test_memory_stays_flat_at_ten_times_the_rows(tmp_path, monkeypatch):
         rows = ({"prompt": "a", "padding": "x" * 2000} for _ in range(count))
         source = write_jsonl(tmp_path / "in.jsonl", rows)
         try:
-            work = job.Job(source, tmp_path / "out.csv", {"max_tokens": 1}, False, None, True)
+            work = job.Batch(source, tmp_path / "out.csv", {"max_tokens": 1}, False, None, True)
             assert job.run(work, options, Replication()).done == count
             return tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(job, "_answer", answer_and_measure)
+    monkeypatch.setattr(runner, "_compute", answer_and_measure)
     assert peak(600) * 2 > peak(6000)

@@ -1,37 +1,37 @@
-"""One job, from the input file to the output file."""
+"""The `batch` command: answers gather in a journal, and then become the output file."""
 
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import closing
-from dataclasses import asdict, dataclass
-from itertools import islice
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._backends.select import possible_backends
+from tgi_trtllm._batch.columns import InputColumns, read_options
 from tgi_trtllm._batch.journal import Counts, Journal
 from tgi_trtllm._batch.layouts import ColumnLayout, OpenAiLayout
 from tgi_trtllm._batch.retries import RetryingRunner
-from tgi_trtllm._batch.survey import InputSummary, digest_of, survey
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._jobs.files import csv, jsonl
-from tgi_trtllm._jobs.files.reading import FORMATS, format_of, read_rows
-from tgi_trtllm._jobs.replicas import open_runner
-from tgi_trtllm._offline.runner import EngineStopped, TaskRunner, in_order
-from tgi_trtllm._options import RuntimeOptions, flag_name
-from tgi_trtllm._progress import Progress
+from tgi_trtllm._jobs.files.reading import FORMATS, format_of
+from tgi_trtllm._jobs.files.row import Row
+from tgi_trtllm._jobs.input import JobInput
+from tgi_trtllm._jobs.job import RowLabel, run_job
+from tgi_trtllm._jobs.settings import ModelSettings, Settings, file_digest, runs_model
+from tgi_trtllm._offline.runner import EngineStopped
+from tgi_trtllm._offline.tasks import Event, Task
+from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
 
 Layout = OpenAiLayout | ColumnLayout
 
-_FAILURES_SHOWN = 5
-
 
 @dataclass(frozen=True)
-class Job:
+class Batch:
     source: Path
     target: Path
     defaults: dict[str, Any]
@@ -39,112 +39,140 @@ class Job:
     chat: bool
     encoding: str | None
     overwrite: bool
+    prompt_column: str | None = None
 
     @property
     def journal(self) -> Path:
         return self.target.with_name(self.target.name + ".progress")
 
 
-def run(job: Job, options: RuntimeOptions, replication: Replication) -> Counts:
-    _check_target(job)
-    found = survey(job.source, job.encoding)
-    layout = _layout(job, found)
+def run(batch: Batch, options: RuntimeOptions, replication: Replication) -> Counts:
+    _check_target(batch)
+    columns = InputColumns(batch.source, batch.prompt_column)
+    reading = read_options(batch.encoding, batch.prompt_column)
     try:
-        job.target.parent.mkdir(parents=True, exist_ok=True)
-        settings = _settings(job, found, options)
-        with closing(Journal(job.journal, settings, afresh=job.overwrite)) as journal:
-            if journal.counts.rows:
-                logger.info("Resuming after %d of %d rows", journal.counts.rows, found.rows)
-            if journal.counts.rows < found.rows:
-                with open_runner(options, replication, RetryingRunner) as runner:
-                    _answer(job, found, layout, journal, runner)
-            if digest_of(job.source) != found.digest:
-                raise UserError(f"{job.source} has changed meanwhile. Restore it and run again.")
-            _write(job, found, layout, journal)
-            job.journal.unlink()
-            return journal.counts
+        with closing(JobInput(batch.source, reading, columns.add)) as rows:
+            layout = _layout(batch, columns)
+            batch.target.parent.mkdir(parents=True, exist_ok=True)
+            model = ModelSettings(options)
+            with closing(_open_journal(batch, rows, model, options)) as journal:
+                run_job(_BatchJob(batch, layout, journal), rows, model, options, replication)
+                _write(batch, columns, layout, zip(rows, journal.answers(), strict=True))
+                batch.journal.unlink()
+                return journal.counts
     except (EngineStopped, OSError) as error:
-        if not job.journal.exists():
-            raise UserError(f"{job.target} was not written: {error}") from None
-        again = "the command without --overwrite" if job.overwrite else "the same command"
+        if not batch.journal.exists():
+            raise UserError(f"{batch.target} was not written: {error}") from None
+        again = "the command without --overwrite" if batch.overwrite else "the same command"
         raise UserError(f"{error}. Finished rows are kept, and {again} resumes.") from None
 
 
-def _check_target(job: Job) -> None:
-    target = job.target
+class _BatchJob:
+    make_runner = RetryingRunner
+
+    def __init__(self, batch: Batch, layout: Layout, journal: Journal) -> None:
+        self._source, self._layout, self._journal = batch.source, layout, journal
+        self.resumes = journal.resumes
+
+    def task(self, number: int, row: Row) -> Task | Event | None:
+        return None if self._journal.recall(row.digest) else self._layout.task(row)
+
+    def tokens(self, outcome: Event) -> int:
+        return self._layout.tokens(outcome)
+
+    def store(self, outcomes: list[tuple[RowLabel, Event]]) -> list[str]:
+        answers = [(row, self._layout.answer(event)) for row, event in outcomes]
+        self._journal.append((row.digest, each.error is None, each.json) for row, each in answers)
+        failed = ((row.place, each.error) for row, each in answers if each.error is not None)
+        return [f"{self._source}, {place} failed: {error}" for place, error in failed]
+
+
+def _check_target(batch: Batch) -> None:
+    target = batch.target
     if target.is_dir() or target.suffix.lower() not in FORMATS:
         raise UserError(f"--output must be a file that ends in one of {', '.join(FORMATS)}.")
-    if target.exists() and job.source.exists() and target.samefile(job.source):
+    if target.exists() and batch.source.exists() and target.samefile(batch.source):
         raise UserError("--output is the input file. Give it another name.")
-    if target.exists() and not job.overwrite and not job.journal.exists():
+    if target.exists() and not batch.overwrite and not batch.journal.exists():
         raise UserError(f"{target} exists. Give another --output, or pass --overwrite.")
 
 
-def _layout(job: Job, found: InputSummary) -> Layout:
-    if not found.is_openai:
-        return ColumnLayout(job.defaults, job.chat, found.kinds)
-    if FORMATS[job.target.suffix.lower()] != "jsonl":
-        raise UserError(f"{job.source} is an OpenAI batch, so --output must be a .jsonl file.")
-    if job.chat:
-        raise UserError(f"{job.source} is an OpenAI batch, whose rows name a route. Drop --chat.")
-    return OpenAiLayout(job.defaults)
+def _layout(batch: Batch, columns: InputColumns) -> Layout:
+    if not columns.are_openais():
+        return ColumnLayout(batch.defaults, batch.chat, columns.kinds, batch.prompt_column)
+    if FORMATS[batch.target.suffix.lower()] != "jsonl":
+        raise UserError(f"{batch.source} is an OpenAI batch, so --output must be a .jsonl file.")
+    if batch.chat:
+        raise UserError(f"{batch.source} is an OpenAI batch, whose rows name a route. Drop --chat.")
+    return OpenAiLayout(batch.defaults)
 
 
-def _settings(job: Job, found: InputSummary, options: RuntimeOptions) -> dict[str, Any]:
-    """What decides the answers. Sizes, devices and replicas may change between attempts."""
-    backend = options.backend_options
-    runs_model = all(one.runs_model for one in possible_backends(options.backend))
-    flags = asdict(options.model) | {
-        "quantize": backend.quantize,
-        "random_weights": backend.random_weights,
-        "backend": None if runs_model else options.backend,
-        "chat": job.chat,
-        "encoding": job.encoding,
+def _open_journal(
+    batch: Batch, rows: JobInput, model: ModelSettings, options: RuntimeOptions
+) -> Journal:
+    settings = {"the input file": rows.digest, **_own_settings(batch), **model.values}
+    version_1 = partial(_as_version_1, batch, rows, options)
+    return Journal(batch.journal, settings, afresh=batch.overwrite, version_1=version_1)
+
+
+def _own_settings(batch: Batch) -> dict[str, Any]:
+    return {
+        "the sampling parameters": batch.defaults,
+        "--chat": batch.chat,
+        "--prompt-column": batch.prompt_column,
     }
-    named = {flag_name(name): value for name, value in flags.items()}
-    return {"the input file": found.digest, "the sampling parameters": job.defaults, **named}
 
 
-def _answer(
-    job: Job, found: InputSummary, layout: Layout, journal: Journal, runner: TaskRunner
+def _as_version_1(
+    batch: Batch, rows: JobInput, options: RuntimeOptions
+) -> tuple[Settings, Iterable[bytes]]:
+    logger.warning(
+        "%s is from release 0.1.0, which could not tell if the model's files or precision changed, "
+        "or if the input was saved during a run. If either happened, pass --overwrite.",
+        batch.journal,
+    )
+    model, backend = options.model, options.backend_options
+    settings = {
+        "the input file": file_digest(batch.source),
+        **_own_settings(batch),
+        "--encoding": batch.encoding,
+        "--model-id": model.model_id,
+        "--revision": model.revision,
+        "--tokenizer-name": model.tokenizer_name,
+        "--tokenizer-config-path": model.tokenizer_config_path,
+        "--chat-template": model.chat_template,
+        "--quantize": backend.quantize,
+        "--random-weights": backend.random_weights,
+        "--backend": None if runs_model(options) else options.backend,
+    }
+    return settings, (row.digest for row in rows)
+
+
+def _write(
+    batch: Batch,
+    columns: InputColumns,
+    layout: Layout,
+    answered: Iterable[tuple[Row, dict[str, Any]]],
 ) -> None:
-    rows = islice(read_rows(job.source, job.encoding), journal.counts.rows, None)
-    work = ((row.place, layout.task(row.values)) for row in rows)
-    failures = 0
-    with closing(Progress(found.rows, "Rows", done=journal.counts.rows)) as bar:
-        for ready in in_order(
-            runner, work, lambda _, event: bar.advance(tokens=layout.tokens(event))
-        ):
-            answers = []
-            for place, event in ready:
-                answer = layout.answer(event)
-                answers.append((answer.error is None, answer.json))
-                if answer.error is not None and (failures := failures + 1) <= _FAILURES_SHOWN:
-                    bar.warn(f"{job.source}, {place} failed: {answer.error}")
-            journal.append(answers)
-
-
-def _write(job: Job, found: InputSummary, layout: Layout, journal: Journal) -> None:
     """The output appears whole or not at all."""
-    unfinished = job.target.with_name(job.target.name + ".partial")
-    pairs = zip(read_rows(job.source, job.encoding), journal.answers(), strict=True)
-    rows: Iterator[dict[str, Any]] = (layout.output_row(row.values, added) for row, added in pairs)
-    suffix = job.target.suffix.lower()
+    unfinished = batch.target.with_name(batch.target.name + ".partial")
+    rows = (layout.output_row(row.values, answer) for row, answer in answered)
+    suffix = batch.target.suffix.lower()
     try:
         if isinstance(layout, OpenAiLayout) or FORMATS[suffix] == "jsonl":
             jsonl.write(unfinished, rows)
         elif FORMATS[suffix] == "csv":
-            names = [*found.kinds, *layout.kinds]
+            names = [*columns.kinds, *layout.kinds]
             csv.write(unfinished, "\t" if suffix == ".tsv" else ",", names, rows)
         else:
             from tgi_trtllm._jobs.files import parquet
 
-            if format_of(job.source, job.encoding) == "parquet":
-                parquet.extend(unfinished, job.source, layout.kinds, journal.answers())
+            if format_of(batch.source, batch.encoding) == "parquet":
+                parquet.extend(unfinished, layout.kinds, answered)
             else:
-                parquet.write(unfinished, found.kinds | layout.kinds, rows)
+                parquet.write(unfinished, columns.kinds | layout.kinds, rows)
         with unfinished.open("rb") as file:
             os.fsync(file.fileno())
-        unfinished.replace(job.target)
+        unfinished.replace(batch.target)
     finally:
         unfinished.unlink(missing_ok=True)

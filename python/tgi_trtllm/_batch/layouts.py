@@ -7,19 +7,15 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
+from tgi_trtllm._batch.columns import INPUT_COLUMNS, OPENAI_COLUMNS, ROW_COLUMNS
+from tgi_trtllm._batch.defaults import ROUTES, RouteDefaults
 from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._jobs.files.row import OPENAI_COLUMNS, with_standard_names
-from tgi_trtllm._offline.params import sampling_params
+from tgi_trtllm._jobs.files.row import Row, with_standard_names
+from tgi_trtllm._jobs.files.values import from_arrow
 from tgi_trtllm._offline.results import result_of
 from tgi_trtllm._offline.tasks import Event, Task, generated_tokens, refusal, to_json
 
-# Each route, and what it calls the length limit.
-_ROUTES = {
-    "/v1/chat/completions": "max_tokens",
-    "/v1/completions": "max_tokens",
-    "/v1/responses": "max_output_tokens",
-}
 # Inside a JSON string the quotes would be escaped, so this matches only the field.
 _GENERATED = re.compile(r'"(?:completion|output)_tokens":(\d+)')
 
@@ -34,27 +30,23 @@ class OpenAiLayout:
     """Each body goes to the server's own handler, and the response is kept as it is."""
 
     def __init__(self, defaults: Mapping[str, Any]) -> None:
-        sampling_params(defaults)
-        self._defaults = defaults
+        self._defaults = RouteDefaults(defaults)
 
-    def task(self, row: Mapping[str, Any]) -> Task | Event:
-        row = with_standard_names(row, OPENAI_COLUMNS)
+    def task(self, given: Row) -> Task | Event:
+        row = with_standard_names(given.values, OPENAI_COLUMNS)
+        if given.batch is not None:
+            row = from_arrow(row)
         url, body = row.get("url"), row.get("body")
-        if not isinstance(url, str) or url not in _ROUTES:
-            return refusal(f"`url` must be one of {', '.join(_ROUTES)}, not {url!r}")
+        if not isinstance(url, str) or url not in ROUTES:
+            return refusal(f"`url` must be one of {', '.join(ROUTES)}, not {url!r}")
         if str(row.get("method") or "POST").strip().upper() != "POST":
             return refusal("`method` must be POST")
         if not isinstance(body, dict):
             return refusal("`body` must be an object")
         if body.get("stream"):
             return refusal("`stream` cannot be used in a batch")
-        body = dict(body)
-        for name, value in self._defaults.items():
-            name = _ROUTES[url] if name == "max_tokens" else name
-            if body.get(name) is None:
-                body[name] = value
         try:
-            return Task(url, to_json(body))
+            return Task(url, to_json(self._defaults.apply(url, body)))
         except UserError as error:
             return refusal(error)
 
@@ -84,9 +76,16 @@ class OpenAiLayout:
 class ColumnLayout:
     """Keeps a row's columns, and adds the answer's after them."""
 
-    def __init__(self, defaults: Mapping[str, Any], chat: bool, columns: Collection[str]) -> None:
+    def __init__(
+        self,
+        defaults: Mapping[str, Any],
+        chat: bool,
+        columns: Collection[str],
+        prompt_column: str | None,
+    ) -> None:
         refused = ("logprobs", "prompt_logprobs")
-        self.task = RowTasks(defaults, prompts_are_chats=chat, refused=refused).task
+        self._tasks = RowTasks(defaults, prompts_are_chats=chat, refused=refused)
+        self._prompt_column = prompt_column
         kinds: dict[str, type] = {
             "generated_text": str,
             "reasoning": str,
@@ -98,6 +97,12 @@ class ColumnLayout:
         }
         self._names = {name: _free_name(name, columns) for name in kinds}
         self.kinds = {self._names[name]: {kind} for name, kind in kinds.items()}
+
+    def task(self, row: Row) -> Task | Event:
+        values = {name: row.values[name] for name in ROW_COLUMNS if name in row.values}
+        if self._prompt_column:
+            values |= dict.fromkeys(INPUT_COLUMNS) | {"prompt": row.values.get(self._prompt_column)}
+        return self._tasks.task(values if row.batch is None else from_arrow(values))
 
     def tokens(self, event: Event) -> int:
         return generated_tokens(event)

@@ -4,19 +4,25 @@ Rows cross the engine's actor pickled. So Arrow need not understand a user's col
 on them is done by other processes than the one whose GIL the engine needs.
 """
 
+import asyncio
 import logging
 import os
 import pickle
 import time
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import asdict
+from itertools import chain
 from typing import Any
 
 import pyarrow as pa
 
+from tgi_trtllm._batch.columns import ROW_COLUMNS
+from tgi_trtllm._batch.retries import PAUSE_SECONDS, is_backend_failure
 from tgi_trtllm._batch.rows import RowTasks
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._jobs.files.values import from_arrow
 from tgi_trtllm._offline.async_events import events_of
 from tgi_trtllm._offline.loaded_model import LoadedModel
 from tgi_trtllm._offline.results import Output, result_of
@@ -34,8 +40,31 @@ def prepare(row: dict[str, Any], tasks: RowTasks, preprocess: RowFunction | None
     # A row that an earlier processor failed lacks the columns that `preprocess` expects.
     if isinstance(error := row.get(ERROR_COLUMN), str) and error:
         return {"row": pickle.dumps(dict(row)), "task": pickle.dumps(refusal(error))}
-    row = {**row, **(preprocess(row) if preprocess else {})}
-    return {"row": pickle.dumps(row), "task": pickle.dumps(tasks.task(row))}
+    row = dict(row)
+    # Holding the objects keeps their ids from being used again.
+    in_dataset = {id(each): each for value in row.values() for each in _containers(value)}
+    row |= preprocess(row) if preprocess else {}
+    asked = {name: _restored(row[name], in_dataset) for name in ROW_COLUMNS if name in row}
+    return {"row": pickle.dumps(row), "task": pickle.dumps(tasks.task(asked))}
+
+
+def _containers(value: Any) -> Iterator[Any]:
+    is_array = getattr(value, "dtype", None) == "O"
+    if is_array or isinstance(value, dict | list):
+        yield value
+        items = value.values() if isinstance(value, dict) else value
+        # A list has one type, so one of token ids need not be searched.
+        if isinstance(value, dict) or not (len(value) and isinstance(value[0], int | float | str)):
+            yield from chain.from_iterable(map(_containers, items))
+
+
+def _restored(value: Any, in_dataset: Container[int]) -> Any:
+    """Drops the nulls that Arrow added to the dataset's values, and keeps those of `preprocess`."""
+    if id(value) in in_dataset:
+        return from_arrow(value)
+    if isinstance(value, dict):
+        return {key: _restored(item, in_dataset) for key, item in value.items()}
+    return [_restored(item, in_dataset) for item in value] if isinstance(value, list) else value
 
 
 class EngineActor:
@@ -47,13 +76,20 @@ class EngineActor:
     async def __call__(self, batch: Any) -> AsyncIterator[Any]:
         started = time.monotonic()
         # A row that was refused already holds its event, and every other a task in its place.
-        events = [pickle.loads(task) for task in batch["task"].to_pylist()]
-        seconds = [0.0] * len(events)
-        try:
-            async with aclosing(events_of(self._model, list(events))) as answers:
+        tasks = [pickle.loads(task) for task in batch["task"].to_pylist()]
+        events, seconds = list(tasks), [0.0] * len(tasks)
+
+        async def answer(rows: Sequence[int]) -> None:
+            async with aclosing(events_of(self._model, [tasks[row] for row in rows])) as answers:
                 async for index, event in answers:
-                    events[index] = event
-                    seconds[index] = time.monotonic() - started
+                    events[rows[index]] = event
+                    seconds[rows[index]] = time.monotonic() - started
+
+        try:
+            await answer(range(len(tasks)))
+            if failed := [row for row, event in enumerate(events) if is_backend_failure(event)]:
+                await asyncio.sleep(PAUSE_SECONDS)
+                await answer(failed)
         except EngineStopped as error:
             # Ray restarts an actor that dies and runs its batches again, but not one that raises.
             logger.error("The engine died, so its actor exits: %s", error)
@@ -68,9 +104,13 @@ class EngineActor:
         )
 
 
-def finish(carried: dict[str, Any], postprocess: RowFunction | None) -> dict[str, Any]:
+def finish(
+    carried: dict[str, Any], postprocess: RowFunction | None, continue_on_error: bool = True
+) -> dict[str, Any]:
     row = pickle.loads(carried["row"])
     result = result_of(pickle.loads(carried["event"]), row.get("prompt"))
+    if result.error and not continue_on_error:
+        raise UserError(f"A row failed, and `should_continue_on_error` is false: {result.error}")
     output = result.outputs[0] if result.outputs else None
     scores = zip(result.prompt_token_ids, result.prompt_logprobs or (), strict=False)
     params = row.pop("sampling_params", None)

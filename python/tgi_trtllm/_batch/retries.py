@@ -7,11 +7,16 @@ from tgi_trtllm._offline.runner import LocalRunner
 from tgi_trtllm._offline.tasks import Event, Task
 from tgi_trtllm._options import RuntimeOptions
 
-_PAUSE_SECONDS = 2
+PAUSE_SECONDS = 2
+"""Long enough for a backend's death to show."""
+
+
+def is_backend_failure(event: Event) -> bool:
+    return event["kind"] == "failed" or event.get("status") == 500
 
 
 class RetryingRunner(LocalRunner):
-    """Tries once more what the backend failed, after long enough for its death to show."""
+    """Tries once more what the backend failed, after a pause."""
 
     def __init__(self, options: RuntimeOptions) -> None:
         super().__init__(options)
@@ -28,8 +33,8 @@ class RetryingRunner(LocalRunner):
         outcomes = []
         for key, event in super().collect():
             task = self._first_tries.pop(key, None)
-            if task is not None and (event["kind"] == "failed" or event.get("status") == 500):
-                self._paused.append((time.monotonic() + _PAUSE_SECONDS, key, task))
+            if task is not None and is_backend_failure(event):
+                self._paused.append((time.monotonic() + PAUSE_SECONDS, key, task))
             else:
                 outcomes.append((key, event))
         return outcomes

@@ -1,16 +1,14 @@
 """A row of a file or a dataset, as a task."""
 
-import ast
-import json
 from collections.abc import Mapping
 from typing import Any
 
+from tgi_trtllm._batch.columns import CHAT_COLUMNS, INPUT_COLUMNS
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._jobs.files.row import INPUT_COLUMNS
+from tgi_trtllm._jobs.files.values import from_text
 from tgi_trtllm._offline.params import sampling_params
 from tgi_trtllm._offline.tasks import Action, Event, Task, TaskMaker, refusal
-
-_CHAT_COLUMNS = ("tools", "tool_choice")
+from tgi_trtllm._plain import plain
 
 
 class RowTasks:
@@ -49,7 +47,7 @@ class RowTasks:
         params = _value(row, "sampling_params")
         if not isinstance(params, Mapping | None):
             raise UserError('`sampling_params` must be an object, such as {"max_tokens": 50}.')
-        chat = {name: value for name in _CHAT_COLUMNS if (value := _value(row, name)) is not None}
+        chat = {name: value for name in CHAT_COLUMNS if (value := _value(row, name)) is not None}
         maker = self._maker(params or {}, chat) if params or chat else self._usual
         if column == "messages":
             return maker.chat(prompt)
@@ -77,48 +75,13 @@ class RowTasks:
 
 def _value(row: Mapping[str, Any], name: str) -> Any:
     """None for what is missing: NaN from pandas, a blank cell from CSV, or an empty list."""
-    value = row.get(name)
-    if isinstance(value, str) and name == "prompt":
-        return value or None
-    if isinstance(value, str) and not value.strip():
-        return None
-    value = _structure(value, name)
+    value = plain(row.get(name))
+    if isinstance(value, str):
+        if name == "prompt":
+            return value or None
+        if not value.strip():
+            return None
+        if name != "tool_choice" or value.lstrip().startswith("{"):
+            value = from_text(value, name)
     is_nan = isinstance(value, float) and value != value
     return None if is_nan or (isinstance(value, list) and not value) else value
-
-
-def _structure(value: Any, name: str) -> Any:
-    if not isinstance(value, str):
-        try:
-            return _without_nulls(value)
-        except RecursionError:
-            raise UserError(f"`{name}` is nested too deeply.") from None
-    if name == "tool_choice" and not value.lstrip().startswith("{"):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        try:  # pandas writes lists to CSV in Python's notation.
-            return ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise UserError(f"`{name}` is text that is not JSON: {error}") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each row the keys of all rows, with null for those that it lacked."""
-    if isinstance(value, Mapping):
-        return {
-            key: _without_nulls(item)
-            for key, item in value.items()
-            if item is not None or key == "const"
-        }
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, list) and value and all(map(_is_map_entry, value)):
-        return _without_nulls(dict(value))
-    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
-
-
-def _is_map_entry(item: object) -> bool:
-    """Arrow gives a map, which Spark writes for a dict, as a list of pairs."""
-    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str | int)

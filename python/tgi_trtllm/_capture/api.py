@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tgi_trtllm._capture.result import CaptureResult
-from tgi_trtllm._capture.rows import Lines, RowSource
+from tgi_trtllm._capture.rows import RowSource
 from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._options import RuntimeOptions
 
@@ -24,8 +24,8 @@ def capture(
 ) -> CaptureResult:
     """Saves the model's hidden states for each row, to train a draft model from.
 
-    `rows` is a JSON Lines file, or dicts, each with `prompt`, `messages` or `input_ids`. `output`
-    is a folder or `mooncake://HOST:PORT/PREFIX`; calling again with it resumes. The other
+    `rows` is a JSONL, CSV or Parquet file, or dicts, each with `prompt`, `messages` or `input_ids`.
+    `output` is a folder or `mooncake://HOST:PORT/PREFIX`; calling again with it resumes. The other
     arguments are the flags of `tgi-trtllm capture`. A row that cannot be captured is in the
     result's `skipped`.
     """
@@ -33,7 +33,7 @@ def capture(
 
     return run_capture(
         RuntimeOptions.of(model_id, **options),
-        Lines(rows),
+        rows,
         os.fspath(output),
         format=format,
         layers=layers,

@@ -1,11 +1,16 @@
 """One sample's file, as each trainer reads it."""
 
 import json
+from pathlib import Path
+from pickle import UnpicklingError
 from typing import BinaryIO
 
+import numpy as np
 import torch
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import Spec
 
@@ -35,6 +40,19 @@ def write_sample(spec: Spec, sample: Sample, file: BinaryIO) -> None:
         tensors["aux_hidden_states"] = inner
         tensors |= {} if final is None else {"hidden_states": final}
     torch.save(tensors, file)
+
+
+def is_sample_of(spec: Spec, row: TokenizedRow, path: Path) -> bool:
+    """Reads only the ids and the mask. speculators keeps the mask in its data set instead."""
+    try:
+        if spec.format == "speculators":
+            with safe_open(path, "numpy") as file:
+                return np.array_equal(file.get_tensor("token_ids"), row.ids)
+        saved = torch.load(path, mmap=True, weights_only=True)
+        pairs = ((saved["input_ids"], row.ids), (saved["loss_mask"], row.loss_mask))
+        return all(np.array_equal(stored.numpy(), now) for stored, now in pairs)
+    except (KeyError, RuntimeError, SafetensorError, UnpicklingError):
+        return False
 
 
 def split_states(spec: Spec, sample: Sample) -> tuple[Tensor, Tensor | None]:

@@ -4,7 +4,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 VERSION = 1
-"""Of the two records that are kept beside the samples."""
+"""Of `result.json`."""
 SETTINGS, RESULT = "capture.json", "result.json"
 DATA_SET = ("data-00000-of-00001.arrow", "token_freq.pt", "dataset_info.json", "state.json")
 

@@ -1,9 +1,8 @@
-"""From the input's lines to token ids and loss masks."""
+"""From the input's rows to token ids and loss masks."""
 
-import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,9 +14,14 @@ from tgi_trtllm._capture.messages import BadRow
 from tgi_trtllm._capture.result import Skipped
 from tgi_trtllm._capture.turns import render_with_turns
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._jobs.files.row import Cell, ReadOptions, Row
+from tgi_trtllm._jobs.files.values import from_arrow, from_text
+from tgi_trtllm._jobs.input import JobInput
+from tgi_trtllm._plain import plain
 
 RowSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _KINDS = ("prompt", "messages", "input_ids", "prompt_token_ids")
+READ_OPTIONS = ReadOptions(_KINDS, ("tools", "chat_template_kwargs", "loss_mask"))
 
 
 class TokenizedRow(NamedTuple):
@@ -27,44 +31,20 @@ class TokenizedRow(NamedTuple):
     loss_mask: NDArray[np.int64]
 
 
-class Lines:
-    """The rows as JSON, which can be read more than once. Blank lines are not rows."""
-
-    def __init__(self, source: RowSource) -> None:
-        self._source: Path | list[bytes]
-        if isinstance(source, str | os.PathLike):
-            self._source = path = Path(source).expanduser()
-            if not path.is_file():
-                raise UserError(f"--input {path} is not a file. Give one with a JSON row a line.")
-            return
-        try:
-            self._source = [json.dumps(row, default=_plain).encode() for row in source]
-        except (TypeError, ValueError) as error:
-            raise UserError(f"Every row must be a dict of JSON values: {error}") from error
-
-    def __iter__(self) -> Iterator[bytes]:
-        if isinstance(self._source, list):
-            yield from self._source
-            return
-        try:
-            with self._source.open("rb") as file:
-                yield from filter(None, map(bytes.strip, file))
-        except OSError as error:
-            raise UserError(f"Cannot read {self._source}: {error.strerror}.") from error
-
-    def measure(self) -> tuple[int, str]:
-        """How many rows there are, and their digest."""
-        count, digest = 0, hashlib.sha256()
-        for line in self:
-            count += 1
-            digest.update(line + b"\n")
-        return count, digest.hexdigest()
+def open_input(source: RowSource) -> JobInput:
+    if isinstance(source, str | os.PathLike):
+        return JobInput(Path(source).expanduser(), READ_OPTIONS)
+    try:
+        lines = [json.dumps(row, default=_as_json) for row in source]
+    except (TypeError, ValueError) as error:
+        raise UserError(f"Every row must be a dict of JSON values: {error}") from error
+    return JobInput(lines, READ_OPTIONS)
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    raise TypeError(f"one holds a {type(value).__name__}")
+def _as_json(value: Any) -> Any:
+    if (converted := plain(value)) is value:
+        raise TypeError(f"one holds a {type(value).__name__}")
+    return converted
 
 
 class RowTokenizer:
@@ -75,9 +55,9 @@ class RowTokenizer:
         ends = map(self._tokenizer.id_to_token, description["eos_token_ids"])
         self._turn_ends = [text for text in ends if text]
 
-    def encode(self, number: int, line: bytes) -> TokenizedRow | Skipped:
+    def encode(self, number: int, row: Row) -> TokenizedRow | Skipped:
         try:
-            ids, mask = self._encode(_parse(line))
+            ids, mask = self._encode(_values(row))
         except BadRow as error:
             return Skipped(number, str(error))
         if not ids:
@@ -126,11 +106,22 @@ class RowTokenizer:
         return self._tokenizer.encode(text, add_special_tokens=special_tokens)
 
 
-def _parse(line: bytes) -> dict[str, Any]:
+def _values(row: Row) -> dict[str, Any]:
+    """The columns that capture reads, as JSONL would have held them."""
+    if row.problem:
+        raise BadRow(f"it is {row.problem}")
+    values = {name: row.values[name] for name in READ_OPTIONS.columns if name in row.values}
+    if row.batch is not None:
+        return dict(from_arrow(values))
     try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise BadRow(f"it is not JSON ({error})") from None
-    if not isinstance(row, dict):
-        raise BadRow("it is not a JSON object")
-    return row
+        return {name: _parsed(value, name) for name, value in values.items()}
+    except UserError as error:
+        raise BadRow(str(error)) from None
+
+
+def _parsed(value: Any, name: str) -> Any:
+    if not isinstance(value, Cell):
+        return value
+    if name == "prompt":
+        return value or None
+    return from_text(value, name) if value.strip() else None

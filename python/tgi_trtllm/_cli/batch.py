@@ -43,6 +43,9 @@ def batch(
     chat: Annotated[
         bool, typer.Option("--chat", help="Send each prompt as a user's message.")
     ] = False,
+    prompt_column: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The column that holds the prompts.")
+    ] = None,
     encoding: Annotated[
         str | None, typer.Option(metavar="NAME", help="The input's, if not UTF-8 or UTF-16.")
     ] = None,
@@ -54,10 +57,11 @@ def batch(
 
     The output has the input's rows, in their order. After a kill, the same command resumes.
     """
-    from tgi_trtllm._batch.job import Job, run
+    from tgi_trtllm._batch.job import Batch, run
 
     defaults = _defaults(sampling_params, max_tokens=max_tokens, temperature=temperature)
-    job = Job(source.expanduser(), target.expanduser(), defaults, chat, encoding, overwrite)
+    files = source.expanduser(), target.expanduser()
+    job = Batch(*files, defaults, chat, encoding, overwrite, prompt_column)
     try:
         counts = run(job, options, replication)
     except KeyboardInterrupt:

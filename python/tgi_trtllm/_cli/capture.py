@@ -42,14 +42,12 @@ def capture(
 
     A rerun resumes. The exit status is 3 if some rows could not be captured.
     """
-    from tgi_trtllm._capture.rows import Lines
-
-    lines, numbers = Lines(input), _numbers(layers)
+    numbers = _numbers(layers)
     from tgi_trtllm._capture.job import run_capture
 
     result = run_capture(
         options,
-        lines,
+        input,
         output,
         format=format,
         layers=numbers,

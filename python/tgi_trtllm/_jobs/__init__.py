@@ -1,1 +1,5 @@
-"""What `batch` and `capture` share: reading rows, resuming, and spreading work over replicas."""
+"""What `batch` and `capture` share.
+
+`job` takes the rows of an `input` through an engine here or on Ray `replicas`, and passes over
+those whose results are stored. `settings` says whether stored results may be kept at all.
+"""

@@ -25,6 +25,10 @@ class Replication(NamedTuple):
     replicas: int | None = None
     ray_address: str | None = None
 
+    @property
+    def on_ray(self) -> bool:
+        return self.replicas is not None or self.ray_address is not None
+
 
 def require_ray() -> None:
     if find_spec("ray") is None:

@@ -29,14 +29,13 @@ def open_runner(
     options: RuntimeOptions, replication: Replication, make: MakeRunner = LocalRunner
 ) -> Iterator[TaskRunner]:
     """`make` is called in this process, or once in each replica."""
-    replicas, ray_address = replication
-    if replicas is None and ray_address is None:
+    if not replication.on_ray:
         with closing(make(options)) as runner:
             yield runner
         return
-    count = replicas or 1
+    count = replication.replicas or 1
     with (
-        cluster(options, count, ray_address) as resources,
+        cluster(options, count, replication.ray_address) as resources,
         closing(_Pool(make, options, count, resources)) as pool,
     ):
         pool.wait_until_loaded()
@@ -44,7 +43,7 @@ def open_runner(
 
 
 class EngineReplica:
-    """The actor. Trading tasks for outcomes one by one, it is never held up by a long answer."""
+    """The actor. A call brings new tasks and takes finished ones, so no row waits on another."""
 
     def load(self, make: MakeRunner, options: RuntimeOptions) -> int:
         self._runner = make(options)

@@ -1,8 +1,9 @@
-"""Where samples go. A sample is either whole or absent, which is all that resuming needs."""
+"""Where samples go. A sample is whole or absent, and holds the tokens that it was made from."""
 
 from contextlib import AbstractContextManager
 from typing import Protocol
 
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import MOONCAKE, Spec
 
@@ -13,7 +14,14 @@ class Store(Protocol):
 
     def names(self, row: int) -> tuple[str, ...]: ...
 
-    def has(self, row: int) -> bool: ...
+    def holds(self, row: TokenizedRow) -> bool:
+        """Whether a whole sample is stored under the row's number, with its ids and loss mask."""
+
+    def discard(self, row: int) -> None:
+        """Removes whatever is stored under that number."""
+
+    def clear_if_sampleless(self) -> bool:
+        """A run that captured nothing must not bind the next to the options that failed."""
 
     def put(self, sample: Sample) -> None:
         """Several threads and processes call this at once, for different rows."""

@@ -8,8 +8,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from tgi_trtllm._capture.formats import file_name, write_sample
+from tgi_trtllm._capture.formats import file_name, is_sample_of, write_sample
 from tgi_trtllm._capture.result import DATA_SET, RESULT, SETTINGS
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import Spec
 from tgi_trtllm._errors import UserError
@@ -40,7 +41,6 @@ class Folder:
             yield
 
     def clear_if_sampleless(self) -> bool:
-        """A run that captured nothing must not bind the next to the options that failed."""
         records = (*DATA_SET, RESULT, SETTINGS)
         if not self._entries().issubset(records):
             return False
@@ -58,8 +58,16 @@ class Folder:
     def names(self, row: int) -> tuple[str, ...]:
         return (file_name(self._spec, row),)
 
-    def has(self, row: int) -> bool:
-        return (self._path / file_name(self._spec, row)).is_file()
+    def holds(self, row: TokenizedRow) -> bool:
+        path = self._path / file_name(self._spec, row.number)
+        return path.is_file() and is_sample_of(self._spec, row, path)
+
+    def discard(self, row: int) -> None:
+        path = self._path / file_name(self._spec, row)
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:
+            raise UserError(f"Cannot replace {path}: {error.strerror}.") from error
 
     def put(self, sample: Sample) -> None:
         with self.writing(file_name(self._spec, sample.row.number)) as file:

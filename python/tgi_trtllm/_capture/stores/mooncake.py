@@ -3,12 +3,14 @@
 import os
 import socket
 import threading
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from urllib.parse import urlsplit
 
 import torch
 
 from tgi_trtllm._capture.formats import raw_bytes, split_states
+from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import MOONCAKE, Spec
 from tgi_trtllm._errors import UserError
@@ -37,11 +39,11 @@ class Mooncake:
         own_address = _address_towards(host, port)
         status = self._store.setup(
             variable("MOONCAKE_LOCAL_HOSTNAME", own_address),
-            variable("MOONCAKE_TE_META_DATA_SERVER", "P2PHANDSHAKE"),
+            _either("MOONCAKE_TE_META_DATA_SERVER", "MOONCAKE_METADATA_SERVER") or "P2PHANDSHAKE",
             0,  # Samples in memory that this process lent to the store would end with it.
             _buffer_bytes(),
             variable("MOONCAKE_PROTOCOL", "tcp"),
-            variable("MOONCAKE_DEVICE", ""),
+            _either("MOONCAKE_DEVICE", "MOONCAKE_DEVICE_NAME"),
             f"{host}:{port}",
         )
         if status:
@@ -57,8 +59,21 @@ class Mooncake:
         suffixes = ("hs", *["lhs"] * self._spec.final_layer, "mask", "ids")
         return tuple(f"{self._prefix}_{row}_{suffix}" for suffix in suffixes)
 
-    def has(self, row: int) -> bool:
-        return all(found == 1 for found in self._store.batch_is_exist(list(self.names(row))))
+    def holds(self, row: TokenizedRow) -> bool:
+        names = self.names(row.number)
+        if len(self._present(names)) < len(names):
+            return False
+        *_, mask, ids = names
+        with self._lock:
+            stored = self._store.get(mask), self._store.get(ids)
+        return stored == (row.loss_mask.tobytes(), row.ids.tobytes())
+
+    def discard(self, row: int) -> None:
+        self._remove(self.names(row)[::-1])
+
+    def clear_if_sampleless(self) -> bool:
+        """The keys under a prefix cannot be listed."""
+        return False
 
     def put(self, sample: Sample) -> None:
         """The ids go last, so a reader that sees them has the whole sample."""
@@ -72,10 +87,8 @@ class Mooncake:
         return self._store.get(self.record_name(name)) or None
 
     def put_record(self, name: str, content: bytes) -> None:
-        # A put never overwrites.
         key = self.record_name(name)
-        if self._store.is_exist(key) == 1 and (status := self._store.remove(key, True)):
-            raise UserError(f"Mooncake did not let {key} be replaced (status {status}).")
+        self._remove([key])
         self._put(key, memoryview(content))
 
     def record_name(self, name: str) -> str:
@@ -83,6 +96,16 @@ class Mooncake:
 
     def close(self) -> None:
         self._store.close()
+
+    def _present(self, keys: Sequence[str]) -> list[str]:
+        found = self._store.batch_is_exist(list(keys))
+        return [key for key, exists in zip(keys, found, strict=True) if exists == 1]
+
+    def _remove(self, keys: Sequence[str]) -> None:
+        """Needed before writing a key again, because a put never overwrites."""
+        for key in self._present(keys):
+            if status := self._store.remove(key, True):
+                raise UserError(f"Mooncake did not let {key} be replaced (status {status}).")
 
     def _put(self, key: str, value: memoryview) -> None:
         # Each value is staged in the one local buffer.
@@ -113,6 +136,11 @@ def _address_towards(host: str, port: int) -> str:
             return str(connection.getsockname()[0])
     except OSError as error:
         raise UserError(f"No Mooncake master answers at {host}:{port}: {error}.") from error
+
+
+def _either(mooncakes: str, torchspecs: str) -> str:
+    """TorchSpec exports the same setting under a name of its own."""
+    return os.environ.get(mooncakes) or os.environ.get(torchspecs, "")
 
 
 def _buffer_bytes() -> int:

@@ -7,15 +7,23 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._errors import UserError
-from tgi_trtllm._jobs.files.row import Row, with_standard_names
+from tgi_trtllm._jobs.files.lines import read_lines, undecodable
+from tgi_trtllm._jobs.files.row import ReadOptions, Row, digest_of, with_standard_names
+
+_CURE = "JSONL has one whole JSON object on each line."
 
 
-def read(path: Path, lines: Iterable[str]) -> Iterator[Row]:
-    for number, line in enumerate(lines, 1):
+def read(path: Path, options: ReadOptions) -> Iterator[Row]:
+    for number, line in enumerate(read_lines(path, options.encoding), 1):
         if text := line.strip():
-            values = _parse(text, f"{path}, line {number}")
-            yield Row(f"line {number}", with_standard_names(values))
+            yield parse(text, f"line {number}", options)
+
+
+def parse(text: str, place: str, options: ReadOptions) -> Row:
+    found = undecodable(text, options.encoding) or _object_in(text)
+    if isinstance(found, str):
+        return Row(place, {}, digest_of(text), problem=found)
+    return Row(place, with_standard_names(found, options.columns), digest_of(text))
 
 
 def write(path: Path, rows: Iterable[dict[str, Any]]) -> None:
@@ -39,20 +47,17 @@ def as_text(value: object) -> str:
     return dumps(value) if isinstance(value, dict | list | int | float) else _other(value)
 
 
-def _parse(text: str, place: str) -> dict[str, Any]:
-    cure = "JSONL has one whole JSON object on each line."
+def _object_in(text: str) -> dict[str, Any] | str:
+    """Or what the text is instead."""
     if text.startswith("["):
-        raise UserError(f"{place}: this is a JSON array. {cure} `jq -c '.[]'` converts an array.")
+        return f"a JSON array, not a JSON object. {_CURE} `jq -c '.[]'` converts an array."
     try:
         values = json.loads(text)
     except json.JSONDecodeError as error:
-        cause = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        raise UserError(f"{place}: this is not JSON ({cause}). {cure}") from None
+        return f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno}). {_CURE}"
     except (RecursionError, ValueError) as error:
-        raise UserError(f"{place}: this JSON cannot be read ({error}).") from None
-    if not isinstance(values, dict):
-        raise UserError(f"{place}: this is not a JSON object. {cure}")
-    return values
+        return f"not JSON that can be read ({error})."
+    return values if isinstance(values, dict) else f"not a JSON object. {_CURE}"
 
 
 def _finite(value: object) -> object:

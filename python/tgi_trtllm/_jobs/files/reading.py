@@ -7,8 +7,8 @@ from typing import Literal
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.files import csv, jsonl
-from tgi_trtllm._jobs.files.row import Row
-from tgi_trtllm._jobs.files.text import read_lines
+from tgi_trtllm._jobs.files.lines import read_lines
+from tgi_trtllm._jobs.files.row import Notify, ReadOptions, Row
 
 Format = Literal["jsonl", "csv", "parquet"]
 
@@ -28,15 +28,14 @@ _OTHER_FILES = {
 }
 
 
-def read_rows(path: Path, encoding: str | None = None) -> Iterator[Row]:
-    """Raises `UserError`, with the line and the cause, for what cannot be read as a row."""
-    found = format_of(path, encoding)
+def read_rows(path: Path, options: ReadOptions, notify: Notify) -> Iterator[Row]:
+    """Raises `UserError`, with the line and the cause, where the rest cannot be read."""
+    found = format_of(path, options.encoding)
     if found == "parquet":
         from tgi_trtllm._jobs.files import parquet
 
-        return parquet.read(path)
-    read = jsonl.read if found == "jsonl" else csv.read
-    return read(path, read_lines(path, encoding))
+        return parquet.read(path, options)
+    return jsonl.read(path, options) if found == "jsonl" else csv.read(path, options, notify)
 
 
 def format_of(path: Path, encoding: str | None = None) -> Format:
