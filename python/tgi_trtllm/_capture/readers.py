@@ -45,5 +45,5 @@ def open_reader(plan: RuntimePlan, spec: Spec) -> StateReader:
 
 
 def cannot_capture() -> UserError:
-    able = " or ".join(backend.name for backend in all_backends() if backend.capture)
+    able = " or ".join(sorted(backend.name for backend in all_backends() if backend.capture))
     return UserError(f"Only a checkpoint on --backend {able} gives its hidden states. Use one.")
