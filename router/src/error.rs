@@ -1,4 +1,4 @@
-//! Why a request failed, in no dialect's words.
+//! Why a request failed, independent of any API's error format.
 
 use std::borrow::Cow;
 use std::fmt;

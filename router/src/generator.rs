@@ -1,15 +1,16 @@
-//! The one way in: every dialect and the offline API start work here.
+//! The entry point: the HTTP APIs and the Python library all submit requests here.
 
 use std::sync::Arc;
 
 use tgi_trtllm_bridge::{Client, Grammar};
 use tgi_trtllm_chat::Conversation;
 
-use crate::serving::{Observer, Operations, Refusal};
+use crate::admission::{Admission, Refusal};
+use crate::telemetry::{Observer, Telemetry};
 use crate::validation::{self, Validator};
 use crate::{Answer, Error, ErrorKind, Generation, Model, Prompt};
 
-/// The most text that is tokenized for its own sake: about a million tokens.
+/// The most text that the tokenize routes take: about a million tokens.
 const MAX_TOKENIZE_BYTES: usize = 4 << 20;
 
 /// A model and its running backend. Cheap to clone.
@@ -19,18 +20,25 @@ pub struct Generator(Arc<Shared>);
 struct Shared {
     model: Arc<Model>,
     client: Client,
-    operations: Operations,
+    admission: Admission,
+    telemetry: Telemetry,
     validator: Validator,
 }
 
 impl Generator {
-    pub(crate) fn new(model: Model, client: Client, operations: Operations) -> Self {
+    pub(crate) fn new(
+        model: Model,
+        client: Client,
+        admission: Admission,
+        telemetry: Telemetry,
+    ) -> Self {
         let model = Arc::new(model);
         Self(Arc::new(Shared {
             validator: Validator::new(model.clone(), client.backend().clone()),
             model,
             client,
-            operations,
+            admission,
+            telemetry,
         }))
     }
 
@@ -42,8 +50,8 @@ impl Generator {
         &self.0.client
     }
 
-    pub(crate) fn operations(&self) -> &Operations {
-        &self.0.operations
+    pub(crate) fn admission(&self) -> &Admission {
+        &self.0.admission
     }
 
     /// Admits, validates and submits a prompt. Whatever is wrong with it shows here, before the
@@ -58,7 +66,7 @@ impl Generator {
     }
 
     async fn start(&self, mut prompt: Prompt, streamed: bool) -> Result<Generation, Error> {
-        let observer = self.0.operations.telemetry.observe();
+        let observer = Observer::new(self.0.telemetry.clone());
         let field_names = std::mem::take(&mut prompt.field_names);
         let started = self.submit(prompt, streamed, &observer).await;
         started.map_err(|error| {
@@ -78,14 +86,15 @@ impl Generator {
         observer: &Observer,
     ) -> Result<Generation, Error> {
         let fanout = validation::fanout(&prompt, &self.0.model.config.limits)?;
-        if streamed && fanout.is_contest() {
+        if streamed && fanout.is_best_of() {
             let problem = "cannot be streamed, because the best is known only at the end";
             return Err(Error::invalid("best_of", problem));
         }
         // Before tokenizing, so that an overloaded server spends nothing on what it refuses.
-        let permit = self.0.operations.admission.admit(fanout.sequences())?;
+        let permit = self.0.admission.admit(fanout.sequences())?;
         let valid = self.0.validator.validate(prompt, fanout).await?;
-        Ok(Generation::start(self, valid, permit, observer))
+        let (model, client) = (self.model(), self.client());
+        Ok(Generation::start(model, client, valid, permit, observer))
     }
 
     /// The prompt that the chat template makes of a conversation.

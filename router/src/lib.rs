@@ -1,18 +1,22 @@
 //! Everything between a client and a backend's token ids.
 //!
 //! ```text
-//! dialect -> Prompt -> validation -> bridge -> backend
-//! dialect <- Generation (text, stops, finish reason) <- bridge <- token ids
+//! API -> Prompt -> validation -> bridge -> backend
+//! API <- Generation (text, stops, finish reason) <- bridge <- token ids
 //! ```
 
+mod admission;
+mod api;
 mod config;
-mod dialects;
 mod error;
 mod generation;
 mod generator;
 mod model;
 mod prompt;
+mod request;
 pub mod serving;
+mod stop_strings;
+mod telemetry;
 #[cfg(test)]
 mod tests;
 mod tokenizer;
@@ -24,5 +28,6 @@ pub use error::{Error, ErrorKind, FieldNames};
 pub use generation::{Answer, Call, Choice, End, Finish, Generation, Prefill, Step, Token, Usage};
 pub use generator::Generator;
 pub use model::Model;
-pub use prompt::{Input, Logprobs, Options, Prompt, SamplingOptions, Source};
+pub use prompt::{Input, Logprobs, Options, Prompt, RawPrompt, SamplingOptions};
+pub use telemetry::{init_logging, log};
 pub use tokenizer::Tokenizer;

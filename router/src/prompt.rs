@@ -1,4 +1,4 @@
-//! A request as a dialect or a library call hands it over, before any check.
+//! A request as an API or a library call hands it over, before any check.
 
 use std::collections::BTreeMap;
 
@@ -18,13 +18,13 @@ pub struct Prompt {
 #[derive(Clone, Debug)]
 pub enum Input {
     /// Each is continued on its own.
-    Sources(Vec<Source>),
+    Prompts(Vec<RawPrompt>),
     /// Its `answer_format` is set from [`Options::grammar`].
     Chat(Box<Conversation>),
 }
 
 #[derive(Clone, Debug)]
-pub enum Source {
+pub enum RawPrompt {
     Text(String),
     /// Used as they are: no special token is added.
     Tokens(Vec<TokenId>),
@@ -49,9 +49,9 @@ pub struct Options {
     pub keep_stop: bool,
     pub keep_special_tokens: bool,
 
-    /// Answers for each source.
+    /// Answers for each prompt.
     pub n: Option<u32>,
-    /// Samples for each source, of which a collected answer keeps the `n` likeliest.
+    /// Samples for each prompt, of which a collected answer keeps the `n` likeliest.
     pub best_of: Option<u32>,
 
     pub logprobs: Logprobs,
@@ -105,12 +105,12 @@ impl Prompt {
 
 impl Input {
     pub fn text(text: impl Into<String>) -> Self {
-        Self::Sources(vec![Source::Text(text.into())])
+        Self::Prompts(vec![RawPrompt::Text(text.into())])
     }
 
     pub(crate) fn count(&self) -> usize {
         match self {
-            Self::Sources(sources) => sources.len(),
+            Self::Prompts(prompts) => prompts.len(),
             Self::Chat(_) => 1,
         }
     }

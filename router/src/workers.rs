@@ -7,12 +7,12 @@ use tokio::sync::Semaphore;
 
 use crate::{Error, ErrorKind};
 
-/// Blocking threads, so many at a time.
-pub(crate) struct Lane(Arc<Semaphore>);
+/// Runs work on Tokio's blocking threads, with a limit on how much runs at once.
+pub(crate) struct BlockingPool(Arc<Semaphore>);
 
-impl Lane {
-    fn new(width: usize) -> Self {
-        Self(Arc::new(Semaphore::new(width.max(1))))
+impl BlockingPool {
+    fn new(limit: usize) -> Self {
+        Self(Arc::new(Semaphore::new(limit.max(1))))
     }
 
     pub(crate) fn for_each_core() -> Self {
@@ -23,10 +23,10 @@ impl Lane {
         &self,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        // The thread holds the turn, because it works on even if the client leaves.
-        let turn = self.0.clone().acquire_owned().await;
+        // The thread holds the permit, because it keeps running even if the client leaves.
+        let permit = self.0.clone().acquire_owned().await;
         let thread = tokio::task::spawn_blocking(move || {
-            let _turn = turn;
+            let _permit = permit;
             work()
         });
         let crashed = |_| Error::new(ErrorKind::Internal, "The server failed on this request");
@@ -34,14 +34,14 @@ impl Lane {
     }
 }
 
-/// Small work is done in place. Large work has a lane of its own, which bounds its memory and
+/// Small work is done in place. Large work has a pool of its own, which bounds its memory and
 /// keeps ordinary work from waiting behind it.
 pub(crate) struct Workers {
     /// The largest sizes that are small, and ordinary.
     small: usize,
     ordinary: usize,
-    ordinary_lane: Lane,
-    large_lane: Lane,
+    ordinary_pool: BlockingPool,
+    large_pool: BlockingPool,
 }
 
 impl Workers {
@@ -49,8 +49,8 @@ impl Workers {
         Self {
             small,
             ordinary,
-            ordinary_lane: Lane::for_each_core(),
-            large_lane: Lane::new(large_at_once),
+            ordinary_pool: BlockingPool::for_each_core(),
+            large_pool: BlockingPool::new(large_at_once),
         }
     }
 
@@ -63,9 +63,9 @@ impl Workers {
         if size <= self.small {
             work()
         } else if size <= self.ordinary {
-            self.ordinary_lane.run(work).await
+            self.ordinary_pool.run(work).await
         } else {
-            self.large_lane.run(work).await
+            self.large_pool.run(work).await
         }
     }
 }

@@ -8,7 +8,7 @@ import pytest
 from tests.api.routes import events, whole
 
 TGI = {"inputs": "One", "parameters": {"max_new_tokens": 2, "details": True, "top_n_tokens": 1}}
-CONTEST = {"max_new_tokens": 1, "best_of": 2, "do_sample": True, "decoder_input_details": True}
+BEST_OF = {"max_new_tokens": 1, "best_of": 2, "do_sample": True, "decoder_input_details": True}
 CHAT = {"messages": [{"role": "user", "content": "One"}], "max_tokens": 2, "logprobs": True}
 COMPLETION = {"prompt": [[5, 600]], "max_tokens": 2, "logprobs": 1, "echo": True}
 STREAM = {"stream": True, "stream_options": {"include_usage": True}}
@@ -30,7 +30,7 @@ def test_every_reference_resolves(synthetic_server, api):
     ("path", "body"),
     [
         ("/generate", TGI),
-        ("/generate", {"inputs": "One", "parameters": CONTEST}),
+        ("/generate", {"inputs": "One", "parameters": BEST_OF}),
         ("/generate", {"inputs": ""}),
         ("/generate_stream", TGI),
         ("/", TGI),

@@ -33,7 +33,7 @@ def test_tgis_own_command_line_serves_every_eos_of_the_generation_config(
         )
         assert answer["details"]["tokens"][-1]["text"] == eos
 
-    # With no limit the answer runs until the context is full, in several legs.
+    # With no limit the answer runs until the context is full, in several segments.
     usage = server.http.post("/v1/completions", json={"prompt": "tick", "max_tokens": None}).json()
     assert usage["usage"]["total_tokens"] == 8192
 

@@ -118,7 +118,7 @@ def mutate(body, chance):
 
 def case(chance, tokens):
     route = chance.choice(TARGETS)
-    body = copy.deepcopy(route.body(tokens, **chance.choice(OPTIONS[route.dialect])))
+    body = copy.deepcopy(route.body(tokens, **chance.choice(OPTIONS[route.api])))
     for _ in range(chance.randint(1, 2)):
         mutate(body, chance)
     raw = bytearray(json.dumps(body).encode())

@@ -7,7 +7,7 @@ PROMPT = "The ferry leaves at"
 
 
 class Route(NamedTuple):
-    dialect: str
+    api: str
     path: str
     stream: bool
 
@@ -17,7 +17,7 @@ class Route(NamedTuple):
     def body(self, tokens, prompt=PROMPT, **options):
         """Asks for exactly `tokens` tokens."""
         options = {"ignore_eos": True, **options}
-        if self.dialect == "tgi":
+        if self.api == "tgi":
             parameters = {"max_new_tokens": tokens, "details": True, **options}
             return {"inputs": prompt, "parameters": parameters}
         messages = [{"role": "user", "content": prompt}]
@@ -29,7 +29,7 @@ class Route(NamedTuple):
             "responses": {"input": prompt, "max_output_tokens": tokens},
             "triton": {"text_input": prompt, "max_tokens": tokens},
         }
-        return {"model": "tgi", "stream": self.stream, **fields[self.dialect], **options}
+        return {"model": "tgi", "stream": self.stream, **fields[self.api], **options}
 
     def ending(self, status, text):
         """The number of tokens in the answer, or the error. Anything else fails an assertion."""
@@ -40,8 +40,8 @@ class Route(NamedTuple):
         data = [line[5:].strip() for line in text.split("\n") if line.startswith("data:")]
         done = data[-1] == "[DONE]"
         # A healthy stream is most of a soak, and its last two events say all that is needed.
-        if '"error":{' not in text and '"error":"' not in text and self.dialect != "triton":
-            assert done == (self.dialect in ("chat", "completions")), text
+        if '"error":{' not in text and '"error":"' not in text and self.api != "triton":
+            assert done == (self.api in ("chat", "completions")), text
             return self._count([json.loads(event) for event in data[-2:] if event != "[DONE]"])
         events = [json.loads(event) for event in data if event != "[DONE]"]
         failed = [event for event in events if event.get("response", event).get("error")]
@@ -52,7 +52,7 @@ class Route(NamedTuple):
 
     def _count(self, events):
         last = events[-1]
-        match self.dialect:
+        match self.api:
             case "tgi":
                 return last["details"]["generated_tokens"]
             case "completions" | "chat":
@@ -66,11 +66,11 @@ class Route(NamedTuple):
         return sum(len(value) if isinstance(value, list) else 1 for value in logprobs)
 
     def _error(self, body):
-        if self.dialect in ("tgi", "triton"):
-            assert ("error_type" in body) == (self.dialect == "tgi"), body
+        if self.api in ("tgi", "triton"):
+            assert ("error_type" in body) == (self.api == "tgi"), body
             message = body["error"]
         else:
-            assert self.dialect != "anthropic" or body["type"] == "error", body
+            assert self.api != "anthropic" or body["type"] == "error", body
             message = body["error"]["message"]
         assert isinstance(message, str), body
         return message

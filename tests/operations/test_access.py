@@ -31,7 +31,7 @@ def test_every_documented_post_needs_the_key(guarded):
 
 
 @pytest.mark.parametrize("route", ROUTES, ids=str)
-def test_the_key_opens_each_route_and_its_absence_is_told_in_the_dialect(guarded, route):
+def test_the_key_opens_each_route_and_its_absence_is_an_error_of_the_api(guarded, route):
     def ending(headers):
         response = guarded.http.post(route.path, json=route.body(2), headers=headers)
         return route.ending(response.status_code, response.text)

@@ -42,7 +42,7 @@ def test_a_taken_port_fails_before_the_model_is_loaded(scripted, flag):
     assert "Loading" not in result.stderr
 
 
-def test_requests_that_the_backend_fails_end_in_their_dialect_and_harm_no_other(scripted):
+def test_requests_that_the_backend_fails_end_in_an_api_error_and_harm_no_other(scripted):
     scripted.inject("hang")
     calls = [Call(scripted, route, 2000) for route in ROUTES]
     wait_for_metrics(scripted, admitted_sequences=len(calls))

@@ -129,7 +129,7 @@ def test_a_body_of_exactly_the_limit_is_read(roomy):
 
 @pytest.mark.parametrize("announced", [True, False])
 @pytest.mark.parametrize("route", [route for route in ROUTES if not route.stream], ids=str)
-def test_one_byte_more_is_refused_in_the_dialect(roomy, route, announced):
+def test_one_byte_more_is_refused_in_the_apis_format(roomy, route, announced):
     body = padded(route, PAYLOAD_LIMIT + 1)
     response = roomy.http.post(route.path, content=body if announced else iter([body]))
     assert response.status_code == 413

@@ -84,7 +84,7 @@ pub struct Request {
     pub prompt: Arc<[TokenId]>,
     /// At least 1.
     pub max_new_tokens: u32,
-    /// No stop token may be drawn until this many tokens are out.
+    /// No stop token may be sampled until this many tokens are out.
     pub min_new_tokens: u32,
     /// The EOS ids (left out under `ignore_eos`) and the request's own stop tokens.
     pub stop_token_ids: Vec<TokenId>,
@@ -219,7 +219,7 @@ pub struct Update {
     pub end: Option<End>,
 }
 
-/// What reading the prompt found.
+/// The results of prefill.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Prefill {
     /// Prompt tokens taken from the prefix cache.

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, TryRecvError};
+use crossbeam_channel::{Receiver, Sender, TryRecvError};
 use tokio::sync::mpsc::UnboundedSender;
 
 use crate::dispatcher::Event;
@@ -87,14 +86,6 @@ impl Inbox {
     /// Parks the thread until a command comes.
     pub fn receive(&self) -> Command {
         self.note(self.commands.recv().unwrap_or(Command::Shutdown))
-    }
-
-    pub fn receive_within(&self, timeout: Duration) -> Option<Command> {
-        match self.commands.recv_timeout(timeout) {
-            Ok(command) => Some(self.note(command)),
-            Err(RecvTimeoutError::Timeout) => None,
-            Err(RecvTimeoutError::Disconnected) => Some(self.note(Command::Shutdown)),
-        }
     }
 
     pub fn try_receive(&self) -> Option<Command> {

@@ -31,7 +31,7 @@ stats! {
     kv_tokens_total,
     /// Since start-up.
     preemptions,
-    /// Steps that read at least one prompt, since start-up.
+    /// Steps that prefilled at least one prompt, since start-up.
     prefill_steps,
     /// Steps that only decoded, since start-up.
     decode_steps,

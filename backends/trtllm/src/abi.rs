@@ -46,7 +46,7 @@ impl<'a, T> Slice<'a, T> {
 }
 
 pub(crate) type Text<'a> = Slice<'a, u8>;
-/// Signed on the other side, which refuses what does not fit.
+/// Signed in C++, where the adapter refuses a value that does not fit.
 pub(crate) type Tokens<'a> = Slice<'a, u32>;
 
 #[repr(C)]

@@ -25,7 +25,7 @@ pub struct Config {
     pub cuda_graphs: bool,
     /// The most new tokens to ask of the Executor at a time, if a long answer can be resumed
     /// cheaply from the cache.
-    pub max_leg_tokens: Option<u32>,
+    pub max_segment_tokens: Option<u32>,
     pub guided_decoding: Option<GuidedDecoding>,
 }
 

@@ -14,6 +14,7 @@ mod abi;
 #[allow(unsafe_code)]
 mod adapter;
 mod config;
+mod error;
 mod pump;
 mod reader;
 mod sequence;
@@ -28,16 +29,8 @@ use tgi_trtllm_bridge::{Command, Inbox, Port, Ready};
 use crate::abi::Finish;
 use crate::adapter::{Requests, Responses};
 pub use crate::config::{Config, GuidedDecoding};
+pub use crate::error::Error;
 use crate::pump::{Event, Pump};
-
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The adapter, or a library that it needs, is missing or does not fit.
-    #[error("{0}")]
-    Load(String),
-    #[error("{0}")]
-    Executor(String),
-}
 
 /// A loaded engine. On a rank other than the leader, dropping it is all there is to do: that takes
 /// part in every forward pass, and returns when the leader has shut down.

@@ -27,13 +27,13 @@ pub(crate) enum Event {
 pub(crate) fn enqueue_probe(executor: &mut Requests, config: &Config) -> Result<(), Error> {
     let probe = Sequence::new(PROBE, Box::new(Request::greedy([0], 2)), config);
     let mut probe = probe.map_err(|reason| Error::Executor(reason.into()))?;
-    executor.enqueue(&probe.start_leg()).map(drop)
+    executor.enqueue(&probe.start_segment()).map(drop)
 }
 
 /// A sequence that the Executor holds.
 struct Admitted {
     sequence: Sequence,
-    leg: ExecutorId,
+    segment: ExecutorId,
     has_output: bool,
     /// It keeps its place in the window until the Executor lets go of it.
     cancelled: bool,
@@ -83,7 +83,7 @@ impl Pump {
             self.outbox.fail(&error.to_string());
         }
         let mut held = self.admitted.values();
-        result.and(held.try_for_each(|admitted| self.executor.cancel(admitted.leg)))
+        result.and(held.try_for_each(|admitted| self.executor.cancel(admitted.segment)))
     }
 
     fn serve(&mut self, events: &Receiver<Event>) -> Result<(), Error> {
@@ -110,7 +110,7 @@ impl Pump {
     fn cancel(&mut self, id: RequestId) -> Result<(), Error> {
         if let Some(admitted) = self.admitted.get_mut(&id) {
             admitted.cancelled = true;
-            return self.executor.cancel(admitted.leg);
+            return self.executor.cancel(admitted.segment);
         }
         self.line.remove(&id);
         Ok(())
@@ -121,13 +121,13 @@ impl Pump {
             && self.window.is_open()
             && let Some((id, mut sequence)) = self.line.pop_first()
         {
-            match self.executor.enqueue(&sequence.start_leg()) {
-                Ok(leg) => {
+            match self.executor.enqueue(&sequence.start_segment()) {
+                Ok(segment) => {
                     let _ = self.enqueued.send(());
                     self.window.enter(sequence.prompt_length());
                     let admitted = Admitted {
                         sequence,
-                        leg,
+                        segment,
                         has_output: false,
                         cancelled: false,
                     };
@@ -158,7 +158,7 @@ impl Pump {
                 probe_end = Some(output);
             }
         }
-        // First, so that a client that has its answer finds it in the figures.
+        // Before the updates, so that the metrics already count an answer that a client has.
         self.report();
         self.outbox.send(updates);
         if let Some(output) = probe_end {
@@ -176,19 +176,19 @@ impl Pump {
         if !std::mem::replace(&mut admitted.has_output, true) {
             self.window.read(admitted.sequence.prompt_length());
         }
-        let leg_ended = output.finish != Finish::NotFinished;
+        let segment_ended = output.finish != Finish::NotFinished;
         let mut update = (!admitted.cancelled).then(|| admitted.sequence.advance(output));
-        if !leg_ended {
+        if !segment_ended {
             return update;
         }
         if let Some(Update {
             end: end @ None, ..
         }) = &mut update
         {
-            match self.executor.enqueue(&admitted.sequence.start_leg()) {
-                Ok(leg) => {
+            match self.executor.enqueue(&admitted.sequence.start_segment()) {
+                Ok(segment) => {
                     let _ = self.enqueued.send(());
-                    admitted.leg = leg;
+                    admitted.segment = segment;
                     return update;
                 }
                 Err(error) => *end = Some(End::Failed(error.to_string().into())),

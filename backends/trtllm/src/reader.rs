@@ -15,7 +15,7 @@ pub(crate) const HEARTBEAT: Duration = Duration::from_secs(1);
 /// thread parks on that, so an idle server never wakes and nothing waits in an Executor that is
 /// shutting down. It returns once `enqueued` is closed and every request has ended.
 pub(crate) fn run(mut responses: Responses, enqueued: &Receiver<()>, events: &Sender<Event>) {
-    // Below 0 when a request has ended before its message has come.
+    // Negative when a request ends before its message on `enqueued` arrives.
     let mut open: isize = 0;
     loop {
         open += enqueued.try_iter().count() as isize;
@@ -32,7 +32,7 @@ pub(crate) fn run(mut responses: Responses, enqueued: &Receiver<()>, events: &Se
                     .iter()
                     .filter(|output| output.finish != Finish::NotFinished);
                 open -= ended.count() as isize;
-                // Once the pump has gone, the outputs only count down to the end.
+                // After the pump has exited, outputs are read only to count the requests that end.
                 let _ = events.send(Event::Step(step));
             }
             Err(error) => {

@@ -1,11 +1,11 @@
-//! One request of the bridge, run as one or more requests to the Executor: its legs.
+//! One request of the bridge, run as one or more requests to the Executor: its segments.
 //!
-//! A leg after the first takes all the tokens so far as its prompt. There are two reasons for one:
+//! A later segment takes all the tokens so far as its prompt. There are two reasons for one:
 //!
 //! - The Executor sets aside cache for the longest answer that a request allows. A client that sets
 //!   no limit would hold a whole context's worth, and a few such would fill the GPU.
 //! - The Executor holds back only one stop token until `min_new_tokens`. Where there are several, a
-//!   first leg of that length bans them all.
+//!   first segment of that length bans them all.
 //!
 //! Stop tokens otherwise go as one-token stop words, because the Executor's `endId` drops the token
 //! and its log probability, and there is only one.
@@ -24,13 +24,13 @@ pub(crate) struct Sequence {
     bias: Vec<abi::Bias>,
     received: Instant,
     tokens_per_block: u32,
-    max_leg_tokens: u32,
+    max_segment_tokens: u32,
     generated: u32,
-    /// The prompt and the answer so far, kept only if another leg may need them.
+    /// The prompt and the answer so far, kept only if another segment may need them.
     history: Vec<TokenId>,
-    /// The value of `generated` at which this leg stops.
-    leg_end: u32,
-    /// As last reported in this leg.
+    /// The value of `generated` at which this segment stops.
+    segment_end: u32,
+    /// As last reported in this segment.
     progress: abi::Progress,
 }
 
@@ -41,13 +41,13 @@ impl Sequence {
         mut request: Box<Request>,
         config: &Config,
     ) -> Result<Self, &'static str> {
-        let mut max_leg_tokens = config.max_leg_tokens.unwrap_or(u32::MAX);
+        let mut max_segment_tokens = config.max_segment_tokens.unwrap_or(u32::MAX);
         if request.grammar.is_some() {
             if request.min_new_tokens > 0 {
                 return Err("a grammar cannot be combined with a minimum number of tokens");
             }
-            // Another leg would start the grammar again.
-            max_leg_tokens = u32::MAX;
+            // Another segment would start the grammar again.
+            max_segment_tokens = u32::MAX;
             // Even under `ignore_eos`: xgrammar throws if asked to go on, and that fails the batch.
             let guided = config.guided_decoding.iter();
             let eos_token_ids = guided.flat_map(|guided| &guided.eos_token_ids);
@@ -64,13 +64,13 @@ impl Sequence {
             request,
             received: Instant::now(),
             tokens_per_block: config.tokens_per_block,
-            max_leg_tokens,
+            max_segment_tokens,
             generated: 0,
             history: Vec::new(),
-            leg_end: 0,
+            segment_end: 0,
             progress: abi::Progress::default(),
         };
-        let (length, _) = sequence.plan_leg();
+        let (length, _) = sequence.plan_segment();
         let resumes = length < sequence.request.max_new_tokens;
         if resumes && sequence.prompt_length() + length > config.max_input_tokens {
             return Err(
@@ -84,9 +84,9 @@ impl Sequence {
         self.request.prompt.len() as u32
     }
 
-    fn plan_leg(&self) -> (u32, Stops) {
+    fn plan_segment(&self) -> (u32, Stops) {
         let request = &self.request;
-        let length = (request.max_new_tokens - self.generated).min(self.max_leg_tokens);
+        let length = (request.max_new_tokens - self.generated).min(self.max_segment_tokens);
         let short_by = request.min_new_tokens.saturating_sub(self.generated);
         match request.stop_token_ids[..] {
             [] => (length, Stops::Allowed),
@@ -96,11 +96,11 @@ impl Sequence {
         }
     }
 
-    pub(crate) fn start_leg(&mut self) -> abi::Request<'_> {
-        let (length, stops) = self.plan_leg();
-        self.leg_end = self.generated + length;
+    pub(crate) fn start_segment(&mut self) -> abi::Request<'_> {
+        let (length, stops) = self.plan_segment();
+        self.segment_end = self.generated + length;
         self.progress = abi::Progress::default();
-        if self.history.is_empty() && self.leg_end < self.request.max_new_tokens {
+        if self.history.is_empty() && self.segment_end < self.request.max_new_tokens {
             self.history = self.request.prompt.to_vec();
         }
         let request = &*self.request;
@@ -109,7 +109,7 @@ impl Sequence {
             Some(Grammar::JsonSchema(source)) => (abi::Grammar::JsonSchema, &**source),
             Some(Grammar::Regex(source)) => (abi::Grammar::Regex, &**source),
         };
-        let mut leg = abi::Request {
+        let mut segment = abi::Request {
             client_id: self.id,
             tokens: match self.generated {
                 0 => request.prompt[..].into(),
@@ -129,16 +129,18 @@ impl Sequence {
             cache_salt: if request.reuse_prefix { 0 } else { self.id },
         };
         match stops {
-            Stops::Allowed => leg.stop_tokens = request.stop_token_ids[..].into(),
-            Stops::Banned => leg.banned_tokens = request.stop_token_ids[..].into(),
-            Stops::After(count, token) => (leg.min_new_tokens, leg.end_id) = (count, token as i32),
+            Stops::Allowed => segment.stop_tokens = request.stop_token_ids[..].into(),
+            Stops::Banned => segment.banned_tokens = request.stop_token_ids[..].into(),
+            Stops::After(count, token) => {
+                (segment.min_new_tokens, segment.end_id) = (count, token as i32)
+            }
         }
-        leg
+        segment
     }
 
     fn sampling(&self) -> abi::Sampling {
         let sampling = &self.request.sampling;
-        // A later leg must not replay the first one's random numbers, nor a neighbouring seed's.
+        // A later segment must not replay the first one's random numbers, nor the next seed's.
         let offset = u64::from(self.generated).wrapping_mul(0x9E37_79B9_7F4A_7C15);
         abi::Sampling {
             seed: sampling.seed.wrapping_add(offset),
@@ -152,7 +154,7 @@ impl Sequence {
         }
     }
 
-    /// If the output ends a leg and the update has no `end`, another leg must be started.
+    /// If the output ends a segment and the update has no `end`, another segment must be started.
     pub(crate) fn advance(&mut self, output: Output) -> Update {
         let mut tokens = output.tokens;
         if let (Finish::EndId, &[token]) = (output.finish, &self.request.stop_token_ids[..]) {
@@ -179,13 +181,15 @@ impl Sequence {
         }
     }
 
-    /// Goes by the tokens: with drafts, the Executor may name a stop word that the length cut off.
+    /// Decided from the tokens: with speculation, the Executor may report a stop word that lies
+    /// past the length limit.
     fn end(&self, last: Option<&Token>) -> Option<End> {
         if last.is_some_and(|token| self.request.stop_token_ids.contains(&token.id)) {
             return Some(End::StopToken);
         }
-        // A leg that ends early was shortened to fit the engine, so the context is full.
-        let goes_on = self.generated == self.leg_end && self.leg_end < self.request.max_new_tokens;
+        // A segment that ends early was shortened to fit the engine, so the context is full.
+        let goes_on =
+            self.generated == self.segment_end && self.segment_end < self.request.max_new_tokens;
         (!goes_on).then_some(End::Length)
     }
 
@@ -200,10 +204,10 @@ impl Sequence {
     }
 }
 
-/// What a leg does about the stop tokens.
+/// What a segment does about the stop tokens.
 enum Stops {
     Allowed,
     Banned,
-    /// The only one is held back for this many tokens, as the Executor's `endId`.
+    /// The single stop token is the Executor's `endId`, and is banned for this many tokens.
     After(u32, TokenId),
 }

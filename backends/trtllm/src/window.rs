@@ -1,6 +1,6 @@
 //! How much the Executor is given at a time.
 //!
-//! It cannot drop a request before it has started on it, so the waiting line stays on our side. The
+//! It cannot drop a request before it has started on it, so the queue stays on our side. The
 //! Executor gets what it can run, and just enough more that it never waits for us.
 
 use crate::Config;
@@ -19,9 +19,9 @@ impl Window {
         let stages = config.pipeline_stages.max(1);
         let running = config.max_batch_size as usize * stages as usize;
         Self {
-            // The spare ones fill a slot in the very pass that frees it.
+            // Spare requests let the Executor refill a batch slot in the pass that frees it.
             max_requests: running + running.div_ceil(8),
-            // When the cache and not the batch is full, this is what keeps the rest with us.
+            // When the KV cache fills before the batch, this limit keeps the rest in our queue.
             max_unread_tokens: u64::from(config.max_num_tokens) * u64::from(stages + 1),
             requests: 0,
             unread_requests: 0,
@@ -30,7 +30,7 @@ impl Window {
     }
 
     pub(crate) fn is_open(&self) -> bool {
-        // One long prompt must not keep the next from sharing the pass of its last chunk.
+        // The next prompt may share a forward pass with a long prompt's last chunk.
         let wants_prompts = self.unread_requests < 2 || self.unread_tokens < self.max_unread_tokens;
         self.requests < self.max_requests && wants_prompts
     }

@@ -103,11 +103,11 @@ async fn the_minimum_holds_back_several_stop_tokens() {
 }
 
 #[tokio::test]
-async fn a_long_answer_goes_in_legs_that_each_continue_the_last() {
+async fn a_long_answer_goes_in_segments_that_each_continue_the_last() {
     let mut setup = Setup::default();
-    setup.config.max_leg_tokens = Some(4);
+    setup.config.max_segment_tokens = Some(4);
     let answer = setup.start().generate(request(&[1, 2, 3], 10, &[])).await;
-    // Each leg echoes its own prompt: [1, 2, 3], then that and the first leg's answer, and so on.
+    // Each segment echoes its own prompt: [1, 2, 3], then that and the first segment's answer, and so on.
     let expected = [1, 2, 3, 1, 1, 2, 3, 1, 1, 2];
     assert_eq!(
         (&answer.tokens[..], &answer.end),
@@ -151,14 +151,14 @@ async fn drafts_bring_several_tokens_at_once_and_none_after_a_stop() {
 async fn an_answer_that_the_executor_shortens_ends_by_length() {
     let mut setup = Setup::default();
     setup.config.kv_max_tokens = Some(64);
-    setup.config.max_leg_tokens = Some(100);
+    setup.config.max_segment_tokens = Some(100);
     let answer = setup.start().generate(request(&[1], 500, &[])).await;
     assert_eq!((answer.tokens.len(), answer.end), (32, End::Length));
 }
 
 fn guided() -> Setup {
     let mut setup = Setup::default();
-    setup.config.max_leg_tokens = Some(2);
+    setup.config.max_segment_tokens = Some(2);
     setup.config.guided_decoding = Some(GuidedDecoding {
         vocabulary: vec!["a".into()],
         tokenizer_json: "{}".into(),
@@ -168,7 +168,7 @@ fn guided() -> Setup {
 }
 
 #[tokio::test]
-async fn a_grammar_runs_in_one_leg_and_stops_at_eos_even_when_told_to_ignore_it() {
+async fn a_grammar_runs_in_one_segment_and_stops_at_eos_even_when_told_to_ignore_it() {
     let grammar = Some(Grammar::Regex("a+".into()));
     let request = Request {
         grammar,

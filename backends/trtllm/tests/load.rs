@@ -53,7 +53,7 @@ async fn more_requests_than_the_window_are_all_answered() {
 async fn answers_without_a_limit_share_the_cache() {
     let mut setup = paced(8);
     setup.config.kv_max_tokens = Some(100_000);
-    setup.config.max_leg_tokens = Some(2048);
+    setup.config.max_segment_tokens = Some(2048);
     let backend = setup.start();
     let _open: Vec<_> = (0..8)
         .map(|_| backend.client.submit(Request::greedy([1], ENDLESS)))

@@ -13,7 +13,7 @@ use std::time::Duration;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 use pythonize::pythonize;
-use tgi_trtllm_router::Source;
+use tgi_trtllm_router::RawPrompt;
 use tgi_trtllm_router::serving::{Event, InProcess, Request, Task};
 use tokio::task::AbortHandle;
 
@@ -65,11 +65,11 @@ impl Offline {
     }
 }
 
-fn task((action, body, source, prompt_logprobs): Fields<'_>) -> Result<Task, String> {
+fn task((action, body, prompt, prompt_logprobs): Fields<'_>) -> Result<Task, String> {
     let request = |body| {
         Ok::<_, String>(Request {
             body,
-            source: source.as_ref().map(read_source).transpose()?,
+            prompt: prompt.as_ref().map(read_prompt).transpose()?,
             prompt_logprobs,
         })
     };
@@ -81,12 +81,12 @@ fn task((action, body, source, prompt_logprobs): Fields<'_>) -> Result<Task, Str
     })
 }
 
-fn read_source(source: &Bound<'_, PyAny>) -> Result<Source, String> {
-    if source.is_instance_of::<PyString>() {
-        let text = source.extract().map(Source::Text);
+fn read_prompt(prompt: &Bound<'_, PyAny>) -> Result<RawPrompt, String> {
+    if prompt.is_instance_of::<PyString>() {
+        let text = prompt.extract().map(RawPrompt::Text);
         return text.map_err(|_| "`prompt` is not valid Unicode: it has a lone surrogate".into());
     }
-    let ids = source.extract().map(Source::Tokens);
+    let ids = prompt.extract().map(RawPrompt::Tokens);
     ids.map_err(|_| "`prompt` must be text, or a list of token ids: whole numbers from 0".into())
 }
 
@@ -108,8 +108,8 @@ struct State {
     running: HashMap<u64, Option<AbortHandle>>,
     /// How many events are worth waking the reader for.
     awaited: usize,
-    /// Holds one byte whenever there are events.
-    bell: Option<(UnixStream, UnixStream)>,
+    /// A self-pipe for event loops: it holds one byte whenever there are events.
+    wake_pipe: Option<(UnixStream, UnixStream)>,
 }
 
 impl Shared {
@@ -124,7 +124,7 @@ impl Shared {
         }
         state.events.push((key, event));
         let count = state.events.len();
-        if let (1, Some((_, writer))) = (count, &mut state.bell) {
+        if let (1, Some((_, writer))) = (count, &mut state.wake_pipe) {
             let _ = writer.write(&[0]);
         }
         if count == state.awaited {
@@ -157,7 +157,7 @@ impl Inbox {
             });
         }
         let mut state = lock(&self.0.state);
-        if let Some((reader, _)) = &mut state.bell {
+        if let Some((reader, _)) = &mut state.wake_pipe {
             let _ = reader.read(&mut [0]);
         }
         let events = std::mem::take(&mut state.events);
@@ -168,8 +168,8 @@ impl Inbox {
     /// For an event loop: readable whenever there are events. Call it before the first task.
     fn fileno(&self) -> PyResult<RawFd> {
         let mut state = lock(&self.0.state);
-        let bell = state.bell.take().map_or_else(UnixStream::pair, Ok)?;
-        let (reader, _) = state.bell.insert(bell);
+        let wake_pipe = state.wake_pipe.take().map_or_else(UnixStream::pair, Ok)?;
+        let (reader, _) = state.wake_pipe.insert(wake_pipe);
         reader.set_nonblocking(true)?;
         Ok(reader.as_raw_fd())
     }

@@ -124,5 +124,5 @@ def require_known(names: Collection[str], known: Collection[str], what: str) -> 
         if name in known:
             continue
         close = difflib.get_close_matches(_OUR_NAMES.get(name, str(name)), known, n=1, cutoff=0.8)
-        cure = f"Use `{close[0]}`." if close else f"The choices: {', '.join(sorted(known))}."
-        raise UserError(f"`{name}` is not {what}. {cure}")
+        hint = f"Use `{close[0]}`." if close else f"The choices: {', '.join(sorted(known))}."
+        raise UserError(f"`{name}` is not {what}. {hint}")

@@ -1,4 +1,4 @@
-//! A chat request as every dialect hands it over.
+//! A chat request as every API hands it over.
 
 use std::sync::Arc;
 
@@ -47,7 +47,7 @@ impl Message {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Content {
     Text(String),
-    /// The text of each part. Dialects refuse parts of other kinds.
+    /// The text of each part. APIs refuse parts of other kinds.
     Parts(Vec<String>),
 }
 

@@ -1,7 +1,7 @@
-/// Why a conversation has no prompt. Every case is the client's or the model folder's doing.
+/// Why a conversation has no prompt. The request or the model's files are at fault.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum ChatError {
-    /// The request contradicts itself. `field` is the culprit's name in OpenAI's API.
+    /// The request contradicts itself. `field` is the field's name in OpenAI's API.
     #[error("`{field}` is invalid: {message}")]
     Invalid {
         field: &'static str,

@@ -9,7 +9,7 @@ use crate::output::format::{CallFormat, HERMES};
 use crate::profile::{CallShape, ContentShape, Profile};
 use crate::{Content, Message, ToolCall};
 
-/// Every result repeats its tool's name, so an endless one would make the prompt quadratic.
+/// Every result repeats its tool's name, so an unbounded name would make the prompt quadratic.
 const NAME_CHARS: usize = 128;
 
 impl Content {

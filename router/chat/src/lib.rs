@@ -8,6 +8,7 @@ mod error;
 mod history;
 mod jinja;
 mod output;
+mod probe;
 mod profile;
 mod schema;
 mod template;
@@ -20,19 +21,11 @@ pub use error::ChatError;
 use output::format::CallFormat;
 pub use output::{Delta, OutputParser};
 use serde_json::{Map, Value};
+pub use template::ChatPrompt;
 use template::Template;
 
 /// A model's templates, by name.
 pub struct ChatTemplates(BTreeMap<String, Template>);
-
-pub struct ChatPrompt {
-    /// Holds its own special tokens, so encode it without adding any.
-    pub text: String,
-    /// A JSON Schema to enforce in place of the request's own grammar.
-    pub schema: Option<String>,
-    /// `None` if the whole answer is content.
-    pub parser: Option<OutputParser>,
-}
 
 impl ChatTemplates {
     /// Takes names and sources, and transformers' `special_tokens_map`. `tool_use` serves requests

@@ -60,7 +60,7 @@ fn arguments_schema(tool: &Tool) -> Value {
     let lists_required = required.is_none_or(|names| names.iter().all(|n| listed(n).is_some()));
     schema.entry("type").or_insert("object".into());
     if lists_required {
-        // Said outright, because the two grammar engines default to opposite answers.
+        // Explicit, because the two grammar engines default to opposite answers.
         schema
             .entry("additionalProperties")
             .or_insert(takes_any.into());

@@ -8,13 +8,21 @@ use crate::output::{Expected, OutputParser, Start};
 use crate::profile::Profile;
 use crate::schema::{Admit, call_schema};
 use crate::{
-    AnswerFormat, ChatError, ChatPrompt, Content, Conversation, Message, Tool, ToolChoice, history,
-    tools,
+    AnswerFormat, ChatError, Content, Conversation, Message, Tool, ToolChoice, history, tools,
 };
 
 /// Put after the text to continue, to find its end in the prompt. The space shows whether the
 /// template trims.
 const END_OF_TEXT: &str = "END_OF_THE_TEXT_TO_CONTINUE ";
+
+pub struct ChatPrompt {
+    /// Holds its own special tokens, so encode it without adding any.
+    pub text: String,
+    /// A JSON Schema to enforce in place of the request's own grammar.
+    pub schema: Option<String>,
+    /// `None` if the whole answer is content.
+    pub parser: Option<OutputParser>,
+}
 
 pub(crate) struct Template {
     jinja: Jinja,
@@ -133,8 +141,8 @@ impl Template {
                 Err(error) => return invalid(format!("the answer's schema is not JSON: {error}")),
             },
             (_, AnswerFormat::Regex) => {
-                let cure = "use a JSON Schema, or set `tool_choice` to \"none\"";
-                return invalid(format!("a regular expression rules out tool calls; {cure}"));
+                let hint = "use a JSON Schema, or set `tool_choice` to \"none\"";
+                return invalid(format!("a regular expression rules out tool calls; {hint}"));
             }
         };
         let schema = call_schema(&tools, self.profile.format.arguments_key(), admit);

@@ -68,7 +68,7 @@ fn answer(reasoning: &str, content: &str, calls: &[(&str, &str)]) -> Answer {
     }
 }
 
-/// Joins the deltas as a client does, checking the promises that dialects rely on.
+/// Joins the deltas as a client does, checking the promises that APIs rely on.
 fn read<S: AsRef<str>>(mut parser: OutputParser, pieces: impl IntoIterator<Item = S>) -> Answer {
     let mut deltas = Vec::new();
     for piece in pieces {

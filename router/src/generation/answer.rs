@@ -8,11 +8,11 @@ use tgi_trtllm_chat::Delta;
 
 use super::{End, Generation, Prefill, Step, Token, Usage};
 use crate::Error;
-use crate::serving::Timings;
+use crate::telemetry::Timings;
 
 #[derive(Clone, Debug)]
 pub struct Answer {
-    /// `n` for each source, in the order of the sources. Never empty.
+    /// `n` for each prompt, in the order of the prompts. Never empty.
     pub choices: Vec<Choice>,
     /// The samples that lost under `best_of`, likeliest first.
     pub runners_up: Vec<Choice>,
@@ -59,7 +59,7 @@ impl Answer {
         let fanout = generation.fanout;
         let (mut choices, mut runners_up) = (Vec::new(), Vec::new());
         for rivals in samples.chunks_mut(fanout.samples as usize) {
-            if fanout.is_contest() {
+            if fanout.is_best_of() {
                 rivals.sort_by(|a, b| b.mean_logprob().total_cmp(&a.mean_logprob()));
             }
             let mut rivals = rivals.iter_mut().map(std::mem::take);
@@ -69,7 +69,7 @@ impl Answer {
         Ok(Self {
             choices,
             runners_up,
-            usage: generation.usage,
+            usage: generation.usage(),
             timings,
         })
     }

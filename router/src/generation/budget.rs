@@ -1,18 +1,10 @@
 //! Ends a model's reasoning at its budget. No backend can be told to, so the router writes the
 //! closing marker itself and submits the sequence again, which the prefix cache makes cheap.
 
-use std::sync::Arc;
-
 use tgi_trtllm_bridge::{self as bridge, Client, Request, TokenId, Update, Updates};
 
 use super::Token;
-
-#[derive(Clone)]
-pub(crate) struct ReasoningLimit {
-    pub(crate) tokens: u32,
-    /// What the model would have written to end its reasoning.
-    pub(crate) closing: Arc<[TokenId]>,
-}
+use crate::request::ReasoningLimit;
 
 pub(super) struct Budget {
     limit: ReasoningLimit,

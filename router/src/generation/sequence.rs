@@ -10,7 +10,8 @@ use tgi_trtllm_bridge::{self as bridge, Client, Request, TokenId, Update, Update
 use super::budget::Budget;
 use super::text::TextReader;
 use super::{End, Finish, Prefill, Step, Token};
-use crate::serving::{Observer, Permit, SequenceObserver};
+use crate::admission::Permit;
+use crate::telemetry::{Observer, SequenceObserver};
 use crate::{Error, ErrorKind};
 
 /// Empty once it has ended, so that its slot is free and the backend told before the client reads.

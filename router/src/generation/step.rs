@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use tgi_trtllm_bridge::TokenId;
 use tgi_trtllm_chat::Delta;
 
-use crate::serving::Timings;
+use crate::telemetry::Timings;
 
 /// What JSON, which has no infinity, says for an impossible token. OpenAI uses the same.
 pub(crate) const LEAST_LOGPROB: f32 = -9999.0;
@@ -13,7 +13,7 @@ pub(crate) const LEAST_LOGPROB: f32 = -9999.0;
 /// One token of one choice.
 #[derive(Clone, Debug, Default)]
 pub struct Step {
-    /// The source's position times the samples of each, plus the sample's.
+    /// The prompt's position times the samples of each, plus the sample's.
     pub choice: usize,
     /// On a choice's first step.
     pub prefill: Option<Box<Prefill>>,

@@ -5,31 +5,11 @@ use std::sync::Arc;
 use tgi_trtllm_bridge::{Request, TokenId};
 use tgi_trtllm_chat::{Delta, OutputParser};
 
-use super::stops::{StopMatcher, StopStrings};
 use super::{Finish, Token};
+use crate::Model;
+use crate::request::TextRules;
+use crate::stop_strings::StopMatcher;
 use crate::tokenizer::Decoder;
-use crate::{Model, Options};
-
-/// The options that the router applies itself.
-#[derive(Clone)]
-pub(crate) struct TextRules {
-    stop: StopStrings,
-    keep_stop: bool,
-    keep_special_tokens: bool,
-    /// `max_new_tokens` was 0.
-    pub(super) score_only: bool,
-}
-
-impl TextRules {
-    pub(crate) fn new(options: &Options) -> Self {
-        Self {
-            stop: StopStrings::new(&options.stop),
-            keep_stop: options.keep_stop,
-            keep_special_tokens: options.keep_special_tokens,
-            score_only: options.max_new_tokens == Some(0),
-        }
-    }
-}
 
 pub(super) struct TextReader {
     pub(super) model: Arc<Model>,
@@ -66,7 +46,7 @@ impl TextReader {
     }
 
     /// Fills in the token's text, adds what may be shown to `deltas`, and says whether the
-    /// sequence ends here. `last` is the backend's word that it does.
+    /// sequence ends here. `last` is set if the backend ended it.
     pub(super) fn push(
         &mut self,
         token: &mut Token,
@@ -112,7 +92,7 @@ impl TextReader {
         matched.map_or(finish, Finish::StopString)
     }
 
-    /// Whether an answer that ended so has calls, none of which the request's limits cut short.
+    /// Whether the answer has tool calls, and `finish` cut none of them short.
     pub(super) fn called_tools(&self, finish: &Finish) -> bool {
         let parser = self.parser.as_ref();
         let calling = parser.filter(|parser| parser.tool_calls() > 0);

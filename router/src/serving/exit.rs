@@ -1,4 +1,4 @@
-//! Signals and the last resort. Both run on threads of their own, so they work whatever holds the
+//! Signals and the forced exit. Both run on threads of their own, so they work whatever holds the
 //! GIL or blocks the runtime.
 
 use std::time::Duration;

@@ -10,10 +10,11 @@ use tokio::runtime::Runtime;
 use tokio::task::AbortHandle;
 use tower::ServiceExt;
 
-use super::{Loading, SetupError, Telemetry};
-pub use crate::dialects::library::Request;
-use crate::dialects::library::{Piece, Whole};
-use crate::{Error, ErrorKind, Generator, dialects};
+use super::{Loading, SetupError};
+pub use crate::api::library::Request;
+use crate::api::library::{Piece, Whole};
+use crate::telemetry::Telemetry;
+use crate::{Error, ErrorKind, Generator, api};
 
 const MOST_THREADS: usize = 4;
 
@@ -75,7 +76,7 @@ impl InProcess {
         let generator = router.run(runtime.handle(), Telemetry::default());
         let generator = generator.ok_or_else(|| SetupError("The backend is not ready.".into()))?;
         Ok(Self {
-            routes: dialects::routes(generator.clone()),
+            routes: api::routes(generator.clone()),
             generator,
             runtime: Some(runtime),
         })

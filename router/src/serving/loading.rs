@@ -7,7 +7,9 @@ use std::time::Duration;
 use tgi_trtllm_bridge::{self as bridge, Connecting, Limits, Port, Ready, StartError};
 use tokio::runtime::Handle;
 
-use super::{Admission, Operations, SetupError, Telemetry};
+use super::SetupError;
+use crate::admission::Admission;
+use crate::telemetry::Telemetry;
 use crate::{Config, Generator, Model};
 
 /// A router that has its tokenizer and templates, and whose backend may still be loading.
@@ -55,10 +57,6 @@ impl Loading {
         let admission = Admission::new(limit);
         let (client, dispatcher) = self.connecting.finish(backend);
         runtime.spawn(dispatcher.run());
-        let operations = Operations {
-            admission,
-            telemetry,
-        };
-        Some(Generator::new(self.model, client, operations))
+        Some(Generator::new(self.model, client, admission, telemetry))
     }
 }

@@ -9,10 +9,10 @@ use tokio::runtime::Runtime;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::exit::{exit_within, first_signal};
-use super::http::{Phase, Site, listen};
-use super::telemetry::Traces;
-use super::{Loading, ServerConfig, SetupError, Telemetry, watchdog};
-use crate::Generator;
+use super::http::{AppState, Middleware, Phase, listen};
+use super::{Loading, ServerConfig, SetupError, watchdog};
+use crate::telemetry::{Telemetry, Traces};
+use crate::{Generator, api};
 
 /// One thread streams several GPUs' worth of tokens; the rest are for parsing bursts of requests.
 const MOST_THREADS: usize = 8;
@@ -25,7 +25,8 @@ const ERROR_DELIVERY_TIME: Duration = Duration::from_secs(1);
 /// Listens from the start, so that a taken port fails before a model is fetched, and liveness
 /// probes are answered while it loads.
 pub struct Server {
-    site: Arc<Site>,
+    app: Arc<AppState>,
+    middleware: Arc<Middleware>,
     address: SocketAddr,
     config: ServerConfig,
     runtime: Runtime,
@@ -45,11 +46,13 @@ impl Server {
         let traces = config.otlp_endpoint.as_deref();
         let traces = traces.map(|endpoint| Traces::export_to(endpoint, &config.otlp_service_name));
         let telemetry = Telemetry::new(traces.transpose().map_err(SetupError)?);
-        let site = Site::new(&config, telemetry, large_requests.handle().clone())?;
-        let address = listen(&site, &config)?;
+        let app = AppState::new(telemetry);
+        let middleware = Middleware::new(&config, app.clone(), large_requests.handle().clone())?;
+        let address = listen(&app, &middleware, &config)?;
         drop(entered);
         Ok(Self {
-            site,
+            app,
+            middleware,
             address,
             config,
             runtime,
@@ -64,7 +67,7 @@ impl Server {
     /// Serves until a signal has drained the server or the backend dies. Either way the backend
     /// has been told to stop, and the process is ended by force if it does not leave by itself.
     pub fn serve(&self, router: Loading) -> Result<(), Failure> {
-        let telemetry = self.site.telemetry();
+        let telemetry = self.app.telemetry();
         let generator = router.run(self.runtime.handle(), telemetry.clone());
         let generator = generator.ok_or_else(|| Failure("the backend is not ready".into()))?;
         let result = self.runtime.block_on(self.run(&generator));
@@ -79,8 +82,9 @@ impl Server {
         let signal = first_signal().map_err(|error| Failure(error.to_string()))?;
         let client = generator.client().clone();
         tokio::spawn(watchdog::watch(client, self.config.watchdog_timeout));
-        self.site.open(generator.clone());
-        let limit = generator.operations().admission.limit();
+        let routes = self.middleware.wrap(api::routes(generator.clone()));
+        self.app.open(generator.clone(), routes);
+        let limit = generator.admission().limit();
         tracing::info!(
             "Ready at http://{}, for {limit} requests at once",
             self.address
@@ -103,38 +107,38 @@ impl Server {
     async fn drain(&self, generator: &Generator) {
         let grace = self.config.graceful_termination_timeout;
         let deadline = Instant::now() + grace;
-        generator.operations().admission.close();
-        self.site.enter(Phase::Draining);
+        generator.admission().close();
+        self.app.enter(Phase::Draining);
         tracing::info!(
             "Shutting down: {} running requests have {} s to finish. A second signal ends them now",
-            generator.operations().admission.admitted(),
+            generator.admission().admitted(),
             grace.as_secs_f64(),
         );
         let finished = async {
-            while generator.operations().admission.admitted() > 0 {
+            while generator.admission().admitted() > 0 {
                 sleep(Duration::from_millis(20)).await;
             }
-            self.site.close().await;
+            self.app.close().await;
         };
         if timeout_at(deadline, finished).await.is_err() {
-            let cut = generator.operations().admission.admitted();
+            let cut = generator.admission().admitted();
             if cut > 0 {
                 tracing::warn!("--graceful-termination-timeout has passed: ending {cut} requests");
             }
             generator.client().shut_down();
-            let _ = timeout(ERROR_DELIVERY_TIME, self.site.close()).await;
+            let _ = timeout(ERROR_DELIVERY_TIME, self.app.close()).await;
         }
     }
 
     /// The bridge has already ended every request with an error.
     async fn fail(&self, generator: &Generator, reason: &str) -> Failure {
         exit_within(EXIT_TIME, 1);
-        generator.operations().admission.close();
-        self.site.enter(Phase::Draining);
+        generator.admission().close();
+        self.app.enter(Phase::Draining);
         tracing::error!("The backend failed, so the server is exiting: {reason}");
         // Meanwhile probes and new requests are told why, instead of finding a closed port.
         sleep(ERROR_DELIVERY_TIME).await;
-        let _ = timeout(ERROR_DELIVERY_TIME, self.site.close()).await;
+        let _ = timeout(ERROR_DELIVERY_TIME, self.app.close()).await;
         Failure(reason.into())
     }
 }

@@ -22,7 +22,7 @@ pub(super) async fn watch(client: Client, limit: Duration) {
     ));
 }
 
-/// Counts ticks, not the clock, so that a paused container or a sleeping laptop is no stall.
+/// Counts ticks, not wall time, so that a paused container or a suspended machine is not a stall.
 #[derive(Default)]
 struct Stall {
     heartbeat: u64,

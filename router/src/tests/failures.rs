@@ -18,11 +18,11 @@ fn assert_cancelled(harness: &Harness, sequences: usize) {
             .iter()
             .all(|command| matches!(command, Command::Cancel(_)))
     );
-    assert_eq!(harness.generator.operations().admission.admitted(), 0);
+    assert_eq!(harness.generator.admission().admitted(), 0);
 }
 
 #[test]
-fn a_failure_ends_a_stream_with_the_dialects_error() {
+fn a_failure_ends_a_stream_with_the_apis_error() {
     let harness = Harness::new(Kind::ByteLevel);
     harness.script(|request| {
         let mut updates = updates(request, &bytes("hi"), &[2]);

@@ -11,8 +11,9 @@ use tokio::runtime::Runtime;
 use tower::ServiceExt;
 
 use super::vocabularies::{EOS, Kind, VOCAB_SIZE};
-use crate::serving::{Admission, Operations, Telemetry};
-use crate::{Config, Generator, Model, dialects};
+use crate::admission::Admission;
+use crate::telemetry::Telemetry;
+use crate::{Config, Generator, Model, api};
 
 pub(super) const CONTEXT: u32 = 256;
 pub(super) const CHAT: &str = "/v1/chat/completions";
@@ -67,13 +68,10 @@ impl Harness {
         let runtime = runtime.enable_time().build().unwrap();
         let (client, dispatcher) = connecting.finish(ready);
         runtime.spawn(dispatcher.run());
-        let operations = Operations {
-            admission: Admission::new(16),
-            telemetry: Telemetry::default(),
-        };
-        let generator = Generator::new(Model::load(config).unwrap(), client, operations);
+        let (admission, telemetry) = (Admission::new(16), Telemetry::default());
+        let generator = Generator::new(Model::load(config).unwrap(), client, admission, telemetry);
         Self {
-            routes: dialects::routes(generator.clone()),
+            routes: api::routes(generator.clone()),
             runtime,
             generator,
             script,

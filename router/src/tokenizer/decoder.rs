@@ -74,6 +74,19 @@ impl Decoder {
     }
 }
 
+impl Tokenizer {
+    /// The text that each of the ids adds to those before it, special tokens included.
+    pub(crate) fn texts(&self, ids: &[TokenId]) -> Vec<String> {
+        let mut decoder = Decoder::new(self, &[], |_| true);
+        let text_of = |&id| {
+            let mut text = String::new();
+            decoder.push(self, id, &mut text);
+            text
+        };
+        ids.iter().map(text_of).collect()
+    }
+}
+
 /// Moves everything to `out` but a tail that more bytes could make a character of.
 fn drain_characters(bytes: &mut Vec<u8>, scheme: Scheme, out: &mut String) {
     let mut chunks = bytes.utf8_chunks().peekable();

@@ -68,17 +68,6 @@ impl Tokenizer {
         self.pieces.is_special(id)
     }
 
-    /// The text that each of the ids adds to those before it, special tokens included.
-    pub(crate) fn texts(&self, ids: &[TokenId]) -> Vec<String> {
-        let mut decoder = Decoder::new(self, &[], |_| true);
-        let text_of = |&id| {
-            let mut text = String::new();
-            decoder.push(self, id, &mut text);
-            text
-        };
-        ids.iter().map(text_of).collect()
-    }
-
     /// The library's own decoding, which fails for none of the decoders it has.
     fn decode(&self, ids: &[TokenId]) -> String {
         self.inner.decode(ids, false).unwrap_or_default()

@@ -7,7 +7,7 @@ use std::thread;
 use tgi_trtllm_bridge::{Grammar, GrammarCheck};
 
 use super::schema_shape;
-use crate::workers::Lane;
+use crate::workers::BlockingPool;
 use crate::{Error, ErrorKind};
 
 const MAX_SCHEMA_BYTES: usize = 1 << 20;
@@ -19,7 +19,7 @@ const STACK_BYTES: usize = 256 << 20;
 
 pub(super) struct GrammarChecker {
     check: Option<GrammarCheck>,
-    lane: Lane,
+    pool: BlockingPool,
     /// The latest grammars that passed. An application sends the same few again and again.
     passed: Mutex<VecDeque<Grammar>>,
 }
@@ -28,7 +28,7 @@ impl GrammarChecker {
     pub(super) fn new(check: Option<GrammarCheck>) -> Self {
         Self {
             check,
-            lane: Lane::for_each_core(),
+            pool: BlockingPool::for_each_core(),
             passed: Mutex::default(),
         }
     }
@@ -58,7 +58,7 @@ impl GrammarChecker {
             }
             check(&candidate).map_err(|reason| refuse(format!("cannot be enforced: {reason}")))
         };
-        self.lane.run(|| on_a_deep_stack(check)).await?;
+        self.pool.run(|| on_a_deep_stack(check)).await?;
 
         let mut passed = self.passed();
         if !passed.contains(grammar) {

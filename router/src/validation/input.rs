@@ -4,7 +4,8 @@ use serde_json::Value;
 use tgi_trtllm_bridge::{Grammar, Limits, TokenId};
 use tgi_trtllm_chat::{AnswerFormat, Content, Conversation, Message, OutputParser, Tool, ToolCall};
 
-use crate::{Error, ErrorKind, Input, Model, Options, Source, Tokenizer};
+use super::checks::check_ids;
+use crate::{Error, ErrorKind, Input, Model, Options, RawPrompt, Tokenizer};
 
 /// What a template is taken to add around a tool, a call or a variable.
 const STRUCTURE_BYTES: usize = 1024;
@@ -19,13 +20,13 @@ const TOKENS_PER_CUT: usize = 128;
 
 /// Roughly how many bytes of text encoding this will go through.
 pub(super) fn size(input: &Input) -> usize {
-    let size = |source: &Source| match source {
-        Source::Text(text) => text.len() + 1,
+    let size = |prompt: &RawPrompt| match prompt {
+        RawPrompt::Text(text) => text.len() + 1,
         // Ids need only a comparison each.
-        Source::Tokens(ids) => ids.len() / 64,
+        RawPrompt::Tokens(ids) => ids.len() / 64,
     };
     match input {
-        Input::Sources(sources) => sources.iter().map(size).sum(),
+        Input::Prompts(prompts) => prompts.iter().map(size).sum(),
         Input::Chat(conversation) => chat_size(conversation),
     }
 }
@@ -98,13 +99,13 @@ impl Encoder {
 
     pub(super) fn encode(&self, model: &Model, input: Input) -> Result<Encoded, Error> {
         match input {
-            Input::Sources(sources) => {
-                let encode = |source| match source {
-                    Source::Text(text) => self.tokenize(&model.tokenizer, &text, true),
-                    Source::Tokens(ids) => self.fit(ids),
+            Input::Prompts(prompts) => {
+                let encode = |prompt| match prompt {
+                    RawPrompt::Text(text) => self.tokenize(&model.tokenizer, &text, true),
+                    RawPrompt::Tokens(ids) => self.fit(ids),
                 };
                 Ok(Encoded {
-                    prompts: sources.into_iter().map(encode).collect::<Result<_, _>>()?,
+                    prompts: prompts.into_iter().map(encode).collect::<Result<_, _>>()?,
                     ..Encoded::default()
                 })
             }
@@ -201,21 +202,6 @@ pub(crate) fn answer_format(grammar: Option<&Grammar>) -> AnswerFormat {
         None => AnswerFormat::Free,
         Some(Grammar::JsonSchema(schema)) => AnswerFormat::JsonSchema(schema.clone()),
         Some(Grammar::Regex(_)) => AnswerFormat::Regex,
-    }
-}
-
-pub(super) fn check_ids(
-    field: &'static str,
-    mut ids: impl Iterator<Item = TokenId>,
-    limits: Limits,
-) -> Result<(), Error> {
-    let size = limits.vocab_size;
-    match ids.find(|&id| id >= size) {
-        Some(id) => {
-            let problem = format!("has the token id {id}, but this model's ids are below {size}");
-            Err(Error::invalid(field, problem))
-        }
-        None => Ok(()),
     }
 }
 

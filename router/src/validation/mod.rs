@@ -1,5 +1,6 @@
 //! Turns a [`Prompt`] into requests that the backend can run as they are, or refuses it by name.
 
+mod checks;
 mod grammar;
 mod input;
 mod options;
@@ -8,29 +9,19 @@ mod schema_shape;
 
 use std::sync::Arc;
 
-use tgi_trtllm_bridge::{Grammar, Ready, Request, TokenId};
+use tgi_trtllm_bridge::{Grammar, Ready, TokenId};
 use tgi_trtllm_chat::{Conversation, OutputParser};
 
 use self::grammar::GrammarChecker;
 pub(crate) use self::input::answer_format;
-pub(crate) use self::options::{Fanout, fanout};
-pub(crate) use self::sampling::seed_of_sample;
-use crate::generation::{ReasoningLimit, TextRules};
+pub(crate) use self::options::fanout;
+use crate::request::{Fanout, ReasoningLimit, TextRules, ValidRequest, fresh_seed};
 use crate::workers::Workers;
 use crate::{Error, Model, Prompt};
 
 /// Tokenizing this many bytes costs little more than handing them to another thread.
 const SMALL_BYTES: usize = 512;
 const ORDINARY_BYTES: usize = 64 << 10;
-
-pub(crate) struct ValidRequest {
-    /// One for each source, with the seed of its first sample.
-    pub(crate) requests: Vec<Request>,
-    pub(crate) fanout: Fanout,
-    pub(crate) rules: TextRules,
-    pub(crate) parser: Option<OutputParser>,
-    pub(crate) reasoning_limit: Option<ReasoningLimit>,
-}
 
 pub(crate) struct Validator {
     model: Arc<Model>,
@@ -95,7 +86,7 @@ impl Validator {
             request.max_new_tokens = shared.max_new_tokens.min(room);
             request.min_new_tokens = shared.min_new_tokens.min(room);
             request.grammar = grammar.clone();
-            request.sampling.seed = options.sampling.seed.unwrap_or_else(sampling::fresh_seed);
+            request.sampling.seed = options.sampling.seed.unwrap_or_else(fresh_seed);
             request
         };
         Ok(ValidRequest {

@@ -1,12 +1,10 @@
 //! Checks the options against the operator's limits and the backend's abilities.
 
-use std::fmt::Display;
-use std::ops::RangeInclusive;
-
 use tgi_trtllm_bridge::{Ready, Request};
 
-use super::input::check_ids;
+use super::checks::{at_most, check_ids, in_range, needs};
 use super::sampling;
+use crate::request::Fanout;
 use crate::{Error, Logprobs, Model, Options, Prompt, RequestLimits};
 
 const MAX_STOP_STRING_BYTES: usize = 4096;
@@ -14,39 +12,20 @@ const MAX_STOP_TOKEN_IDS: usize = 1024;
 /// Each sequence has its own copy.
 const MAX_BIASES: usize = 1 << 20;
 
-/// How many sequences a request becomes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Fanout {
-    sources: usize,
-    /// Sequences for each source, and how many of them are answers.
-    pub(crate) samples: u32,
-    pub(crate) kept: u32,
-}
-
-impl Fanout {
-    pub(crate) fn sequences(self) -> usize {
-        self.sources * self.samples as usize
-    }
-
-    pub(crate) fn is_contest(self) -> bool {
-        self.samples > self.kept
-    }
-}
-
 pub(crate) fn fanout(prompt: &Prompt, limits: &RequestLimits) -> Result<Fanout, Error> {
-    let sources = prompt.input.count();
-    if sources == 0 {
+    let prompts = prompt.input.count();
+    if prompts == 0 {
         return Err(Error::invalid("input", "cannot be empty"));
     }
     let most_prompts = limits.max_client_batch_size.max(1) as usize;
-    at_most("input", sources, most_prompts, "prompts")?;
+    at_most("input", prompts, most_prompts, "prompts")?;
     let most_samples = limits.max_best_of.max(1);
     let kept = prompt.options.n.unwrap_or(1);
     in_range("n", kept, &(1..=most_samples))?;
     let samples = prompt.options.best_of.unwrap_or(kept);
     in_range("best_of", samples, &(kept..=most_samples))?;
     Ok(Fanout {
-        sources,
+        prompts,
         samples,
         kept,
     })
@@ -61,7 +40,7 @@ pub(super) fn shared_request(
 ) -> Result<Request, Error> {
     let (config, can) = (&model.config, &backend.capabilities);
     let sampling = sampling::resolve(&options.sampling, &config.sampling_defaults, backend)?;
-    if fanout.is_contest() && sampling.is_greedy() {
+    if fanout.is_best_of() && sampling.is_greedy() {
         let problem = "needs sampling, because greedy answers are all the same";
         return Err(Error::invalid("best_of", problem));
     }
@@ -71,7 +50,7 @@ pub(super) fn shared_request(
 
     let required = options.logprobs == Logprobs::Required;
     needs("logprobs", required, can.logprobs)?;
-    needs("best_of", fanout.is_contest(), can.logprobs)?;
+    needs("best_of", fanout.is_best_of(), can.logprobs)?;
     needs("top_n", options.top_n > 0, can.max_top_n > 0)?;
     needs(
         "prompt_logprobs",
@@ -80,7 +59,7 @@ pub(super) fn shared_request(
     )?;
     let most_top = can.max_top_n.min(config.limits.max_top_n_tokens);
     in_range("top_n", options.top_n, &(0..=most_top))?;
-    let wanted = options.logprobs != Logprobs::Off || options.top_n > 0 || fanout.is_contest();
+    let wanted = options.logprobs != Logprobs::Off || options.top_n > 0 || fanout.is_best_of();
 
     let eos = config.eos_token_ids.iter().copied();
     let eos = eos.filter(|&id| !options.ignore_eos && id < backend.limits.vocab_size);
@@ -92,7 +71,7 @@ pub(super) fn shared_request(
     }
     Ok(Request {
         prompt: Default::default(),
-        // To score a prompt the backend must draw a token, which the stream then leaves out.
+        // To score a prompt the backend must sample a token, which the stream then leaves out.
         max_new_tokens: options.max_new_tokens.unwrap_or(u32::MAX).max(1),
         min_new_tokens: options.min_new_tokens.unwrap_or(0),
         stop_token_ids,
@@ -151,33 +130,4 @@ pub(super) fn check_may_end(options: &Options) -> Result<(), Error> {
     };
     let problem = "cannot be combined with structured output or a forced tool call";
     Err(Error::invalid(field, problem))
-}
-
-pub(super) fn needs(field: &'static str, used: bool, available: bool) -> Result<(), Error> {
-    if used && !available {
-        let problem = "is not supported by the backend that this server runs; leave it out";
-        return Err(Error::invalid(field, problem));
-    }
-    Ok(())
-}
-
-pub(super) fn in_range<T: PartialOrd + Display>(
-    field: &'static str,
-    value: T,
-    range: &RangeInclusive<T>,
-) -> Result<(), Error> {
-    if !range.contains(&value) {
-        let (least, most) = (range.start(), range.end());
-        let problem = format!("must be between {least} and {most}, not {value}");
-        return Err(Error::invalid(field, problem));
-    }
-    Ok(())
-}
-
-fn at_most(field: &'static str, count: usize, limit: usize, what: &str) -> Result<(), Error> {
-    if count > limit {
-        let problem = format!("has {count} {what}, and the limit is {limit}");
-        return Err(Error::invalid(field, problem));
-    }
-    Ok(())
 }

@@ -4,26 +4,14 @@ use std::ops::RangeInclusive;
 
 use tgi_trtllm_bridge::{Capabilities, Ready, Sampling};
 
-use super::options::{in_range, needs};
+use super::checks::{in_range, needs};
 use crate::{Error, SamplingDefaults, SamplingOptions};
 
 /// Dividing logits by less than this overflows, and the draw is the likeliest token anyway.
 const GREEDY_BELOW: f32 = 1e-5;
-/// Seeds that the server picks fit a double, so that JavaScript clients can send them back.
-const SEED_BITS: u32 = 53;
-
-pub(super) fn fresh_seed() -> u64 {
-    fastrand::u64(..1 << SEED_BITS)
-}
-
-/// The first sample keeps the seed. The others are spread out, so that the samples of seed 1 are
-/// not those of seed 2.
-pub(crate) fn seed_of_sample(seed: u64, sample: u32) -> u64 {
-    seed ^ (u64::from(sample).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SEED_BITS))
-}
 
 /// An option that is a number.
-struct Knob {
+struct Parameter {
     name: &'static str,
     range: RangeInclusive<f32>,
     /// The value at which it does nothing, which every backend honours.
@@ -31,7 +19,7 @@ struct Knob {
     available: bool,
 }
 
-impl Knob {
+impl Parameter {
     /// The request's value must be right. A default that is not is passed over, since the client
     /// did not ask for it.
     fn resolve(&self, asked: Option<f32>, default: Option<f32>) -> Result<f32, Error> {
@@ -55,7 +43,7 @@ pub(super) fn resolve(
     let temperature = temperature(asked, defaults, can)?;
     let greedy = temperature == 0.0;
     let defaults = Some(*defaults).filter(|_| !greedy).unwrap_or_default();
-    let knob = |name, range, off, available| Knob {
+    let parameter = |name, range, off, available| Parameter {
         name,
         range,
         off,
@@ -63,10 +51,11 @@ pub(super) fn resolve(
     };
     // No filter changes a greedy answer, so then any backend honours them.
     let filter = |name, range, off, available, asked, default| {
-        let value = knob(name, range, off, available || greedy).resolve(asked, default)?;
+        let value = parameter(name, range, off, available || greedy).resolve(asked, default)?;
         Ok::<_, Error>(if greedy { off } else { value })
     };
-    let additive = |name, asked| knob(name, -2.0..=2.0, 0.0, can.penalties).resolve(asked, None);
+    let additive =
+        |name, asked| parameter(name, -2.0..=2.0, 0.0, can.penalties).resolve(asked, None);
     needs("seed", asked.seed.is_some() && !greedy, can.seed)?;
     Ok(Sampling {
         temperature,
@@ -95,7 +84,7 @@ pub(super) fn resolve(
             asked.typical_p,
             defaults.typical_p,
         )?,
-        repetition_penalty: knob("repetition_penalty", 0.001..=1000.0, 1.0, can.penalties)
+        repetition_penalty: parameter("repetition_penalty", 0.001..=1000.0, 1.0, can.penalties)
             .resolve(asked.repetition_penalty, defaults.repetition_penalty)?,
         frequency_penalty: additive("frequency_penalty", asked.frequency_penalty)?,
         presence_penalty: additive("presence_penalty", asked.presence_penalty)?,

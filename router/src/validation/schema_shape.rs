@@ -33,7 +33,7 @@ pub(super) fn check(source: &str) -> Result<(), String> {
     let Some(levels) = depths.below(&root, MAX_DEPTH) else {
         return Err(too_deep);
     };
-    // Wherever such a reference leads, no more than `levels` lie before the next one.
+    // A reference that is not followed adds at most `levels` of depth before the next one.
     let unfollowed = depths.unfollowed.len();
     if levels * (1 + unfollowed) > MAX_DEPTH {
         return Err(format!(

@@ -5,7 +5,8 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, Serde, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::{invalid, python};
+use super::error::invalid;
+use super::python;
 
 /// Deeper than any JSON that the router parses; only a template's own cycle gets here.
 const MAX_DEPTH: usize = 256;
@@ -64,7 +65,7 @@ pub(super) fn tojson(
     options.assert_all_used()?;
     let mut out = String::new();
     style.write(&mut out, value, 0)?;
-    // Serialising costs more than the copy that the engine charges for.
+    // Charge extra fuel: serialising costs more than the copy that minijinja charges for.
     state.consume_fuel(out.len() as u64 / 8)?;
     Ok(out)
 }

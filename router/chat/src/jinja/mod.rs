@@ -1,29 +1,24 @@
 //! minijinja, set up to render what transformers' Jinja2 renders.
 
 mod dumps;
+mod error;
 mod python;
 
 use std::fmt::Write;
 
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
-use minijinja::{AutoEscape, Environment, Error, ErrorKind, Value};
+use minijinja::{AutoEscape, Environment, Error, Value};
 use serde_json::Map;
 
 pub(crate) use dumps::dumps;
 
+use self::error::{FUEL, explain, invalid, raise_exception};
 use crate::ChatError;
 
-/// One unit is an instruction, or 64 bytes of data.
-const FUEL: u64 = 20_000_000;
 const NAME: &str = "template";
 
 pub(crate) struct Jinja(Environment<'static>);
-
-/// Marks an error as the template's own refusal.
-#[derive(Debug, thiserror::Error)]
-#[error("raised by the template")]
-struct Raised;
 
 impl Jinja {
     pub(crate) fn compile(source: &str) -> Result<Self, Error> {
@@ -68,30 +63,11 @@ impl Jinja {
     }
 }
 
-fn explain(error: &Error) -> String {
-    let raised = std::error::Error::source(error).is_some_and(|source| source.is::<Raised>());
-    match error.detail() {
-        Some(reason) if raised => format!("the chat template refused the conversation: {reason}"),
-        _ if error.kind() == ErrorKind::OutOfFuel => format!(
-            "the chat template passed its work limit of {FUEL} steps; send fewer messages or tools"
-        ),
-        _ => format!("the chat template failed on this conversation: {error}"),
-    }
-}
-
-fn raise_exception(message: &Value) -> Result<Value, Error> {
-    Err(Error::new(ErrorKind::InvalidOperation, message.to_string()).with_source(Raised))
-}
-
 fn strftime_now(format: &str) -> Result<String, Error> {
     let mut text = String::new();
     write!(text, "{}", chrono::Local::now().format(format))
         .map_err(|_| invalid(format!("strftime_now cannot read the format {format:?}")))?;
     Ok(text)
-}
-
-fn invalid(detail: impl Into<String>) -> Error {
-    Error::new(ErrorKind::InvalidOperation, detail.into())
 }
 
 /// `{% generation %}` marks text for training. `with` has the same scope and prints the same.

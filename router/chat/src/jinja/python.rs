@@ -6,7 +6,7 @@ use minijinja::value::{Tuple, ValueKind, from_args};
 use minijinja::{Error, State, Value};
 use minijinja_contrib::pycompat;
 
-use super::invalid;
+use super::error::invalid;
 
 pub(super) fn str(value: &Value) -> Cow<'_, str> {
     match value.as_str() {

@@ -1,9 +1,9 @@
 //! A run of calls: what follows an opening marker, or an answer that starts with JSON.
 
-use super::Step;
 use super::deltas::Deltas;
 use super::format::CallFormat;
 use super::json::{JsonCall, NamedCall};
+use super::step::Step;
 use super::xml::XmlCall;
 use crate::Tool;
 
@@ -11,7 +11,7 @@ use crate::Tool;
 pub(super) struct Block {
     format: CallFormat,
     bare: bool,
-    /// What was read since the last call. It is content after all, unless a call starts.
+    /// Text read since the last call. It becomes content unless another call starts.
     held: String,
     call: Option<Call>,
     in_list: bool,
@@ -62,7 +62,7 @@ impl Block {
         let first = !self.has_calls && !self.in_list;
         match c {
             _ if c.is_whitespace() => {}
-            // A brace too many is a common slip.
+            // Models often write one closing brace too many.
             ',' | ';' | ']' | '}' if self.has_calls => return true,
             '[' if first => self.in_list = true,
             '{' => self.call = Some(Call::Json(JsonCall::new(self.bare))),

@@ -1,7 +1,7 @@
 //! Calls written in JSON, read a character at a time so that their arguments stream.
 
-use super::Step;
 use super::deltas::Deltas;
+use super::step::Step;
 use crate::Tool;
 
 /// Longer than any name, with Mistral's call id.
@@ -39,7 +39,7 @@ impl Skim {
 /// `{"name": .., "arguments": ..}` in either order, after its opening brace.
 #[derive(Clone, Debug, Default)]
 pub(super) struct JsonCall {
-    /// No marker vouches for this object, so it is a call only if it looks exactly like one.
+    /// The object has no marker before it, so it is a call only if it has exactly a call's shape.
     bare: bool,
     place: Place,
     key: String,

@@ -8,6 +8,7 @@ mod deltas;
 pub(crate) mod format;
 mod json;
 mod markers;
+mod step;
 mod xml;
 
 use std::sync::Arc;
@@ -30,7 +31,7 @@ pub(crate) struct Expected {
     pub(crate) start: Start,
 }
 
-/// Where the prompt leaves the model.
+/// The parser's state at the end of the prompt.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Start {
     NewAnswer,
@@ -62,16 +63,6 @@ enum State {
     BeforeContent,
     Content,
     Calls(Box<Block>),
-}
-
-/// What a reader made of a character.
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Step {
-    More,
-    /// It was the last one.
-    Done,
-    /// It does not belong, and reading is over.
-    Refused,
 }
 
 impl OutputParser {
@@ -185,7 +176,7 @@ impl OutputParser {
                 if !block.feed(c, &self.tools, &mut self.out) {
                     block.end(&mut self.out);
                     self.state = State::Content;
-                    // The closing tag is dropped only once it has something to close.
+                    // The tag that closes calls counts as a marker only once there has been a call.
                     let closer = self.format.and_then(CallFormat::closer);
                     let is_new =
                         |closer: &&str| self.out.calls > 0 && !self.markers.contains(closer);

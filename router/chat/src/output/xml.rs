@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-use super::Step;
 use super::deltas::Deltas;
 use super::format::{HERMES, XML_FUNCTION};
 use super::markers::MarkerScan;
+use super::step::Step;
 use crate::Tool;
 
 const MAX_NAME_BYTES: usize = 512;

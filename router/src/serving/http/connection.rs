@@ -17,7 +17,7 @@ use tokio::time::{Sleep, sleep};
 use tower::ServiceExt;
 
 use super::Phase;
-use super::site::closing;
+use super::state::closing;
 
 /// Bounds a request's head, and what is encoded ahead of a slow reader.
 const BUFFER_BYTES: usize = 64 << 10;
@@ -31,7 +31,7 @@ pub(super) async fn serve(
     mut phase: watch::Receiver<Phase>,
 ) {
     let _ = stream.set_nodelay(true);
-    let socket = Impatient {
+    let socket = WriteTimeout {
         stream: &mut stream,
         timeout,
         stalled: None,
@@ -77,14 +77,14 @@ async fn linger(mut stream: TcpStream) {
 }
 
 /// A socket whose writes fail once the client has read nothing for `timeout`.
-struct Impatient<'a> {
+struct WriteTimeout<'a> {
     stream: &'a mut TcpStream,
     timeout: Duration,
     /// Exists only while a write is blocked, so that a client that keeps up costs no timer.
     stalled: Option<Pin<Box<Sleep>>>,
 }
 
-impl AsyncRead for Impatient<'_> {
+impl AsyncRead for WriteTimeout<'_> {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -94,7 +94,7 @@ impl AsyncRead for Impatient<'_> {
     }
 }
 
-impl AsyncWrite for Impatient<'_> {
+impl AsyncWrite for WriteTimeout<'_> {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

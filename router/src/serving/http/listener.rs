@@ -9,8 +9,8 @@ use axum::Router;
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket};
 
-use super::site::closing;
-use super::{Site, connection, probes};
+use super::state::closing;
+use super::{AppState, Middleware, connection, probes};
 use crate::serving::{ServerConfig, SetupError};
 
 /// The kernel lowers this to `net.core.somaxconn`.
@@ -19,29 +19,33 @@ const BACKLOG: u32 = 65_535;
 const WANTED_FILES: u64 = 1 << 20;
 const FEW_FILES: u64 = 8192;
 
-/// Starts serving the site, and returns the address of its main port.
-pub(crate) fn listen(site: &Arc<Site>, config: &ServerConfig) -> Result<SocketAddr, SetupError> {
+/// Starts serving the app, and returns the address of its main port.
+pub(crate) fn listen(
+    app: &Arc<AppState>,
+    middleware: &Arc<Middleware>,
+    config: &ServerConfig,
+) -> Result<SocketAddr, SetupError> {
     let timeout = config.client_timeout;
     if timeout.is_zero() {
         return Err(SetupError("--client-timeout must be more than 0.".into()));
     }
     raise_file_limit();
     let (listener, address) = bind(&config.hostname, config.port, "--port")?;
-    // Asking for the main port twice is asking for what is served there anyway.
+    // The main port already serves `/metrics`, so it needs no second listener.
     let metrics_port = config
         .prometheus_port
         .filter(|&port| port != address.port());
     if let Some(port) = metrics_port {
         let (listener, address) = bind(&config.hostname, port, "--prometheus-port")?;
-        let routes = probes::metrics_route().with_state(site.clone());
-        tokio::spawn(accept(listener, site.clone(), timeout, move || {
+        let routes = probes::metrics_route().with_state(app.clone());
+        tokio::spawn(accept(listener, app.clone(), timeout, move || {
             routes.clone()
         }));
         tracing::info!("Metrics at http://{address}/metrics");
     }
-    let (current, while_loading) = (site.clone(), site.guarded(Router::new()));
+    let (current, while_loading) = (app.clone(), middleware.wrap(Router::new()));
     let routes = move || current.routes().unwrap_or(&while_loading).clone();
-    tokio::spawn(accept(listener, site.clone(), timeout, routes));
+    tokio::spawn(accept(listener, app.clone(), timeout, routes));
     tracing::info!("Listening on http://{address}");
     Ok(address)
 }
@@ -59,7 +63,7 @@ fn raise_file_limit() {
 fn bind(hostname: &str, port: u16, flag: &str) -> Result<(TcpListener, SocketAddr), SetupError> {
     let open = || {
         let addresses = (hostname.trim_matches(['[', ']']), port).to_socket_addrs()?;
-        // Where `localhost` is both, 127.0.0.1 is the one that every client tries.
+        // If `localhost` has an IPv4 and an IPv6 address, prefer the one that every client tries.
         let address = addresses.min_by_key(SocketAddr::is_ipv6);
         let listener = open(address.ok_or(io::ErrorKind::AddrNotAvailable)?)?;
         listener.local_addr().map(|address| (listener, address))
@@ -87,7 +91,7 @@ fn open(address: SocketAddr) -> io::Result<TcpListener> {
         SocketAddr::V6(_) => TcpSocket::new_v6()?,
     };
     socket.set_reuseaddr(true)?;
-    // The rest are refinements, which some sandboxed kernels lack.
+    // The other options are optional, because some sandboxed kernels lack them.
     let options = SockRef::from(&socket);
     // Finds a client whose machine vanished while it waited for a whole answer.
     let probes = TcpKeepalive::new().with_time(Duration::from_secs(30));
@@ -101,11 +105,11 @@ fn open(address: SocketAddr) -> io::Result<TcpListener> {
 
 async fn accept(
     listener: TcpListener,
-    site: Arc<Site>,
+    app: Arc<AppState>,
     timeout: Duration,
     routes: impl Fn() -> Router + Clone + Send + Sync + 'static,
 ) {
-    let mut phase = site.watch();
+    let mut phase = app.watch();
     loop {
         let accepted = tokio::select! {
             accepted = listener.accept() => accepted,
@@ -117,7 +121,7 @@ async fn accept(
                     stream,
                     routes.clone(),
                     timeout,
-                    site.watch(),
+                    app.watch(),
                 ));
             }
             Err(error) if error.kind() == io::ErrorKind::ConnectionAborted => {}

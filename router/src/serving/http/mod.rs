@@ -1,16 +1,18 @@
-//! What stands between a socket and the dialects' routes.
+//! What stands between a socket and the APIs' routes.
 //!
 //! ```text
 //! listener -> connection -> request id -> CORS -> probes
-//!                                              -> API key -> readiness -> body -> dialect
+//!                                              -> API key -> readiness -> body -> API
 //! ```
 
 mod access;
 mod body;
 mod connection;
 mod listener;
+mod middleware;
 mod probes;
-mod site;
+mod state;
 
 pub(super) use listener::listen;
-pub(super) use site::{Phase, Site};
+pub(super) use middleware::Middleware;
+pub(super) use state::{AppState, Phase};

@@ -10,25 +10,28 @@ use axum::routing::get;
 use axum::{Json, Router};
 use serde_json::json;
 
-use super::Site;
+use super::AppState;
 
 const METRICS: &str = "/metrics";
 
-type Question = fn(&Site) -> bool;
+type Question = fn(&AppState) -> bool;
 
 const PROBES: [(&str, Question); 9] = [
-    ("/health", Site::is_ready),
-    ("/health/ready", Site::is_ready),
-    ("/health/live", Site::is_alive),
-    ("/ping", Site::is_ready),
-    ("/", Site::is_ready),
-    ("/v2/health/ready", Site::is_ready),
-    ("/v2/health/live", Site::is_alive),
-    ("/v2/models/{name}/ready", Site::is_ready),
-    ("/v2/models/{name}/versions/{version}/ready", Site::is_ready),
+    ("/health", AppState::is_ready),
+    ("/health/ready", AppState::is_ready),
+    ("/health/live", AppState::is_alive),
+    ("/ping", AppState::is_ready),
+    ("/", AppState::is_ready),
+    ("/v2/health/ready", AppState::is_ready),
+    ("/v2/health/live", AppState::is_alive),
+    ("/v2/models/{name}/ready", AppState::is_ready),
+    (
+        "/v2/models/{name}/versions/{version}/ready",
+        AppState::is_ready,
+    ),
 ];
 
-pub(super) fn routes() -> Router<Arc<Site>> {
+pub(super) fn routes() -> Router<Arc<AppState>> {
     let mut routes = metrics_route();
     for (path, question) in PROBES {
         // Triton's probes say no with 400.
@@ -36,13 +39,13 @@ pub(super) fn routes() -> Router<Arc<Site>> {
             true => StatusCode::BAD_REQUEST,
             false => StatusCode::SERVICE_UNAVAILABLE,
         };
-        let probe = move |State(site): State<Arc<Site>>| ready(answer(question(&site), refusal));
+        let probe = move |State(app): State<Arc<AppState>>| ready(answer(question(&app), refusal));
         routes = routes.route(path, get(probe));
     }
     routes
 }
 
-pub(super) fn metrics_route() -> Router<Arc<Site>> {
+pub(super) fn metrics_route() -> Router<Arc<AppState>> {
     Router::new().route(METRICS, get(metrics))
 }
 
@@ -60,15 +63,11 @@ fn answer(healthy: bool, refusal: StatusCode) -> Response {
     (refusal, Json(body)).into_response()
 }
 
-async fn metrics(State(site): State<Arc<Site>>) -> impl IntoResponse {
-    let generator = site.generator();
-    let backend = generator.map(|generator| {
-        (
-            generator.client().status().stats(),
-            &generator.operations().admission,
-        )
-    });
-    let text = site.telemetry().metrics().render(site.is_ready(), backend);
+async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
+    let generator = app.generator();
+    let backend =
+        generator.map(|generator| (generator.client().status().stats(), generator.admission()));
+    let text = app.telemetry().metrics().render(app.is_ready(), backend);
     (
         [(
             header::CONTENT_TYPE,

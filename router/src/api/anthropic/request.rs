@@ -1,0 +1,187 @@
+//! A Messages request, and the prompt it stands for.
+
+use serde::Deserialize;
+use serde_json::{Map, Value};
+use tgi_trtllm_bridge::Grammar;
+use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
+use utoipa::ToSchema;
+
+use super::messages::InputMessage;
+use crate::api::structured::Format;
+use crate::api::turns::{TextOrParts, Turns};
+use crate::api::{Count, Seed, Strings};
+use crate::{Error, Input, Options, Prompt, SamplingOptions};
+
+const FORMAT_FIELD: &str = "output_config.format";
+
+/// `model` may be any name: the server has one model.
+#[derive(Deserialize, ToSchema)]
+#[schema(examples(json!({"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 50})))]
+pub(super) struct MessagesRequest {
+    /// A final message from the assistant is continued.
+    messages: Vec<InputMessage>,
+    system: Option<TextOrParts>,
+    /// By default, and at most, the room left in the context.
+    max_tokens: Option<Count>,
+    stop_sequences: Option<Strings>,
+    pub(super) stream: Option<bool>,
+    /// 0 is greedy.
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    top_k: Option<i64>,
+    seed: Option<Seed>,
+    ignore_eos: Option<bool>,
+    tools: Option<Vec<MessageTool>>,
+    tool_choice: Option<MessageToolChoice>,
+    thinking: Option<Thinking>,
+    output_config: Option<OutputConfig>,
+    /// The older name of `output_config.format`.
+    output_format: Option<Format>,
+    /// Refused unless empty.
+    mcp_servers: Option<Vec<Value>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct MessageTool {
+    /// `custom`. Tools that Anthropic defines or runs are refused.
+    r#type: Option<String>,
+    name: String,
+    description: Option<String>,
+    input_schema: Option<Value>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct MessageToolChoice {
+    r#type: MessageToolMode,
+    name: Option<String>,
+    disable_parallel_tool_use: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum MessageToolMode {
+    #[default]
+    Auto,
+    Any,
+    Tool,
+    None,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Thinking {
+    /// Anything but `disabled` sets the template's `enable_thinking`.
+    r#type: String,
+    /// Reasoning is closed after so many tokens, and the answer begins.
+    budget_tokens: Option<Count>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct OutputConfig {
+    format: Option<Format>,
+    /// The template's `reasoning_effort`.
+    effort: Option<String>,
+}
+
+impl MessagesRequest {
+    pub(super) fn into_prompt(mut self) -> Result<Prompt, Error> {
+        if self.max_tokens.is_some_and(|count| count.get() == 0) {
+            return Err(Error::invalid("max_tokens", "must be at least 1"));
+        }
+        let thinking = self.thinking.as_ref();
+        let budget = thinking.and_then(|thinking| thinking.budget_tokens);
+        let options = Options {
+            max_new_tokens: self.max_tokens.map(Count::get),
+            max_reasoning_tokens: budget.map(Count::get),
+            sampling: SamplingOptions {
+                temperature: self.temperature,
+                top_p: self.top_p,
+                top_k: self.top_k,
+                seed: self.seed.and_then(Seed::get),
+                ..SamplingOptions::default()
+            },
+            grammar: self.take_grammar()?,
+            stop: Strings::list(self.stop_sequences.take()),
+            ignore_eos: self.ignore_eos == Some(true),
+            ..Options::default()
+        };
+        Ok(Prompt {
+            input: Input::Chat(Box::new(self.into_conversation()?)),
+            options,
+            field_names: vec![
+                ("input", "messages"),
+                ("stop", "stop_sequences"),
+                ("grammar", FORMAT_FIELD),
+            ],
+        })
+    }
+
+    pub(super) fn take_grammar(&mut self) -> Result<Option<Grammar>, Error> {
+        let format = self
+            .output_config
+            .as_mut()
+            .and_then(|config| config.format.take());
+        let format = format.or(self.output_format.take());
+        format.map_or(Ok(None), |format| format.grammar(FORMAT_FIELD))
+    }
+
+    pub(super) fn into_conversation(self) -> Result<Conversation, Error> {
+        if self.mcp_servers.is_some_and(|servers| !servers.is_empty()) {
+            return Err(Error::unsupported("mcp_servers"));
+        }
+        if self.messages.is_empty() {
+            return Err(Error::invalid("messages", "cannot be empty"));
+        }
+        let mut turns = Turns::default();
+        let system = self
+            .system
+            .map(|system| system.join("\n\n", || "system".into()));
+        if let Some(text) = system.transpose()?.filter(|text| !text.is_empty()) {
+            turns.say("system", "", text);
+        }
+        for (index, message) in self.messages.into_iter().enumerate() {
+            message.add_to(&mut turns, index)?;
+        }
+
+        // Thinking is off unless asked for, as at Anthropic.
+        let thinks = self
+            .thinking
+            .is_some_and(|thinking| thinking.r#type != "disabled");
+        let mut variables = Map::from_iter([("enable_thinking".into(), thinks.into())]);
+        let effort = self.output_config.and_then(|config| config.effort);
+        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        let tools = self.tools.into_iter().flatten().map(MessageTool::into_tool);
+        let choice = self.tool_choice.unwrap_or_default();
+        Ok(Conversation {
+            messages: turns.0,
+            tools: tools.collect::<Result<_, _>>()?,
+            single_tool_call: choice.disable_parallel_tool_use == Some(true),
+            tool_choice: match (choice.r#type, choice.name) {
+                (MessageToolMode::Auto, _) => ToolChoice::Auto,
+                (MessageToolMode::Any, _) => ToolChoice::Required,
+                (MessageToolMode::None, _) => ToolChoice::None,
+                (MessageToolMode::Tool, Some(name)) => ToolChoice::Named(name),
+                (MessageToolMode::Tool, None) => {
+                    return Err(Error::invalid("tool_choice.name", "is required"));
+                }
+            },
+            variables,
+            ..Conversation::default()
+        })
+    }
+}
+
+impl MessageTool {
+    fn into_tool(self) -> Result<Tool, Error> {
+        if let Some(kind) = self.r#type.filter(|kind| kind != "custom") {
+            let problem =
+                format!("holds `{kind:.40}`, but only tools with an `input_schema` work here");
+            return Err(Error::invalid("tools", problem));
+        }
+        Ok(Tool {
+            name: self.name,
+            description: self.description,
+            parameters: self.input_schema,
+            as_sent: None,
+        })
+    }
+}

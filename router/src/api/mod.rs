@@ -1,0 +1,56 @@
+//! The HTTP APIs. Each only translates to a [`crate::Prompt`] and from a generation.
+
+mod anthropic;
+mod blocks;
+mod body;
+mod failure;
+mod headers;
+pub(crate) mod library;
+mod openai;
+mod openapi;
+mod responses;
+mod sagemaker;
+mod sse;
+mod stamps;
+mod structured;
+mod tgi;
+mod tokenize;
+mod tool_choice;
+mod triton;
+mod turns;
+mod whole;
+
+use axum::Router;
+use axum::response::Response;
+
+use self::body::{Count, JsonBody, Seed, Strings};
+use self::failure::{Api, Failure, Reply};
+use self::stamps::{unique_id, unix_time};
+use crate::{Error, Generator};
+
+/// Every API route and the API's documentation.
+pub(crate) fn routes(generator: Generator) -> Router {
+    Router::new()
+        .merge(tgi::routes())
+        .merge(tokenize::routes())
+        .merge(openai::routes())
+        .merge(responses::routes())
+        .merge(anthropic::routes())
+        .merge(triton::routes())
+        .merge(sagemaker::routes())
+        .merge(openapi::routes())
+        .with_state(generator)
+}
+
+/// The error as a client of this path expects it.
+pub(crate) fn error_response(path: &str, error: &Error) -> Response {
+    if path.starts_with("/v1/messages") {
+        anthropic::Anthropic::error_response(error)
+    } else if path.starts_with("/v2/") {
+        triton::Triton::error_response(error)
+    } else if path.starts_with("/v1/") {
+        openai::OpenAi::error_response(error)
+    } else {
+        tgi::Tgi::error_response(error)
+    }
+}

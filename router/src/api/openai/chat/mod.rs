@@ -1,0 +1,55 @@
+//! `/v1/chat/completions`.
+
+mod messages;
+mod request;
+mod response;
+mod stream;
+mod tools;
+
+use axum::extract::State;
+use axum::response::IntoResponse;
+
+pub(in crate::api) use self::request::ChatRequest;
+use self::response::{ChatChoice, Layout};
+use self::stream::{ChatChunkChoice, ChatEvents};
+use super::envelope::{Chunks, Completion, Envelope};
+use super::{OpenAi, OpenAiError};
+use crate::api::headers::stream_headers;
+use crate::api::{JsonBody, Reply, sse, whole};
+use crate::{Answer, Generator, Logprobs, Tokenizer};
+
+/// Answer a chat
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
+    (status = 200, description = "The answer, or chunks and then `[DONE]`", content(
+        (Completion<ChatChoice> = "application/json"),
+        (Completion<ChatChunkChoice> = "text/event-stream"))),
+    (status = "default", description = "An error", body = OpenAiError),
+))]
+pub(in crate::api) async fn chat(
+    State(generator): State<Generator>,
+    JsonBody(mut request, _): JsonBody<ChatRequest, OpenAi>,
+) -> Reply<OpenAi> {
+    let characters = request.characters();
+    let prompt = request.take_prompt()?;
+    let layout = Layout {
+        logprobs: prompt.options.logprobs == Logprobs::Required,
+        token_ids: request.return_token_ids == Some(true),
+    };
+    let model = generator.model();
+    if request.stream == Some(true) {
+        let generation = generator.stream(prompt).await?;
+        let envelope = Envelope::new("chatcmpl-", "chat.completion.chunk", model);
+        let chunks = Chunks::new(&envelope, request.stream_options);
+        let events = sse::respond(generation, ChatEvents::new(model.clone(), chunks, layout));
+        return Ok((stream_headers(characters), events).into_response());
+    }
+
+    let envelope = Envelope::new("chatcmpl-", "chat.completion", model);
+    let answer = generator.answer(prompt).await?;
+    let write = move |answer: &Answer, tokenizer: &Tokenizer| {
+        let choice = |(index, choice)| ChatChoice::new(index, choice, layout, tokenizer);
+        let choices = answer.choices.iter().enumerate().map(choice);
+        envelope.respond(choices.collect(), answer.usage)
+    };
+    Ok(whole::respond(answer, characters, model, write).await?)
+}

@@ -1,0 +1,180 @@
+//! A completion's choice. A chunk holds a stretch of one, and a whole answer all of it.
+
+use std::borrow::Cow;
+
+use serde::{Serialize, Serializer};
+use tgi_trtllm_bridge::TokenId;
+use utoipa::ToSchema;
+
+use crate::api::openai::envelope::{StopReason, finish_reason};
+use crate::tokenizer::Span;
+use crate::{End, Token, Tokenizer};
+
+/// What each choice holds besides the answer's text.
+pub(super) struct Layout {
+    /// For each prompt to be echoed, its text, unless that has to come from its tokens.
+    pub(super) echo: Option<Vec<Option<String>>>,
+    pub(super) choices_per_prompt: usize,
+    pub(super) logprobs: bool,
+    pub(super) token_ids: bool,
+}
+
+pub(super) struct Stretch<'a> {
+    pub(super) index: usize,
+    /// On the first stretch: the prompt, and its tokens if they were scored.
+    pub(super) prompt: Option<(&'a [TokenId], &'a [Token])>,
+    pub(super) text: &'a str,
+    pub(super) tokens: &'a [Token],
+    pub(super) end: Option<&'a End>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub(super) struct CompletionChoice<'a> {
+    /// The prompt's position times `n`, plus the sample's.
+    index: usize,
+    #[schema(value_type = String)]
+    text: Cow<'a, str>,
+    logprobs: Option<CompletionLogprobs<'a>>,
+    /// `stop` or `length`.
+    finish_reason: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stop_reason: Option<StopReason<'a>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+}
+
+impl<'a> CompletionChoice<'a> {
+    /// `offset` counts the characters of the choice's earlier tokens, and is moved past these.
+    pub(super) fn new(
+        stretch: Stretch<'a>,
+        offset: &mut usize,
+        layout: &Layout,
+        tokenizer: &'a Tokenizer,
+    ) -> Self {
+        let mut text = Cow::from(stretch.text);
+        let mut logprobs = layout.logprobs.then(CompletionLogprobs::default);
+        if let (Some(echoes), Some((ids, scored))) = (&layout.echo, stretch.prompt) {
+            let sent = echoes[stretch.index / layout.choices_per_prompt].as_deref();
+            let echo = sent.map_or_else(|| tokenizer.texts(ids).concat(), String::from);
+            if let Some(logprobs) = &mut logprobs {
+                for (token, start) in scored.iter().zip(prompt_offsets(scored, sent, tokenizer)) {
+                    logprobs.add(token, start, tokenizer);
+                }
+                *offset = echo.chars().count();
+            }
+            text = (echo + stretch.text).into();
+        }
+        if let Some(logprobs) = &mut logprobs {
+            for token in stretch.tokens {
+                logprobs.add(token, *offset, tokenizer);
+                *offset += token.shown_text().chars().count();
+            }
+        }
+        let prompt_ids = stretch.prompt.map(|(ids, _)| ids);
+        let token_ids = || stretch.tokens.iter().map(|token| token.id).collect();
+        Self {
+            index: stretch.index,
+            text,
+            logprobs,
+            finish_reason: stretch.end.map(finish_reason),
+            stop_reason: stretch.end.and_then(StopReason::of),
+            prompt_token_ids: prompt_ids.filter(|_| layout.token_ids),
+            token_ids: layout.token_ids.then(token_ids),
+        }
+    }
+}
+
+/// One entry in each list for each token, EOS included. An echoed prompt's first has nulls.
+#[derive(Default, Serialize, ToSchema)]
+struct CompletionLogprobs<'a> {
+    /// Part of a character is written `bytes:\xe9`.
+    #[schema(value_type = Vec<String>)]
+    tokens: Vec<Cow<'a, str>>,
+    token_logprobs: Vec<Option<f32>>,
+    /// The likeliest tokens, and the chosen one.
+    #[schema(value_type = Vec<Option<std::collections::BTreeMap<String, f32>>>)]
+    top_logprobs: Vec<Option<Rivals<'a>>>,
+    /// Where the token starts in `text`, in characters.
+    text_offset: Vec<usize>,
+}
+
+/// A map that keeps its order: likeliest first.
+struct Rivals<'a>(Vec<(Cow<'a, str>, f32)>);
+
+impl Serialize for Rivals<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(label, logprob)| (label, logprob)))
+    }
+}
+
+impl<'a> CompletionLogprobs<'a> {
+    fn add(&mut self, token: &Token, offset: usize, tokenizer: &'a Tokenizer) {
+        let rivals = |logprob| {
+            let mut rivals = Vec::with_capacity(token.top.len() + 1);
+            for &(id, logprob) in token.top.iter().chain([&(token.id, logprob)]) {
+                // Of two tokens with the same text, the likelier is kept.
+                let label = label(id, tokenizer);
+                if !rivals.iter().any(|(other, _)| *other == label) {
+                    rivals.push((label, logprob));
+                }
+            }
+            Rivals(rivals)
+        };
+        self.tokens.push(label(token.id, tokenizer));
+        self.token_logprobs.push(token.logprob);
+        self.top_logprobs.push(token.logprob.map(rivals));
+        self.text_offset.push(offset);
+    }
+}
+
+/// Where each of a prompt's tokens starts in its text, in characters.
+fn prompt_offsets(tokens: &[Token], sent: Option<&str>, tokenizer: &Tokenizer) -> Vec<usize> {
+    let widths = sent.and_then(|text| widths_as_sent(tokens, text, tokenizer));
+    let decoded = |token: &Token| token.text.chars().count();
+    let widths = widths.unwrap_or_else(|| tokens.iter().map(decoded).collect());
+    let mut offset = 0;
+    let start = |width| {
+        offset += width;
+        offset - width
+    };
+    widths.into_iter().map(start).collect()
+}
+
+/// The characters of `text` that each token completes. Tokens need not decode to the text they
+/// came from: the tokenizer may add BOS or a space, normalize letters, or not know them.
+fn widths_as_sent(tokens: &[Token], text: &str, tokenizer: &Tokenizer) -> Option<Vec<usize>> {
+    let ids = || tokens.iter().map(|token| token.id);
+    let encodings = [true, false].into_iter();
+    let spans = encodings
+        .filter_map(|add_special_tokens| tokenizer.spans(text, add_special_tokens).ok())
+        .find(|spans| spans.iter().map(|span| span.id).eq(ids()))?;
+    let mut taken = 0;
+    let width = |(index, span): (usize, &Span)| {
+        let next = spans.get(index + 1).filter(|next| next.stop > 0);
+        let next_start = next.map_or(span.stop, |next| next.start);
+        let end = match text.get(span.stop..next_start) {
+            // White space that no token spans belongs to the next token.
+            Some(gap) => span.stop + gap.trim_end().len(),
+            // The tokens of one character all span it, and only the last completes it.
+            None => next_start,
+        };
+        let piece = text.get(taken..end).unwrap_or_default();
+        taken += piece.len();
+        piece.chars().count()
+    };
+    Some(spans.iter().enumerate().map(width).collect())
+}
+
+/// Labels are keys, so parts of characters must not all read U+FFFD. This is OpenAI's notation.
+fn label(id: TokenId, tokenizer: &Tokenizer) -> Cow<'_, str> {
+    let bytes = tokenizer.bytes(id);
+    str::from_utf8(bytes).map_or_else(
+        |_| {
+            let escapes = bytes.iter().map(|byte| format!("\\x{byte:02x}"));
+            format!("bytes:{}", escapes.collect::<String>()).into()
+        },
+        Cow::from,
+    )
+}

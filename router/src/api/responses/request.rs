@@ -1,0 +1,270 @@
+//! A Responses request, and the prompt it stands for.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+use tgi_trtllm_bridge::Grammar;
+use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
+use utoipa::ToSchema;
+
+use super::input::ResponsesInput;
+use crate::api::structured::Format;
+use crate::api::tool_choice::keep_allowed;
+use crate::api::{Count, Seed, Strings};
+use crate::{Error, Input, Options, Prompt, SamplingOptions};
+
+const FORMAT_FIELD: &str = "text.format";
+
+/// `model` may be any name: the server has one model.
+#[derive(Deserialize, ToSchema)]
+#[schema(examples(json!({"input": "Name a river.", "max_output_tokens": 50})))]
+pub(super) struct ResponsesRequest {
+    input: ResponsesInput,
+    instructions: Option<String>,
+    /// By default, and at most, the room left in the context.
+    max_output_tokens: Option<Count>,
+    pub(super) stream: Option<bool>,
+    /// 0 is greedy.
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    top_k: Option<i64>,
+    frequency_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    repetition_penalty: Option<f32>,
+    seed: Option<Seed>,
+    stop: Option<Strings>,
+    ignore_eos: Option<bool>,
+    tools: Option<Vec<ResponseTool>>,
+    tool_choice: Option<ResponseToolChoice>,
+    parallel_tool_calls: Option<bool>,
+    text: Option<TextConfig>,
+    reasoning: Option<ReasoningConfig>,
+    metadata: Option<Value>,
+    /// Variables for the chat template, such as `enable_thinking`.
+    #[schema(value_type = Option<Object>)]
+    chat_template_kwargs: Option<Map<String, Value>>,
+    /// Log probabilities are refused; `/v1/chat/completions` has them.
+    include: Option<Vec<String>>,
+    /// Refused unless 0.
+    top_logprobs: Option<Count>,
+    /// Refused.
+    previous_response_id: Option<Value>,
+    /// Refused.
+    conversation: Option<Value>,
+    /// Refused.
+    prompt: Option<Value>,
+    /// Refused if true.
+    background: Option<bool>,
+}
+
+/// What a response repeats of its request.
+#[derive(Serialize, ToSchema)]
+pub(super) struct ResponseSettings {
+    instructions: Option<String>,
+    max_output_tokens: Option<u32>,
+    temperature: Option<f32>,
+    top_p: Option<f32>,
+    tools: Vec<ResponseTool>,
+    tool_choice: ResponseToolChoice,
+    parallel_tool_calls: bool,
+    text: Option<TextConfig>,
+    reasoning: Option<ReasoningConfig>,
+    metadata: Option<Value>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+struct ResponseTool {
+    /// `function`. Tools that OpenAI runs are refused.
+    r#type: String,
+    name: Option<String>,
+    description: Option<String>,
+    parameters: Option<Value>,
+    strict: Option<bool>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+#[serde(
+    untagged,
+    expecting = "expected `none`, `auto`, `required`, or an object that names functions"
+)]
+enum ResponseToolChoice {
+    Mode(ToolMode),
+    Named {
+        r#type: String,
+        name: String,
+    },
+    Allowed {
+        r#type: String,
+        mode: ToolMode,
+        tools: Vec<ResponseTool>,
+    },
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum ToolMode {
+    None,
+    Auto,
+    Required,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+struct TextConfig {
+    #[schema(value_type = Option<Format>)]
+    format: Option<Value>,
+}
+
+#[derive(Deserialize, Serialize, ToSchema)]
+struct ReasoningConfig {
+    /// The template's `reasoning_effort`.
+    effort: Option<String>,
+}
+
+impl ResponsesRequest {
+    pub(super) fn into_prompt(self) -> Result<(Prompt, ResponseSettings), Error> {
+        if self.max_output_tokens.is_some_and(|count| count.get() == 0) {
+            return Err(Error::invalid("max_output_tokens", "must be at least 1"));
+        }
+        self.refuse_unsupported()?;
+        let settings = ResponseSettings {
+            instructions: self.instructions,
+            max_output_tokens: self.max_output_tokens.map(Count::get),
+            temperature: self.temperature,
+            top_p: self.top_p,
+            tools: self.tools.unwrap_or_default(),
+            tool_choice: self
+                .tool_choice
+                .unwrap_or(ResponseToolChoice::Mode(ToolMode::Auto)),
+            parallel_tool_calls: self.parallel_tool_calls != Some(false),
+            text: self.text,
+            reasoning: self.reasoning,
+            metadata: self.metadata,
+        };
+        let mut variables = self.chat_template_kwargs.unwrap_or_default();
+        let effort = settings
+            .reasoning
+            .as_ref()
+            .and_then(|reasoning| reasoning.effort.as_deref());
+        variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
+        let (tools, tool_choice) = settings.tools()?;
+        let conversation = Conversation {
+            messages: self.input.into_messages(settings.instructions.as_deref())?,
+            tools,
+            tool_choice,
+            single_tool_call: !settings.parallel_tool_calls,
+            // A final message from the assistant is an earlier answer, not the start of this one.
+            add_generation_prompt: Some(true),
+            variables,
+            ..Conversation::default()
+        };
+        let options = Options {
+            max_new_tokens: settings.max_output_tokens,
+            sampling: SamplingOptions {
+                temperature: self.temperature,
+                top_p: self.top_p,
+                top_k: self.top_k,
+                frequency_penalty: self.frequency_penalty,
+                presence_penalty: self.presence_penalty,
+                repetition_penalty: self.repetition_penalty,
+                seed: self.seed.and_then(Seed::get),
+                ..SamplingOptions::default()
+            },
+            grammar: settings.grammar()?,
+            stop: Strings::list(self.stop),
+            ignore_eos: self.ignore_eos == Some(true),
+            ..Options::default()
+        };
+        let prompt = Prompt {
+            input: Input::Chat(Box::new(conversation)),
+            options,
+            field_names: vec![("messages", "input"), ("grammar", FORMAT_FIELD)],
+        };
+        Ok((prompt, settings))
+    }
+
+    fn refuse_unsupported(&self) -> Result<(), Error> {
+        let stored = "needs stored state, which this server does not keep; send the whole conversation in `input`";
+        let logprobs = "asks for log probabilities, which only `/v1/chat/completions` gives";
+        let mut included = self.include.iter().flatten();
+        let refusals = [
+            (
+                "previous_response_id",
+                self.previous_response_id.is_some(),
+                stored,
+            ),
+            ("conversation", self.conversation.is_some(), stored),
+            ("prompt", self.prompt.is_some(), stored),
+            ("background", self.background == Some(true), stored),
+            (
+                "include",
+                included.any(|name| name.ends_with("logprobs")),
+                logprobs,
+            ),
+            (
+                "top_logprobs",
+                self.top_logprobs.is_some_and(|count| count.get() > 0),
+                logprobs,
+            ),
+        ];
+        match refusals.into_iter().find(|&(_, asked, _)| asked) {
+            Some((field, _, problem)) => Err(Error::invalid(field, problem)),
+            None => Ok(()),
+        }
+    }
+}
+
+impl ResponseSettings {
+    fn grammar(&self) -> Result<Option<Grammar>, Error> {
+        let Some(format) = self.text.as_ref().and_then(|text| text.format.as_ref()) else {
+            return Ok(None);
+        };
+        let wrong = |cause| {
+            Error::invalid(
+                FORMAT_FIELD,
+                format!("is wrong: {:.300}", format!("{cause}")),
+            )
+        };
+        Format::deserialize(format)
+            .map_err(wrong)?
+            .grammar(FORMAT_FIELD)
+    }
+
+    fn tools(&self) -> Result<(Vec<Tool>, ToolChoice), Error> {
+        let tools: Result<Vec<_>, _> = self.tools.iter().map(ResponseTool::to_tool).collect();
+        let mut tools = tools?;
+        let mode = match &self.tool_choice {
+            ResponseToolChoice::Named { name, .. } => {
+                return Ok((tools, ToolChoice::Named(name.clone())));
+            }
+            ResponseToolChoice::Mode(mode) => mode,
+            ResponseToolChoice::Allowed {
+                mode,
+                tools: allowed,
+                ..
+            } => {
+                keep_allowed(&mut tools, allowed.iter().flat_map(|tool| &tool.name))?;
+                mode
+            }
+        };
+        let choice = match mode {
+            ToolMode::None => ToolChoice::None,
+            ToolMode::Auto => ToolChoice::Auto,
+            ToolMode::Required => ToolChoice::Required,
+        };
+        Ok((tools, choice))
+    }
+}
+
+impl ResponseTool {
+    fn to_tool(&self) -> Result<Tool, Error> {
+        if self.r#type != "function" {
+            let problem = format!("holds `{:.40}`, but only functions work here", self.r#type);
+            return Err(Error::invalid("tools", problem));
+        }
+        Ok(Tool {
+            name: self.name.clone().unwrap_or_default(),
+            description: self.description.clone(),
+            parameters: self.parameters.clone(),
+            as_sent: None,
+        })
+    }
+}
