@@ -1,6 +1,6 @@
-"""The bridge's messages in Python. `backends/bridge/src/contract.rs` defines each field."""
+"""The bridge's messages in Python. `backends/bridge/src` defines each field."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -15,17 +15,12 @@ class Limits:
 
 @dataclass(frozen=True)
 class Capabilities:
-    sampling: bool = True
-    seed: bool = True
+    """The default is plain greedy decoding. The router refuses whatever is not listed."""
+
+    options: Set[str] = frozenset()
+    """Names as in `/info`, such as "sampling" and "min_p". An unknown one stops the start."""
     max_top_k: int | None = None
-    min_p: bool = True
-    typical_p: bool = True
-    penalties: bool = True
-    logit_bias: bool = True
-    min_new_tokens: bool = True
-    logprobs: bool = True
-    max_top_n: int = 20
-    prompt_logprobs: bool = True
+    max_top_n: int = 0
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tgi_trtllm_bridge::TokenId;
+use tgi_trtllm_bridge::{SamplingOptions, TokenId};
 
 /// Plain data: finding and reading the model's files is the caller's work.
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -25,21 +25,10 @@ pub struct Config {
     /// Variables for the templates, such as `bos_token`.
     pub special_tokens: Map<String, Value>,
     pub eos_token_ids: Vec<TokenId>,
-    pub sampling_defaults: SamplingDefaults,
+    /// From `generation_config.json`, whose other keys are ignored. A request that samples takes
+    /// from here the options it leaves out; a greedy one takes nothing.
+    pub sampling_defaults: SamplingOptions,
     pub limits: RequestLimits,
-}
-
-/// From `generation_config.json`, whose other keys are ignored. A request that samples takes from
-/// here the options it leaves out; a greedy one takes nothing.
-#[derive(Clone, Copy, Debug, Default, Deserialize)]
-#[serde(default)]
-pub struct SamplingDefaults {
-    pub temperature: Option<f32>,
-    pub top_k: Option<i64>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub typical_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
 }
 
 /// The limits on one request that TGI's flags of the same names set.

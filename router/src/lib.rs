@@ -23,11 +23,11 @@ mod tokenizer;
 mod validation;
 mod workers;
 
-pub use config::{Config, RequestLimits, SamplingDefaults};
+pub use config::{Config, RequestLimits};
 pub use error::{Error, ErrorKind, FieldNames};
 pub use generation::{Answer, Call, Choice, End, Finish, Generation, Prefill, Step, Token, Usage};
 pub use generator::Generator;
 pub use model::Model;
-pub use prompt::{Input, Logprobs, Options, Prompt, RawPrompt, SamplingOptions};
+pub use prompt::{Input, Logprobs, Options, Prompt, RawPrompt};
 pub use telemetry::{init_logging, log};
 pub use tokenizer::Tokenizer;

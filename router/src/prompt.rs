@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use tgi_trtllm_bridge::{Grammar, TokenId};
+use tgi_trtllm_bridge::{Grammar, SamplingOptions, TokenId};
 use tgi_trtllm_chat::Conversation;
 
 use crate::FieldNames;
@@ -35,9 +35,10 @@ pub enum RawPrompt {
 pub struct Options {
     /// Cut to the room that the context has left. 0 only scores the prompt.
     pub max_new_tokens: Option<u32>,
-    pub min_new_tokens: Option<u32>,
+    pub min_tokens: Option<u32>,
     /// After so many tokens, reasoning that is still going on is closed and the answer begins.
     pub max_reasoning_tokens: Option<u32>,
+    /// What is unset comes from the model's defaults, unless the temperature is 0: greedy.
     pub sampling: SamplingOptions,
     pub logit_bias: BTreeMap<TokenId, f32>,
     pub grammar: Option<Grammar>,
@@ -64,24 +65,6 @@ pub struct Options {
     pub add_special_tokens: Option<bool>,
     /// Reads the whole prompt afresh, whatever the prefix cache holds.
     pub skip_prefix_cache: bool,
-}
-
-/// Unset options come from [`crate::SamplingDefaults`], unless the temperature is 0: greedy.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct SamplingOptions {
-    /// Asks for sampling outright. A request that asks in no way is served greedily by a backend
-    /// that cannot sample.
-    pub do_sample: bool,
-    pub temperature: Option<f32>,
-    /// 0 and -1 are off.
-    pub top_k: Option<i64>,
-    pub top_p: Option<f32>,
-    pub min_p: Option<f32>,
-    pub typical_p: Option<f32>,
-    pub repetition_penalty: Option<f32>,
-    pub frequency_penalty: Option<f32>,
-    pub presence_penalty: Option<f32>,
-    pub seed: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

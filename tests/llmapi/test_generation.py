@@ -106,10 +106,12 @@ def test_a_temperature_alone_samples_and_a_seed_repeats(start, greedy, release):
     ],
 )
 def test_what_a_sampler_ignores_is_not_declared(start, release, file, lacks):
-    declared = vars(start(release, file=file).capabilities)
-    refused = {name for name, value in declared.items() if value in (False, 0)}
+    declared = start(release, file=file).capabilities
+    names = {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
+    names |= {"logprobs", "prompt_logprobs"}
+    refused = (names ^ declared.options) | (set() if declared.max_top_n else {"max_top_n"})
     assert refused == lacks | {"typical_p", "prompt_logprobs"}
-    assert declared["max_top_k"] == (1024 if release != "1.3.0" and not file else None)
+    assert declared.max_top_k == (1024 if release != "1.3.0" and not file else None)
 
 
 def test_prefix_reuse_is_counted_and_can_be_declined(start):
@@ -172,8 +174,9 @@ def test_speculation_changes_no_token(start, greedy, draft, release, method):
     steps = [(len(update.tokens), update.drafted, update.accepted) for update in answer.updates]
     assert steps == [(1, 0, 0), (4, 3, 3), (4, 3, 3)]
 
-    can = backend.capabilities
-    assert not (can.logprobs or can.max_top_n or can.seed or can.penalties or can.min_p)
-    assert can.logit_bias == can.min_new_tokens == (method == "NGram")
+    can = backend.capabilities.options
+    assert not (can & {"logprobs", "seed", "penalties", "min_p"} or backend.capabilities.max_top_n)
+    assert ("logit_bias" in can) == ("min_new_tokens" in can) == (method == "NGram")
     sampled = backend.generate(PROMPT, 9, sampling=Sampling(temperature=5.0)).ids
-    assert can.sampling == (sampled != answer.ids) == (method == "NGram" or release != "1.2.1")
+    samples = method == "NGram" or release != "1.2.1"
+    assert ("sampling" in can) == (sampled != answer.ids) == samples

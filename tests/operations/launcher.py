@@ -27,6 +27,11 @@ from tgi_trtllm._contract import (
 
 STEP_SECONDS = 0.002
 WORD = 1573  # An ordinary token of the default model.
+CAPABILITIES = Capabilities(
+    {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
+    | {"logprobs", "prompt_logprobs"},
+    max_top_n=20,
+)
 
 
 def faults():
@@ -64,7 +69,7 @@ def scripted_backend(port, model, options):
         time.sleep(STEP_SECONDS)
     limits = Limits(8191, 8192, options.max_batch_size or 64, 49152)
     try:
-        with Link(port, limits, Capabilities(), None) as link:
+        with Link(port, limits, CAPABILITIES, None) as link:
             serve(link, limits.max_batch_size)
     finally:
         if "stay" in faults():

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::{Capabilities, Sampling};
+
 pub type TokenId = u32;
 /// Counts from 1 and is never reused.
 pub type RequestId = u64;
@@ -38,43 +40,6 @@ pub struct Limits {
     pub max_batch_size: u32,
     /// Every token id in a request must be below this.
     pub vocab_size: u32,
-}
-
-/// The options that a backend honours. Validation refuses the others by name.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Capabilities {
-    /// Sampling, as opposed to greedy decoding alone.
-    pub sampling: bool,
-    pub seed: bool,
-    /// The largest `top_k` that is applied exactly; `None` for any.
-    pub max_top_k: Option<u32>,
-    pub min_p: bool,
-    pub typical_p: bool,
-    /// Repetition, frequency and presence penalties.
-    pub penalties: bool,
-    pub logit_bias: bool,
-    pub min_new_tokens: bool,
-    pub logprobs: bool,
-    pub max_top_n: u32,
-    pub prompt_logprobs: bool,
-}
-
-impl Capabilities {
-    pub fn all() -> Self {
-        Self {
-            sampling: true,
-            seed: true,
-            max_top_k: None,
-            min_p: true,
-            typical_p: true,
-            penalties: true,
-            logit_bias: true,
-            min_new_tokens: true,
-            logprobs: true,
-            max_top_n: 20,
-            prompt_logprobs: true,
-        }
-    }
 }
 
 /// One validated sequence. It fits the backend's [`Limits`] and [`Capabilities`].
@@ -115,52 +80,6 @@ impl Request {
             prompt_logprobs: false,
             reuse_prefix: true,
         }
-    }
-}
-
-/// Resolved sampling options, applied in transformers' order: bias and penalties, temperature,
-/// top-k, top-p, min-p, typical-p. The default is greedy with everything off.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-pub struct Sampling {
-    /// 0 is greedy, and then the four filters below are off.
-    pub temperature: f32,
-    /// 0 is off.
-    pub top_k: u32,
-    /// In (0, 1]; 1 is off.
-    pub top_p: f32,
-    /// In [0, 1]; 0 is off.
-    pub min_p: f32,
-    /// In (0, 1]; 1 is off.
-    pub typical_p: f32,
-    /// Counts prompt and generated tokens, as transformers does; 1 is off.
-    pub repetition_penalty: f32,
-    /// Counts generated tokens only, as OpenAI does.
-    pub frequency_penalty: f32,
-    /// Counts generated tokens only, as OpenAI does.
-    pub presence_penalty: f32,
-    /// The client's, or a fresh random one.
-    pub seed: u64,
-}
-
-impl Default for Sampling {
-    fn default() -> Self {
-        Self {
-            temperature: 0.0,
-            top_k: 0,
-            top_p: 1.0,
-            min_p: 0.0,
-            typical_p: 1.0,
-            repetition_penalty: 1.0,
-            frequency_penalty: 0.0,
-            presence_penalty: 0.0,
-            seed: 0,
-        }
-    }
-}
-
-impl Sampling {
-    pub fn is_greedy(&self) -> bool {
-        self.temperature == 0.0
     }
 }
 

@@ -8,19 +8,23 @@
 //! Both queues are lock-free and park their reader when empty. A backend never waits on a client:
 //! what a slow client has not read stays in its own [`Updates`], which its token limit bounds.
 
+mod capabilities;
 mod client;
 mod contract;
 mod dispatcher;
 mod port;
+mod sampling;
 mod status;
 pub mod synthetic;
 
 use std::sync::Arc;
 
+pub use capabilities::Capabilities;
 pub use client::{Client, Connecting, StartError, Updates};
 pub use contract::*;
 pub use dispatcher::Dispatcher;
 pub use port::{Inbox, Outbox, Port};
+pub use sampling::{PARAMETERS, Parameter, ParameterKind, Sampling, SamplingOptions};
 pub use status::{Stats, Status};
 
 /// Makes both ends of a bridge. The [`Port`] goes to the thread that runs the backend.

@@ -19,5 +19,7 @@ mod _native {
     #[pymodule_export]
     use crate::port::{Channel, Port, run_synthetic};
     #[pymodule_export]
-    use crate::{logging::init_logging, logging::log, router::Router, server::Server};
+    use crate::router::{Router, sampling_default_names};
+    #[pymodule_export]
+    use crate::{logging::init_logging, logging::log, server::Server};
 }

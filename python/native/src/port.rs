@@ -4,6 +4,7 @@
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pythonize::{depythonize, pythonize};
 use tgi_trtllm_bridge::{
@@ -92,12 +93,16 @@ pub(crate) struct Channel {
 }
 
 /// A request's id and its fields, or `None` in their place for a cancel.
-type PyCommand<'py> = (RequestId, Option<Bound<'py, PyAny>>);
+type CommandFields<'py> = (RequestId, Option<Bound<'py, PyAny>>);
 
 #[pymethods]
 impl Channel {
     /// Every command that has come, in order; with `wait`, at least one. `None` means shut down.
-    fn receive<'py>(&self, py: Python<'py>, wait: bool) -> PyResult<Option<Vec<PyCommand<'py>>>> {
+    fn receive<'py>(
+        &self,
+        py: Python<'py>,
+        wait: bool,
+    ) -> PyResult<Option<Vec<CommandFields<'py>>>> {
         let first = wait.then(|| py.detach(|| self.inbox.receive()));
         let rest = std::iter::from_fn(|| self.inbox.try_receive());
         let mut commands = Vec::new();
@@ -118,7 +123,7 @@ impl Channel {
         ids: Vec<RequestId>,
         tokens: Vec<TokenId>,
         logprobs: Vec<f32>,
-        updates: Vec<PyUpdate>,
+        updates: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<()> {
         let mut step = Vec::with_capacity(ids.len() + updates.len());
         for ((id, token), logprob) in ids.into_iter().zip(tokens).zip(logprobs) {
@@ -129,7 +134,7 @@ impl Channel {
             });
         }
         for update in updates {
-            step.push(update.try_into()?);
+            step.push(read_update(&update)?);
         }
         self.outbox.send(step);
         Ok(())
@@ -145,58 +150,48 @@ impl Channel {
     }
 }
 
-#[derive(FromPyObject)]
-struct PyToken(TokenId, Option<f32>, Vec<(TokenId, f32)>);
-
-impl From<PyToken> for Token {
-    fn from(PyToken(id, logprob, top): PyToken) -> Self {
-        Self { id, logprob, top }
-    }
+/// Reads an attribute of one of `tgi_trtllm._contract`'s messages.
+macro_rules! field {
+    ($message:ident.$name:ident) => {
+        $message.getattr(intern!($message.py(), stringify!($name)))?
+    };
 }
 
-#[derive(FromPyObject)]
-struct PyPrefill {
-    cached_tokens: u32,
-    queued_seconds: Option<f32>,
-    logprobs: Vec<PyToken>,
+fn read_update(update: &Bound<'_, PyAny>) -> PyResult<Update> {
+    let end = match field!(update.end).extract::<Option<String>>()?.as_deref() {
+        None => None,
+        Some("stop_token") => Some(End::StopToken),
+        Some("length") => Some(End::Length),
+        Some("failed") => Some(End::Failed(
+            field!(update.error).extract::<String>()?.into(),
+        )),
+        Some(other) => return Err(PyValueError::new_err(format!("unknown end {other:?}"))),
+    };
+    let prefill = Some(field!(update.prefill)).filter(|prefill| !prefill.is_none());
+    Ok(Update {
+        id: field!(update.id).extract()?,
+        tokens: read_tokens(&field!(update.tokens))?,
+        prefill: prefill.as_ref().map(read_prefill).transpose()?,
+        drafted: field!(update.drafted).extract()?,
+        accepted: field!(update.accepted).extract()?,
+        end,
+    })
 }
 
-#[derive(FromPyObject)]
-struct PyUpdate {
-    id: RequestId,
-    tokens: Vec<PyToken>,
-    prefill: Option<PyPrefill>,
-    drafted: u16,
-    accepted: u16,
-    end: Option<String>,
-    error: String,
+fn read_prefill(prefill: &Bound<'_, PyAny>) -> PyResult<Box<Prefill>> {
+    Ok(Box::new(Prefill {
+        cached_tokens: field!(prefill.cached_tokens).extract()?,
+        queued_seconds: field!(prefill.queued_seconds).extract()?,
+        logprobs: read_tokens(&field!(prefill.logprobs))?,
+    }))
 }
 
-impl TryFrom<PyUpdate> for Update {
-    type Error = PyErr;
-
-    fn try_from(update: PyUpdate) -> PyResult<Self> {
-        let end = match update.end.as_deref() {
-            None => None,
-            Some("stop_token") => Some(End::StopToken),
-            Some("length") => Some(End::Length),
-            Some("failed") => Some(End::Failed(update.error.into())),
-            Some(other) => return Err(PyValueError::new_err(format!("unknown end {other:?}"))),
-        };
-        let prefill = update.prefill.map(|prefill| Prefill {
-            cached_tokens: prefill.cached_tokens,
-            queued_seconds: prefill.queued_seconds,
-            logprobs: prefill.logprobs.into_iter().map(Token::from).collect(),
-        });
-        Ok(Self {
-            id: update.id,
-            tokens: update.tokens.into_iter().map(Token::from).collect(),
-            prefill: prefill.map(Box::new),
-            drafted: update.drafted,
-            accepted: update.accepted,
-            end,
-        })
-    }
+fn read_tokens<T: FromIterator<Token>>(tokens: &Bound<'_, PyAny>) -> PyResult<T> {
+    let read = |token: PyResult<Bound<'_, PyAny>>| {
+        let (id, logprob, top) = token?.extract()?;
+        Ok(Token { id, logprob, top })
+    };
+    tokens.try_iter()?.map(read).collect()
 }
 
 /// Serves the port with the synthetic backend, without the GIL, until it is shut down.

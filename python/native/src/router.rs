@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pythonize::{depythonize, pythonize};
 use serde::de::DeserializeOwned;
+use tgi_trtllm_bridge::SamplingOptions;
 use tgi_trtllm_router::serving::Loading;
 
 use crate::errors::{runtime_error, user_error};
@@ -73,6 +74,12 @@ impl Router {
     fn lock(&self) -> MutexGuard<'_, Option<Loading>> {
         self.loading.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+/// The keys of `generation_config.json` that a router takes as `sampling_defaults`.
+#[pyfunction]
+pub(crate) fn sampling_default_names() -> Vec<&'static str> {
+    SamplingOptions::model_default_names().collect()
 }
 
 /// Reads a dict of options, in which `None` means the default.

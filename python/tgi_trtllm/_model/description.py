@@ -3,14 +3,13 @@
 import json
 from typing import Any
 
+from tgi_trtllm import _native
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._model.templates import chat_templates
 from tgi_trtllm._model.tokenizer import load_tokenizer
 from tgi_trtllm._options import ModelOptions
-
-_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "typical_p", "repetition_penalty")
 
 
 def describe(model: Model, options: ModelOptions, *, trust_remote_code: bool) -> dict[str, Any]:
@@ -50,7 +49,7 @@ def _eos_token_ids(model: Model, tokenizer_eos: int | None) -> list[int]:
 
 def _sampling_defaults(model: Model) -> dict[str, float]:
     defaults = {}
-    for key in _SAMPLING_KEYS:
+    for key in _native.sampling_default_names():
         value = model.generation_config.get(key)
         if value is None:
             continue

@@ -33,7 +33,6 @@ impl Request {
         let field_names = vec![
             ("input", input_name),
             ("grammar", "structured_outputs"),
-            ("min_new_tokens", "min_tokens"),
             ("top_n", "logprobs"),
             ("truncate", "truncate_prompt_tokens"),
         ];

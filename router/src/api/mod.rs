@@ -10,6 +10,7 @@ mod openai;
 mod openapi;
 mod responses;
 mod sagemaker;
+mod sampling;
 mod sse;
 mod stamps;
 mod structured;

@@ -17,7 +17,7 @@ fn limited(capabilities: Capabilities) -> Harness {
 
 fn bare_sampler() -> Harness {
     limited(Capabilities {
-        sampling: true,
+        options: ["sampling".into()].into(),
         max_top_k: Some(10),
         ..Capabilities::default()
     })

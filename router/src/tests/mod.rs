@@ -5,6 +5,7 @@ mod failures;
 mod harness;
 mod options;
 mod reasoning;
+mod sampling;
 mod streaming;
 mod text;
 mod vocabularies;

@@ -49,13 +49,13 @@ pub(super) fn shared_request(
     check_logit_bias(options, fanout, backend)?;
 
     let required = options.logprobs == Logprobs::Required;
-    needs("logprobs", required, can.logprobs)?;
-    needs("best_of", fanout.is_best_of(), can.logprobs)?;
+    needs("logprobs", required, can.has("logprobs"))?;
+    needs("best_of", fanout.is_best_of(), can.has("logprobs"))?;
     needs("top_n", options.top_n > 0, can.max_top_n > 0)?;
     needs(
         "prompt_logprobs",
         options.prompt_logprobs,
-        can.prompt_logprobs,
+        can.has("prompt_logprobs"),
     )?;
     let most_top = can.max_top_n.min(config.limits.max_top_n_tokens);
     in_range("top_n", options.top_n, &(0..=most_top))?;
@@ -73,12 +73,12 @@ pub(super) fn shared_request(
         prompt: Default::default(),
         // To score a prompt the backend must sample a token, which the stream then leaves out.
         max_new_tokens: options.max_new_tokens.unwrap_or(u32::MAX).max(1),
-        min_new_tokens: options.min_new_tokens.unwrap_or(0),
+        min_new_tokens: options.min_tokens.unwrap_or(0),
         stop_token_ids,
         sampling,
         logit_bias: options.logit_bias.clone().into_iter().collect(),
         grammar: None,
-        logprobs: wanted && can.logprobs,
+        logprobs: wanted && can.has("logprobs"),
         top_n: options.top_n.min(backend.limits.vocab_size),
         prompt_logprobs: options.prompt_logprobs,
         reuse_prefix: !options.skip_prefix_cache,
@@ -89,11 +89,11 @@ fn check_lengths(options: &Options, backend: &Ready) -> Result<(), Error> {
     if options.truncate == Some(0) {
         return Err(Error::invalid("truncate", "must be at least 1"));
     }
-    let least = options.min_new_tokens.unwrap_or(0);
+    let least = options.min_tokens.unwrap_or(0);
     let most = options.max_new_tokens.unwrap_or(u32::MAX);
-    in_range("min_new_tokens", least, &(0..=most))?;
-    let available = backend.capabilities.min_new_tokens;
-    needs("min_new_tokens", least > 0, available)
+    in_range("min_tokens", least, &(0..=most))?;
+    let available = backend.capabilities.has("min_new_tokens");
+    needs("min_tokens", least > 0, available)
 }
 
 fn check_stops(options: &Options, limits: &RequestLimits, backend: &Ready) -> Result<(), Error> {
@@ -107,7 +107,7 @@ fn check_stops(options: &Options, limits: &RequestLimits, backend: &Ready) -> Re
 }
 
 fn check_logit_bias(options: &Options, fanout: Fanout, backend: &Ready) -> Result<(), Error> {
-    let (biases, available) = (&options.logit_bias, backend.capabilities.logit_bias);
+    let (biases, available) = (&options.logit_bias, backend.capabilities.has("logit_bias"));
     needs("logit_bias", !biases.is_empty(), available)?;
     let copies = biases.len().saturating_mul(fanout.sequences());
     at_most("logit_bias", copies, MAX_BIASES, "entries over all samples")?;
@@ -123,9 +123,9 @@ pub(super) fn check_may_end(options: &Options) -> Result<(), Error> {
             ignore_eos: true, ..
         } => "ignore_eos",
         Options {
-            min_new_tokens: Some(1..),
+            min_tokens: Some(1..),
             ..
-        } => "min_new_tokens",
+        } => "min_tokens",
         _ => return Ok(()),
     };
     let problem = "cannot be combined with structured output or a forced tool call";

@@ -1,101 +1,60 @@
 //! Resolves sampling options against the model's defaults and the backend's abilities.
 
-use std::ops::RangeInclusive;
-
-use tgi_trtllm_bridge::{Capabilities, Ready, Sampling};
+use tgi_trtllm_bridge::{
+    Capabilities, PARAMETERS, ParameterKind, Ready, Sampling, SamplingOptions,
+};
 
 use super::checks::{in_range, needs};
-use crate::{Error, SamplingDefaults, SamplingOptions};
+use crate::Error;
 
-/// Dividing logits by less than this overflows, and the draw is the likeliest token anyway.
+/// Dividing logits by less than this overflows, and the sample is the likeliest token anyway.
 const GREEDY_BELOW: f32 = 1e-5;
 
-/// An option that is a number.
-struct Parameter {
-    name: &'static str,
-    range: RangeInclusive<f32>,
-    /// The value at which it does nothing, which every backend honours.
-    off: f32,
-    available: bool,
-}
-
-impl Parameter {
-    /// The request's value must be right. A default that is not is passed over, since the client
-    /// did not ask for it.
-    fn resolve(&self, asked: Option<f32>, default: Option<f32>) -> Result<f32, Error> {
-        let Some(value) = asked else {
-            let usable = |value: &f32| self.available && self.range.contains(value);
-            return Ok(default.filter(usable).unwrap_or(self.off));
-        };
-        in_range(self.name, value, &self.range)?;
-        needs(self.name, value != self.off, self.available)?;
-        Ok(value)
-    }
-}
-
-/// The seed is left for each request to fill.
+/// A request's value must be valid and supported. A default that is not is passed over, since the
+/// client did not ask for it. The seed is left for each request to fill.
 pub(super) fn resolve(
     asked: &SamplingOptions,
-    defaults: &SamplingDefaults,
+    defaults: &SamplingOptions,
     backend: &Ready,
 ) -> Result<Sampling, Error> {
     let can = &backend.capabilities;
     let temperature = temperature(asked, defaults, can)?;
     let greedy = temperature == 0.0;
-    let defaults = Some(*defaults).filter(|_| !greedy).unwrap_or_default();
-    let parameter = |name, range, off, available| Parameter {
-        name,
-        range,
-        off,
-        available,
-    };
-    // No filter changes a greedy answer, so then any backend honours them.
-    let filter = |name, range, off, available, asked, default| {
-        let value = parameter(name, range, off, available || greedy).resolve(asked, default)?;
-        Ok::<_, Error>(if greedy { off } else { value })
-    };
-    let additive =
-        |name, asked| parameter(name, -2.0..=2.0, 0.0, can.penalties).resolve(asked, None);
-    needs("seed", asked.seed.is_some() && !greedy, can.seed)?;
-    Ok(Sampling {
+    let mut defaults = Some(*defaults).filter(|_| !greedy).unwrap_or_default();
+    // A `top_p` of 0 means greedy, which only the request decides.
+    defaults.top_p = defaults.top_p.filter(|&mass| mass > 0.0);
+    needs("seed", asked.seed.is_some() && !greedy, can.has("seed"))?;
+    let mut sampling = Sampling {
         temperature,
         top_k: top_k(asked.top_k, defaults.top_k, greedy, backend)?,
-        top_p: filter(
-            "top_p",
-            0.0..=1.0,
-            1.0,
-            true,
-            asked.top_p,
-            defaults.top_p.filter(|&mass| mass > 0.0),
-        )?,
-        min_p: filter(
-            "min_p",
-            0.0..=1.0,
-            0.0,
-            can.min_p,
-            asked.min_p,
-            defaults.min_p,
-        )?,
-        typical_p: filter(
-            "typical_p",
-            0.001..=1.0,
-            1.0,
-            can.typical_p,
-            asked.typical_p,
-            defaults.typical_p,
-        )?,
-        repetition_penalty: parameter("repetition_penalty", 0.001..=1000.0, 1.0, can.penalties)
-            .resolve(asked.repetition_penalty, defaults.repetition_penalty)?,
-        frequency_penalty: additive("frequency_penalty", asked.frequency_penalty)?,
-        presence_penalty: additive("presence_penalty", asked.presence_penalty)?,
-        seed: 0,
-    })
+        ..Sampling::default()
+    };
+    for parameter in PARAMETERS {
+        let value = (parameter.get)(asked);
+        if let Some(value) = value {
+            in_range(parameter.name, value, &parameter.range)?;
+        }
+        // No filter changes a greedy answer, so then any backend honours it.
+        if greedy && parameter.kind == ParameterKind::Filter {
+            continue;
+        }
+        let supported = can.has(parameter.capability);
+        let is_on = value.is_some_and(|value| value != parameter.off);
+        needs(parameter.name, is_on, supported)?;
+        let usable = |default: &f32| {
+            parameter.model_default && supported && parameter.range.contains(default)
+        };
+        if let Some(value) = value.or((parameter.get)(&defaults).filter(usable)) {
+            (parameter.set)(&mut sampling, value);
+        }
+    }
+    Ok(sampling)
 }
 
 /// 0 for every way of asking for the likeliest token.
 fn temperature(
     asked: &SamplingOptions,
-    defaults: &SamplingDefaults,
+    defaults: &SamplingOptions,
     can: &Capabilities,
 ) -> Result<f32, Error> {
     let range = 0.0..=1000.0;
@@ -105,19 +64,14 @@ fn temperature(
     if temperature < GREEDY_BELOW || asked.top_p == Some(0.0) || asked.top_k == Some(1) {
         return Ok(0.0);
     }
-    if can.sampling {
+    if can.has("sampling") {
         return Ok(temperature);
     }
-    let options = [
-        ("temperature", asked.temperature.is_some()),
-        ("top_k", asked.top_k.is_some_and(|count| count > 0)),
-        ("top_p", asked.top_p.is_some_and(|mass| mass < 1.0)),
-        ("min_p", asked.min_p.is_some_and(|share| share > 0.0)),
-        ("typical_p", asked.typical_p.is_some_and(|mass| mass < 1.0)),
-        ("do_sample", asked.do_sample),
-    ];
-    match options.into_iter().find(|&(_, set)| set) {
-        Some((name, _)) => {
+    let asks_to_sample = (asked.temperature.map(|_| "temperature"))
+        .or(asked.active_filter())
+        .or(asked.do_sample.then_some("do_sample"));
+    match asks_to_sample {
+        Some(name) => {
             let problem = "asks for sampling, but this backend only decodes greedily";
             Err(Error::invalid(name, problem))
         }

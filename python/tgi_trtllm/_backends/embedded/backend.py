@@ -17,6 +17,11 @@ from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
 _log = logging.getLogger(__name__)
+_CAPABILITIES = Capabilities(
+    {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
+    | {"logprobs", "prompt_logprobs"},
+    max_top_n=20,
+)
 
 
 def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
@@ -62,7 +67,7 @@ def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
 def _serve(engine: Engine, port: _native.Port) -> None:
     # A full collection would walk all of PyTorch's objects, and stall every stream meanwhile.
     gc.freeze()
-    with closing(engine), Link(port, engine.limits, Capabilities(), engine.grammars.check) as link:
+    with closing(engine), Link(port, engine.limits, _CAPABILITIES, engine.grammars.check) as link:
         link.report(engine.stats)
         while (commands := link.receive(wait=not engine.busy)) is not None:
             for command in commands:

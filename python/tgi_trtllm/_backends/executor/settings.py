@@ -70,19 +70,10 @@ def speculates(engine: TrtEngine) -> bool:
 
 
 def capabilities(engine: TrtEngine) -> Capabilities:
-    sampler = not speculates(engine)
-    return Capabilities(
-        sampling=sampler,
-        max_top_k=_MAX_TOP_K,
-        min_p=sampler,
-        typical_p=False,
-        penalties=sampler,
-        logit_bias=sampler,
-        min_new_tokens=sampler,
-        logprobs=sampler,
-        max_top_n=0,
-        prompt_logprobs=False,
-    )
+    options = {"seed"}
+    if not speculates(engine):
+        options |= {"sampling", "min_p", "penalties", "logit_bias", "min_new_tokens", "logprobs"}
+    return Capabilities(options, max_top_k=_MAX_TOP_K)
 
 
 def fit_to_cache(

@@ -33,7 +33,7 @@ class Generator:
             await generation.sample(request.min_new_tokens, [], stops, seed)
             seed ^= _OTHER_SEED
         if not generation.ended:
-            guarded = request.grammar and self.sampler.capabilities.logit_bias
+            guarded = request.grammar and "logit_bias" in self.sampler.capabilities.options
             rest = request.max_new_tokens - len(generation.sampled)
             await generation.sample(rest, stops, self.special_token_ids if guarded else [], seed)
 

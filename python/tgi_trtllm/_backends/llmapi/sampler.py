@@ -42,19 +42,20 @@ class LibrarySampler:
         # Before `logprobs_mode`, the PyTorch sampler reported the top tokens, not the sampled one.
         reports_sampled = is_cpp or library.samples_with("logprobs_mode")
         logprobs = reports_sampled and speculation is None
+        # No prompt_logprobs: the library gives each position's likeliest tokens, not the prompt's.
+        honoured = {
+            "sampling": not greedy_only,
+            "seed": complete,
+            "min_p": complete,
+            "penalties": complete and library.samples_with("prompt_ignore_length"),
+            "logit_bias": not in_model,
+            "min_new_tokens": not in_model,
+            "logprobs": logprobs,
+        }
         capabilities = Capabilities(
-            sampling=not greedy_only,
-            seed=complete,
+            {name for name in honoured if honoured[name]},
             max_top_k=1024 if is_cpp else None,
-            min_p=complete,
-            typical_p=False,
-            penalties=complete and library.samples_with("prompt_ignore_length"),
-            logit_bias=not in_model,
-            min_new_tokens=not in_model,
-            logprobs=logprobs,
             max_top_n=20 if logprobs and not is_cpp else 0,
-            # The library gives the likeliest tokens at each position, and not the prompt's own.
-            prompt_logprobs=False,
         )
         return LibrarySampler(library, is_cpp, capabilities, vocab_size)
 
@@ -96,7 +97,7 @@ class LibrarySampler:
                 "top_p": sampling.top_p,
                 "min_p": sampling.min_p,
                 # PyTorch keeps seeds as signed numbers.
-                "seed": seed % 2**63 if self.capabilities.seed else None,
+                "seed": seed % 2**63 if "seed" in self.capabilities.options else None,
             }
         keywords["repetition_penalty"] = sampling.repetition_penalty
         if sampling.frequency_penalty or sampling.presence_penalty:

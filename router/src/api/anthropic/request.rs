@@ -7,38 +7,34 @@ use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
 use utoipa::ToSchema;
 
 use super::messages::InputMessage;
+use crate::api::sampling::sampling_request;
 use crate::api::structured::Format;
 use crate::api::turns::{TextOrParts, Turns};
-use crate::api::{Count, Seed, Strings};
-use crate::{Error, Input, Options, Prompt, SamplingOptions};
+use crate::api::{Count, Strings};
+use crate::{Error, Input, Options, Prompt};
 
 const FORMAT_FIELD: &str = "output_config.format";
 
-/// `model` may be any name: the server has one model.
-#[derive(Deserialize, ToSchema)]
-#[schema(examples(json!({"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 50})))]
-pub(super) struct MessagesRequest {
-    /// A final message from the assistant is continued.
-    messages: Vec<InputMessage>,
-    system: Option<TextOrParts>,
-    /// By default, and at most, the room left in the context.
-    max_tokens: Option<Count>,
-    stop_sequences: Option<Strings>,
-    pub(super) stream: Option<bool>,
-    /// 0 is greedy.
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<i64>,
-    seed: Option<Seed>,
-    ignore_eos: Option<bool>,
-    tools: Option<Vec<MessageTool>>,
-    tool_choice: Option<MessageToolChoice>,
-    thinking: Option<Thinking>,
-    output_config: Option<OutputConfig>,
-    /// The older name of `output_config.format`.
-    output_format: Option<Format>,
-    /// Refused unless empty.
-    mcp_servers: Option<Vec<Value>>,
+sampling_request! {
+    /// `model` may be any name: the server has one model.
+    #[schema(examples(json!({"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 50})))]
+    pub(super) struct MessagesRequest {
+        /// A final message from the assistant is continued.
+        messages: Vec<InputMessage>,
+        system: Option<TextOrParts>,
+        /// By default, and at most, the room left in the context.
+        max_tokens: Option<Count>,
+        stop_sequences: Option<Strings>,
+        pub(super) stream: Option<bool>,
+        tools: Option<Vec<MessageTool>>,
+        tool_choice: Option<MessageToolChoice>,
+        thinking: Option<Thinking>,
+        output_config: Option<OutputConfig>,
+        /// The older name of `output_config.format`.
+        output_format: Option<Format>,
+        /// Refused unless empty.
+        mcp_servers: Option<Vec<Value>>,
+    }
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -92,17 +88,9 @@ impl MessagesRequest {
         let options = Options {
             max_new_tokens: self.max_tokens.map(Count::get),
             max_reasoning_tokens: budget.map(Count::get),
-            sampling: SamplingOptions {
-                temperature: self.temperature,
-                top_p: self.top_p,
-                top_k: self.top_k,
-                seed: self.seed.and_then(Seed::get),
-                ..SamplingOptions::default()
-            },
             grammar: self.take_grammar()?,
             stop: Strings::list(self.stop_sequences.take()),
-            ignore_eos: self.ignore_eos == Some(true),
-            ..Options::default()
+            ..self.take_sampling()?
         };
         Ok(Prompt {
             input: Input::Chat(Box::new(self.into_conversation()?)),

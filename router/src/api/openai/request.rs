@@ -1,85 +1,63 @@
 //! The fields that chat and completion requests share.
 
-use std::collections::BTreeMap;
-
-use serde::Deserialize;
 use serde_json::Value;
-use tgi_trtllm_bridge::TokenId;
-use utoipa::ToSchema;
 
 use crate::Error;
 
 /// Declares a request with the shared fields after its own, and `shared_options` to read them.
-/// `#[serde(flatten)]` would buffer the whole body and lose the field's name from errors.
 macro_rules! request {
     ($(#[$attribute:meta])* $visibility:vis struct $name:ident { $($own:tt)* }) => {
         use $crate::api::openai::envelope::StreamOptions;
         use $crate::api::openai::extensions::{StructuredOutputs, constraint};
-        use $crate::api::openai::request::{LogitBias, refuse_if_set, truncation};
+        use $crate::api::openai::request::{refuse_if_set, truncation};
         use $crate::api::structured::Format;
-        use $crate::api::{Count, Seed, Strings};
+        use $crate::api::{Count, Strings};
 
-        #[derive(serde::Deserialize, utoipa::ToSchema)]
-        $(#[$attribute])*
-        $visibility struct $name {
-            $($own)*
-            /// Any name, or none: the server has one model.
-            #[serde(rename = "model")]
-            _model: Option<String>,
-            /// By default, and at most, the room left in the context.
-            max_tokens: Option<Count>,
-            min_tokens: Option<Count>,
-            /// 0 is greedy.
-            temperature: Option<f32>,
-            top_p: Option<f32>,
-            /// 0 and -1 are off.
-            top_k: Option<i64>,
-            min_p: Option<f32>,
-            typical_p: Option<f32>,
-            repetition_penalty: Option<f32>,
-            frequency_penalty: Option<f32>,
-            presence_penalty: Option<f32>,
-            seed: Option<Seed>,
-            logit_bias: Option<LogitBias>,
-            n: Option<Count>,
-            /// Samples so many answers and gives the `n` likeliest. Not in streams.
-            best_of: Option<Count>,
-            /// The text ends before the first of these to appear.
-            stop: Option<Strings>,
-            stop_token_ids: Option<Vec<u32>>,
-            include_stop_str_in_output: Option<bool>,
-            ignore_eos: Option<bool>,
-            /// True by default.
-            skip_special_tokens: Option<bool>,
-            /// By default true for completions and false for chat.
-            add_special_tokens: Option<bool>,
-            /// Keeps only the last so many tokens of the prompt; -1 for as many as fit.
-            truncate_prompt_tokens: Option<i64>,
-            /// Adds `token_ids` and `prompt_token_ids` to each choice.
-            pub(super) return_token_ids: Option<bool>,
-            /// If set, the prompt is not looked up in the prefix cache.
-            cache_salt: Option<String>,
-            pub(super) stream: Option<bool>,
-            pub(super) stream_options: Option<StreamOptions>,
-            response_format: Option<Format>,
-            structured_outputs: Option<StructuredOutputs>,
-            guided_json: Option<serde_json::Value>,
-            guided_regex: Option<String>,
-            guided_choice: Option<Vec<String>>,
-            /// Refused.
-            guided_grammar: Option<serde_json::Value>,
-            /// Refused if true.
-            use_beam_search: Option<bool>,
-            /// Refused unless 1.
-            length_penalty: Option<f32>,
-            /// Refused unless empty.
-            bad_words: Option<serde_json::Value>,
-            /// Refused unless empty.
-            allowed_token_ids: Option<serde_json::Value>,
-            /// Refused; use `echo` and `logprobs` on `/v1/completions`.
-            prompt_logprobs: Option<serde_json::Value>,
-            /// Refused.
-            lora_request: Option<serde_json::Value>,
+        $crate::api::sampling::sampling_request! {
+            $(#[$attribute])*
+            $visibility struct $name {
+                $($own)*
+                /// Any name, or none: the server has one model.
+                #[serde(rename = "model")]
+                _model: Option<String>,
+                /// By default, and at most, the room left in the context.
+                max_tokens: Option<Count>,
+                n: Option<Count>,
+                /// Samples so many answers and gives the `n` likeliest. Not in streams.
+                best_of: Option<Count>,
+                /// The text ends before the first of these to appear.
+                stop: Option<Strings>,
+                include_stop_str_in_output: Option<bool>,
+                /// True by default.
+                skip_special_tokens: Option<bool>,
+                /// By default true for completions and false for chat.
+                add_special_tokens: Option<bool>,
+                /// Keeps only the last so many tokens of the prompt; -1 for as many as fit.
+                truncate_prompt_tokens: Option<i64>,
+                /// Adds `token_ids` and `prompt_token_ids` to each choice.
+                pub(super) return_token_ids: Option<bool>,
+                pub(super) stream: Option<bool>,
+                pub(super) stream_options: Option<StreamOptions>,
+                response_format: Option<Format>,
+                structured_outputs: Option<StructuredOutputs>,
+                guided_json: Option<serde_json::Value>,
+                guided_regex: Option<String>,
+                guided_choice: Option<Vec<String>>,
+                /// Refused.
+                guided_grammar: Option<serde_json::Value>,
+                /// Refused if true.
+                use_beam_search: Option<bool>,
+                /// Refused unless 1.
+                length_penalty: Option<f32>,
+                /// Refused unless empty.
+                bad_words: Option<serde_json::Value>,
+                /// Refused unless empty.
+                allowed_token_ids: Option<serde_json::Value>,
+                /// Refused; use `echo` and `logprobs` on `/v1/completions`.
+                prompt_logprobs: Option<serde_json::Value>,
+                /// Refused.
+                lora_request: Option<serde_json::Value>,
+            }
         }
 
         impl $name {
@@ -105,32 +83,15 @@ macro_rules! request {
                 let (grammar, grammar_field) = constraint(format, outputs, guided)?.unzip();
                 let options = $crate::Options {
                     max_new_tokens: self.max_tokens.map(Count::get),
-                    min_new_tokens: self.min_tokens.map(Count::get),
-                    sampling: $crate::SamplingOptions {
-                        do_sample: false,
-                        temperature: self.temperature,
-                        top_k: self.top_k,
-                        top_p: self.top_p,
-                        min_p: self.min_p,
-                        typical_p: self.typical_p,
-                        repetition_penalty: self.repetition_penalty,
-                        frequency_penalty: self.frequency_penalty,
-                        presence_penalty: self.presence_penalty,
-                        seed: self.seed.and_then(Seed::get),
-                    },
-                    logit_bias: self.logit_bias.take().unwrap_or_default().by_id()?,
                     grammar,
                     stop: Strings::list(self.stop.take()),
-                    stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
-                    ignore_eos: self.ignore_eos == Some(true),
                     keep_stop: self.include_stop_str_in_output == Some(true),
                     keep_special_tokens: self.skip_special_tokens == Some(false),
                     n: self.n.map(Count::get),
                     best_of: self.best_of.map(Count::get),
                     truncate: self.truncate_prompt_tokens.map(truncation),
                     add_special_tokens: self.add_special_tokens,
-                    skip_prefix_cache: self.cache_salt.is_some(),
-                    ..Default::default()
+                    ..self.take_sampling()?
                 };
                 Ok((options, grammar_field.unwrap_or("response_format")))
             }
@@ -139,18 +100,6 @@ macro_rules! request {
 }
 
 pub(super) use request;
-
-/// Token ids, as strings, to numbers from -100 to 100 that are added to their logits.
-#[derive(Default, Deserialize, ToSchema)]
-pub(super) struct LogitBias(BTreeMap<String, f32>);
-
-impl LogitBias {
-    pub(super) fn by_id(self) -> Result<BTreeMap<TokenId, f32>, Error> {
-        let wrong = |_| Error::invalid("logit_bias", "must have token ids for its keys");
-        let entry = |(id, bias): (String, f32)| Ok((id.parse().map_err(wrong)?, bias));
-        self.0.into_iter().map(entry).collect()
-    }
-}
 
 /// Validation cuts a large count to the context, and refuses 0.
 pub(super) fn truncation(count: i64) -> u32 {

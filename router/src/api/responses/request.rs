@@ -7,53 +7,46 @@ use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
 use utoipa::ToSchema;
 
 use super::input::ResponsesInput;
+use crate::api::sampling::sampling_request;
 use crate::api::structured::Format;
 use crate::api::tool_choice::keep_allowed;
-use crate::api::{Count, Seed, Strings};
-use crate::{Error, Input, Options, Prompt, SamplingOptions};
+use crate::api::{Count, Strings};
+use crate::{Error, Input, Options, Prompt};
 
 const FORMAT_FIELD: &str = "text.format";
 
-/// `model` may be any name: the server has one model.
-#[derive(Deserialize, ToSchema)]
-#[schema(examples(json!({"input": "Name a river.", "max_output_tokens": 50})))]
-pub(super) struct ResponsesRequest {
-    input: ResponsesInput,
-    instructions: Option<String>,
-    /// By default, and at most, the room left in the context.
-    max_output_tokens: Option<Count>,
-    pub(super) stream: Option<bool>,
-    /// 0 is greedy.
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    top_k: Option<i64>,
-    frequency_penalty: Option<f32>,
-    presence_penalty: Option<f32>,
-    repetition_penalty: Option<f32>,
-    seed: Option<Seed>,
-    stop: Option<Strings>,
-    ignore_eos: Option<bool>,
-    tools: Option<Vec<ResponseTool>>,
-    tool_choice: Option<ResponseToolChoice>,
-    parallel_tool_calls: Option<bool>,
-    text: Option<TextConfig>,
-    reasoning: Option<ReasoningConfig>,
-    metadata: Option<Value>,
-    /// Variables for the chat template, such as `enable_thinking`.
-    #[schema(value_type = Option<Object>)]
-    chat_template_kwargs: Option<Map<String, Value>>,
-    /// Log probabilities are refused; `/v1/chat/completions` has them.
-    include: Option<Vec<String>>,
-    /// Refused unless 0.
-    top_logprobs: Option<Count>,
-    /// Refused.
-    previous_response_id: Option<Value>,
-    /// Refused.
-    conversation: Option<Value>,
-    /// Refused.
-    prompt: Option<Value>,
-    /// Refused if true.
-    background: Option<bool>,
+sampling_request! {
+    /// `model` may be any name: the server has one model.
+    #[schema(examples(json!({"input": "Name a river.", "max_output_tokens": 50})))]
+    pub(super) struct ResponsesRequest {
+        input: ResponsesInput,
+        instructions: Option<String>,
+        /// By default, and at most, the room left in the context.
+        max_output_tokens: Option<Count>,
+        pub(super) stream: Option<bool>,
+        stop: Option<Strings>,
+        tools: Option<Vec<ResponseTool>>,
+        tool_choice: Option<ResponseToolChoice>,
+        parallel_tool_calls: Option<bool>,
+        text: Option<TextConfig>,
+        reasoning: Option<ReasoningConfig>,
+        metadata: Option<Value>,
+        /// Variables for the chat template, such as `enable_thinking`.
+        #[schema(value_type = Option<Object>)]
+        chat_template_kwargs: Option<Map<String, Value>>,
+        /// Log probabilities are refused; `/v1/chat/completions` has them.
+        include: Option<Vec<String>>,
+        /// Refused unless 0.
+        top_logprobs: Option<Count>,
+        /// Refused.
+        previous_response_id: Option<Value>,
+        /// Refused.
+        conversation: Option<Value>,
+        /// Refused.
+        prompt: Option<Value>,
+        /// Refused if true.
+        background: Option<bool>,
+    }
 }
 
 /// What a response repeats of its request.
@@ -120,11 +113,12 @@ struct ReasoningConfig {
 }
 
 impl ResponsesRequest {
-    pub(super) fn into_prompt(self) -> Result<(Prompt, ResponseSettings), Error> {
+    pub(super) fn into_prompt(mut self) -> Result<(Prompt, ResponseSettings), Error> {
         if self.max_output_tokens.is_some_and(|count| count.get() == 0) {
             return Err(Error::invalid("max_output_tokens", "must be at least 1"));
         }
         self.refuse_unsupported()?;
+        let sampling = self.take_sampling()?;
         let settings = ResponseSettings {
             instructions: self.instructions,
             max_output_tokens: self.max_output_tokens.map(Count::get),
@@ -158,20 +152,9 @@ impl ResponsesRequest {
         };
         let options = Options {
             max_new_tokens: settings.max_output_tokens,
-            sampling: SamplingOptions {
-                temperature: self.temperature,
-                top_p: self.top_p,
-                top_k: self.top_k,
-                frequency_penalty: self.frequency_penalty,
-                presence_penalty: self.presence_penalty,
-                repetition_penalty: self.repetition_penalty,
-                seed: self.seed.and_then(Seed::get),
-                ..SamplingOptions::default()
-            },
             grammar: settings.grammar()?,
             stop: Strings::list(self.stop),
-            ignore_eos: self.ignore_eos == Some(true),
-            ..Options::default()
+            ..sampling
         };
         let prompt = Prompt {
             input: Input::Chat(Box::new(conversation)),

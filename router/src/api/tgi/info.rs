@@ -1,10 +1,12 @@
 //! `/info`: the model, the limits, and what the backend can do.
 
+use std::collections::BTreeMap;
+
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde::Serialize;
-use tgi_trtllm_bridge::Capabilities;
+use tgi_trtllm_bridge::{Capabilities, Ready};
 use utoipa::ToSchema;
 
 use crate::Generator;
@@ -34,14 +36,30 @@ struct Info<'a> {
     vocab_size: u32,
     /// The options that the backend honours.
     #[schema(value_type = Object)]
-    capabilities: CapabilityInfo<'a>,
+    capabilities: CapabilityInfo,
 }
 
 #[derive(Serialize)]
-struct CapabilityInfo<'a> {
+struct CapabilityInfo {
+    /// Every name, and whether the backend lists it.
     #[serde(flatten)]
-    options: &'a Capabilities,
+    options: BTreeMap<&'static str, bool>,
+    max_top_k: Option<u32>,
+    max_top_n: u32,
     grammar: bool,
+}
+
+impl CapabilityInfo {
+    fn of(backend: &Ready) -> Self {
+        let can = &backend.capabilities;
+        let names = Capabilities::names().into_iter();
+        Self {
+            options: names.map(|name| (name, can.has(name))).collect(),
+            max_top_k: can.max_top_k,
+            max_top_n: can.max_top_n,
+            grammar: backend.grammar_check.is_some(),
+        }
+    }
 }
 
 /// Describe the model and the limits
@@ -71,10 +89,7 @@ pub(super) async fn info(State(generator): State<Generator>) -> Response {
         max_top_n_tokens: limits.max_top_n_tokens.min(backend.capabilities.max_top_n),
         max_batch_size: backend.limits.max_batch_size,
         vocab_size: backend.limits.vocab_size,
-        capabilities: CapabilityInfo {
-            options: &backend.capabilities,
-            grammar: backend.grammar_check.is_some(),
-        },
+        capabilities: CapabilityInfo::of(backend),
     };
     Json(info).into_response()
 }

@@ -3,9 +3,10 @@
 use serde::Deserialize;
 use utoipa::ToSchema;
 
+use crate::api::sampling::sampling_request;
 use crate::api::structured::Format;
-use crate::api::{Count, Seed, Strings};
-use crate::{Error, Input, Logprobs, Options, Prompt, SamplingOptions};
+use crate::api::{Count, Strings};
+use crate::{Error, Input, Logprobs, Options, Prompt};
 
 const FIELD_NAMES: [(&str, &str); 3] = [
     ("input", "inputs"),
@@ -22,42 +23,34 @@ pub(in crate::api) struct GenerateRequest {
     pub(super) stream: Option<bool>,
 }
 
-/// Decoding is greedy unless `do_sample` is true, `temperature` is neither 0 nor 1, or one of
-/// `top_k`, `top_p`, `min_p` and `typical_p` narrows the choice.
-#[derive(Default, Deserialize, ToSchema)]
-struct Parameters {
-    /// By default, and at most, the room left in the context.
-    max_new_tokens: Option<Count>,
-    min_new_tokens: Option<Count>,
-    do_sample: Option<bool>,
-    /// 0 is greedy.
-    temperature: Option<f32>,
-    top_k: Option<i64>,
-    top_p: Option<f32>,
-    min_p: Option<f32>,
-    typical_p: Option<f32>,
-    repetition_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    presence_penalty: Option<f32>,
-    seed: Option<Seed>,
-    /// The text ends with the first of these to appear.
-    stop: Option<Strings>,
-    ignore_eos: Option<bool>,
-    /// Keeps only the last so many tokens of the prompt.
-    truncate: Option<Count>,
-    /// Puts the prompt before the answer. The default is true on `/` and `/invocations`.
-    return_full_text: Option<bool>,
-    details: Option<bool>,
-    /// Adds the prompt's tokens and log probabilities to `details`. Not in streams.
-    decoder_input_details: Option<bool>,
-    /// Samples so many answers and gives the one of highest mean log probability. Not in streams.
-    best_of: Option<Count>,
-    top_n_tokens: Option<Count>,
-    grammar: Option<Format>,
-    /// Refused if true.
-    watermark: Option<bool>,
-    /// Refused if set.
-    adapter_id: Option<String>,
+sampling_request! {
+    /// Decoding is greedy unless `do_sample` is true, `temperature` is neither 0 nor 1, or a
+    /// filter such as `top_k` or `top_p` narrows the choice.
+    #[derive(Default)]
+    struct Parameters {
+        /// By default, and at most, the room left in the context.
+        max_new_tokens: Option<Count>,
+        /// TGI's name for `min_tokens`, over which it wins.
+        min_new_tokens: Option<Count>,
+        do_sample: Option<bool>,
+        /// The text ends with the first of these to appear.
+        stop: Option<Strings>,
+        /// Keeps only the last so many tokens of the prompt.
+        truncate: Option<Count>,
+        /// Puts the prompt before the answer. The default is true on `/` and `/invocations`.
+        return_full_text: Option<bool>,
+        details: Option<bool>,
+        /// Adds the prompt's tokens and log probabilities to `details`. Not in streams.
+        decoder_input_details: Option<bool>,
+        /// Samples so many answers and gives the one of highest mean log probability. Not in streams.
+        best_of: Option<Count>,
+        top_n_tokens: Option<Count>,
+        grammar: Option<Format>,
+        /// Refused if true.
+        watermark: Option<bool>,
+        /// Refused if set.
+        adapter_id: Option<String>,
+    }
 }
 
 /// Each sample repeats the prompt as it was sent, which under `truncate` no context bounds.
@@ -77,7 +70,7 @@ impl GenerateRequest {
         streamed: bool,
         full_text_by_default: bool,
     ) -> Result<(Prompt, Layout), Error> {
-        let parameters = self.parameters.unwrap_or_default();
+        let mut parameters = self.parameters.unwrap_or_default();
         if self.inputs.is_empty() {
             return Err(Error::invalid("inputs", "cannot be empty"));
         }
@@ -97,15 +90,17 @@ impl GenerateRequest {
             details: parameters.details == Some(true) || prompt_logprobs,
             characters: self.inputs.chars().count(),
         };
+        let mut field_names = Vec::from(FIELD_NAMES);
+        if parameters.min_new_tokens.is_some() {
+            field_names.push(("min_tokens", "min_new_tokens"));
+        }
+        let sampling = parameters.take_options()?;
         let grammar = |format: Format| format.grammar("grammar").transpose();
         let options = Options {
             max_new_tokens: parameters.max_new_tokens.map(Count::get),
-            min_new_tokens: parameters.min_new_tokens.map(Count::get),
-            sampling: parameters.sampling(),
             grammar: parameters.grammar.and_then(grammar).transpose()?,
             stop: Strings::list(parameters.stop),
             keep_stop: true,
-            ignore_eos: parameters.ignore_eos == Some(true),
             best_of: parameters.best_of.map(Count::get),
             logprobs: match streamed || layout.details {
                 true => Logprobs::IfAvailable,
@@ -114,12 +109,12 @@ impl GenerateRequest {
             top_n: parameters.top_n_tokens.map_or(0, Count::get),
             prompt_logprobs,
             truncate: parameters.truncate.map(Count::get),
-            ..Options::default()
+            ..sampling
         };
         let prompt = Prompt {
             input: Input::text(self.inputs),
             options,
-            field_names: FIELD_NAMES.into(),
+            field_names,
         };
         Ok((prompt, layout))
     }
@@ -143,28 +138,20 @@ impl Parameters {
         Ok(())
     }
 
-    fn sampling(&self) -> SamplingOptions {
-        let is_on = |value: Option<f32>, off| value.is_some_and(|value| value != off);
-        let do_sample = self.do_sample == Some(true);
-        let samples = do_sample
-            || is_on(self.temperature, 1.0)
-            || self.top_k.is_some_and(|count| count > 0)
-            || is_on(self.top_p, 1.0)
-            || is_on(self.min_p, 0.0)
-            || is_on(self.typical_p, 1.0)
+    /// TGI is greedy unless the request asks for sampling.
+    fn take_options(&mut self) -> Result<Options, Error> {
+        let mut options = self.take_sampling()?;
+        options.min_tokens = self.min_new_tokens.map(Count::get).or(options.min_tokens);
+        let sampling = &mut options.sampling;
+        sampling.do_sample = self.do_sample == Some(true);
+        let samples = sampling.do_sample
+            || self.temperature.is_some_and(|value| value != 1.0)
+            || sampling.active_filter().is_some()
             // TGI takes any temperature as the sampling that `best_of` needs.
             || self.temperature.is_some() && self.best_of.is_some_and(|count| count.get() > 1);
-        SamplingOptions {
-            do_sample,
-            temperature: if samples { self.temperature } else { Some(0.0) },
-            top_k: self.top_k,
-            top_p: self.top_p,
-            min_p: self.min_p,
-            typical_p: self.typical_p,
-            repetition_penalty: self.repetition_penalty,
-            frequency_penalty: self.frequency_penalty,
-            presence_penalty: self.presence_penalty,
-            seed: self.seed.and_then(Seed::get),
+        if !samples {
+            sampling.temperature = Some(0.0);
         }
+        Ok(options)
     }
 }

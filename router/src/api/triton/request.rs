@@ -3,11 +3,12 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tgi_trtllm_bridge::Grammar;
-use utoipa::{IntoParams, ToSchema};
+use utoipa::IntoParams;
 
+use crate::api::sampling::sampling_request;
 use crate::api::structured::{any_object, json_schema};
 use crate::api::{Count, Seed, Strings};
-use crate::{Error, Input, Logprobs, Options, Prompt, SamplingOptions};
+use crate::{Error, Input, Logprobs, Options, Prompt};
 
 const GUIDE_FIELD: &str = "guided_decoding_guide";
 /// Inputs of TensorRT-LLM's `ensemble` that this server refuses, unless they ask for nothing.
@@ -35,44 +36,38 @@ pub(super) struct ModelPath {
     pub(super) version: Option<String>,
 }
 
-/// Each field may also be inside `parameters`, and a list of one stands for its element.
-#[derive(Deserialize, ToSchema)]
-#[schema(examples(json!({"text_input": "The ferry leaves at", "max_tokens": 20})))]
-pub(super) struct TritonRequest {
-    pub(super) text_input: String,
-    /// Repeated in the answer.
-    pub(super) id: Option<String>,
-    /// By default, and at most, the room left in the context.
-    max_tokens: Option<Count>,
-    min_tokens: Option<Count>,
-    /// The older name of `min_tokens`.
-    min_length: Option<Count>,
-    /// If false, `generate_stream` sends one event with the whole answer.
-    pub(super) stream: Option<bool>,
-    /// The text ends before the first of these to appear.
-    stop_words: Option<Strings>,
-    /// A token that ends the answer as EOS does; -1 ignores EOS.
-    end_id: Option<i64>,
-    /// True by default.
-    pub(super) exclude_input_in_output: Option<bool>,
-    /// The answer is greedy unless this is neither 0 nor 1, or `top_k` or `top_p` is set.
-    temperature: Option<f32>,
-    top_k: Option<i64>,
-    top_p: Option<f32>,
-    repetition_penalty: Option<f32>,
-    presence_penalty: Option<f32>,
-    frequency_penalty: Option<f32>,
-    seed: Option<Seed>,
-    /// The older name of `seed`.
-    random_seed: Option<Seed>,
-    num_return_sequences: Option<Count>,
-    /// Refused unless 1.
-    beam_width: Option<Count>,
-    /// They are given anyway, if the backend has them; this makes it an error if not.
-    return_log_probs: Option<bool>,
-    /// `json`, `json_schema` or `regex`.
-    guided_decoding_guide_type: Option<String>,
-    guided_decoding_guide: Option<Value>,
+sampling_request! {
+    /// Each field may also be inside `parameters`, and a list of one stands for its element.
+    /// Decoding is greedy unless `temperature` is neither 0 nor 1, `top_k` or `top_p` is set, or
+    /// another filter narrows the choice.
+    #[schema(examples(json!({"text_input": "The ferry leaves at", "max_tokens": 20})))]
+    pub(super) struct TritonRequest {
+        pub(super) text_input: String,
+        /// Repeated in the answer.
+        pub(super) id: Option<String>,
+        /// By default, and at most, the room left in the context.
+        max_tokens: Option<Count>,
+        /// The older name of `min_tokens`.
+        min_length: Option<Count>,
+        /// If false, `generate_stream` sends one event with the whole answer.
+        pub(super) stream: Option<bool>,
+        /// The text ends before the first of these to appear.
+        stop_words: Option<Strings>,
+        /// A token that ends the answer as EOS does; -1 ignores EOS.
+        end_id: Option<i64>,
+        /// True by default.
+        pub(super) exclude_input_in_output: Option<bool>,
+        /// The older name of `seed`.
+        random_seed: Option<Seed>,
+        num_return_sequences: Option<Count>,
+        /// Refused unless 1.
+        beam_width: Option<Count>,
+        /// They are given anyway, if the backend has them; this makes it an error if not.
+        return_log_probs: Option<bool>,
+        /// `json`, `json_schema` or `regex`.
+        guided_decoding_guide_type: Option<String>,
+        guided_decoding_guide: Option<Value>,
+    }
 }
 
 impl TritonRequest {
@@ -87,10 +82,14 @@ impl TritonRequest {
             !value.is_null() && (value != "" || name == "text_input")
         };
         let all = parameters.into_iter().chain(fields);
-        let fields: Map<_, _> = all
+        let mut fields: Map<_, _> = all
             .map(|(name, value)| (name, scalar(value)))
             .filter(is_given)
             .collect();
+        // `scalar` has unwrapped a list of one id.
+        if let Some(id @ Value::Number(_)) = fields.get_mut("stop_token_ids") {
+            *id = vec![id.take()].into();
+        }
         let asks = |value: &Value| {
             value != false && value != 0 && value.as_array().is_none_or(|list| !list.is_empty())
         };
@@ -109,68 +108,71 @@ impl TritonRequest {
         })
     }
 
-    pub(super) fn into_prompt(self) -> Result<Prompt, Error> {
+    pub(super) fn into_prompt(mut self) -> Result<Prompt, Error> {
         if self.max_tokens.is_some_and(|count| count.get() == 0) {
             return Err(Error::invalid("max_tokens", "must be at least 1"));
         }
         if self.beam_width.is_some_and(|width| width.get() > 1) {
             return Err(Error::unsupported("beam_width"));
         }
+        let mut shared = self.take_sampling()?;
+        let sampling = &mut shared.sampling;
         // In TensorRT-LLM, 0 turns a filter off.
-        let top_k = self.top_k.filter(|&count| count != 0);
-        let top_p = self.top_p.filter(|&mass| mass != 0.0);
-        let samples =
-            top_k.is_some() || top_p.is_some() || self.temperature.is_some_and(|heat| heat != 1.0);
+        sampling.top_k = self.top_k.filter(|&count| count != 0);
+        sampling.top_p = self.top_p.filter(|&mass| mass != 0.0);
+        sampling.seed = self.seed.or(self.random_seed).and_then(Seed::get);
+        let samples = sampling.top_k.is_some()
+            || sampling.top_p.is_some()
+            || sampling.active_filter().is_some()
+            || self.temperature.is_some_and(|value| value != 1.0);
+        if !samples {
+            sampling.temperature = Some(0.0);
+        }
         let end_id = self
             .end_id
             .filter(|&id| id != -1)
             .map(u32::try_from)
             .transpose();
         let end_id = end_id.map_err(|_| Error::invalid("end_id", "must be a token id, or -1"))?;
+        let mut field_names = vec![
+            ("input", "text_input"),
+            ("stop", "stop_words"),
+            ("n", "num_return_sequences"),
+            ("logprobs", "return_log_probs"),
+            ("grammar", GUIDE_FIELD),
+        ];
+        if let Some(id) = end_id {
+            if shared.stop_token_ids.is_empty() {
+                field_names.push(("stop_token_ids", "end_id"));
+            }
+            shared.stop_token_ids.push(id);
+        } else if self.end_id.is_some() {
+            shared.ignore_eos = true;
+            field_names.push(("ignore_eos", "end_id"));
+        }
         let mut stop = Strings::list(self.stop_words);
         stop.retain(|word| !word.is_empty());
         let min_tokens = self.min_tokens.or(self.min_length).map(Count::get);
         let options = Options {
             max_new_tokens: self.max_tokens.map(Count::get),
             // TensorRT-LLM counts EOS, so that 1, its default, asks for nothing.
-            min_new_tokens: min_tokens.filter(|&count| count > 1),
-            sampling: SamplingOptions {
-                temperature: if samples { self.temperature } else { Some(0.0) },
-                top_k,
-                top_p,
-                repetition_penalty: self.repetition_penalty,
-                presence_penalty: self.presence_penalty,
-                frequency_penalty: self.frequency_penalty,
-                seed: self.seed.or(self.random_seed).and_then(Seed::get),
-                ..SamplingOptions::default()
-            },
+            min_tokens: min_tokens.filter(|&count| count > 1),
             grammar: grammar(
                 self.guided_decoding_guide_type.as_deref(),
                 self.guided_decoding_guide,
             )?,
             stop,
-            stop_token_ids: end_id.into_iter().collect(),
-            ignore_eos: self.end_id == Some(-1),
             n: self.num_return_sequences.map(Count::get),
             logprobs: match self.return_log_probs {
                 Some(true) => Logprobs::Required,
                 _ => Logprobs::IfAvailable,
             },
-            ..Options::default()
+            ..shared
         };
         Ok(Prompt {
             input: Input::text(self.text_input),
             options,
-            field_names: vec![
-                ("input", "text_input"),
-                ("min_new_tokens", "min_tokens"),
-                ("stop", "stop_words"),
-                ("stop_token_ids", "end_id"),
-                ("ignore_eos", "end_id"),
-                ("n", "num_return_sequences"),
-                ("logprobs", "return_log_probs"),
-                ("grammar", GUIDE_FIELD),
-            ],
+            field_names,
         })
     }
 }

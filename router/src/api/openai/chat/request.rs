@@ -60,7 +60,6 @@ impl ChatRequest {
             field_names: vec![
                 ("input", "messages"),
                 ("grammar", grammar_field),
-                ("min_new_tokens", "min_tokens"),
                 ("top_n", "top_logprobs"),
                 ("truncate", "truncate_prompt_tokens"),
             ],

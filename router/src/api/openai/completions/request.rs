@@ -125,7 +125,6 @@ impl CompletionRequest {
             field_names: vec![
                 ("input", "prompt"),
                 ("grammar", grammar_field),
-                ("min_new_tokens", "min_tokens"),
                 ("top_n", "logprobs"),
                 ("prompt_logprobs", "echo"),
                 ("truncate", "truncate_prompt_tokens"),
