@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tgi_trtllm_bridge::{Request, TokenId};
+use tgi_trtllm_bridge::{Grammar, Request, TokenId};
 use tgi_trtllm_chat::OutputParser;
 
 use crate::Options;
@@ -62,6 +62,10 @@ pub(crate) struct ReasoningLimit {
     pub(crate) tokens: u32,
     /// What the model would have written to end its reasoning.
     pub(crate) closing: Arc<[TokenId]>,
+    /// The white space at the end of `closing`, which a grammar would not let the model write.
+    pub(crate) spacing: Arc<[TokenId]>,
+    /// Applies from the end of the reasoning, and is not in the request until then.
+    pub(crate) grammar: Option<Grammar>,
 }
 
 /// Seeds that the server picks fit a double, so that JavaScript clients can send them back.

@@ -22,11 +22,14 @@ pub struct ChatPrompt {
     pub schema: Option<String>,
     /// `None` if the whole answer is content.
     pub parser: Option<OutputParser>,
+    /// The prompt ends inside reasoning, and the grammar must wait until that is closed.
+    pub defers_grammar: bool,
 }
 
 pub(crate) struct Template {
     jinja: Jinja,
     special_tokens: Map<String, Value>,
+    reads_enable_thinking: bool,
     pub(crate) profile: Profile,
 }
 
@@ -39,6 +42,7 @@ impl Template {
         Ok(Self {
             profile: Profile::of(&jinja, source, special_tokens),
             special_tokens: special_tokens.clone(),
+            reads_enable_thinking: source.contains("enable_thinking"),
             jinja,
         })
     }
@@ -64,7 +68,8 @@ impl Template {
         }
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);
-        // A grammar applies from the first token, which leaves no room for reasoning.
+        // Under a grammar the model reasons only if the request asks for that.
+        let asks_to_think = chat.variables.get("enable_thinking") == Some(&Value::Bool(true));
         let effort = chat.variables.get("reasoning_effort");
         if constrained || effort.is_some_and(|effort| effort == "none") {
             variables.insert("enable_thinking".into(), false.into());
@@ -78,10 +83,23 @@ impl Template {
             cut_for_continuation(&mut text)?;
         }
 
-        let start = start_of_answer(&text, continued.as_deref(), profile.reasoning);
-        if constrained && let (Start::NewReasoning, Some(tags)) = (start, profile.reasoning) {
-            text.push_str(&tags.closing());
+        let mut start = start_of_answer(&text, continued.as_deref(), profile.reasoning);
+        if constrained && let Some(tags) = profile.reasoning {
+            let is_closed = text.trim_end().ends_with(tags.close);
+            let may_open = self.reads_enable_thinking && add_prompt && !is_closed;
+            match (start, asks_to_think) {
+                (Start::NewReasoning, false) => text.push_str(&tags.closing()),
+                // Left to itself, the model might skip its reasoning and answer with no grammar.
+                (Start::NewAnswer, true) if may_open => {
+                    text.extend([tags.open, "\n"]);
+                    start = Start::NewReasoning;
+                }
+                _ => {}
+            }
         }
+        let in_reasoning = matches!(start, Start::NewReasoning | Start::MidReasoning);
+        let defers_grammar = constrained && asks_to_think && in_reasoning;
+        let answers_at_once = constrained && !defers_grammar;
         let parser = OutputParser::new(Expected {
             calls: match schema {
                 Some(_) => Some(CallFormat::Constrained),
@@ -90,13 +108,18 @@ impl Template {
             tools: chat.tools,
             single_call: chat.single_tool_call,
             short_ids: profile.format == CallFormat::Mistral,
-            reasoning: profile.reasoning.filter(|_| !constrained),
-            start: if constrained { Start::NewAnswer } else { start },
+            reasoning: profile.reasoning.filter(|_| !answers_at_once),
+            start: if answers_at_once {
+                Start::NewAnswer
+            } else {
+                start
+            },
         });
         Ok(ChatPrompt {
             text,
             schema,
             parser,
+            defers_grammar,
         })
     }
 

@@ -1,5 +1,6 @@
-//! Ends a model's reasoning at its budget. No backend can be told to, so the router writes the
-//! closing marker itself and submits the sequence again, which the prefix cache makes cheap.
+//! Ends a model's reasoning at its budget, and starts a grammar where the reasoning ends. No backend
+//! can be told to do either, so the router writes the closing marker itself and submits the
+//! sequence again, which the prefix cache makes cheap.
 
 use tgi_trtllm_bridge::{self as bridge, Client, Request, TokenId, Update, Updates};
 
@@ -14,9 +15,9 @@ pub(super) struct Budget {
 }
 
 impl Budget {
-    /// `None` if the answer's own length limit comes first.
+    /// `None` if the answer's own length limit comes first, and no grammar waits.
     pub(super) fn new(limit: &ReasoningLimit, client: &Client, request: &Request) -> Option<Self> {
-        if limit.tokens >= request.max_new_tokens {
+        if limit.tokens >= request.max_new_tokens && limit.grammar.is_none() {
             return None;
         }
         // The reasoning becomes part of a prompt, so it must also fit one.
@@ -32,21 +33,37 @@ impl Budget {
         })
     }
 
-    /// Counts a token, and says whether the reasoning must end after it.
-    pub(super) fn spend(&mut self, token: &Token) -> bool {
-        self.generated.push(token.id);
-        token.reasoning && self.generated.len() >= self.limit.tokens as usize
+    pub(super) fn holds_grammar(&self) -> bool {
+        self.limit.grammar.is_some()
     }
 
-    /// The closing marker as an update, and what follows it if there is room for more.
-    pub(super) fn close(mut self) -> (Update, Option<Updates>) {
-        let closing = &self.limit.closing;
+    /// Whether this token would end the sequence before its grammar has been applied.
+    pub(super) fn stops_too_soon(&self, id: TokenId) -> bool {
+        self.holds_grammar() && self.request.stop_token_ids.contains(&id)
+    }
+
+    /// Counts a token, and says whether the sequence must be submitted again after it.
+    pub(super) fn spend(&mut self, token: &Token) -> bool {
+        self.generated.push(token.id);
+        match token.reasoning {
+            true => self.generated.len() >= self.limit.tokens as usize,
+            false => self.holds_grammar(),
+        }
+    }
+
+    /// What the router writes, as an update, and what follows it if there is room for more.
+    pub(super) fn close(mut self, still_reasoning: bool) -> (Update, Option<Updates>) {
+        let closing = match still_reasoning {
+            true => &self.limit.closing,
+            false => &self.limit.spacing,
+        };
         self.generated.extend_from_slice(closing);
         let (mut request, spent) = (self.request, self.generated.len() as u32);
         request.prompt = [&request.prompt[..], &self.generated[..]].concat().into();
         request.max_new_tokens = request.max_new_tokens.saturating_sub(spent);
         request.min_new_tokens = request.min_new_tokens.saturating_sub(spent);
         request.prompt_logprobs = false;
+        request.grammar = self.limit.grammar.take().or(request.grammar);
         let most_input = self.client.backend().limits.max_input_tokens as usize;
         let goes_on = request.max_new_tokens > 0 && request.prompt.len() <= most_input;
         let tokens = closing.iter().map(|&id| bridge::Token::new(id, None));

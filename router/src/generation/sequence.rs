@@ -37,12 +37,13 @@ impl Sequence {
         client: &Client,
         request: Request,
         choice: usize,
-        text: TextReader,
+        mut text: TextReader,
         budget: Option<Budget>,
         slot: Permit,
         observer: &Observer,
     ) -> Self {
         let sampling = request.sampling;
+        text.awaits_grammar = budget.as_ref().is_some_and(Budget::holds_grammar);
         Self(Some(Box::new(Running {
             choice,
             seed: (!sampling.is_greedy()).then_some(sampling.seed),
@@ -90,6 +91,11 @@ impl Running {
     }
 
     fn step(&mut self) -> Result<Step, Error> {
+        if let Some(next) = self.update.tokens.last()
+            && let Some(budget) = self.budget.take_if(|budget| budget.stops_too_soon(next.id))
+        {
+            self.end_reasoning(*budget, true);
+        }
         let token = self.update.tokens.pop();
         let last = match &self.update.end {
             _ if !self.update.tokens.is_empty() => None,
@@ -121,18 +127,19 @@ impl Running {
             None => Some(self.text.finish(last.unwrap_or_default(), &mut step.deltas)),
         };
         step.end = finish.map(|finish| Box::new(self.end(finish)));
-        if let (Some(token), None) = (&step.token, &step.end) {
-            self.keep_to_budget(token);
+        if let (Some(token), None) = (&step.token, &step.end)
+            && let Some(budget) = self.budget.take_if(|budget| budget.spend(token))
+        {
+            self.end_reasoning(*budget, token.reasoning);
         }
         Ok(step)
     }
 
-    fn keep_to_budget(&mut self, token: &Token) {
-        let Some(spent) = self.budget.take_if(|budget| budget.spend(token)) else {
-            return;
-        };
-        let (closing, rest) = spent.close();
+    fn end_reasoning(&mut self, budget: Budget, still_reasoning: bool) {
+        let (mut closing, rest) = budget.close(still_reasoning);
+        self.text.start_answer(closing.tokens.len());
         self.observer.count_drafts();
+        closing.prefill = self.update.prefill.take();
         self.update = closing;
         self.update.tokens.reverse();
         if let Some(rest) = rest {

@@ -15,6 +15,8 @@ pub(super) struct TextReader {
     pub(super) model: Arc<Model>,
     pub(super) rules: TextRules,
     pub(super) generated: u32,
+    /// The model is reasoning, and its answer must come from a grammar that does not apply yet.
+    pub(super) awaits_grammar: bool,
     min_new_tokens: u32,
     max_new_tokens: u32,
     stop_token_ids: Vec<TokenId>,
@@ -36,6 +38,7 @@ impl TextReader {
             decoder: Decoder::new(tokenizer, &request.prompt, shown),
             stops: StopMatcher::new(rules.stop.clone(), rules.keep_stop),
             generated: 0,
+            awaits_grammar: false,
             min_new_tokens: request.min_new_tokens,
             max_new_tokens: request.max_new_tokens,
             stop_token_ids: request.stop_token_ids.clone(),
@@ -103,12 +106,19 @@ impl TextReader {
         })
     }
 
+    /// A grammar's answer starts after `written` more tokens, in which no stop string counts.
+    pub(super) fn start_answer(&mut self, written: usize) {
+        if std::mem::take(&mut self.awaits_grammar) {
+            self.min_new_tokens = self.generated + written as u32;
+        }
+    }
+
     pub(super) fn is_full(&self) -> bool {
         self.generated >= self.max_new_tokens
     }
 
     fn may_stop(&self) -> bool {
-        self.generated > self.min_new_tokens
+        self.generated > self.min_new_tokens && !self.awaits_grammar
     }
 
     /// A special token that marks a tool call or reasoning must reach the parser.
@@ -147,7 +157,16 @@ impl TextReader {
             }
             return false;
         };
-        parser.push(&text, deltas);
+        if self.awaits_grammar {
+            // A token may run past the closing marker, and no grammar has checked that part.
+            for letter in text.split_inclusive(|_| true) {
+                if parser.is_reasoning() {
+                    parser.push(letter, deltas);
+                }
+            }
+        } else {
+            parser.push(&text, deltas);
+        }
         let reasoning = parser.is_reasoning();
         if last {
             parser.finish(deltas);

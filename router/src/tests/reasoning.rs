@@ -1,9 +1,9 @@
-//! Reasoning that is ended at its budget.
+//! Reasoning that is ended at its budget, or followed by a grammar.
 
 use serde_json::{Value, json};
 use tgi_trtllm_bridge::Request;
 
-use super::harness::{CONTEXT, Harness, updates};
+use super::harness::{CHAT, CONTEXT, Harness, body, joined, merged, updates};
 use super::vocabularies::{EOS, Kind, bytes};
 
 const PROMPT: &str = "go<think>";
@@ -59,5 +59,94 @@ fn the_limits_on_input_and_output_still_hold() {
         let (_, message, requests) = ask(3, max_tokens, max_input_tokens);
         assert_eq!(message["stop_reason"], "max_tokens");
         assert_eq!(requests.len(), 1);
+    }
+}
+
+/// Opens reasoning in the prompt, as DeepSeek-R1's does.
+const OPENS: &str = "{{ messages[0].content }}<think>\n{{ '' }}";
+/// Leaves the opening to the model, as Qwen3's does.
+const SWITCHES: &str =
+    "{{ messages[0].content }}{{ '<think></think>' if enable_thinking is false }}";
+const ANSWER: &str = r#"{"a":1}"#;
+
+/// The model writes `free` with no grammar and `constrained` under one, and then EOS.
+fn thinker(template: &str, free: &'static str, constrained: &'static str) -> Harness {
+    let harness = Harness::with(Kind::ByteLevel, |config, ready| {
+        config.chat_templates = [("default".into(), template.into())].into();
+        (ready.limits.max_input_tokens, ready.limits.max_total_tokens) = (2000, 2000);
+    });
+    harness.script(move |request| {
+        let text = request.grammar.as_ref().map_or(free, |_| constrained);
+        updates(request, &[bytes(text), vec![EOS]].concat(), &[4])
+    });
+    harness
+}
+
+fn structured(thinks: Value) -> Value {
+    let options = json!({
+        "response_format": {"type": "json_object"},
+        "chat_template_kwargs": thinks,
+        "stop": ["Hm", "\n\n"],
+    });
+    body(CHAT, options)
+}
+
+#[test]
+fn a_grammar_starts_where_reasoning_that_was_asked_for_ends() {
+    // The model closes its reasoning, or stops inside it, or stops at once.
+    for (free, reasoning, read) in [
+        ("Hm.</think>Not JSON", json!("Hm."), "Hm.</think>\n\n"),
+        ("Hm.", json!("Hm."), "Hm.\n</think>\n\n"),
+        ("", Value::Null, CLOSING),
+    ] {
+        for template in [OPENS, SWITCHES] {
+            let harness = thinker(template, free, ANSWER);
+            let request = structured(json!({"enable_thinking": true}));
+            let choice = &harness.whole(CHAT, &request)["choices"][0];
+            assert_eq!(choice["message"]["reasoning"], reasoning, "{choice}");
+            assert_eq!(choice["message"]["content"], ANSWER, "{choice}");
+            assert_eq!(choice["finish_reason"], "stop");
+            let [first, second] = <[_; 2]>::try_from(harness.submitted()).unwrap();
+            assert!(first.grammar.is_none() && second.grammar.is_some());
+            assert_eq!(*second.prompt, bytes(&format!("{PROMPT}\n{read}")));
+            let events = harness.events(CHAT, &request);
+            assert_eq!(joined(&events, "/choices/0/delta/content"), ANSWER);
+        }
+    }
+}
+
+#[test]
+fn a_grammar_applies_at_once_unless_the_request_and_the_template_have_reasoning() {
+    let only_mentions = "{{ messages[0].content | replace('<think>', '') }}";
+    for (template, thinks) in [
+        (OPENS, json!({})),
+        (SWITCHES, json!({})),
+        (only_mentions, json!({"enable_thinking": true})),
+    ] {
+        let harness = thinker(template, "Hm.", ANSWER);
+        let answer = harness.whole(CHAT, &structured(thinks));
+        assert_eq!(answer["choices"][0]["message"]["content"], ANSWER);
+        assert_eq!(harness.submitted().len(), 1);
+    }
+}
+
+#[test]
+fn thinking_keeps_its_budget_before_an_output_format_or_a_forced_call() {
+    let format = json!({"output_config": {"format": {"type": "json_object"}}});
+    let call = json!({"tools": [{"name": "f"}], "tool_choice": {"type": "tool", "name": "f"}});
+    for (options, constrained, field, expected) in [
+        (format, ANSWER, "text", json!(ANSWER)),
+        (
+            call,
+            r#"{"name":"f","arguments":{"a":1}}"#,
+            "input",
+            json!({"a": 1}),
+        ),
+    ] {
+        let harness = thinker(SWITCHES, "123456</think>Yes", constrained);
+        let thinking = json!({"thinking": {"type": "enabled", "budget_tokens": 3}});
+        let message = harness.whole("/v1/messages", &merged(&body(CHAT, options), thinking));
+        assert_eq!(message["content"][0]["thinking"], "123", "{message}");
+        assert_eq!(message["content"][1][field], expected, "{message}");
     }
 }

@@ -78,6 +78,7 @@ pub(super) struct Encoded {
     /// The schema that a forced tool call must fit, which replaces the request's own grammar.
     pub(super) tool_schema: Option<String>,
     pub(super) parser: Option<OutputParser>,
+    pub(super) defers_grammar: bool,
 }
 
 pub(super) struct Encoder {
@@ -116,6 +117,7 @@ impl Encoder {
                     prompts: vec![self.tokenize(&model.tokenizer, &chat.text, false)?],
                     tool_schema: chat.schema,
                     parser: chat.parser,
+                    defers_grammar: chat.defers_grammar,
                 })
             }
         }

@@ -58,7 +58,7 @@ impl Validator {
         let (model, size) = (self.model.clone(), input::size(&input));
         let encode = move || encoder.encode(&model, input);
         let encoded = self.workers.run(size, encode).await?;
-        let grammar = match encoded.tool_schema {
+        let mut grammar = match encoded.tool_schema {
             Some(schema) => {
                 let grammar = Grammar::JsonSchema(schema.into());
                 self.grammars.check(&grammar, "tools").await?;
@@ -71,11 +71,17 @@ impl Validator {
         }
         let parser = encoded.parser.as_ref();
         let closing = parser.and_then(OutputParser::end_of_reasoning);
-        let reasoning_limit = match options.max_reasoning_tokens.zip(closing) {
-            Some((tokens, closing)) => Some(ReasoningLimit {
-                tokens,
-                closing: self.model.tokenizer.encode(&closing, false)?.into(),
-            }),
+        let is_limited = options.max_reasoning_tokens.is_some() || encoded.defers_grammar;
+        let reasoning_limit = match closing.filter(|_| is_limited) {
+            Some(closing) => {
+                let encode = |text| self.model.tokenizer.encode(text, false);
+                Some(ReasoningLimit {
+                    tokens: options.max_reasoning_tokens.unwrap_or(u32::MAX),
+                    closing: encode(&closing)?.into(),
+                    spacing: encode(&closing[closing.trim_end().len()..])?.into(),
+                    grammar: grammar.take_if(|_| encoded.defers_grammar),
+                })
+            }
             None => None,
         };
 
