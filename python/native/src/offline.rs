@@ -76,7 +76,6 @@ fn task((action, body, prompt, prompt_logprobs): Fields<'_>) -> Result<Task, Str
     Ok(match action.as_str() {
         "answer" => Task::Answer(request(body)?),
         "stream" => Task::Stream(request(body)?),
-        "tokenize" => Task::Tokenize(request(body)?),
         _ => Task::Route { path: action, body },
     })
 }

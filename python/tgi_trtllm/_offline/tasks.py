@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.params import SamplingParams
 
-Action = Literal["answer", "stream", "tokenize"]
+Action = Literal["answer", "stream"]
 Event = dict[str, Any]
 """`Event` of router/src/serving/in_process.rs; `kind` names the variant."""
 

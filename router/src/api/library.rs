@@ -65,26 +65,6 @@ impl Request {
         }
         Ok(())
     }
-
-    /// The ids that the model would be given, however many they are.
-    pub(crate) async fn tokenize(self, generator: &Generator) -> Result<Vec<TokenId>, Error> {
-        let Prompt { input, options, .. } = self.into_prompt().await?;
-        let (text, special) = match input {
-            Input::Chat(chat) => (
-                generator.render(*chat, options.grammar.as_ref()).await?,
-                false,
-            ),
-            Input::Prompts(mut prompts) => match prompts.pop() {
-                Some(RawPrompt::Text(text)) => (text, true),
-                Some(RawPrompt::Tokens(ids)) => return Ok(ids),
-                None => return Ok(Vec::new()),
-            },
-        };
-        let special = options.add_special_tokens.unwrap_or(special);
-        let encode =
-            move |model: &crate::Model, text: String| model.tokenizer().encode(&text, special);
-        generator.tokenizing(text, encode).await
-    }
 }
 
 #[derive(Clone, Copy)]

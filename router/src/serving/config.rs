@@ -57,7 +57,7 @@ fn seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Er
         .map_err(|_| serde::de::Error::custom("a timeout must be 0 or more seconds"))
 }
 
-/// A mistake in the options or the machine. The message names the cause and the hint.
+/// A mistake in the options or the machine. The message names the cause and how to fix it.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct SetupError(pub(super) String);

@@ -5,7 +5,6 @@ use std::num::NonZero;
 use axum::body::{Body, to_bytes};
 use axum::http;
 use serde::Serialize;
-use tgi_trtllm_bridge::TokenId;
 use tokio::runtime::Runtime;
 use tokio::task::AbortHandle;
 use tower::ServiceExt;
@@ -21,7 +20,6 @@ const MOST_THREADS: usize = 4;
 pub enum Task {
     Answer(Request),
     Stream(Request),
-    Tokenize(Request),
     /// A line of an OpenAI batch, which the handler of its route answers.
     Route {
         path: String,
@@ -29,16 +27,14 @@ pub enum Task {
     },
 }
 
-/// A task brings any number of pieces, and then exactly one of the others.
+/// A task brings any number of pieces, and then exactly one of the others. Python reads each into
+/// its class in `_offline/events.py`.
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Event {
     Piece(Piece),
     Streamed,
     Answer(Whole),
-    Tokens {
-        ids: Vec<TokenId>,
-    },
     Response {
         status: u16,
         body: String,
@@ -141,9 +137,6 @@ async fn run(
             request.stream(generator, send).await?;
             Event::Streamed
         }
-        Task::Tokenize(request) => Event::Tokens {
-            ids: request.tokenize(generator).await?,
-        },
         Task::Route { path, body } => call_route(routes, &path, body).await?,
     })
 }
