@@ -3,6 +3,7 @@
 #   make serve [MODEL=hub/id] [ARGS='--port 8080']    answer on port 3000
 #   make test [ARGS='-k stream'] [WORKERS=4]          Rust, C++ and Python tests
 #   make lint, make format
+#   make options                                      regenerate what is derived from the flags
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
 #   make soak [ARGS=--real-model]                     a million requests, or ten minutes
@@ -32,7 +33,7 @@ MAKEFLAGS += --no-print-directory
 # $(call require,TEST,WHAT IS MISSING,THE COMMAND THAT INSTALLS IT)
 require = @$(1) >/dev/null 2>&1 || { printf '%s is missing. Install it with:\n    %s\n' '$(2)' '$(3)' >&2; exit 1; }
 
-.PHONY: build serve test test-rust test-cpp test-python lint format soak fuzz wheel check-headers check-source rust-tools cpp-tools
+.PHONY: build serve test test-rust test-cpp test-python lint format options soak fuzz wheel check-headers check-source rust-tools cpp-tools
 
 build: rust-tools .venv/runtime.stamp $(BIN)/tgi-trtllm
 	cargo build $(CARGO_FLAGS)
@@ -67,6 +68,9 @@ format: rust-tools .venv/dev.stamp
 	$(BIN)/ruff format
 	cargo fmt --all
 	$(CPP) format
+
+options: build
+	$(BIN)/python -m tools.generate_options
 
 soak: build .venv/dev.stamp
 	$(BIN)/python -m benchmarks.soak $(ARGS)

@@ -22,8 +22,8 @@ from tgi_trtllm import LLM
 from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._jobs.cluster import Replication
 from tgi_trtllm._jobs.replicas import open_runner
-from tgi_trtllm._offline.loaded_model import runtime_options
 from tgi_trtllm._offline.runner import in_order
+from tgi_trtllm._options import RuntimeOptions
 
 
 def make_rows(count):
@@ -70,7 +70,9 @@ def on_ray_data(rows, options):
 
 def on_a_replica(rows, options):
     tasks = RowTasks({})
-    with open_runner(runtime_options(model_folder(), options), Replication(1, "auto")) as runner:
+    with open_runner(
+        RuntimeOptions.of(model_folder(), **options), Replication(1, "auto")
+    ) as runner:
         started = time.monotonic()
         runs = in_order(runner, ((None, tasks.task(row)) for row in rows))
         tokens = sum(len(event["outputs"][0]["token_ids"]) for run in runs for _, event in run)

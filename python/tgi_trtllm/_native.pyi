@@ -75,5 +75,8 @@ class Server:
     def serve(self, router: Router) -> None:
         """Returns once a signal has drained the server. RuntimeError says why the backend died."""
 
+def flags() -> dict[str, list[dict[str, Any]]]:
+    """By struct, the arguments of each `Flag` that the router declares."""
+
 def init_logging(json: bool, level: str | None) -> None: ...
 def log(level: int, logger: str, message: str) -> None: ...

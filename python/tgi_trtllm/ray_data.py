@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.cluster import gpus_for, require_ray
-from tgi_trtllm._offline.loaded_model import runtime_options
+from tgi_trtllm._options import RuntimeOptions
 
 if TYPE_CHECKING:
     from ray.data import Dataset
@@ -43,7 +43,7 @@ class ProcessorConfig:
     """False stops the job at the first row that fails, as `ray.data.llm` does by default."""
 
     def __post_init__(self) -> None:
-        runtime_options(self.model_source, self.engine_kwargs)
+        RuntimeOptions.of(self.model_source, **self.engine_kwargs)
         least, most = _actors(self)
         for name, count in [
             ("concurrency", least),
@@ -72,7 +72,7 @@ def build_processor(
 
     from tgi_trtllm._batch import ray_stages
 
-    options = runtime_options(config.model_source, config.engine_kwargs)
+    options = RuntimeOptions.of(config.model_source, **config.engine_kwargs)
     tasks = RowTasks({}, chat_options={"chat_template_kwargs": config.chat_template_kwargs})
     least, most = _actors(config)
 

@@ -6,6 +6,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tgi_trtllm_bridge::{SamplingOptions, TokenId};
 
+use crate::flags::flags;
+
 /// Plain data: finding and reading the model's files is the caller's work.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -31,28 +33,24 @@ pub struct Config {
     pub limits: RequestLimits,
 }
 
-/// The limits on one request that TGI's flags of the same names set.
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct RequestLimits {
-    /// Samples of one prompt: `n` and `best_of`.
-    pub max_best_of: u32,
-    /// Prompts in one request.
-    pub max_client_batch_size: u32,
-    pub max_stop_sequences: u32,
-    pub max_top_n_tokens: u32,
-    /// Large prompts that are tokenized at once; more wait their turn.
-    pub validation_workers: u32,
-}
-
-impl Default for RequestLimits {
-    fn default() -> Self {
-        Self {
-            max_best_of: 128,
-            max_client_batch_size: 1024,
-            max_stop_sequences: 256,
-            max_top_n_tokens: 20,
-            validation_workers: 2,
-        }
+flags! {
+    /// The limits on one request, which hold offline too.
+    #[derive(Clone, Copy, Debug)]
+    pub struct RequestLimits {
+        /// The largest `n` or `best_of`.
+        #[flag(section = "Limits")]
+        pub max_best_of: u32 = 128,
+        /// Prompts in one request.
+        #[flag(section = "Limits")]
+        pub max_client_batch_size: u32 = 1024,
+        /// Stop strings in one request.
+        #[flag(section = "Limits", minimum = 0)]
+        pub max_stop_sequences: u32 = 256,
+        /// Alternatives reported for each token.
+        #[flag(section = "Limits", minimum = 0)]
+        pub max_top_n_tokens: u32 = 20,
+        /// Large prompts that are tokenized at once; more wait their turn.
+        #[flag(section = "Limits")]
+        pub validation_workers: u32 = 2,
     }
 }

@@ -9,6 +9,7 @@ mod admission;
 mod api;
 mod config;
 mod error;
+mod flags;
 mod generation;
 mod generator;
 mod model;

@@ -16,8 +16,9 @@ from tgi_trtllm._options import BACKEND_FLAGS, BackendName, RuntimeOptions, flag
 
 NAMES = get_args(BackendName)
 PACKAGE = Path(tgi_trtllm.__file__).parent
-# A value that is not the default, then executor, llmapi, embedded and synthetic: whether each
-# honours (H), ignores (i) or refuses (-) the flag. No flag that 0.1.0 accepted may be refused.
+RELEASED = ("executor", "llmapi", "embedded", "synthetic")
+# The flags of 0.1.0: a value that is not the default, and whether each of those backends honours
+# (H), ignores (i) or refuses (-) it. No flag that a backend accepted then may be refused.
 TABLE = {
     "max_input_tokens": (8, "HHHH"),
     "max_total_tokens": (8, "HHHH"),
@@ -46,10 +47,10 @@ def asking_for(flag):
     return RuntimeOptions.of("a/b", **needed, **{flag: TABLE[flag][0]})
 
 
-@pytest.mark.parametrize("flag", BACKEND_FLAGS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("flag", TABLE)
+@pytest.mark.parametrize("name", RELEASED)
 def test_a_backend_honours_ignores_or_refuses_each_flag(name, flag, caplog):
-    verdicts = dict(zip(NAMES, TABLE[flag][1], strict=True))
+    verdicts = dict(zip(RELEASED, TABLE[flag][1], strict=True))
     caplog.set_level(logging.INFO, "tgi_trtllm")
     if verdicts[name] != "-":
         check_flags(get_backend(name), asking_for(flag))
@@ -63,7 +64,7 @@ def test_a_backend_honours_ignores_or_refuses_each_flag(name, flag, caplog):
         assert (f"--backend {other}" in line) == (verdict == "H")
 
 
-@pytest.mark.parametrize("flag", BACKEND_FLAGS)
+@pytest.mark.parametrize("flag", TABLE)
 def test_a_flag_that_is_not_listed_is_refused(flag):
     forgetful = replace(get_backend("embedded"), supported_flags=(), ignored_flags=())
     with pytest.raises(UserError, match=flag_name(flag)):

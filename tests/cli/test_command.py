@@ -37,7 +37,7 @@ def test_help_imports_nothing_slow(arguments):
     assert result.returncode == 0
     assert result.stdout.startswith("Usage: tgi-trtllm")
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
-    assert "typer" in imported
+    assert "click" in imported
     assert not imported & {"torch", "transformers", "huggingface_hub", "numpy", "httpx"}
 
 

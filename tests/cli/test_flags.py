@@ -6,18 +6,20 @@ from dataclasses import fields
 from pathlib import Path
 from types import SimpleNamespace
 
+import click
 import pytest
-import typer
 
 from tests.support.server import AMBIENT_OPTIONS
 from tgi_trtllm._backends import select
 from tgi_trtllm._cli.app import app
-from tgi_trtllm._cli.groups import flag_groups
-from tgi_trtllm._cli.model_flags import ModelFlags
-from tgi_trtllm._cli.server_flags import ServerFlags
-from tgi_trtllm._cli.tgi_flags import TgiFlags
+from tgi_trtllm._cli.command import command, options
+from tgi_trtllm._cli.model_flags import MODEL_FLAGS, runtime_options
+from tgi_trtllm._cli.server_flags import SERVER_FLAGS, server_options
+from tgi_trtllm._cli.tgi_flags import TGI_FLAGS as UNSUPPORTED_FLAGS
+from tgi_trtllm._cli.tgi_flags import tgi_notes
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._options import BackendOptions, ModelOptions
+from tgi_trtllm._options import BackendOptions, ModelOptions, RuntimeOptions
+from tools.generate_options import generated_files
 
 DOCS = Path(__file__).parents[2] / "docs"
 # Every flag of TGI 3.3's launcher and of its TensorRT-LLM backend.
@@ -40,22 +42,20 @@ def parse(monkeypatch):
     def parse(line="", **variables):
         inherited = {name: v for name, v in os.environ.items() if name not in AMBIENT_OPTIONS}
         monkeypatch.setattr(os, "environ", inherited | {"HF_MODEL_ID": "a/b"} | variables)
-        parsed = SimpleNamespace()
-        probe = typer.Typer(add_completion=False)
 
-        @probe.command()
-        @flag_groups
-        def command(options: ModelFlags, serving: ServerFlags, notes: TgiFlags):
-            vars(parsed).update(vars(options), **vars(serving), notes=notes)
+        @command()
+        @options((MODEL_FLAGS | SERVER_FLAGS | UNSUPPORTED_FLAGS).values())
+        def probe(**values):
+            parsed = vars(runtime_options(values)) | vars(server_options(values))
+            return SimpleNamespace(**parsed, notes=tgi_notes(values))
 
-        typer.main.get_command(probe)(line.split(), standalone_mode=False)
-        return parsed
+        return probe(line.split() if isinstance(line, str) else line, standalone_mode=False)
 
     return parse
 
 
 def flags_of(command):
-    parameters = typer.main.get_group(app).commands[command].params
+    parameters = app.commands[command].params
     return {name: p for p in parameters for name in p.opts if name.startswith("--")}
 
 
@@ -71,10 +71,81 @@ def test_every_option_has_a_flag():
     assert names - {flag.name for flag in flags_of("serve").values()} == {"draft_model"}
 
 
-@pytest.mark.parametrize("command", ["serve", "bench"])
+@pytest.mark.parametrize("command", ["serve", "bench", "build-engine"])
 def test_every_flag_is_documented(command):
-    text = (DOCS / "options.md").read_text() + (DOCS / "from-tgi.md").read_text()
+    pages = ["tensorrt-llm.md"] if command == "build-engine" else ["options.md", "from-tgi.md"]
+    text = "".join((DOCS / page).read_text() for page in pages)
     assert set(flags_of(command)) - set(re.findall(r"--[a-z-]+", text)) == set()
+
+
+def test_what_is_generated_from_the_flags_is_current():
+    stale = [path.name for path, text in generated_files().items() if path.read_text() != text]
+    assert not stale, "Run `make options`."
+
+
+def test_the_servers_defaults_are_those_of_release_0_1_0():
+    defaults = {name: flag.default for name, flag in SERVER_FLAGS.items()}
+    released = {
+        "hostname": "127.0.0.1",
+        "port": 3000,
+        "payload_limit": 16_777_216,
+        "max_best_of": 128,
+        "max_client_batch_size": 1024,
+        "max_stop_sequences": 256,
+        "max_top_n_tokens": 20,
+        "validation_workers": 2,
+        "graceful_termination_timeout": 90,
+        "client_timeout": 75,
+        "watchdog_timeout": 60,
+    }
+    assert {name: defaults[name] for name in released} == released
+
+
+@pytest.mark.parametrize(
+    ("keywords", "message"),
+    [
+        ({"max_model_len": 8}, "`max_model_len` is not an option.*Use `max_total_tokens`"),
+        ({"max_batch_sise": 8}, "Use `max_batch_size`"),
+        ({"model_id": "c/d"}, "`model_id` is not an option"),
+        ({"draft_model": "c/d"}, "Use `draft_model_id`"),
+        ({"max_batch_size": 1.5}, "--max-batch-size must be a whole number from 1"),
+        (
+            {"cuda_memory_fraction": "0.5"},
+            "--cuda-memory-fraction must be more than 0 and at most 1",
+        ),
+        ({"dtype": ["float16"]}, "--dtype must be a string"),
+        ({"llmapi_options": {"a": 1}}, "--llmapi-options must be a path"),
+    ],
+)
+def test_a_bad_keyword_is_refused_by_name(keywords, message):
+    with pytest.raises(UserError, match=message):
+        RuntimeOptions.of("a/b", **keywords)
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [("false", False), ("0", False), ("No", False), (0, False), ("true", True), (1, True)],
+)
+def test_a_keyword_from_a_text_file_does_not_trust_code_by_being_a_string(value, expected):
+    options = RuntimeOptions.of("a/b", trust_remote_code=value).backend_options
+    assert options.trust_remote_code is expected
+
+
+def test_a_misspelt_switch_is_refused(parse):
+    with pytest.raises(UserError, match="--trust-remote-code must be true or false"):
+        RuntimeOptions.of("a/b", trust_remote_code="flase")
+    with pytest.raises(click.BadParameter, match="flase"):
+        parse(TRUST_REMOTE_CODE="flase")
+
+
+@pytest.mark.parametrize("variable", ["API_KEY", "AUTH_TOKEN", "VLLM_API_KEY"])
+def test_each_variable_sets_the_key(parse, variable):
+    assert parse(**{variable: "k"}).server["api_key"] == "k"
+
+
+def test_opentelemetrys_variable_names_the_service(parse):
+    assert parse(OTEL_SERVICE_NAME="a").server["otlp_service_name"] == "a"
+    assert parse(OTEL_SERVICE_NAME="a", OTLP_SERVICE_NAME="b").server["otlp_service_name"] == "b"
 
 
 def test_no_flags_mean_the_defaults(parse):

@@ -23,9 +23,9 @@ RUN rm /usr/lib/python3*/EXTERNALLY-MANAGED
 
 FROM torch AS trtllm
 RUN apt-get install -qq --no-install-recommends cmake g++ make libopenmpi-dev openmpi-bin python3-dev >/dev/null
-# The versions that TensorRT-LLM pins. typer is of that time too, so that an upgrade would show.
+# The versions that TensorRT-LLM pins. click is of that time too, so that an upgrade would show.
 RUN pip install --quiet --break-system-packages --no-cache-dir transformers==4.57.1 'numpy<2' \
-    xgrammar==0.1.32 llguidance==0.7.29 typer==0.20.0 pydantic pybind11
+    xgrammar==0.1.32 llguidance==0.7.29 click==8.3.1 pydantic pybind11
 
 # The libraries are in the Python package, and /app/tensorrt_llm/lib is a link to them.
 COPY . /opt/stand-in

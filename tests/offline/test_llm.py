@@ -9,8 +9,7 @@ import pyarrow as pa
 import pytest
 
 from tgi_trtllm import SamplingParams, UserError
-from tgi_trtllm._offline.params import EngineOptions
-from tgi_trtllm._options import BackendOptions, ModelOptions
+from tgi_trtllm._options import BackendOptions, EngineOptions, ModelOptions
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0)
 SHORT = SamplingParams(max_tokens=4)

@@ -16,7 +16,10 @@ from tests.support.models import DEFAULT_MODEL
 COMMAND = [sys.executable, "-m", "tgi_trtllm"]
 START_SECONDS = 240
 # The command reads these as options, and shells and containers often set them.
-AMBIENT_OPTIONS = {"API_KEY", "DEVICE", "HOSTNAME", "LOG_LEVEL", "MODEL_ID", "PORT", "REVISION"}
+AMBIENT_OPTIONS = {
+    *("API_KEY", "AUTH_TOKEN", "VLLM_API_KEY"),
+    *("DEVICE", "HOSTNAME", "LOG_LEVEL", "MODEL_ID", "PORT", "REVISION"),
+}
 
 
 def environment(extra=None):

@@ -21,5 +21,7 @@ mod _native {
     #[pymodule_export]
     use crate::router::{Router, sampling_default_names};
     #[pymodule_export]
-    use crate::{logging::init_logging, logging::log, server::Server};
+    use crate::server::{Server, flags};
+    #[pymodule_export]
+    use crate::{logging::init_logging, logging::log};
 }

@@ -2,7 +2,8 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use tgi_trtllm_router::serving;
+use pythonize::pythonize;
+use tgi_trtllm_router::{RequestLimits, serving};
 
 use crate::errors::{runtime_error, user_error};
 use crate::router::{Router, options};
@@ -34,6 +35,15 @@ impl Server {
         set_python_handlers(py, "SIG_DFL")?;
         py.detach(|| self.0.serve(router)).map_err(runtime_error)
     }
+}
+
+#[pyfunction]
+pub(crate) fn flags(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    let flags = PyDict::new(py);
+    let server = serving::ServerConfig::flags();
+    flags.set_item("ServerConfig", pythonize(py, &server)?)?;
+    flags.set_item("RequestLimits", pythonize(py, &RequestLimits::flags())?)?;
+    Ok(flags)
 }
 
 fn set_python_handlers(py: Python<'_>, handler: &str) -> PyResult<()> {

@@ -2,18 +2,22 @@
 
 import logging
 from importlib import import_module
-from typing import Literal, NamedTuple, get_args
+from typing import NamedTuple, get_args
 
 from tgi_trtllm._backends.record import Backend
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import visible_gpus
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._options import BackendName, BackendOptions, RuntimeOptions, flag_name
+from tgi_trtllm._options import (
+    BackendChoice,
+    BackendName,
+    BackendOptions,
+    RuntimeOptions,
+    flag_name,
+)
 from tgi_trtllm._trt_engines.release import installed_version
 
 logger = logging.getLogger(__name__)
-
-Asked = BackendName | Literal["auto"]
 
 
 class Choice(NamedTuple):
@@ -30,7 +34,7 @@ def all_backends() -> list[Backend]:
     return [get_backend(name) for name in get_args(BackendName)]
 
 
-def possible_backends(asked: Asked, *, is_engine: bool | None = None) -> list[Backend]:
+def possible_backends(asked: BackendChoice, *, is_engine: bool | None = None) -> list[Backend]:
     """What `choose_backend` may answer, without asking for the GPUs, which takes seconds."""
     if asked != "auto":
         return [get_backend(asked)]
@@ -40,7 +44,7 @@ def possible_backends(asked: Asked, *, is_engine: bool | None = None) -> list[Ba
     return [backend for backend in backends if ("engine" in backend.model_kinds) == is_engine]
 
 
-def choose_backend(asked: Asked, options: BackendOptions, *, is_engine: bool) -> Choice:
+def choose_backend(asked: BackendChoice, options: BackendOptions, *, is_engine: bool) -> Choice:
     name, reason = _auto(options, is_engine) if asked == "auto" else (asked, "it was asked for")
     return Choice(get_backend(name), reason)
 

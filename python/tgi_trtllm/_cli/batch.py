@@ -2,74 +2,98 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
+import click
+from click.exceptions import Exit
 
-from tgi_trtllm._cli.groups import flag_groups
-from tgi_trtllm._cli.model_flags import ModelFlags
-from tgi_trtllm._cli.replica_flags import ReplicaFlags
+from tgi_trtllm._cli import replica_flags
+from tgi_trtllm._cli.command import COUNT, PATH, command, option, options
+from tgi_trtllm._cli.model_flags import MODEL_FLAGS, runtime_options
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._jobs.cluster import Replication
 
 _INTERRUPTED = 130
 
 
-@flag_groups
+@command()
+@option(
+    "--input",
+    "-i",
+    "source",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help="OpenAI Batch JSONL; or JSONL, CSV or Parquet with a prompt or messages column.",
+)
+@option(
+    "--output",
+    "-o",
+    "target",
+    type=PATH,
+    required=True,
+    metavar="FILE",
+    help=".jsonl, .csv, .tsv or .parquet.",
+)
+@option(
+    "--max-tokens",
+    type=COUNT,
+    metavar="N",
+    default_text="the context",
+    help="For rows that set none.",
+)
+@option(
+    "--temperature",
+    type=click.FloatRange(min=0),
+    metavar="X",
+    help="For rows that set none. 0 is greedy.",
+)
+@option(
+    "--sampling-params",
+    default="{}",
+    metavar="JSON",
+    help='Further defaults, such as `{"top_p": 0.9}`.',
+)
+@option("--chat", is_flag=True, help="Send each prompt as a user's message.")
+@option("--prompt-column", metavar="NAME", help="The column that holds the prompts.")
+@option("--encoding", metavar="NAME", help="The input's, if not UTF-8 or UTF-16.")
+@option("--overwrite", is_flag=True, help="Start afresh, and replace the output.")
+@options(MODEL_FLAGS.values())
+@replica_flags.replicas
+@replica_flags.ray_address
 def batch(
-    source: Annotated[
-        Path,
-        typer.Option(
-            "--input",
-            "-i",
-            metavar="FILE",
-            help="OpenAI Batch JSONL; or JSONL, CSV or Parquet with a prompt or messages column.",
-        ),
-    ],
-    target: Annotated[
-        Path, typer.Option("--output", "-o", metavar="FILE", help=".jsonl, .csv, .tsv or .parquet.")
-    ],
-    options: ModelFlags,
-    replication: ReplicaFlags,
-    max_tokens: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="For rows that set none. Default: the context."),
-    ] = None,
-    temperature: Annotated[
-        float | None, typer.Option(min=0, metavar="X", help="For rows that set none. 0 is greedy.")
-    ] = None,
-    sampling_params: Annotated[
-        str, typer.Option(metavar="JSON", help='Further defaults, such as {"top_p": 0.9}.')
-    ] = "{}",
-    chat: Annotated[
-        bool, typer.Option("--chat", help="Send each prompt as a user's message.")
-    ] = False,
-    prompt_column: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The column that holds the prompts.")
-    ] = None,
-    encoding: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The input's, if not UTF-8 or UTF-16.")
-    ] = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Start afresh, and replace the output.")
-    ] = False,
+    source: Path,
+    target: Path,
+    max_tokens: int | None,
+    temperature: float | None,
+    sampling_params: str,
+    chat: bool,
+    prompt_column: str | None,
+    encoding: str | None,
+    overwrite: bool,
+    replicas: int | None,
+    ray_address: str | None,
+    **values: Any,
 ) -> None:
     """Answer every row of a file.
 
     The output has the input's rows, in their order. After a kill, the same command resumes.
     """
+    asked, replication = runtime_options(values), Replication(replicas, ray_address)
+
     from tgi_trtllm._batch.job import Batch, run
 
     defaults = _defaults(sampling_params, max_tokens=max_tokens, temperature=temperature)
     files = source.expanduser(), target.expanduser()
     job = Batch(*files, defaults, chat, encoding, overwrite, prompt_column)
     try:
-        counts = run(job, options, replication)
+        counts = run(job, asked, replication)
     except KeyboardInterrupt:
-        typer.echo("Stopped. Run the command again, without --overwrite, to resume.", err=True)
-        raise typer.Exit(_INTERRUPTED) from None
-    typer.echo(f"{counts.done:,} done, {counts.failed:,} failed: {target}")
+        click.echo("Stopped. Run the command again, without --overwrite, to resume.", err=True)
+        raise Exit(_INTERRUPTED) from None
+    click.echo(f"{counts.done:,} done, {counts.failed:,} failed: {target}")
     if not counts.done:
-        raise typer.Exit(1)
+        raise Exit(1)
 
 
 def _defaults(text: str, **flags: object) -> dict[str, Any]:

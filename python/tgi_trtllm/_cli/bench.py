@@ -1,13 +1,16 @@
 """`tgi-trtllm bench`."""
 
 import logging
+from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option
+import click
 
+from tgi_trtllm._cli.command import COUNT, PATH, command, option
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._progress import Progress
 
 if TYPE_CHECKING:
     from tgi_trtllm._bench.result import Result
@@ -18,39 +21,97 @@ logger = logging.getLogger(__name__)
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
 
 
-def _count(help: str) -> Any:
-    return Option(min=1, metavar="N", help=help)
-
-
+@command()
+@click.argument("url", default="http://127.0.0.1:3000")
+@option("--input-tokens", type=COUNT, metavar="N", default=128, help="Tokens in each prompt.")
+@option("--output-tokens", type=COUNT, metavar="N", default=128, help="Tokens in each answer.")
+@option(
+    "--concurrency",
+    metavar="N[,N...]",
+    default="1",
+    help="Requests in flight. A list makes a sweep.",
+)
+@option(
+    "--requests",
+    type=COUNT,
+    metavar="N",
+    default_text="4 for each stream",
+    help="Requests in each run.",
+)
+@option(
+    "--chat",
+    is_flag=True,
+    help="Send random words to `/v1/chat/completions`, in place of token ids to "
+    "`/v1/completions`. The template counts as input.",
+)
+@option(
+    "--temperature", type=click.FloatRange(min=0), metavar="X", default=0.0, help="0 is greedy."
+)
+@option("--top-p", type=click.FloatRange(0, 1), metavar="X", help="For sampling.")
+@option(
+    "--vocab-size",
+    type=COUNT,
+    metavar="N",
+    default=32000,
+    help="Token ids in prompts stay below this.",
+)
+@option(
+    "--seed",
+    type=int,
+    metavar="N",
+    default_text="a new one",
+    help="Repeat the same prompts, which a prefix cache will then know.",
+)
+@option(
+    "--model", metavar="NAME", default_text="the first in `/v1/models`", help="The name to send."
+)
+@option(
+    "--api-key",
+    metavar="KEY",
+    envvar="API_KEY",
+    default_text="`API_KEY`",
+    help="The server's bearer token.",
+)
+@option(
+    "--workers",
+    type=COUNT,
+    metavar="N",
+    default_text="one for 32 streams, up to 6 or half the cores",
+    help="Client processes.",
+)
+@option(
+    "--timeout",
+    type=COUNT,
+    metavar="N",
+    default=600,
+    help="Seconds of silence that fail a request.",
+)
+@option(
+    "--json",
+    "json_path",
+    type=PATH,
+    metavar="FILE",
+    help="Write every figure to a file; `-` is standard output.",
+)
+@option(
+    "--plot",
+    "plot_path",
+    type=PATH,
+    metavar="FILE",
+    help="Draw latency against throughput as PNG, SVG or PDF. It needs matplotlib (the `plot` "
+    "extra).",
+)
 def bench(
-    url: Annotated[str, Argument(metavar="URL", hidden=True)] = "http://127.0.0.1:3000",
-    input_tokens: Annotated[int, _count("Tokens in each prompt.")] = 128,
-    output_tokens: Annotated[int, _count("Tokens in each answer.")] = 128,
-    concurrency: Annotated[
-        str, Option(metavar="N[,N...]", help="Requests in flight. A list makes a sweep.")
-    ] = "1",
-    requests: Annotated[
-        int | None, _count("Requests in a run; 4 for each stream if unset.")
-    ] = None,
-    chat: Annotated[bool, Option("--chat", help="Send chats in place of token ids.")] = False,
-    temperature: Annotated[float, Option(min=0, metavar="X", help="0 is greedy.")] = 0.0,
-    top_p: Annotated[float | None, Option(min=0, max=1, metavar="X", help="For sampling.")] = None,
-    vocab_size: Annotated[int, _count("Token ids in prompts stay below this.")] = 32000,
-    seed: Annotated[int | None, Option(metavar="N", help="Repeat the same prompts.")] = None,
-    model: Annotated[str | None, Option(metavar="NAME", help="If not the server's first.")] = None,
-    api_key: Annotated[
-        str | None, Option(metavar="KEY", envvar="API_KEY", help="The server's bearer token.")
-    ] = None,
-    workers: Annotated[
-        int | None, _count("Client processes; by streams and cores if unset.")
-    ] = None,
-    timeout: Annotated[int, _count("Seconds of silence that fail a request.")] = 600,
-    json_path: Annotated[
-        Path | None, Option("--json", metavar="FILE", help="Write JSON; - is standard output.")
-    ] = None,
-    plot_path: Annotated[
-        Path | None, Option("--plot", metavar="FILE", help="Plot latency against throughput.")
-    ] = None,
+    url: str,
+    concurrency: str,
+    seed: int | None,
+    model: str | None,
+    api_key: str | None,
+    workers: int | None,
+    timeout: int,
+    json_path: Path | None,
+    plot_path: Path | None,
+    **workload_fields: Any,
 ) -> None:
     """Measure any OpenAI-compatible server.
 
@@ -68,17 +129,8 @@ def bench(
     results: list[Result] = []
     try:
         for index, level in enumerate(levels):
-            workload = Workload(
-                input_tokens=input_tokens,
-                output_tokens=output_tokens,
-                concurrency=level,
-                requests=requests,
-                chat=chat,
-                temperature=temperature,
-                top_p=top_p,
-                vocab_size=vocab_size,
-                seed=None if seed is None else seed + index,
-            )
+            level_seed = None if seed is None else seed + index
+            workload = Workload(concurrency=level, seed=level_seed, **workload_fields)
             options = {"model": model, "api_key": api_key, "workers": workers, "timeout": timeout}
             results.append(_measure_with_progress(url, workload, options))
             for caveat in report.caveats(results[-1]):
@@ -101,18 +153,15 @@ def bench(
 
 
 def _measure_with_progress(url: str, workload: "Workload", options: dict[str, Any]) -> "Result":
-    from rich.console import Console
-    from rich.progress import Progress
-
     from tgi_trtllm._bench.run import measure
 
-    console = Console(stderr=True)
-    with Progress(
-        console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    ) as progress:
-        task = progress.add_task(f"{workload.concurrency} at once", total=workload.total_requests)
+    description = f"{workload.concurrency} at once"
+    with closing(Progress(workload.total_requests, description, transient=True)) as progress:
         return measure(
-            url, workload, on_progress=lambda done: progress.update(task, completed=done), **options
+            url,
+            workload,
+            on_progress=lambda done: progress.advance(done - progress.done),
+            **options,
         )
 
 

@@ -1,26 +1,27 @@
 """`tgi-trtllm inspect`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
+from click.exceptions import Exit
 
+from tgi_trtllm._cli.command import command, option
 from tgi_trtllm._errors import UserError
 
 if TYPE_CHECKING:
     from tgi_trtllm._trt_engines.engine import TrtEngine
 
 
-def inspect(
-    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="An engine's folder.")],
-    tokenizer_name: Annotated[
-        str | None,
-        typer.Option(metavar="MODEL", help="A Hub id or folder, if the engine has no tokenizer."),
-    ] = None,
-) -> None:
+@command()
+@click.argument("folder")
+@option(
+    "--tokenizer-name", metavar="MODEL", help="A Hub id or folder, if the engine has no tokenizer."
+)
+def inspect(folder: str, tokenizer_name: str | None) -> None:
     """Say what an engine is, and whether it can run here.
 
-    The exit status is 0 if it can, and 1 if not.
+    FOLDER is the engine's folder. The exit status is 0 if it can, and 1 if not.
     """
     from tgi_trtllm._backends.executor.adapter import find_adapter
     from tgi_trtllm._model.tokenizer import fetch_tokenizer
@@ -53,12 +54,12 @@ def inspect(
         problems.append(Problem(str(error)))
 
     for label, value in _facts(engine, tokenizer).items():
-        typer.echo(f"{label:<14}{value}")
+        click.echo(f"{label:<14}{value}")
     if problems:
-        typer.echo(f"\nIt cannot run here.\n{explain(engine, folder, problems, tokenizer)}")
-        raise typer.Exit(1)
+        click.echo(f"\nIt cannot run here.\n{explain(engine, folder, problems, tokenizer)}")
+        raise Exit(1)
     unknown = "" if engine.manifest else ", if it was built for this GPU architecture"
-    typer.echo(f"\nIt can run here{unknown}.")
+    click.echo(f"\nIt can run here{unknown}.")
 
 
 def _facts(engine: "TrtEngine", tokenizer: Path | None) -> dict[str, object]:

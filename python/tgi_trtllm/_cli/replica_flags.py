@@ -1,19 +1,21 @@
 """The flags of every command that can run on Ray."""
 
-from typing import Annotated
+import click
 
-from tgi_trtllm._cli.groups import Flag, FlagGroup
-from tgi_trtllm._jobs.cluster import Replication
+from tgi_trtllm._cli.command import option
 
-_FLAGS = (
-    Flag("replicas", int, "Run so many engines on Ray, each on its own GPUs.", range=(1, 100_000)),
-    # Ray's own nodes set RAY_ADDRESS, and that alone should not move a job off this process.
-    Flag(
-        "ray_address",
-        str,
-        "The cluster to join, or auto. Without it, one is started on this machine.",
-        metavar="ADDRESS",
-        reads_variable=False,
-    ),
+replicas = option(
+    "--replicas",
+    type=click.IntRange(1, 100_000),
+    metavar="N",
+    envvar="REPLICAS",
+    section="Ray",
+    help="Run so many engines on Ray, each on its own GPUs.",
 )
-ReplicaFlags = Annotated[Replication, FlagGroup({"Ray": _FLAGS}, Replication)]
+# It has no variable: Ray's own nodes set RAY_ADDRESS, which alone should not move a job to Ray.
+ray_address = option(
+    "--ray-address",
+    metavar="ADDRESS",
+    section="Ray",
+    help="The cluster to join, or `auto`. Without it, one is started on this machine.",
+)

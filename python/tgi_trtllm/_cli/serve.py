@@ -5,77 +5,78 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-import typer
+import click
 
+from tgi_trtllm import _native
 from tgi_trtllm._cli import logs
-from tgi_trtllm._cli.groups import FlagGroup, flag_groups
-from tgi_trtllm._cli.model_flags import MODEL_SECTIONS, runtime_options
-from tgi_trtllm._cli.server_flags import ServerFlags, ServerOptions
-from tgi_trtllm._cli.tgi_flags import TgiFlags
+from tgi_trtllm._cli.command import command, options
+from tgi_trtllm._cli.model_flags import MODEL_FLAGS, runtime_options
+from tgi_trtllm._cli.server_flags import (
+    CPU_WATCHDOG_SECONDS,
+    SERVER_FLAGS,
+    ServerOptions,
+    server_options,
+)
+from tgi_trtllm._cli.tgi_flags import TGI_FLAGS, tgi_notes
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import RuntimeOptions
 
 if TYPE_CHECKING:
-    from tgi_trtllm import _native
     from tgi_trtllm._backends.record import Backend
 
 logger = logging.getLogger(__name__)
 
-_CPU_WATCHDOG_SECONDS = 600
 _BACKEND_EXIT_SECONDS = 4
 
 
-@flag_groups
-def serve(
-    model_flags: Annotated[dict[str, Any], FlagGroup(MODEL_SECTIONS, dict)],
-    server_options: ServerFlags,
-    notes: TgiFlags,
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", hidden=True)] = None,
-) -> None:
+@command()
+@click.argument("model", required=False)
+@options((MODEL_FLAGS | SERVER_FLAGS | TGI_FLAGS).values())
+def serve(model: str | None, **values: Any) -> None:
     """Serve a model over HTTP.
 
     MODEL is another way to give --model-id. Each flag is also an environment variable:
     --max-input-tokens is MAX_INPUT_TOKENS. TGI's other flags are accepted too.
     """
-    logs.to_router(json=server_options.json_output)
+    logs.to_router(json=values["json_output"])
     if model is not None:
-        if model_flags["model_id"] not in (None, model):
-            raise UserError(f"Two models are named: {model_flags['model_id']} and {model}.")
-        model_flags["model_id"] = model
-    options = runtime_options(**model_flags)
-    for note in notes:
+        if values["model_id"] not in (None, model):
+            raise UserError(f"Two models are named: {values['model_id']} and {model}.")
+        values["model_id"] = model
+    asked, serving = runtime_options(values), server_options(values)
+    for note in tgi_notes(values):
         logger.info("%s", note)
     # A container's first process ignores SIGTERM unless it has a handler.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        _serve(options, server_options)
+        _serve(asked, serving)
     except KeyboardInterrupt:
         logger.info("Stopped while starting")
         _exit_now(0)
 
 
-def _serve(options: RuntimeOptions, server_options: ServerOptions) -> None:
+def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
     from tgi_trtllm._backends.select import possible_backends
     from tgi_trtllm._runtime import Runtime, plan
     from tgi_trtllm._trt_engines.locate import holds_engine
 
     # Listening comes first, so that liveness probes pass during a long download. But an engine may
     # need several ranks, and then the port is the leader's.
-    model = options.model
-    is_engine = options.backend == "auto" and holds_engine(model.model_id, model.revision)
-    backends = possible_backends(options.backend, is_engine=is_engine)
+    model = asked.model
+    is_engine = asked.backend == "auto" and holds_engine(model.model_id, model.revision)
+    backends = possible_backends(asked.backend, is_engine=is_engine)
     server = None
     if not any(backend.ranks for backend in backends):
-        server = _listen(server_options, _may_run_on_cpu(backends, options.backend_options.device))
-    planned = plan(options)
+        server = _listen(serving, _may_run_on_cpu(backends, asked.backend_options.device))
+    planned = plan(asked)
     ranks = planned.backend.ranks
     if ranks and (status := ranks.run(planned.model, planned.options)) is not None:
-        raise typer.Exit(status)
-    server = server or _listen(server_options, on_cpu=False)
+        sys.exit(status)
+    server = server or _listen(serving, on_cpu=False)
 
-    runtime = Runtime(planned, server_options.router)
+    runtime = Runtime(planned, serving.router)
     try:
         runtime.start()
         server.serve(runtime.router)
@@ -90,11 +91,9 @@ def _serve(options: RuntimeOptions, server_options: ServerOptions) -> None:
         _exit_now(0)
 
 
-def _listen(options: ServerOptions, on_cpu: bool) -> "_native.Server":
-    from tgi_trtllm import _native
-
-    defaults = {"watchdog_timeout": _CPU_WATCHDOG_SECONDS} if on_cpu else {}
-    return _native.Server(defaults | options.server)
+def _listen(serving: ServerOptions, on_cpu: bool) -> _native.Server:
+    defaults = {"watchdog_timeout": CPU_WATCHDOG_SECONDS} if on_cpu else {}
+    return _native.Server(defaults | serving.server)
 
 
 def _may_run_on_cpu(backends: list["Backend"], device: str | None) -> bool:

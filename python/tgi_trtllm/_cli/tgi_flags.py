@@ -1,11 +1,11 @@
 """TGI's flags that have no counterpart here, so that its command lines still parse."""
 
 import os
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Any
 
-from tgi_trtllm._cli.groups import Flag, FlagGroup
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._options import flag_name
+from tgi_trtllm._options import Flag, flag_name
 
 _ONE_PROCESS = "there are no shard processes to connect"
 _CHUNKED = "new prompts join the running batch at every step"
@@ -53,12 +53,17 @@ _SWITCHES = (
 
 def _flag(name: str) -> Flag:
     if name == "env":
-        return Flag(name, bool, "", False, aliases=["-e"], reads_variable=False)
-    return Flag(name, bool, "", False) if name in _SWITCHES else Flag(name, str, "")
+        return Flag("", name=name, type=bool, default=False, aliases=["-e"], reads_variable=False)
+    if name in _SWITCHES:
+        return Flag("", name=name, type=bool, default=False)
+    return Flag("", name=name)
 
 
-def _notes(**values: Any) -> list[str]:
-    """One line for each setting that means nothing here. Values stay out: some are keys."""
+TGI_FLAGS = {name: _flag(name) for name in IGNORED | REFUSED}
+
+
+def tgi_notes(values: Mapping[str, Any]) -> list[str]:
+    """One log line for each setting that means nothing here, without its value: some are keys."""
     for name, hint in REFUSED.items():
         if values[name]:
             raise UserError(
@@ -68,6 +73,3 @@ def _notes(**values: Any) -> list[str]:
     ignored = {flag_name(name): why for name, why in IGNORED.items() if values[name]}
     ignored |= {name: why for name, why in IGNORED_VARIABLES.items() if os.environ.get(name)}
     return [f"Ignoring {name}: {why}" for name, why in ignored.items()]
-
-
-TgiFlags = Annotated[list[str], FlagGroup({"TGI": [*map(_flag, IGNORED | REFUSED)]}, _notes)]

@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any, overload
 
 from tgi_trtllm._offline.async_events import events_of
 from tgi_trtllm._offline.calls import Call, Messages, Params, Prompt
-from tgi_trtllm._offline.loaded_model import LoadedModel, runtime_options
-from tgi_trtllm._offline.params import ChatOptions, EngineOptions
+from tgi_trtllm._offline.loaded_model import LoadedModel
+from tgi_trtllm._offline.params import ChatOptions
 from tgi_trtllm._offline.results import Chunk, Result, chunk_of, result_of
 from tgi_trtllm._offline.runner import TaskGroup, in_order
 from tgi_trtllm._offline.tasks import Event, generated_tokens
+from tgi_trtllm._options import EngineOptions, RuntimeOptions
 from tgi_trtllm._progress import Progress, is_watched
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], **options: Unpack[EngineOptions]) -> None:
         """Loads a Hub id, a checkpoint or an engine. The options are the flags of `serve`."""
-        self._model = LoadedModel(runtime_options(model, options))
+        self._model = LoadedModel(RuntimeOptions.of(model, **options))
 
     def __enter__(self) -> LLM:
         return self

@@ -3,12 +3,9 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Mapping
-from typing import Any
 
 from tgi_trtllm import _native
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._offline.params import EngineOptions, require_known
 from tgi_trtllm._offline.tasks import Task
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import Runtime, RuntimePlan, plan
@@ -46,11 +43,6 @@ class LoadedModel:
 
     def close(self) -> None:
         self._close()
-
-
-def runtime_options(model: str | os.PathLike[str], options: Mapping[str, Any]) -> RuntimeOptions:
-    require_known(options, EngineOptions.__annotations__, "an option of the engine")
-    return RuntimeOptions.of(os.fspath(model), **options)
 
 
 def _require_one_rank(planned: RuntimePlan) -> None:

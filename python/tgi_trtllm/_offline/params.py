@@ -1,13 +1,11 @@
 """What a caller may ask for."""
 
 import difflib
-import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, Literal, TypedDict
+from typing import Any, TypedDict
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._options import BackendName
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,49 +60,11 @@ class ChatOptions(TypedDict, total=False):
     chat_template_kwargs: Mapping[str, Any]
 
 
-class EngineOptions(TypedDict, total=False):
-    """Each means what the flag of the same name does."""
-
-    revision: str
-    tokenizer_name: str
-    tokenizer_config_path: str | os.PathLike[str]
-    chat_template: str
-    trust_remote_code: bool
-    random_weights: bool
-    backend: BackendName | Literal["auto"]
-    device: str
-    dtype: str
-    quantize: str
-    kv_cache_dtype: str
-    num_shard: int
-    speculate: int
-    draft_model_id: str
-    prefix_caching: bool
-    cuda_graphs: bool
-    llmapi_options: str | os.PathLike[str]
-    synthetic_step_seconds: float
-    max_input_tokens: int
-    max_total_tokens: int
-    max_batch_size: int
-    max_batch_prefill_tokens: int
-    max_batch_total_tokens: int
-    cuda_memory_fraction: float
-
-
 _SAMPLING_NAMES = frozenset(field.name for field in fields(SamplingParams))
 # What vLLM and transformers call them.
 _OUR_NAMES = {
     "max_new_tokens": "max_tokens",
     "guided_decoding": "structured_outputs",
-    "max_model_len": "max_total_tokens",
-    "max_num_seqs": "max_batch_size",
-    "max_num_batched_tokens": "max_batch_prefill_tokens",
-    "gpu_memory_utilization": "cuda_memory_fraction",
-    "tensor_parallel_size": "num_shard",
-    "quantization": "quantize",
-    "enable_prefix_caching": "prefix_caching",
-    "enforce_eager": "cuda_graphs",
-    "tokenizer": "tokenizer_name",
 }
 
 

@@ -1,24 +1,27 @@
 """What the user can ask for, whether by a flag, a variable or a keyword."""
 
 from tgi_trtllm._options.backend import BackendName, BackendOptions
+from tgi_trtllm._options.flag import Flag, checked, flag_name, flags_of
 from tgi_trtllm._options.model import ModelOptions
 from tgi_trtllm._options.runtime import (
     BACKEND_FLAGS,
-    BACKENDS,
-    DTYPES,
-    LARGEST_COUNT,
+    RUNTIME_FLAGS,
+    BackendChoice,
+    EngineOptions,
     RuntimeOptions,
-    flag_name,
 )
 
 __all__ = [
-    "BACKENDS",
     "BACKEND_FLAGS",
-    "DTYPES",
-    "LARGEST_COUNT",
+    "RUNTIME_FLAGS",
+    "BackendChoice",
     "BackendName",
     "BackendOptions",
+    "EngineOptions",
+    "Flag",
     "ModelOptions",
     "RuntimeOptions",
+    "checked",
     "flag_name",
+    "flags_of",
 ]

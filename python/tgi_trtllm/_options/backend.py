@@ -1,43 +1,173 @@
-"""What the user may ask of a backend. A backend refuses an option that it cannot honour."""
+"""What the user may ask of a backend. Each backend lists the flags that it supports."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal, TypedDict
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._options.flag import BACKEND, MODEL, SIZES, Flag
 
 BackendName = Literal["executor", "llmapi", "embedded", "synthetic"]
+
+
+def _parse_graph_sizes(sizes: str) -> bool:
+    """TGI takes the batch sizes to capture. Here the backend chooses them."""
+    try:
+        return max(int(size) for size in sizes.split(",")) > 0
+    except ValueError:
+        raise UserError(f"--cuda-graphs takes 0, or sizes such as 1,2,4, not {sizes!r}.") from None
 
 
 @dataclass(frozen=True)
 class BackendOptions:
     """None always means "the backend chooses"."""
 
-    max_input_tokens: int | None = None
-    max_total_tokens: int | None = None
-    max_batch_size: int | None = None
-    max_batch_prefill_tokens: int | None = None
-    """Tokens that one step may process."""
-    max_batch_total_tokens: int | None = None
-    """The size of the KV cache, in tokens."""
-    cuda_memory_fraction: float | None = None
-    """The share of the GPU's memory that the backend may fill."""
-    prefix_caching: bool = True
-    cuda_graphs: bool = True
-    num_shard: int | None = None
-    """Tensor parallelism."""
+    max_input_tokens: Annotated[
+        int | None,
+        Flag(
+            "The longest prompt.",
+            SIZES,
+            aliases=["--max-input-length"],
+            other_variables=["MAX_INPUT_LENGTH"],
+        ),
+    ] = None
+    max_total_tokens: Annotated[
+        int | None,
+        Flag("The longest prompt and answer together.", SIZES, vllm_keyword="max_model_len"),
+    ] = None
+    max_batch_size: Annotated[
+        int | None, Flag("Sequences in one step.", SIZES, vllm_keyword="max_num_seqs")
+    ] = None
+    max_batch_prefill_tokens: Annotated[
+        int | None,
+        Flag(
+            "Tokens in one step. A longer prompt gets chunked prefill.",
+            SIZES,
+            vllm_keyword="max_num_batched_tokens",
+        ),
+    ] = None
+    max_batch_total_tokens: Annotated[
+        int | None, Flag("The size of the KV cache, in tokens.", SIZES)
+    ] = None
+    cuda_memory_fraction: Annotated[
+        float | None,
+        Flag(
+            "The share of the GPU's memory to fill.",
+            SIZES,
+            maximum=1,
+            vllm_keyword="gpu_memory_utilization",
+        ),
+    ] = None
 
-    device: str | None = None
-    """For the embedded engine: "cpu", "cuda" or "cuda:N"."""
-    dtype: Literal["float32", "float16", "bfloat16"] | None = None
-    quantize: str | None = None
-    kv_cache_dtype: str | None = None
-    random_weights: bool = False
-    trust_remote_code: bool = False
+    trust_remote_code: Annotated[
+        bool,
+        Flag(
+            "Allow the model's own Python code and pickled weights.",
+            MODEL,
+            other_variables=["HF_MODEL_TRUST_REMOTE_CODE"],
+        ),
+    ] = False
+    random_weights: Annotated[
+        bool,
+        Flag("Run the architecture in `config.json` without its weights, to measure speed.", MODEL),
+    ] = False
 
-    speculate: int = 0
-    """Draft tokens for each step: n-grams, unless there is a draft model."""
+    device: Annotated[
+        str | None,
+        Flag("`cpu`, `cuda` or `cuda:N`.", BACKEND, "NAME", default_text="a GPU if there is one"),
+    ] = None
+    dtype: Annotated[
+        Literal["float32", "float16", "bfloat16"] | None,
+        Flag(
+            "The type of weights and activations.",
+            BACKEND,
+            default_text="the backend's",
+            synonyms={"auto": None, "half": "float16", "fp16": "float16", "bf16": "bfloat16"},
+        ),
+    ] = None
+    quantize: Annotated[
+        str | None,
+        Flag(
+            "Quantize the weights, such as to `fp8`.",
+            BACKEND,
+            metavar="NAME",
+            other_variables=["HF_MODEL_QUANTIZE"],
+            vllm_keyword="quantization",
+        ),
+    ] = None
+    kv_cache_dtype: Annotated[
+        str | None,
+        Flag(
+            "`fp8` halves the KV cache.",
+            BACKEND,
+            metavar="NAME",
+            default_text="as `--dtype`",
+            synonyms={"auto": None, "fp8_e4m3fn": "fp8", "fp8_e4m3": "fp8"},
+        ),
+    ] = None
+    num_shard: Annotated[
+        int | None,
+        Flag(
+            "GPUs for tensor parallelism. More than one needs TensorRT-LLM.",
+            BACKEND,
+            default_text="1, or the engine's",
+            other_variables=["SM_NUM_GPUS"],
+            vllm_keyword="tensor_parallel_size",
+        ),
+    ] = None
+    prefix_caching: Annotated[
+        bool,
+        Flag(
+            "Reuse the KV cache of shared prefixes.", BACKEND, vllm_keyword="enable_prefix_caching"
+        ),
+    ] = True
+    cuda_graphs: Annotated[
+        bool,
+        Flag(
+            "`0` turns CUDA graphs off.",
+            BACKEND,
+            metavar="SIZES",
+            parse=_parse_graph_sizes,
+            vllm_keyword="enforce_eager",
+        ),
+    ] = True
+
+    speculate: Annotated[
+        int, Flag("Draft tokens in each step, from n-grams or the draft model.", BACKEND, minimum=0)
+    ] = 0
     draft_model: Path | None = None
-    """The folder of an EAGLE-3 checkpoint, already downloaded."""
+    """Not a flag: the folder that `--draft-model-id` was downloaded to."""
 
-    llmapi_options: Path | None = None
-    """A YAML or JSON file of further arguments for TensorRT-LLM's `LLM`."""
-    synthetic_step_seconds: float = 0.0
+    llmapi_options: Annotated[
+        Path | None,
+        Flag("A YAML or JSON file of further arguments for TensorRT-LLM's `LLM`.", BACKEND),
+    ] = None
+    synthetic_step_seconds: Annotated[
+        float, Flag("Pace the synthetic backend like a GPU.", BACKEND, minimum=0)
+    ] = 0.0
+
+
+class BackendKeywords(TypedDict, total=False):
+    """The fields above as keywords of `LLM`, for type checkers."""
+
+    # Begin generated: keywords (`make options`)
+    max_input_tokens: int
+    max_total_tokens: int
+    max_batch_size: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    cuda_memory_fraction: float
+    trust_remote_code: bool
+    random_weights: bool
+    device: str
+    dtype: str
+    quantize: str
+    kv_cache_dtype: str
+    num_shard: int
+    prefix_caching: bool
+    cuda_graphs: bool
+    speculate: int
+    llmapi_options: str | os.PathLike[str]
+    synthetic_step_seconds: float
+    # End generated

@@ -10,8 +10,8 @@ from tgi_trtllm._options import BackendOptions, ModelOptions
 from tgi_trtllm._scratch import cache_folder
 from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
 from tgi_trtllm._trt_engines.checkpoint import context_length
-from tgi_trtllm._trt_engines.plan import DEFAULT_TOTAL_TOKENS, make_plan
-from tgi_trtllm._trt_engines.recipe import Recipe
+from tgi_trtllm._trt_engines.plan import make_plan
+from tgi_trtllm._trt_engines.recipe import DEFAULT_TOTAL_TOKENS, Recipe
 from tgi_trtllm._trt_engines.release import require_pinned_release
 
 logger = logging.getLogger(__name__)

@@ -9,12 +9,15 @@ from tgi_trtllm._gpus import GpuInfo, shortage
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import flag_name
 from tgi_trtllm._trt_engines.checkpoint import context_length
-from tgi_trtllm._trt_engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS, Recipe
+from tgi_trtllm._trt_engines.recipe import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_STEP_TOKENS,
+    DEFAULT_TOTAL_TOKENS,
+    KV_CACHE_DTYPES,
+    QUANTIZATIONS,
+    Recipe,
+)
 
-DEFAULT_BATCH_SIZE = 256
-DEFAULT_STEP_TOKENS = 8192
-DEFAULT_TOTAL_TOKENS = 32768
-"""The cache must hold one whole sequence, and 128k tokens of an 8B model take 16 GB."""
 _CALIBRATION_DATASET = "cnn_dailymail"
 _READABLE_QUANTIZATIONS = ("fp8", "compressed-tensors", "modelopt")
 

@@ -1,33 +1,100 @@
 """The options of `build-engine`, which a manifest records and an error message repeats."""
 
 import shlex
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
+from typing import Annotated, Any
 
-from tgi_trtllm._options import BackendOptions, ModelOptions, flag_name
+from tgi_trtllm._options import RUNTIME_FLAGS, BackendOptions, Flag, ModelOptions, flag_name
 
 QUANTIZATIONS = {"fp8": "FP8", "awq": "W4A16_AWQ"}
 KV_CACHE_DTYPES = {"fp8": "FP8"}
 """From our names to those of TensorRT-LLM's `QuantAlgo`."""
 
+DEFAULT_BATCH_SIZE = 256
+DEFAULT_STEP_TOKENS = 8192
+DEFAULT_TOTAL_TOKENS = 32768
+"""The cache must hold one whole sequence, and 128k tokens of an 8B model take 16 GB."""
+
+_PRECISION, _GPUS = "Precision", "GPUs"
+
+
+def _as_for_serve(name: str, **changes: Any) -> Flag:
+    """Without its other variables, which are SageMaker's and TGI's for a server."""
+    return replace(RUNTIME_FLAGS[name], other_variables=(), **changes)
+
 
 @dataclass(frozen=True)
 class Recipe:
-    """Each field is named as its flag. None means the default for the model."""
+    """None means the default for the model. The fields are part of a cached engine's key."""
 
-    model_id: str
-    revision: str | None = None
-    tokenizer_name: str | None = None
-    dtype: str | None = None
-    quantize: str | None = None
-    kv_cache_dtype: str | None = None
-    calibration_dataset: str | None = None
-    tensor_parallel_size: int = 1
-    pipeline_parallel_size: int = 1
-    max_batch_size: int | None = None
-    max_total_tokens: int | None = None
-    max_batch_prefill_tokens: int | None = None
-    trust_remote_code: bool = False
+    model_id: Annotated[str, _as_for_serve("model_id", help="A checkpoint: a Hub id or a folder.")]
+    revision: Annotated[str | None, _as_for_serve("revision")] = None
+    tokenizer_name: Annotated[
+        str | None,
+        _as_for_serve("tokenizer_name", help="A Hub id or a folder. The engine gets a copy."),
+    ] = None
+    dtype: Annotated[
+        str | None,
+        _as_for_serve(
+            "dtype",
+            help="`bfloat16` or `float16`.",
+            section=_PRECISION,
+            metavar="NAME",
+            default_text="the model's; `float16` for a float32 model",
+        ),
+    ] = None
+    quantize: Annotated[
+        str | None,
+        _as_for_serve(
+            "quantize",
+            help="`fp8` needs compute capability 8.9. `awq` is INT4, and is not built on compute "
+            "capability 10 or 11.",
+            section=_PRECISION,
+        ),
+    ] = None
+    kv_cache_dtype: Annotated[
+        str | None,
+        _as_for_serve(
+            "kv_cache_dtype",
+            help="`fp8` halves the KV cache. Use it with `--quantize fp8`, or the engine loses "
+            "chunked prefill and prefix caching.",
+            section=_PRECISION,
+        ),
+    ] = None
+    calibration_dataset: Annotated[
+        str | None,
+        Flag(
+            "Texts to calibrate quantization on: a folder with a `train.jsonl` whose rows have "
+            "`text`.",
+            _PRECISION,
+            metavar="FOLDER",
+            default_text="`cnn_dailymail`, downloaded",
+        ),
+    ] = None
+    tensor_parallel_size: Annotated[
+        int,
+        Flag(
+            "GPUs that share each layer. It must divide the attention heads.",
+            _GPUS,
+            aliases=["--num-shard"],
+            other_variables=["NUM_SHARD"],
+        ),
+    ] = 1
+    pipeline_parallel_size: Annotated[int, Flag("Stages of layers.", _GPUS)] = 1
+    max_batch_size: Annotated[
+        int | None, _as_for_serve("max_batch_size", default_text=str(DEFAULT_BATCH_SIZE))
+    ] = None
+    max_total_tokens: Annotated[
+        int | None,
+        _as_for_serve(
+            "max_total_tokens", default_text=f"the model's context, up to {DEFAULT_TOTAL_TOKENS}"
+        ),
+    ] = None
+    max_batch_prefill_tokens: Annotated[
+        int | None, _as_for_serve("max_batch_prefill_tokens", default_text=str(DEFAULT_STEP_TOKENS))
+    ] = None
+    trust_remote_code: Annotated[bool, _as_for_serve("trust_remote_code")] = False
 
     @staticmethod
     def of(model: ModelOptions, options: BackendOptions) -> "Recipe":

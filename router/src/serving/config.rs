@@ -2,59 +2,60 @@
 
 use std::time::Duration;
 
-use serde::{Deserialize, Deserializer};
+use crate::flags::flags;
 
-/// Not `Debug`, since it holds the API key.
-#[derive(Clone, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct ServerConfig {
-    pub hostname: String,
-    /// 0 takes a free port.
-    pub port: u16,
-    /// A second port that serves only `/metrics`.
-    pub prometheus_port: Option<u16>,
-    pub api_key: Option<String>,
-    pub cors_allow_origin: Vec<String>,
-    /// The largest request body, in bytes.
-    pub payload_limit: usize,
-    /// How long running requests may go on after SIGTERM.
-    #[serde(deserialize_with = "seconds")]
-    pub graceful_termination_timeout: Duration,
-    /// How long the backend may have work and finish no step. Zero turns the watchdog off.
-    #[serde(deserialize_with = "seconds")]
-    pub watchdog_timeout: Duration,
-    /// How long a client may stay idle, take over a request, or leave a response unread.
-    #[serde(deserialize_with = "seconds")]
-    pub client_timeout: Duration,
-    pub otlp_endpoint: Option<String>,
-    pub otlp_service_name: String,
-}
+const NETWORK: &str = "Network";
+const TIMEOUTS: &str = "Time-outs, in seconds";
+const TELEMETRY: &str = "Telemetry";
 
-impl Default for ServerConfig {
-    fn default() -> Self {
-        Self {
-            hostname: "127.0.0.1".into(),
-            port: 3000,
-            prometheus_port: None,
-            api_key: None,
-            cors_allow_origin: Vec::new(),
-            payload_limit: 16 << 20,
-            graceful_termination_timeout: Duration::from_secs(90),
-            watchdog_timeout: Duration::from_secs(60),
-            // Load balancers keep idle connections for 60 s, and must be the ones to close them.
-            client_timeout: Duration::from_secs(75),
-            otlp_endpoint: None,
-            otlp_service_name: "text-generation-inference.router".into(),
-        }
+flags! {
+    /// Not `Debug`, since it holds the API key.
+    #[derive(Clone)]
+    pub struct ServerConfig {
+        /// The address to listen on; `0.0.0.0`, the image's default, is every interface.
+        /// `HOSTNAME` counts only when it is an IP address.
+        #[flag(section = NETWORK, metavar = "ADDRESS", aliases = ["--host"], reads_variable = false)]
+        pub hostname: String = "127.0.0.1".into(),
+        /// 0 takes any free port.
+        #[flag(section = NETWORK, aliases = ["-p"], minimum = 0, maximum = u16::MAX)]
+        pub port: u16 = 3000,
+        /// The bearer token that clients must send.
+        #[flag(
+            section = NETWORK,
+            metavar = "KEY",
+            aliases = ["--auth-token"],
+            other_variables = ["AUTH_TOKEN", "VLLM_API_KEY"],
+        )]
+        pub api_key: Option<String> = None,
+        /// An origin, or `*`. Repeat the flag, or separate origins with commas.
+        #[flag(section = NETWORK, metavar = "ORIGIN")]
+        pub cors_allow_origin: Vec<String> = Vec::new(),
+
+        /// The largest request body, in bytes.
+        #[flag(section = "Limits", metavar = "BYTES")]
+        pub payload_limit: usize = 16 << 20,
+
+        /// For running requests after SIGTERM.
+        #[flag(section = TIMEOUTS, aliases = ["-g"], minimum = 0)]
+        pub graceful_termination_timeout: Duration = Duration::from_secs(90),
+        // Load balancers keep idle connections for 60 s, and must be the ones to close them.
+        /// For a client that stays idle, or stops sending or reading.
+        #[flag(section = TIMEOUTS)]
+        pub client_timeout: Duration = Duration::from_secs(75),
+        /// For a backend that has work and finishes no step. 0 is off.
+        #[flag(section = TIMEOUTS, minimum = 0)]
+        pub watchdog_timeout: Duration = Duration::from_secs(60),
+
+        /// Serve `/metrics` on this port too.
+        #[flag(section = TELEMETRY, minimum = 0, maximum = u16::MAX)]
+        pub prometheus_port: Option<u16> = None,
+        /// Send traces to this collector.
+        #[flag(section = TELEMETRY, metavar = "URL")]
+        pub otlp_endpoint: Option<String> = None,
+        /// The service's name in traces.
+        #[flag(section = TELEMETRY, metavar = "NAME", other_variables = ["OTEL_SERVICE_NAME"])]
+        pub otlp_service_name: String = "text-generation-inference.router".into(),
     }
-}
-
-fn seconds<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Duration, D::Error> {
-    // A longer time is as good as for ever, and would overflow a deadline.
-    const YEAR: f64 = 365.0 * 86_400.0;
-    let seconds = f64::deserialize(deserializer)?;
-    Duration::try_from_secs_f64(seconds.min(YEAR))
-        .map_err(|_| serde::de::Error::custom("a timeout must be 0 or more seconds"))
 }
 
 /// A mistake in the options or the machine. The message names the cause and how to fix it.

@@ -5,7 +5,7 @@ from tgi_trtllm._backends.record import Backend
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
-_SUPPORTED_FLAGS = (
+SUPPORTED_FLAGS = (
     "cuda_graphs",
     "cuda_memory_fraction",
     "device",
@@ -37,7 +37,7 @@ def _capture(
 BACKEND = Backend(
     name="embedded",
     devices=("cpu", "cuda"),
-    supported_flags=_SUPPORTED_FLAGS,
+    supported_flags=SUPPORTED_FLAGS,
     ignored_flags=("synthetic_step_seconds",),
     capture=_capture,
 )

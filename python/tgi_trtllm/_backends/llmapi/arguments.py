@@ -13,7 +13,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.checkpoint import context_length
-from tgi_trtllm._trt_engines.plan import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
+from tgi_trtllm._trt_engines.recipe import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
 
 logger = logging.getLogger(__name__)
 
