@@ -75,7 +75,7 @@ def on_a_replica(rows, options):
     ) as runner:
         started = time.monotonic()
         runs = in_order(runner, ((None, tasks.task(row)) for row in rows))
-        tokens = sum(len(event["outputs"][0]["token_ids"]) for run in runs for _, event in run)
+        tokens = sum(len(result.token_ids) for run in runs for _, result in run)
         return tokens, time.monotonic() - started
 
 

@@ -10,6 +10,7 @@ import pytest
 from tgi_trtllm import UserError
 from tgi_trtllm._batch import ray_stages
 from tgi_trtllm._batch.rows import RowTasks
+from tgi_trtllm._offline.events import Failed
 from tgi_trtllm._options import RuntimeOptions
 
 
@@ -52,7 +53,7 @@ def test_a_row_that_the_backend_failed_runs_once_more(process, monkeypatch, fail
         batches.append(len(tasks))
         async for index, event in events_of(model, tasks):
             fails = index == len(tasks) - 1 and len(batches) <= failures
-            yield index, {"kind": "failed", "message": "injected fault"} if fails else event
+            yield index, Failed("injected fault") if fails else event
 
     monkeypatch.setattr(ray_stages, "events_of", fail_the_last)
     monkeypatch.setattr(ray_stages, "PAUSE_SECONDS", 0)

@@ -21,8 +21,8 @@ from tgi_trtllm._jobs.files.row import Row
 from tgi_trtllm._jobs.input import JobInput
 from tgi_trtllm._jobs.job import RowLabel, run_job
 from tgi_trtllm._jobs.settings import ModelSettings, Settings, file_digest, runs_model
-from tgi_trtllm._offline.runner import EngineStopped
-from tgi_trtllm._offline.tasks import Event, Task
+from tgi_trtllm._offline.events import EngineStopped, Event, Refused
+from tgi_trtllm._offline.tasks import Task
 from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ class _BatchJob:
         self._source, self._layout, self._journal = batch.source, layout, journal
         self.resumes = journal.resumes
 
-    def task(self, number: int, row: Row) -> Task | Event | None:
+    def task(self, number: int, row: Row) -> Task | Refused | None:
         return None if self._journal.recall(row.digest) else self._layout.task(row)
 
     def tokens(self, outcome: Event) -> int:

@@ -13,8 +13,8 @@ from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.files.row import Row, with_standard_names
 from tgi_trtllm._jobs.files.values import from_arrow
-from tgi_trtllm._offline.results import result_of
-from tgi_trtllm._offline.tasks import Event, Task, generated_tokens, refusal, to_json
+from tgi_trtllm._offline.events import Event, Refused, Response, generated_tokens, result_of
+from tgi_trtllm._offline.tasks import Task, to_json
 
 # Inside a JSON string the quotes would be escaped, so this matches only the field.
 _GENERATED = re.compile(r'"(?:completion|output)_tokens":(\d+)')
@@ -32,35 +32,35 @@ class OpenAiLayout:
     def __init__(self, defaults: Mapping[str, Any]) -> None:
         self._defaults = RouteDefaults(defaults)
 
-    def task(self, given: Row) -> Task | Event:
+    def task(self, given: Row) -> Task | Refused:
         row = with_standard_names(given.values, OPENAI_COLUMNS)
         if given.batch is not None:
             row = from_arrow(row)
         url, body = row.get("url"), row.get("body")
         if not isinstance(url, str) or url not in ROUTES:
-            return refusal(f"`url` must be one of {', '.join(ROUTES)}, not {url!r}")
+            return Refused(f"`url` must be one of {', '.join(ROUTES)}, not {url!r}")
         if str(row.get("method") or "POST").strip().upper() != "POST":
-            return refusal("`method` must be POST")
+            return Refused("`method` must be POST")
         if not isinstance(body, dict):
-            return refusal("`body` must be an object")
+            return Refused("`body` must be an object")
         if body.get("stream"):
-            return refusal("`stream` cannot be used in a batch")
+            return Refused("`stream` cannot be used in a batch")
         try:
             return Task(url, to_json(self._defaults.apply(url, body)))
         except UserError as error:
-            return refusal(error)
+            return Refused(str(error))
 
     def tokens(self, event: Event) -> int:
-        found = _GENERATED.search(event.get("body", ""))
+        found = _GENERATED.search(event.body) if isinstance(event, Response) else None
         return int(found[1]) if found else 0
 
     def answer(self, event: Event) -> Answer:
         unique = uuid.uuid4().hex
         response, error = "null", None
-        if event["kind"] != "response":
-            error = {"code": "invalid_request", "message": event["message"]}
+        if not isinstance(event, Response):
+            error = {"code": "invalid_request", "message": result_of(event).error}
         else:
-            status, body = event["status"], event["body"]
+            status, body = event.status, event.body
             response = f'{{"status_code":{status},"request_id":"req_{unique}","body":{body}}}'
             if status != 200:
                 details = json.loads(body)["error"]
@@ -98,7 +98,7 @@ class ColumnLayout:
         self._names = {name: _free_name(name, columns) for name in kinds}
         self.kinds = {self._names[name]: {kind} for name, kind in kinds.items()}
 
-    def task(self, row: Row) -> Task | Event:
+    def task(self, row: Row) -> Task | Refused:
         values = {name: row.values[name] for name in ROW_COLUMNS if name in row.values}
         if self._prompt_column:
             values |= dict.fromkeys(INPUT_COLUMNS) | {"prompt": row.values.get(self._prompt_column)}

@@ -24,10 +24,9 @@ from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.files.values import from_arrow
 from tgi_trtllm._offline.async_events import events_of
+from tgi_trtllm._offline.events import EngineStopped, Refused, result_of
 from tgi_trtllm._offline.loaded_model import LoadedModel
-from tgi_trtllm._offline.results import Output, result_of
-from tgi_trtllm._offline.runner import EngineStopped
-from tgi_trtllm._offline.tasks import refusal
+from tgi_trtllm._offline.results import Output
 from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
@@ -39,7 +38,7 @@ ERROR_COLUMN = "__inference_error__"
 def prepare(row: dict[str, Any], tasks: RowTasks, preprocess: RowFunction | None) -> dict[str, Any]:
     # A row that an earlier processor failed lacks the columns that `preprocess` expects.
     if isinstance(error := row.get(ERROR_COLUMN), str) and error:
-        return {"row": pickle.dumps(dict(row)), "task": pickle.dumps(refusal(error))}
+        return {"row": pickle.dumps(dict(row)), "task": pickle.dumps(Refused(error))}
     row = dict(row)
     # Holding the objects keeps their ids from being used again.
     in_dataset = {id(each): each for value in row.values() for each in _containers(value)}

@@ -3,8 +3,9 @@
 import time
 from collections import deque
 
+from tgi_trtllm._offline.events import Event, Failed, Response
 from tgi_trtllm._offline.runner import LocalRunner
-from tgi_trtllm._offline.tasks import Event, Task
+from tgi_trtllm._offline.tasks import Task
 from tgi_trtllm._options import RuntimeOptions
 
 PAUSE_SECONDS = 2
@@ -12,7 +13,7 @@ PAUSE_SECONDS = 2
 
 
 def is_backend_failure(event: Event) -> bool:
-    return event["kind"] == "failed" or event.get("status") == 500
+    return isinstance(event, Failed) or (isinstance(event, Response) and event.status == 500)
 
 
 class RetryingRunner(LocalRunner):

@@ -6,8 +6,9 @@ from typing import Any
 from tgi_trtllm._batch.columns import CHAT_COLUMNS, INPUT_COLUMNS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.files.values import from_text
+from tgi_trtllm._offline.events import Refused
 from tgi_trtllm._offline.params import sampling_params
-from tgi_trtllm._offline.tasks import Action, Event, Task, TaskMaker, refusal
+from tgi_trtllm._offline.tasks import Action, Task, TaskMaker
 from tgi_trtllm._plain import plain
 
 
@@ -31,11 +32,11 @@ class RowTasks:
         self._refused = refused
         self._usual = self._maker({}, {})
 
-    def task(self, row: Mapping[str, Any]) -> Task | Event:
+    def task(self, row: Mapping[str, Any]) -> Task | Refused:
         try:
             return self._task(row)
         except UserError as error:
-            return refusal(error)
+            return Refused(str(error))
 
     def _task(self, row: Mapping[str, Any]) -> Task:
         filled = (

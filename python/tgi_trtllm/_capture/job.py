@@ -22,7 +22,7 @@ from tgi_trtllm._jobs.input import JobInput
 from tgi_trtllm._jobs.job import RowLabel, run_job
 from tgi_trtllm._jobs.settings import ModelSettings, describe_model
 from tgi_trtllm._model.model import setting
-from tgi_trtllm._offline.runner import EngineStopped
+from tgi_trtllm._offline.events import EngineStopped
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._scratch import digest
 from tgi_trtllm._trt_engines.locate import holds_engine

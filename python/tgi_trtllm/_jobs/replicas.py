@@ -10,7 +10,8 @@ from typing import Any
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.cluster import Replication, cluster
-from tgi_trtllm._offline.runner import PATIENCE_SECONDS, EngineStopped, LocalRunner, TaskRunner
+from tgi_trtllm._offline.events import EngineStopped
+from tgi_trtllm._offline.runner import PATIENCE_SECONDS, LocalRunner, TaskRunner
 from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)

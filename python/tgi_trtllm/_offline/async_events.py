@@ -3,13 +3,15 @@
 import asyncio
 import itertools
 from collections.abc import AsyncGenerator, Sequence
+from typing import Any
 
 from tgi_trtllm import _native
+from tgi_trtllm._offline.events import Event, Refused, read_event
 from tgi_trtllm._offline.loaded_model import LoadedModel
-from tgi_trtllm._offline.runner import require_alive
-from tgi_trtllm._offline.tasks import Event, Task
+from tgi_trtllm._offline.results import Chunk
+from tgi_trtllm._offline.tasks import Task
 
-_Queue = asyncio.Queue[tuple[int, Event]]
+_Queue = asyncio.Queue[tuple[int, dict[str, Any]]]
 _keys = itertools.count()
 
 
@@ -22,24 +24,24 @@ class _Switchboard:
         loop.add_reader(self.inbox.fileno(), self._deliver)
 
     def _deliver(self) -> None:
-        for key, event in self.inbox.take(0, 0):
+        for key, fields in self.inbox.take(0, 0):
             if queue := self.queues.get(key):
-                queue.put_nowait((key, event))
+                queue.put_nowait((key, fields))
 
 
 _switchboards: dict[asyncio.AbstractEventLoop, _Switchboard] = {}
 
 
 async def events_of(
-    model: LoadedModel, tasks: Sequence[Task | Event]
+    model: LoadedModel, tasks: Sequence[Task | Refused]
 ) -> AsyncGenerator[tuple[int, Event], None]:
     """Each event with the position of its task. Closing the generator cancels the rest.
 
-    A task that is a dict is its own event.
+    A `Refused` in place of a task is passed on as its event.
     """
     positions, sent = {}, []
     for position, task in enumerate(tasks):
-        if isinstance(task, dict):
+        if isinstance(task, Refused):
             yield position, task
         else:
             positions[key := next(_keys)] = position
@@ -56,9 +58,9 @@ async def events_of(
         model.submit(board.inbox, sent)
         unfinished = len(sent)
         while unfinished:
-            key, event = await queue.get()
-            require_alive(event)
-            unfinished -= event["kind"] != "piece"
+            key, fields = await queue.get()
+            event = read_event(fields, positions[key])
+            unfinished -= not isinstance(event, Chunk)
             yield positions[key], event
     finally:
         board.inbox.cancel(list(positions))

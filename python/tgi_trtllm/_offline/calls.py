@@ -5,8 +5,10 @@ from numbers import Integral
 from typing import Any, Literal, cast
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._offline.events import Event, Failed, Refused
 from tgi_trtllm._offline.params import ChatOptions, SamplingParams, require_known, sampling_params
-from tgi_trtllm._offline.tasks import Action, Event, Task, TaskMaker, refusal
+from tgi_trtllm._offline.tasks import Action, Task, TaskMaker
+from tgi_trtllm._plain import plain
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
@@ -29,7 +31,7 @@ class Call:
         are_ids = _starts_with(given, Integral) and not any(isinstance(id, str) for id in given)
         self.single = isinstance(given, str) or are_ids or _starts_with(given, Mapping)
         self.inputs: Sequence[Any] = [given] if self.single else given
-        first = _plain(self.inputs[0]) if self.inputs else None
+        first = plain(self.inputs[0]) if self.inputs else None
         holds_messages = isinstance(first, Sequence) and _starts_with(first, Mapping)
         if form == "prompt" and holds_messages:
             raise UserError("`generate` takes text or token ids. Give messages to `chat`.")
@@ -53,44 +55,38 @@ class Call:
                 "Give one set for all, or one for each."
             )
 
-    def tasks(self) -> Iterator[Task | Event]:
+    def tasks(self) -> Iterator[Task | Refused]:
         """An input that cannot even be sent has its refusal in place of a task."""
         for params, given in zip(self._params, self.inputs, strict=True):
             try:
                 maker = self._shared or self._maker(params)
                 yield maker.chat(given) if self._is_chat else maker.prompt(given)
             except UserError as error:
-                yield refusal(error)
+                yield Refused(str(error))
 
     def sendable_tasks(self) -> Iterator[tuple[int, Task]]:
         """Each with its position. Raises at a refusal."""
         for index, task in enumerate(self.tasks()):
-            if isinstance(task, dict):
+            if isinstance(task, Refused):
                 self.check(index, task)
             else:
                 yield index, task
 
     def check(self, index: int, event: Event) -> None:
         """Raises the error that the event holds, if any."""
-        if "message" in event:
-            kind = UserError if event["kind"] == "refused" else RuntimeError
-            raise kind(event["message"] if self.single else f"Prompt {index}: {event['message']}")
+        if isinstance(event, Refused | Failed):
+            kind = UserError if isinstance(event, Refused) else RuntimeError
+            raise kind(event.message if self.single else f"Prompt {index}: {event.message}")
 
     def _maker(self, params: _OneParams) -> TaskMaker:
         return TaskMaker(self._action, sampling_params(params), self._chat)
-
-
-def _plain(given: Any) -> Any:
-    if hasattr(given, "to_pylist"):
-        return given.to_pylist()
-    return given.tolist() if hasattr(given, "tolist") else given
 
 
 def _listed(given: Any) -> Any:
     # Iterating over a data frame gives the names of its columns.
     if hasattr(type(given), "columns"):
         raise UserError('Give one column, such as table["prompt"], not the whole table.')
-    given = _plain(given)
+    given = plain(given)
     if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
         raise UserError(
             "Give text, a list of token ids, a list of messages, or a list of any of these, "

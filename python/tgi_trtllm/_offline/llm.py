@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, Any, overload
 
 from tgi_trtllm._offline.async_events import events_of
 from tgi_trtllm._offline.calls import Call, Messages, Params, Prompt
+from tgi_trtllm._offline.events import Event, generated_tokens, result_of
 from tgi_trtllm._offline.loaded_model import LoadedModel
 from tgi_trtllm._offline.params import ChatOptions
-from tgi_trtllm._offline.results import Chunk, Result, chunk_of, result_of
+from tgi_trtllm._offline.results import Chunk, Result
 from tgi_trtllm._offline.runner import TaskGroup, in_order
-from tgi_trtllm._offline.tasks import Event, generated_tokens
 from tgi_trtllm._options import EngineOptions, RuntimeOptions
 from tgi_trtllm._progress import Progress, is_watched
 
@@ -130,8 +130,8 @@ class LLM:
                     return
                 for index, event in group.collect():
                     call.check(index, event)
-                    if event["kind"] == "piece":
-                        yield chunk_of(event, index)
+                    if isinstance(event, Chunk):
+                        yield event
 
     @overload
     async def generate_async(  # type: ignore[overload-overlap]
@@ -192,8 +192,8 @@ class LLM:
         async with aclosing(events_of(self._model, list(call.tasks()))) as events:
             async for index, event in events:
                 call.check(index, event)
-                if event["kind"] == "piece":
-                    yield chunk_of(event, index)
+                if isinstance(event, Chunk):
+                    yield event
 
     def _answer(self, call: Call, progress: bool | None, strict: bool) -> Result | list[Result]:
         count = len(call.inputs)

@@ -1,9 +1,7 @@
 """What a caller gets back."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
-
-from tgi_trtllm._offline.tasks import Event
+from typing import Literal
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -72,24 +70,3 @@ class Result:
     @property
     def finish_reason(self) -> FinishReason | None:
         return self.outputs[0].finish_reason if self.outputs else None
-
-
-def result_of(event: Event, prompt: object = None) -> Result:
-    text = prompt if isinstance(prompt, str) else None
-    if event["kind"] != "answer":
-        return Result(error=event["message"], prompt=text)
-    return Result(
-        outputs=[Output(**_typed(output)) for output in event["outputs"]],
-        prompt=event["prompt"] or text,
-        prompt_token_ids=event["prompt_token_ids"],
-        prompt_logprobs=event["prompt_logprobs"],
-        cached_tokens=event["cached_tokens"],
-    )
-
-
-def chunk_of(event: Event, prompt_index: int) -> Chunk:
-    return Chunk(prompt_index=prompt_index, output_index=event["index"], **_typed(event["output"]))
-
-
-def _typed(output: dict[str, Any]) -> dict[str, Any]:
-    return output | {"tool_calls": [ToolCall(*call) for call in output["tool_calls"]]}

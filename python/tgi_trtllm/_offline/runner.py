@@ -6,8 +6,10 @@ from itertools import islice
 from typing import Any, Protocol, TypeVar
 
 from tgi_trtllm import _native
+from tgi_trtllm._offline.events import Event, Refused, read_event
 from tgi_trtllm._offline.loaded_model import LoadedModel
-from tgi_trtllm._offline.tasks import Event, Task
+from tgi_trtllm._offline.results import Chunk
+from tgi_trtllm._offline.tasks import Task
 from tgi_trtllm._options import RuntimeOptions
 
 T = TypeVar("T")
@@ -35,15 +37,6 @@ class TaskRunner(Protocol):
     def close(self) -> None: ...
 
 
-class EngineStopped(RuntimeError):
-    """The backend died or was closed, which is no request's fault."""
-
-
-def require_alive(event: Event) -> None:
-    if event["kind"] == "gone":
-        raise EngineStopped(event["message"])
-
-
 class TaskGroup:
     """One caller's tasks on a model. Closing it cancels them."""
 
@@ -61,11 +54,9 @@ class TaskGroup:
 
     def collect(self) -> list[tuple[int, Event]]:
         count = max(1, min(len(self.running), self._worth_waking))
-        events = self._inbox.take(count, PATIENCE_SECONDS)
-        for key, event in events:
-            require_alive(event)
-            if event["kind"] != "piece":
-                self.running.discard(key)
+        taken = self._inbox.take(count, PATIENCE_SECONDS)
+        events = [(key, read_event(fields, key)) for key, fields in taken]
+        self.running.difference_update(key for key, event in events if not isinstance(event, Chunk))
         return events
 
     def close(self) -> None:
@@ -90,7 +81,8 @@ def in_order(
 ) -> Iterator[list[tuple[T, Any]]]:
     """Takes pairs of a label and a task, and yields runs of pairs of a label and an outcome.
 
-    A task that is a dict is its own outcome. `on_outcome` hears of each as it comes, in any order.
+    A `Refused` in place of a task is passed on as its outcome. `on_outcome` is called for each
+    outcome as it comes, in any order.
     """
     numbered = enumerate(work)
     labels: deque[T] = deque()
@@ -109,7 +101,7 @@ def in_order(
             tasks = []
             for index, (label, task) in taken:
                 labels.append(label)
-                if isinstance(task, dict):
+                if isinstance(task, Refused):
                     hold(index, task)
                 else:
                     tasks.append((index, task))

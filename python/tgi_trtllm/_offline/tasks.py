@@ -1,4 +1,4 @@
-"""What goes to the router, and what comes back. Both are plain data, so they can cross to Ray."""
+"""What goes to the router. A task is plain data, so it can cross to Ray."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -6,23 +6,22 @@ from typing import Any, Literal, NamedTuple
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.params import SamplingParams
+from tgi_trtllm._plain import plain
 
 Action = Literal["answer", "stream"]
-Event = dict[str, Any]
-"""`Event` of router/src/serving/in_process.rs; `kind` names the variant."""
 
 
 class Task(NamedTuple):
     action: str
     """An `Action`, or the path of a route."""
     body: str
-    source: Any = None
+    prompt: Any = None
     """Text or token ids. None means the messages in the body."""
     prompt_logprobs: bool = False
 
 
 class TaskMaker:
-    """Encodes the options once, however many prompts share them."""
+    """Makes chat requests. Prompts that are not chats all share one body."""
 
     def __init__(
         self, action: Action, params: SamplingParams, chat: Mapping[str, Any] | None = None
@@ -33,24 +32,20 @@ class TaskMaker:
         self._prompt_logprobs = fields.pop("prompt_logprobs", False) is not False
         if (top := fields.pop("logprobs", False)) is not False:
             fields |= {"logprobs": True, "top_logprobs": 0 if top is True else top}
-        self._head = to_json(fields | dict(chat or {}) | {"messages": None}).removesuffix("null}")
-        self._without_messages = self._head + "[]}"
+        self._fields = fields | dict(chat or {})
+        self._without_messages = self._body([])
 
     def prompt(self, prompt: object) -> Task:
-        source = [None] if prompt is None else _plain(prompt)
-        return Task(self._action, self._without_messages, source, self._prompt_logprobs)
+        # In a list these are refused. As they are, they would pass for a chat and for token ids.
+        misleads = prompt is None or isinstance(prompt, bytes | bytearray)
+        given = [prompt] if misleads else plain(prompt)
+        return Task(self._action, self._without_messages, given, self._prompt_logprobs)
 
     def chat(self, messages: object) -> Task:
-        body = f"{self._head}{to_json(messages)}}}"
-        return Task(self._action, body, None, self._prompt_logprobs)
+        return Task(self._action, self._body(messages), None, self._prompt_logprobs)
 
-
-def refusal(message: object) -> Event:
-    return {"kind": "refused", "message": str(message)}
-
-
-def generated_tokens(event: Event) -> int:
-    return sum(len(output["token_ids"]) for output in event.get("outputs", ()))
+    def _body(self, messages: object) -> str:
+        return to_json(self._fields | {"messages": messages})
 
 
 def to_json(value: object) -> str:
@@ -60,16 +55,9 @@ def to_json(value: object) -> str:
         raise UserError(f"A request can hold only what JSON can: {error}") from None
 
 
-def _plain(value: Any) -> Any:
-    """Arrays and tensors as lists. Bytes are wrapped, or they would pass for token ids."""
-    if isinstance(value, bytes | bytearray):
-        return [value]
-    return value.tolist() if hasattr(value, "tolist") else value
-
-
 def _jsonable(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        return value.tolist()
+    if (listed := plain(value)) is not value:
+        return listed
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, Sequence | set | frozenset) and not isinstance(value, bytes | bytearray):
