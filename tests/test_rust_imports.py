@@ -26,6 +26,7 @@ ROUTER_LAYERS = [
     "tokenizer",
     "workers",
     "error",
+    "flags",
 ]
 
 _COMMENT_OR_STRING = re.compile(r"""//.*|'\\?"'|r(#+)"(?s:.*?)"\1|"(?s:\\.|[^"\\])*\"""")
