@@ -1,4 +1,4 @@
-"""What the two clients are made with."""
+"""The constructor and request building that the two clients share."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import httpx
 
 from ._calls import Call
-from ._record import encode
+from ._serialization import encode
 
 # Each stream holds a connection, and httpx would make the 101st wait.
 NO_LIMITS = httpx.Limits(max_connections=None, max_keepalive_connections=100)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypedDict, TypeVar
 
-from ._record import decode
+from ._serialization import decode
 from .types import Grammar, Info, Message, Response, StreamResponse, TextToken, Tool
 
 T = TypeVar("T")

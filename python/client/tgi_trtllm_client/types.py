@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
-from ._record import Record
+from ._serialization import Record
 
 
 class GrammarType(str, Enum):
@@ -59,7 +59,7 @@ class BestOfSequence(_Sequence):
 @dataclass(kw_only=True)
 class Details(_Sequence):
     best_of_sequences: list[BestOfSequence] | None = None
-    """The sequences that lost."""
+    """The samples of `best_of` that were not chosen."""
 
 
 @dataclass(kw_only=True)
