@@ -10,7 +10,7 @@ from typing import Any
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import VOCAB_SIZE
 from tests.support.server import Server
-from tgi_trtllm._bench.result import Result
+from tgi_trtllm._bench.result import BenchResult
 from tgi_trtllm._bench.run import measure
 from tgi_trtllm._bench.workload import Workload
 
@@ -29,13 +29,13 @@ def serve(model: Path, *flags: str) -> Iterator[tuple[Server, float]]:
         yield server, time.perf_counter() - started
 
 
-def run(server: Server, lengths: tuple[int, int], requests: int, **options: Any) -> Result:
+def run(server: Server, lengths: tuple[int, int], requests: int, **options: Any) -> BenchResult:
     """All requests are sent at once, unless `concurrency` says otherwise."""
     options = {"concurrency": requests, "vocab_size": VOCAB_SIZE - 1} | options
     return measure(server.url, Workload(*lengths, requests=requests, **options))
 
 
-def throughput(name: str, result: Result) -> Figure:
+def throughput(name: str, result: BenchResult) -> Figure:
     work = result.workload
     streams = "one stream" if work.concurrency == 1 else f"{work.concurrency:,} at once"
     note = f"{result.requests:,} requests"

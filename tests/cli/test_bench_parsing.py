@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tgi_trtllm._bench.answer import Answer, RequestFailed
+from tgi_trtllm._bench.answer import RequestFailed, TimedAnswer
 
 HEAD = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
 CHAT = [
@@ -39,7 +39,7 @@ def chunked(parts):
 @given(st.sampled_from(["\n", "\r\n"]), cuts, cuts)
 def test_chunks_and_segments_may_end_anywhere(newline, chunk_ends, segment_ends):
     response = HEAD + b"".join(chunked(cut(b"".join(events(newline)), chunk_ends)))
-    answer = Answer(sent=0)
+    answer = TimedAnswer(sent=0)
     for segment in cut(response, segment_ends):
         assert not answer.response.complete
         answer.feed(segment, now=1)
@@ -49,7 +49,7 @@ def test_chunks_and_segments_may_end_anywhere(newline, chunk_ends, segment_ends)
 
 
 def test_only_events_with_tokens_are_timed():
-    answer = Answer(sent=0)
+    answer = TimedAnswer(sent=0)
     for now, segment in enumerate([HEAD, *chunked(events("\n"))]):
         answer.feed(segment, now)
     assert list(answer.arrivals) == [3, 4, 5]
@@ -57,4 +57,4 @@ def test_only_events_with_tokens_are_timed():
 
 def test_another_protocol_is_refused():
     with pytest.raises(RequestFailed, match="not HTTP"):
-        Answer(sent=0).feed(b"SSH-2.0\r\n", now=1)
+        TimedAnswer(sent=0).feed(b"SSH-2.0\r\n", now=1)

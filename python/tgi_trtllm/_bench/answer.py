@@ -13,7 +13,7 @@ class RequestFailed(Exception):
     pass
 
 
-class Answer:
+class TimedAnswer:
     def __init__(self, sent: float) -> None:
         self.sent = sent
         self.heard = sent

@@ -8,17 +8,17 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from tgi_trtllm._bench.result import Milliseconds, Result
+from tgi_trtllm._bench.result import BenchResult, Milliseconds
 
 JSON_VERSION = 1
 _BUSY_CLIENT = 0.8
 
 
-def as_json(results: Sequence[Result]) -> str:
+def as_json(results: Sequence[BenchResult]) -> str:
     return json.dumps({"version": JSON_VERSION, "results": list(map(asdict, results))}, indent=2)
 
 
-def as_table(results: Sequence[Result]) -> Table:
+def as_table(results: Sequence[BenchResult]) -> Table:
     table = Table(
         title=_title(results[0]),
         caption="Times are in milliseconds.",
@@ -45,7 +45,7 @@ def as_table(results: Sequence[Result]) -> Table:
     return table
 
 
-def caveats(result: Result) -> list[str]:
+def caveats(result: BenchResult) -> list[str]:
     """Whatever makes the figures say something else than they seem to."""
     found = []
     if result.client_load > _BUSY_CLIENT and result.seconds > 1:
@@ -61,7 +61,7 @@ def caveats(result: Result) -> list[str]:
     return found
 
 
-def plot(results: Sequence[Result], path: Path) -> None:
+def plot(results: Sequence[BenchResult], path: Path) -> None:
     """Draws latency against throughput, with one point for each concurrency."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import StrMethodFormatter
@@ -93,7 +93,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
     figure.savefig(path, dpi=120)
 
 
-def _title(result: Result) -> str:
+def _title(result: BenchResult) -> str:
     workload = result.workload
     return f"{result.model}, {workload.input_tokens} tokens in and {workload.output_tokens} out"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tgi_trtllm._bench.worker import Samples
+from tgi_trtllm._bench.worker import Timings
 from tgi_trtllm._bench.workload import Workload
 
 
@@ -26,7 +26,7 @@ class Milliseconds:
 
 
 @dataclass(frozen=True)
-class Result:
+class BenchResult:
     model: str
     workload: Workload
     requests: int
@@ -53,7 +53,7 @@ class Result:
     """The share of a core that the busiest worker used. Near 1, the client set the pace."""
 
     @classmethod
-    def of(cls, model: str, workload: Workload, workers: Sequence[Samples]) -> "Result":
+    def of(cls, model: str, workload: Workload, workers: Sequence[Timings]) -> "BenchResult":
         seconds = max(w.end for w in workers) - min(w.start for w in workers)
         requests = sum(len(w.latency) for w in workers)
         output_tokens = requests * workload.output_tokens

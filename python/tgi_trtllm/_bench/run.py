@@ -1,4 +1,4 @@
-"""Spreads a workload over worker processes, and gathers their samples."""
+"""Spreads a workload over worker processes, and gathers their timings."""
 
 import os
 import pickle
@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import IO, cast
 
 from tgi_trtllm._bench.answer import RequestFailed
-from tgi_trtllm._bench.result import Result
+from tgi_trtllm._bench.result import BenchResult
 from tgi_trtllm._bench.target import Target
-from tgi_trtllm._bench.worker import Connected, Job, Samples
+from tgi_trtllm._bench.worker import Connected, Timings, WorkerLoad
 from tgi_trtllm._bench.workload import Workload
 from tgi_trtllm._errors import UserError
 
@@ -29,21 +29,21 @@ def measure(
     workers: int | None = None,
     timeout: float = 600,
     on_progress: Callable[[int], object] = lambda finished: None,
-) -> Result:
+) -> BenchResult:
     """Raises UserError as soon as a request fails, comes back short or is silent for `timeout`."""
     target = Target(url, model, api_key, timeout)
     template_tokens = target.warm_up(workload)
     requests = [target.encode(workload, prompt) for prompt in workload.prompts(template_tokens)]
-    lanes = min(workload.concurrency, len(requests))
-    count = min(workers or _default_workers(lanes), lanes)
-    jobs = [
-        Job(
+    streams = min(workload.concurrency, len(requests))
+    count = min(workers or _default_workers(streams), streams)
+    loads = [
+        WorkerLoad(
             host=target.url.host,
             port=target.port,
             tls=target.tls,
-            # Dealt to the lanes in turn, so that every worker's lanes run dry together.
-            requests=[r for n, r in enumerate(requests) if n % lanes % count == worker],
-            connections=len(range(worker, lanes, count)),
+            # Dealt to the streams in turn, so that every worker's streams run dry together.
+            requests=[r for n, r in enumerate(requests) if n % streams % count == worker],
+            connections=len(range(worker, streams, count)),
             input_tokens=workload.input_tokens,
             output_tokens=workload.output_tokens,
             timeout=timeout,
@@ -51,23 +51,23 @@ def measure(
         for worker in range(count)
     ]
     try:
-        return Result.of(target.model, workload, _run(jobs, on_progress))
+        return BenchResult.of(target.model, workload, _run(loads, on_progress))
     except RequestFailed as error:
         raise UserError(f"A request failed, so there is no result: {error}") from None
 
 
-def _default_workers(lanes: int) -> int:
+def _default_workers(streams: int) -> int:
     """Leaves half of the cores to a server on the same machine."""
     cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    return max(1, min(lanes // _STREAMS_FOR_A_WORKER, cores // 2, _MOST_WORKERS))
+    return max(1, min(streams // _STREAMS_FOR_A_WORKER, cores // 2, _MOST_WORKERS))
 
 
-def _run(jobs: Sequence[Job], on_progress: Callable[[int], object]) -> list[Samples]:
-    workers = [_WorkerProcess() for _ in jobs]
-    with ThreadPoolExecutor(len(jobs)) as readers:
+def _run(loads: Sequence[WorkerLoad], on_progress: Callable[[int], object]) -> list[Timings]:
+    workers = [_WorkerProcess() for _ in loads]
+    with ThreadPoolExecutor(len(loads)) as readers:
         try:
-            for worker, job in zip(workers, jobs, strict=True):
-                worker.send(pickle.dumps(job))
+            for worker, load in zip(workers, loads, strict=True):
+                worker.send(pickle.dumps(load))
             for worker in workers:
                 worker.read_until(Connected)
             for worker in workers:
@@ -76,8 +76,8 @@ def _run(jobs: Sequence[Job], on_progress: Callable[[int], object]) -> list[Samp
             def report() -> None:
                 on_progress(sum(worker.finished for worker in workers))
 
-            futures = [readers.submit(worker.read_until, Samples, report) for worker in workers]
-            return [cast(Samples, future.result()) for future in as_completed(futures)]
+            futures = [readers.submit(worker.read_until, Timings, report) for worker in workers]
+            return [cast(Timings, future.result()) for future in as_completed(futures)]
         finally:
             for worker in workers:
                 worker.stop()

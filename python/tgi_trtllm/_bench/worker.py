@@ -1,7 +1,8 @@
 """One process of the load generator. It talks to its parent in pickles, over its standard streams.
 
-The parent sends a `Job`; the worker connects and sends `Connected`; the parent sends a newline to
-start the clock; the worker sends counts of finished requests, then `Samples` or `RequestFailed`.
+The parent sends a `WorkerLoad`; the worker connects and sends `Connected`; the parent sends a
+newline to start the clock; the worker sends counts of finished requests, then `Timings` or
+`RequestFailed`.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from tgi_trtllm._bench.answer import Answer, RequestFailed
+from tgi_trtllm._bench.answer import RequestFailed, TimedAnswer
 
 # Few enough for any server's backlog: a dropped SYN costs a second.
 _CONNECTS_AT_ONCE = 16
@@ -26,7 +27,7 @@ _BUFFER = memoryview(bytearray(1 << 16))
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerLoad:
     host: str
     port: int
     tls: bool
@@ -42,7 +43,7 @@ class Connected:
 
 
 @dataclass
-class Samples:
+class Timings:
     """Times are seconds on the monotonic clock, which all processes share."""
 
     start: float
@@ -57,17 +58,17 @@ class Samples:
     latency: list[float] = field(default_factory=list)
     gaps: "array[float]" = field(default_factory=lambda: array("f"))
 
-    def add(self, answer: Answer, job: Job) -> None:
+    def add(self, answer: TimedAnswer, load: WorkerLoad) -> None:
         arrivals, usage = answer.arrivals, answer.usage
         self.end = max(self.end, answer.heard)
-        self.input_tokens += usage.get("prompt_tokens", job.input_tokens)
+        self.input_tokens += usage.get("prompt_tokens", load.input_tokens)
         self.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         self.events += len(arrivals)
         self.reads += len(set(arrivals))
         self.first_token.append(arrivals[0] - answer.sent)
         self.latency.append(answer.heard - answer.sent)
-        if job.output_tokens > 1:
-            self.per_token.append((answer.heard - arrivals[0]) / (job.output_tokens - 1))
+        if load.output_tokens > 1:
+            self.per_token.append((answer.heard - arrivals[0]) / (load.output_tokens - 1))
         self.gaps.extend([after - before for before, after in pairwise(arrivals)])
 
 
@@ -77,11 +78,11 @@ class _Connection(asyncio.BufferedProtocol):
     transport: asyncio.Transport
 
     def __init__(self) -> None:
-        self.answer: Answer | None = None
+        self.answer: TimedAnswer | None = None
         self._done: asyncio.Future[None] = asyncio.Future()
 
-    async def ask(self, request: bytes) -> Answer:
-        answer = self.answer = Answer(time.monotonic())
+    async def ask(self, request: bytes) -> TimedAnswer:
+        answer = self.answer = TimedAnswer(time.monotonic())
         self._done = asyncio.Future()
         self.transport.write(request)
         await self._done
@@ -119,54 +120,54 @@ class _Connection(asyncio.BufferedProtocol):
 
 
 class _Worker:
-    def __init__(self, job: Job) -> None:
-        self._job = job
-        self._tls = ssl.create_default_context() if job.tls else None
+    def __init__(self, load: WorkerLoad) -> None:
+        self._load = load
+        self._tls = ssl.create_default_context() if load.tls else None
         self._connects = asyncio.Semaphore(_CONNECTS_AT_ONCE)
         self._connections: list[_Connection] = []
 
-    async def run(self) -> Samples:
-        lanes = range(self._job.connections)
-        self._connections = await asyncio.gather(*(self._connect() for _ in lanes))
+    async def run(self) -> Timings:
+        streams = range(self._load.connections)
+        self._connections = await asyncio.gather(*(self._connect() for _ in streams))
         _send(Connected())
         if not sys.stdin.buffer.readline():
             raise SystemExit
         cpu_before = time.process_time()
-        samples = Samples(start=time.monotonic())
-        requests = iter(self._job.requests)
-        work = asyncio.gather(*(self._run_lane(lane, requests, samples) for lane in lanes))
+        timings = Timings(start=time.monotonic())
+        requests = iter(self._load.requests)
+        work = asyncio.gather(*(self._run_stream(stream, requests, timings) for stream in streams))
         while not work.done():
             await asyncio.wait([work], timeout=_PROGRESS_SECONDS)
             self._end_silent_requests()
-            _send(len(samples.latency))
+            _send(len(timings.latency))
         await work
-        samples.cpu_seconds = time.process_time() - cpu_before
-        return samples
+        timings.cpu_seconds = time.process_time() - cpu_before
+        return timings
 
-    async def _run_lane(self, lane: int, requests: Iterator[bytes], samples: Samples) -> None:
+    async def _run_stream(self, stream: int, requests: Iterator[bytes], timings: Timings) -> None:
         for request in requests:
-            if self._connections[lane].transport.is_closing():
-                self._connections[lane] = await self._connect()
-            answer = await self._connections[lane].ask(request)
-            answer.check(self._job.input_tokens, self._job.output_tokens)
-            samples.add(answer, self._job)
+            if self._connections[stream].transport.is_closing():
+                self._connections[stream] = await self._connect()
+            answer = await self._connections[stream].ask(request)
+            answer.check(self._load.input_tokens, self._load.output_tokens)
+            timings.add(answer, self._load)
 
     async def _connect(self) -> _Connection:
-        job, loop = self._job, asyncio.get_running_loop()
+        load, loop = self._load, asyncio.get_running_loop()
         async with self._connects:
             try:
-                opening = loop.create_connection(_Connection, job.host, job.port, ssl=self._tls)
-                transport, connection = await asyncio.wait_for(opening, job.timeout)
+                opening = loop.create_connection(_Connection, load.host, load.port, ssl=self._tls)
+                transport, connection = await asyncio.wait_for(opening, load.timeout)
             except (OSError, asyncio.TimeoutError) as error:
                 raise RequestFailed(f"no connection: {str(error) or 'timed out'}") from error
         connection.transport = transport
         return connection
 
     def _end_silent_requests(self) -> None:
-        oldest = time.monotonic() - self._job.timeout
+        oldest = time.monotonic() - self._load.timeout
         for connection in self._connections:
             if connection.answer and connection.answer.heard < oldest:
-                connection.finish(RequestFailed(f"nothing came for {self._job.timeout:g} s"))
+                connection.finish(RequestFailed(f"nothing came for {self._load.timeout:g} s"))
 
 
 def _send(message: object) -> None:
@@ -181,8 +182,8 @@ def main() -> None:
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    job = pickle.load(sys.stdin.buffer)
+    load = pickle.load(sys.stdin.buffer)
     try:
-        _send(asyncio.run(_Worker(job).run()))
+        _send(asyncio.run(_Worker(load).run()))
     except RequestFailed as error:
         _send(error)

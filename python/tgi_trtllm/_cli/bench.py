@@ -13,7 +13,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._progress import Progress
 
 if TYPE_CHECKING:
-    from tgi_trtllm._bench.result import Result
+    from tgi_trtllm._bench.result import BenchResult
     from tgi_trtllm._bench.workload import Workload
 
 logger = logging.getLogger(__name__)
@@ -126,7 +126,7 @@ def bench(
     levels = _levels(concurrency)
     json_only = str(json_path) == "-"
     _check_outputs(json_path, plot_path)
-    results: list[Result] = []
+    results: list[BenchResult] = []
     try:
         for index, level in enumerate(levels):
             level_seed = None if seed is None else seed + index
@@ -152,7 +152,9 @@ def bench(
         raise UserError(f"Cannot write {error.filename}: {error.strerror}.") from error
 
 
-def _measure_with_progress(url: str, workload: "Workload", options: dict[str, Any]) -> "Result":
+def _measure_with_progress(
+    url: str, workload: "Workload", options: dict[str, Any]
+) -> "BenchResult":
     from tgi_trtllm._bench.run import measure
 
     description = f"{workload.concurrency} at once"
