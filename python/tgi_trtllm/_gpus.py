@@ -1,9 +1,13 @@
-"""The GPUs that CUDA will see, found without loading CUDA into this process."""
+"""The GPUs that CUDA will see, found through NVML without loading CUDA into this process."""
 
 import os
-import re
-import subprocess
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
+
+import pynvml
 
 
 @dataclass(frozen=True)
@@ -22,19 +26,14 @@ class GpuInfo:
 
 def visible_gpus() -> list[GpuInfo]:
     """In the order of `CUDA_VISIBLE_DEVICES`; empty when there is no driver."""
-    table = _nvidia_smi("--query-gpu=uuid,compute_cap,name", "--format=csv,noheader")
-    rows = re.findall(r"^(GPU-\S+), (\d+\.\d+), (.+)$", table, re.MULTILINE)
-    by_uuid = {uuid: GpuInfo(name.strip(), architecture) for uuid, architecture, name in rows}
-    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if selection is None:
-        return list(by_uuid.values())
-    gpus = []
-    for entry in selection.split(","):
-        uuid = _uuid_of(entry.strip(), list(by_uuid))
-        if uuid not in by_uuid:
-            break  # CUDA ignores everything from the first entry that names no GPU.
-        gpus.append(by_uuid[uuid])
-    return gpus
+    try:
+        pynvml.nvmlInit()
+        try:
+            return [_describe(device) for device in _selected(_devices())]
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return []
 
 
 def number_gpus_by_bus() -> None:
@@ -57,20 +56,42 @@ def shortage(needed: int, gpus: list[GpuInfo]) -> str | None:
     return None
 
 
-def _uuid_of(entry: str, uuids: list[str]) -> str:
+def _describe(device: Any) -> GpuInfo:
+    major, minor = pynvml.nvmlDeviceGetCudaComputeCapability(device)
+    return GpuInfo(pynvml.nvmlDeviceGetName(device), f"{major}.{minor}")
+
+
+def _devices() -> list[Any]:
+    devices = []
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        # The count includes GPUs that are lost, or that a cgroup keeps from this process.
+        with suppress(pynvml.NVMLError):
+            devices.append(pynvml.nvmlDeviceGetHandleByIndex(index))
+    return devices
+
+
+def _selected(devices: list[Any]) -> list[Any]:
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if selection is None:
+        return devices
+    named = (_named(entry.strip(), devices) for entry in selection.split(","))
+    # CUDA ignores everything from the first entry that names no GPU.
+    return list(takewhile(lambda device: device is not None, named))
+
+
+def _named(entry: str, devices: list[Any]) -> Any:
+    """The GPU with this index or start of a UUID, or the one that holds this MIG instance."""
     if entry.isdecimal():
-        return uuids[int(entry)] if int(entry) < len(uuids) else ""
-    if entry.startswith("MIG-"):
-        # The listing gives each GPU a line, followed by its MIG instances.
-        before, found, _ = _nvidia_smi("-L").partition(entry)
-        parents: list[str] = re.findall(r"UUID: (GPU-[^)]+)", before)
-        return parents[-1] if found and parents else ""
-    return next((uuid for uuid in uuids if entry and uuid.startswith(entry)), "")
+        return devices[int(entry)] if int(entry) < len(devices) else None
+    found = (d for d in devices if entry and any(uuid.startswith(entry) for uuid in _uuids(d)))
+    return next(found, None)
 
 
-def _nvidia_smi(*arguments: str) -> str:
-    try:
-        command = ["nvidia-smi", *arguments]
-        return subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return ""
+def _uuids(device: Any) -> Iterator[str]:
+    """A GPU's own, then those of its MIG instances."""
+    yield pynvml.nvmlDeviceGetUUID(device)
+    with suppress(pynvml.NVMLError):  # The GPU may not support MIG.
+        for index in range(pynvml.nvmlDeviceGetMaxMigDeviceCount(device)):
+            with suppress(pynvml.NVMLError):  # No instance has this index.
+                instance = pynvml.nvmlDeviceGetMigDeviceHandleByIndex(device, index)
+                yield pynvml.nvmlDeviceGetUUID(instance)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.capture.target import id_rows
 from tests.llmapi.environment import set_fault, stand_in_environment
+from tests.trt_engines.machine import enter_machine
 from tgi_trtllm import UserError
 
 LLMAPI = {"backend": "llmapi", "device": None, "max_batch_prefill_tokens": None}
@@ -14,8 +15,7 @@ LLMAPI = {"backend": "llmapi", "device": None, "max_batch_prefill_tokens": None}
 @pytest.fixture
 def library(tmp_path_factory, monkeypatch):
     environment = stand_in_environment(tmp_path_factory.mktemp("library"))
-    for name, value in {**environment, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}.items():
-        monkeypatch.setenv(name, value)
+    enter_machine(monkeypatch, environment)
     for path in environment["PYTHONPATH"].split(":")[:2]:
         monkeypatch.syspath_prepend(path)
     yield environment

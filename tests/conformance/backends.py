@@ -18,4 +18,4 @@ def backend_server(name, scratch, *flags):
         )
     ranks = {"executor": 1, "executor-2-ranks": 2}[name]
     engine = stand_in.model_engine(scratch / "engine", ranks)
-    return Server("--model-id", engine, *flags, env=stand_in.stand_in_environment(scratch))
+    return Server("--model-id", engine, *flags, env=stand_in.stand_in_environment())

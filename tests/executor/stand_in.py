@@ -31,10 +31,10 @@ def require_program(name):
         pytest.skip(f"needs {name}")
 
 
-def stand_in_environment(scratch):
+def stand_in_environment():
     """A machine with two GPUs and the adapter, whose MPI stays on loopback."""
     return {
-        **gpu_environment(scratch, ["9.0", "9.0"]),
+        **gpu_environment(["9.0", "9.0"]),
         "TGI_TRTLLM_ADAPTER": adapter(),
         "OMPI_MCA_btl": "self,vader",
         "OMPI_MCA_pml": "ob1",

@@ -15,7 +15,7 @@ ENV PATH=/borrowed/rust/bin:${PATH} CARGO_HOME=/borrowed/cargo CARGO_PROFILE_REL
 FROM debian AS torch
 RUN site=$(python3 -c 'import site; print(site.getsitepackages()[0])') && mkdir -p "$site" \
     && cd /borrowed/packages \
-    && for name in torch torch-* torchgen functorch triton* nvidia* cuda*; do \
+    && for name in torch torch-* torchgen functorch triton* nvidia* pynvml.py cuda*; do \
         [ ! -e "$name" ] || ln -s "$PWD/$name" "$site"; done
 
 FROM torch AS slim

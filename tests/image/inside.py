@@ -70,7 +70,7 @@ def check_slim():
 def check_trtllm():
     from tests.trt_engines.machine import gpu_environment
 
-    os.environ |= gpu_environment("/tmp", ["9.0"] * 3)
+    os.environ |= gpu_environment(["9.0"] * 3)
     packages = subprocess.check_output(["pip", "list", "--format=freeze"], text=True).split()
     assert set(Path("/base-packages.txt").read_text().split()) <= set(packages)
     shipped = [path for path in Path("/opt/tgi-trtllm").rglob("stand_in") if path.is_dir()]

@@ -10,6 +10,7 @@ import pytest
 
 from tests.embedded.checkpoints import save_random
 from tests.llmapi.environment import REPOSITORY, STAND_IN, calls, set_fault, stand_in_environment
+from tests.trt_engines.machine import enter_machine
 from tgi_trtllm._backends.llmapi import BACKEND
 from tgi_trtllm._backends.select import check_flags
 from tgi_trtllm._contract import Capabilities, Grammar, Limits, Request
@@ -151,8 +152,7 @@ def start(tiny, tmp_path, monkeypatch):
     def start(release="1.3.0rc3", *, file=None, config=None, fault=None, gpus=("9.0",), **options):
         environment = stand_in_environment(tmp_path, release, gpus)
         set_fault(environment, fault)
-        for name, value in {**environment, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}.items():
-            monkeypatch.setenv(name, value)
+        enter_machine(monkeypatch, environment)
         for path in (REPOSITORY, STAND_IN, environment["STAND_IN_FOLDER"]):
             monkeypatch.syspath_prepend(path)
         forget_library()

@@ -18,9 +18,10 @@ def stand_in_environment(parent, release=PINNED_VERSION, gpus=("9.0",)):
     Path(parent).mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(prefix="trtllm-", dir=parent))
     declare_package(folder, "tensorrt_llm", release)
-    paths = [folder, STAND_IN, REPOSITORY, *filter(None, [os.environ.get("PYTHONPATH")])]
+    machine = gpu_environment(gpus)
+    paths = [folder, STAND_IN, REPOSITORY, machine["PYTHONPATH"]]
     return {
-        **gpu_environment(folder, gpus),
+        **machine,
         "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "STAND_IN_FOLDER": str(folder),
         "TGI_TRTLLM_CACHE": str(Path(parent, "cache")),

@@ -51,7 +51,7 @@ class LlmApi(FaultyServer):
 class Executor(Server):
     def __init__(self, folder):
         self._engine = executor.echo_engine(folder / "engine", step_seconds=0.002)
-        environment = executor.stand_in_environment(folder)
+        environment = executor.stand_in_environment()
         super().__init__("--model-id", self._engine, *FLAGS, env=environment)
 
     def inject(self, fault):

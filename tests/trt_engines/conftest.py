@@ -3,7 +3,7 @@ import json
 import pytest
 
 from tests.llmapi.environment import stand_in_environment
-from tests.trt_engines.machine import gpu_environment
+from tests.trt_engines.machine import enter_machine, gpu_environment
 
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
@@ -55,12 +55,10 @@ def checkpoint(write_checkpoint):
 
 
 @pytest.fixture
-def use_gpus(tmp_path, monkeypatch):
+def use_gpus(monkeypatch):
     def use(*architectures):
-        for name, value in gpu_environment(tmp_path / "machine", architectures).items():
-            monkeypatch.setenv(name, value)
+        enter_machine(monkeypatch, gpu_environment(architectures))
 
-    monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
     use("9.0")
     return use
 
@@ -69,8 +67,7 @@ def use_gpus(tmp_path, monkeypatch):
 def library(tmp_path, monkeypatch, use_gpus):
     """The pinned release and one H100, for this process and its children."""
     environment = stand_in_environment(tmp_path / "machine")
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
+    enter_machine(monkeypatch, environment)
     monkeypatch.syspath_prepend(environment["STAND_IN_FOLDER"])
     # Enough for `inspect`, which looks for the adapter and does not load it.
     (tmp_path / "adapter.so").touch()

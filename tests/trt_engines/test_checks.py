@@ -3,14 +3,17 @@
 import json
 import re
 import shlex
+from inspect import signature
 from pathlib import Path
 
+import pynvml
 import pytest
 
 from tests.llmapi.environment import REPOSITORY, calls, declare_package
 from tests.support.models import DEFAULT_MODEL
 from tests.support.server import run_cli
 from tests.trt_engines.folders import write_engine
+from tests.trt_engines.stand_in import pynvml as nvml_stand_in
 from tgi_trtllm._backends import executor
 from tgi_trtllm._backends.select import check_flags
 from tgi_trtllm._contract import Limits
@@ -272,6 +275,19 @@ def test_gpus_follow_cuda_visible_devices(use_gpus, monkeypatch, selection, arch
     if selection is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", selection)
     assert [gpu.architecture for gpu in visible_gpus()] == architectures
+
+
+def test_a_gpu_that_this_process_may_not_use_is_not_counted(use_gpus, monkeypatch):
+    use_gpus("denied", "9.0")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    assert [gpu.name for gpu in visible_gpus()] == ["NVIDIA H100 80GB HBM3"]
+
+
+def test_the_nvml_stand_in_has_the_librarys_signatures():
+    names = [name for name in vars(nvml_stand_in) if name.startswith("nvml")]
+    assert names
+    for name in names:
+        assert signature(getattr(nvml_stand_in, name)) == signature(getattr(pynvml, name)), name
 
 
 def test_inspect_says_what_an_engine_is_and_whether_it_runs(built, checkpoint, command, use_gpus):

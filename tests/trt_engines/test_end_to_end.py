@@ -9,7 +9,7 @@ PROMPT = "The ferry leaves at"
 
 
 def test_a_built_engine_answers_as_its_model_does(tmp_path, start_server, reference):
-    machine = stand_in_environment(tmp_path) | executor.stand_in_environment(tmp_path)
+    machine = executor.stand_in_environment() | stand_in_environment(tmp_path)
     engine = tmp_path / "m"
     sizes = ("--max-total-tokens", 256, "--max-batch-size", 4)
     built = run_cli("build-engine", "--model-id", DEFAULT_MODEL, "-o", engine, *sizes, env=machine)

@@ -97,7 +97,7 @@ def _listen(serving: ServerOptions, on_cpu: bool) -> _native.Server:
 
 
 def _may_run_on_cpu(backends: list["Backend"], device: str | None) -> bool:
-    """Asks neither PyTorch nor nvidia-smi, which take seconds."""
+    """Asks neither PyTorch nor the driver, which take seconds."""
     if device is not None or not any("cpu" in backend.devices for backend in backends):
         return device == "cpu"
     return (
