@@ -1,27 +1,25 @@
 """Reads a model's text files as editors on any system save them."""
 
-import codecs
 import json
 from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._text import open_text
 
 _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_text(path: Path) -> str:
-    """Decodes UTF-8 or UTF-16, drops a byte-order mark and turns every line ending into LF."""
+    """Drops a byte-order mark, and turns every line ending into LF."""
     try:
-        data = path.read_bytes()
         refuse_lfs_pointer(path)
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if utf16 else "utf-8-sig")
+        with open_text(path) as file:
+            return file.read()
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
     except UnicodeDecodeError as error:
         raise UserError(f"{path} is not UTF-8 text (byte {error.start}). Save it so.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def read_json(path: Path) -> dict[str, Any]:
