@@ -5,7 +5,7 @@ from pathlib import Path
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._model.source import Source
+from tgi_trtllm._model.repository import Repository
 from tgi_trtllm._model.tokenizer import fetch_tokenizer
 from tgi_trtllm._model.weights import fetch_weights
 from tgi_trtllm._options import ModelOptions
@@ -21,8 +21,8 @@ _CONFIG_FILES = (
 
 def resolve_checkpoint(options: ModelOptions, *, weights: bool, trust_remote_code: bool) -> Model:
     """Downloads what is missing. The weights come last, so that any mistake shows before them."""
-    source = Source.find(options.model_id, options.revision)
-    folder = _fetch_configs(source, trust_remote_code)
+    repository = Repository.find(options.model_id, options.revision)
+    folder = _fetch_configs(repository, trust_remote_code)
     model = Model(
         id=options.model_id,
         kind="checkpoint",
@@ -31,18 +31,18 @@ def resolve_checkpoint(options: ModelOptions, *, weights: bool, trust_remote_cod
         tokenizer_folder=named_tokenizer(options, trust_remote_code)
         or fetch_tokenizer(options.model_id, options.revision, code=trust_remote_code),
         generation_config=read_json_if_present(folder / "generation_config.json"),
-        revision=None if source.folder else folder.name,
+        revision=None if repository.folder else folder.name,
     )
     if weights:
-        fetch_weights(source, allow_pickles=trust_remote_code)
+        fetch_weights(repository, allow_pickles=trust_remote_code)
     return model
 
 
 def resolve_draft_model(name: str, *, weights: bool, trust_remote_code: bool) -> Path:
-    source = Source.find(name, None)
-    folder = _fetch_configs(source, trust_remote_code)
+    repository = Repository.find(name, None)
+    folder = _fetch_configs(repository, trust_remote_code)
     if weights:
-        fetch_weights(source, allow_pickles=trust_remote_code)
+        fetch_weights(repository, allow_pickles=trust_remote_code)
     return folder
 
 
@@ -56,15 +56,15 @@ def named_tokenizer(options: ModelOptions, trust_remote_code: bool) -> Path | No
     return fetch_tokenizer(name, revision, code=trust_remote_code)
 
 
-def _fetch_configs(source: Source, code: bool) -> Path:
-    if source.files(["config.json"]):
-        return source.fetch([*_CONFIG_FILES, "*.py"] if code else _CONFIG_FILES)
-    if source.files(["adapter_config.json"]):
+def _fetch_configs(repository: Repository, code: bool) -> Path:
+    if repository.files(["config.json"]):
+        return repository.fetch([*_CONFIG_FILES, "*.py"] if code else _CONFIG_FILES)
+    if repository.files(["adapter_config.json"]):
         cure = "It is a LoRA adapter: merge it into its base model, and serve the result."
-    elif source.files(["*.gguf"]):
+    elif repository.files(["*.gguf"]):
         cure = "It holds GGUF files, which are not supported: use the original checkpoint."
-    elif inner := source.files(["*/config.json"]):
+    elif inner := repository.files(["*/config.json"]):
         cure = f"Its subfolder {Path(inner[0]).parent} has one: give that folder."
     else:
         cure = "Give a checkpoint as transformers saves it, or a TensorRT-LLM engine folder."
-    raise UserError(f"{source.name} has no config.json. {cure}")
+    raise UserError(f"{repository.name} has no config.json. {cure}")

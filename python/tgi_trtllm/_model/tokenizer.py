@@ -8,7 +8,7 @@ from typing import Any
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.conversion import VOCABULARY_FILES, convert_tokenizer
 from tgi_trtllm._model.files import read_json, read_json_if_present
-from tgi_trtllm._model.source import Source
+from tgi_trtllm._model.repository import Repository
 
 TOKENIZER_FILES = (
     *VOCABULARY_FILES,
@@ -38,14 +38,14 @@ def has_tokenizer(folder: Path) -> bool:
 
 
 def fetch_tokenizer(name: str, revision: str | None, *, code: bool = False) -> Path:
-    source = Source.find(name, revision)
-    if not source.files(VOCABULARY_FILES):
+    repository = Repository.find(name, revision)
+    if not repository.files(VOCABULARY_FILES):
         raise UserError(
             f"No tokenizer in {name}: it has neither tokenizer.json nor a file to convert, such as "
             "tokenizer.model or vocab.json. Name one with --tokenizer-name."
         )
     extra = ["config.json", "generation_config.json", *(["*.py"] if code else [])]
-    return source.fetch([*TOKENIZER_FILES, *extra])
+    return repository.fetch([*TOKENIZER_FILES, *extra])
 
 
 def load_tokenizer(

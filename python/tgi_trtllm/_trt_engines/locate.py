@@ -8,8 +8,8 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import visible_gpus
 from tgi_trtllm._model.files import read_json, read_json_if_present
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.repository import Repository
 from tgi_trtllm._model.resolve import named_tokenizer
-from tgi_trtllm._model.source import Source
 from tgi_trtllm._model.tokenizer import TOKENIZER_FILES, has_tokenizer
 from tgi_trtllm._options import ModelOptions
 from tgi_trtllm._trt_engines import s3
@@ -35,7 +35,7 @@ def holds_engine(model_id: str, revision: str | None = None) -> bool:
     """Whether `find_engine` would take `model_id` for one. Downloads nothing."""
     if model_id.startswith(s3.SCHEME) or _is_local_archive(model_id):
         return True
-    return bool(_engine_places(Source.find(model_id, revision)))
+    return bool(_engine_places(Repository.find(model_id, revision)))
 
 
 def resolve_engine(options: ModelOptions, *, trust_remote_code: bool) -> Model | None:
@@ -61,7 +61,7 @@ def find_engine(model_id: str, revision: str | None = None) -> EngineSource | No
     remote = model_id.startswith(s3.SCHEME)
     if _is_local_archive(model_id) or (remote and model_id.endswith(_ARCHIVES)):
         raise _archive(model_id)
-    source = s3.Prefix.open(model_id) if remote else Source.find(model_id, revision)
+    source = s3.Prefix.open(model_id) if remote else Repository.find(model_id, revision)
     places = _engine_places(source)
     if not places:
         archives = source.files(f"*{ending}" for ending in _ARCHIVES)
@@ -103,7 +103,7 @@ def _tokenizer_places(engine: PurePosixPath) -> list[PurePosixPath]:
     return [engine, engine / "tokenizer", *beside]
 
 
-def _engine_places(source: Source | s3.Prefix) -> list[PurePosixPath]:
+def _engine_places(source: Repository | s3.Prefix) -> list[PurePosixPath]:
     root = PurePosixPath()
     if source.files(["config.json"]):
         if source.files(["*.engine"]):

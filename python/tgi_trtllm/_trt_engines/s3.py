@@ -21,7 +21,7 @@ SCHEME = "s3://"
 
 @dataclass(frozen=True)
 class Prefix:
-    """Has the methods of `_model.source.Source`."""
+    """Has the methods of `_model.repository.Repository`."""
 
     name: str
     bucket: str

@@ -1,6 +1,5 @@
 """Where tensors come from: a folder's files, or a random generator."""
 
-import json
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -11,6 +10,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.weights import weight_files
 
 
 class Checkpoint(Mapping[str, Tensor]):
@@ -18,22 +18,8 @@ class Checkpoint(Mapping[str, Tensor]):
 
     def __init__(self, folder: Path, *, allow_pickle: bool = False) -> None:
         self._readers: dict[str, Callable[[], Tensor]] = {}
-        if files := _weight_files(folder, "model.safetensors", "*.safetensors"):
-            for file in files:
-                self._add_safetensors(file)
-        elif files := _weight_files(folder, "pytorch_model.bin", "pytorch_model*.bin"):
-            if not allow_pickle:
-                raise UserError(
-                    f"{folder} has only pickled weights ({files[0].name}), which can run code as "
-                    "they load. Convert them to safetensors, or pass --trust-remote-code."
-                )
-            for file in files:
-                self._add_pickle(file)
-        else:
-            raise UserError(
-                f"{folder} has no weights (*.safetensors). Add them, or pass --random-weights to "
-                "measure speed without them."
-            )
+        for file in weight_files(folder, allow_pickles=allow_pickle):
+            (self._add_pickle if file.suffix == ".bin" else self._add_safetensors)(file)
 
     def _add_safetensors(self, file: Path) -> None:
         try:
@@ -68,20 +54,6 @@ def _damaged(file: Path, cause: str) -> UserError:
         f"Cannot read the weights in {file} ({cause}). Download or copy the file again; in a git "
         "clone, run `git lfs pull`."
     )
-
-
-def _weight_files(folder: Path, single: str, pattern: str) -> list[Path]:
-    """Repositories may hold the same weights twice, so transformers' own names come first."""
-    if (folder / single).exists():
-        return [folder / single]
-    index = folder / f"{single}.index.json"
-    if not index.exists():
-        return sorted(folder.glob(pattern))
-    try:
-        names = json.loads(index.read_text(encoding="utf-8-sig"))["weight_map"].values()
-        return [folder / name for name in sorted(set(names))]
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise UserError(f"{index} is damaged ({error!r}). Download or copy it again.") from error
 
 
 def random_tensor(

@@ -9,14 +9,14 @@ from tgi_trtllm._model import hub
 
 
 @dataclass(frozen=True)
-class Source:
+class Repository:
     name: str
     revision: str | None
     folder: Path | None
     """None for a Hub repository."""
 
     @classmethod
-    def find(cls, name: str, revision: str | None) -> "Source":
+    def find(cls, name: str, revision: str | None) -> "Repository":
         path = Path(name).expanduser()
         if path.is_dir():
             return cls(name, revision, _snapshot_in(path, revision) or path)
