@@ -42,7 +42,7 @@ def number_gpus_by_bus() -> None:
 
 
 def shortage(needed: int, gpus: list[GpuInfo]) -> str | None:
-    """Says so if there are too few GPUs."""
+    """The error message if there are too few GPUs, else None."""
     if not gpus:
         return (
             "No GPU is visible. Start the container with `--gpus all`, and check `nvidia-smi` "

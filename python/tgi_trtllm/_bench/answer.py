@@ -16,7 +16,7 @@ class RequestFailed(Exception):
 class TimedAnswer:
     def __init__(self, sent: float) -> None:
         self.sent = sent
-        self.heard = sent
+        self.received = sent
         """When the latest bytes came."""
         self.arrivals = array("d")
         """When each event that holds tokens came."""
@@ -26,7 +26,7 @@ class TimedAnswer:
         self._pending = b""
 
     def feed(self, data: bytes, now: float) -> None:
-        self.heard = now
+        self.received = now
         try:
             self.response.feed(data)
         except (ValueError, AttributeError, LookupError, TypeError) as error:
@@ -51,7 +51,7 @@ class TimedAnswer:
         if (counted := self.usage.get("prompt_tokens", input_tokens)) < input_tokens:
             raise RequestFailed(f"the server read {counted} of the {input_tokens} input tokens")
         if not self.arrivals:  # Every token was a special one, or a part of a character.
-            self.arrivals.append(self.heard)
+            self.arrivals.append(self.received)
 
     def _on_body(self, data: bytes) -> None:
         if self.response.status != 200:
@@ -79,4 +79,4 @@ class TimedAnswer:
             self._finished = True
         # A token may have no text, but an empty event that opens or closes the stream is no token.
         if text or not (self._finished or (not self.arrivals and delta and "role" in delta)):
-            self.arrivals.append(self.heard)
+            self.arrivals.append(self.received)

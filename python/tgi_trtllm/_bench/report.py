@@ -46,7 +46,7 @@ def as_table(results: Sequence[BenchResult]) -> Table:
 
 
 def caveats(result: BenchResult) -> list[str]:
-    """Whatever makes the figures say something else than they seem to."""
+    """Warnings for a result that could mislead."""
     found = []
     if result.client_load > _BUSY_CLIENT and result.seconds > 1:
         found.append("a worker of the benchmark was saturated; add --workers")

@@ -38,14 +38,15 @@ class BenchResult:
     events: int
     """Events that held tokens: as many as `output_tokens` when each is streamed alone."""
     reads: int
-    """Reads from a socket that brought those events: fewer, if some had to wait for the next."""
+    """Reads from a socket that brought those events: fewer than `events` if some came together."""
     output_tokens_per_second: float
     requests_per_second: float
     first_token_ms: Milliseconds | None
+    """TTFT."""
     per_token_ms: Milliseconds | None
-    """Of each request's mean time for a token after its first."""
+    """TPOT: each request's mean time for a token after its first."""
     gap_ms: Milliseconds | None
-    """Of the times between two events of a stream; `max` is the longest stall."""
+    """ITL: the times between two events of a stream. `max` is the longest stall."""
     latency_ms: Milliseconds | None
     workers: int
     client_cpu_seconds: float

@@ -41,7 +41,7 @@ def measure(
             host=target.url.host,
             port=target.port,
             tls=target.tls,
-            # Dealt to the streams in turn, so that every worker's streams run dry together.
+            # Round-robin over the streams, so that all workers finish together.
             requests=[r for n, r in enumerate(requests) if n % streams % count == worker],
             connections=len(range(worker, streams, count)),
             input_tokens=workload.input_tokens,

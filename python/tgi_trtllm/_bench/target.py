@@ -1,4 +1,4 @@
-"""The server under test, and the questions put to it before the clock starts."""
+"""The server under test, and the untimed requests: finding its model, and the warm-up."""
 
 import json
 import re

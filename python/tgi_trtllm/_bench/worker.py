@@ -60,15 +60,15 @@ class Timings:
 
     def add(self, answer: TimedAnswer, load: WorkerLoad) -> None:
         arrivals, usage = answer.arrivals, answer.usage
-        self.end = max(self.end, answer.heard)
+        self.end = max(self.end, answer.received)
         self.input_tokens += usage.get("prompt_tokens", load.input_tokens)
         self.cached_tokens += (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         self.events += len(arrivals)
         self.reads += len(set(arrivals))
         self.first_token.append(arrivals[0] - answer.sent)
-        self.latency.append(answer.heard - answer.sent)
+        self.latency.append(answer.received - answer.sent)
         if load.output_tokens > 1:
-            self.per_token.append((answer.heard - arrivals[0]) / (load.output_tokens - 1))
+            self.per_token.append((answer.received - arrivals[0]) / (load.output_tokens - 1))
         self.gaps.extend([after - before for before, after in pairwise(arrivals)])
 
 
@@ -166,7 +166,7 @@ class _Worker:
     def _end_silent_requests(self) -> None:
         oldest = time.monotonic() - self._load.timeout
         for connection in self._connections:
-            if connection.answer and connection.answer.heard < oldest:
+            if connection.answer and connection.answer.received < oldest:
                 connection.finish(RequestFailed(f"nothing came for {self._load.timeout:g} s"))
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from tgi_trtllm._errors import UserError
 
-# After a space, each is one token in the tokenizers of English-speaking models.
+# After a space, each is one token in the usual tokenizers.
 _WORDS = """
     time year people way day man thing woman life child world school state family student group
     country problem hand part place case week company system program question work night point home
@@ -71,7 +71,7 @@ class Workload:
         )
 
     def _distinct(
-        self, draw: Callable[[], list[int] | str], symbols: int, length: int
+        self, sample: Callable[[], list[int] | str], symbols: int, length: int
     ) -> Iterator[list[int] | str]:
         if symbols ** min(length, 64) < self.total_requests:
             raise UserError(
@@ -80,7 +80,7 @@ class Workload:
             )
         seen: set[int] = set()
         while len(seen) < self.total_requests:
-            prompt = draw()
+            prompt = sample()
             if (key := hash(tuple(prompt))) not in seen:
                 seen.add(key)
                 yield prompt

@@ -38,7 +38,7 @@ def convert_tokenizer(
     folder: Path, config: dict[str, Any], name: str, trust_remote_code: bool
 ) -> Converted:
     files = _inputs(folder, config, trust_remote_code)
-    # transformers mends the tokenizer class of some repositories, which it knows by name.
+    # transformers corrects the tokenizer class of some repositories, which it knows by name.
     hub_id = "" if Path(name).expanduser().exists() else name
     key = hashlib.sha256(f"{version('transformers')} {hub_id} {trust_remote_code}".encode())
     for file_name, data in sorted(files.items()):
@@ -104,7 +104,7 @@ def _failure(folder: Path, config: dict[str, Any], trusted: bool, error: Excepti
     reason = " ".join(str(error).split()) or type(error).__name__
     return UserError(
         f"Cannot load the tokenizer in {folder}: {reason.rstrip('.')}. "
-        "Mend its files, or name a tokenizer that has a tokenizer.json with --tokenizer-name."
+        "Fix its files, or name a tokenizer that has a tokenizer.json with --tokenizer-name."
     )
 
 

@@ -60,11 +60,11 @@ def _fetch_configs(repository: Repository, code: bool) -> Path:
     if repository.files(["config.json"]):
         return repository.fetch([*_CONFIG_FILES, "*.py"] if code else _CONFIG_FILES)
     if repository.files(["adapter_config.json"]):
-        cure = "It is a LoRA adapter: merge it into its base model, and serve the result."
+        hint = "It is a LoRA adapter: merge it into its base model, and serve the result."
     elif repository.files(["*.gguf"]):
-        cure = "It holds GGUF files, which are not supported: use the original checkpoint."
+        hint = "It holds GGUF files, which are not supported: use the original checkpoint."
     elif inner := repository.files(["*/config.json"]):
-        cure = f"Its subfolder {Path(inner[0]).parent} has one: give that folder."
+        hint = f"Its subfolder {Path(inner[0]).parent} has one: give that folder."
     else:
-        cure = "Give a checkpoint as transformers saves it, or a TensorRT-LLM engine folder."
-    raise UserError(f"{repository.name} has no config.json. {cure}")
+        hint = "Give a checkpoint as transformers saves it, or a TensorRT-LLM engine folder."
+    raise UserError(f"{repository.name} has no config.json. {hint}")

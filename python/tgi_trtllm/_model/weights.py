@@ -40,10 +40,10 @@ def _choose(repository: Repository, allow_pickles: bool) -> list[str]:
             "as they load. Convert them to safetensors, or pass --trust-remote-code."
         )
     if repository.folder is None:
-        cure = "If you are offline, start once with a connection, to download them."
+        hint = "If you are offline, start once with a connection, to download them."
     else:
-        cure = "To measure speed without them, pass --random-weights."
-    raise UserError(f"{repository.name} has no weights (*.safetensors). {cure}")
+        hint = "To measure speed without them, pass --random-weights."
+    raise UserError(f"{repository.name} has no weights (*.safetensors). {hint}")
 
 
 def _whole_or_shards(repository: Repository, whole: str) -> list[str]:
