@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from tests.support.models import model_folder
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.engine import Engine
-from tgi_trtllm._embedded.kernels.operands import Linear
+from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
 from tgi_trtllm._options import BackendOptions
 
 
@@ -57,8 +57,8 @@ def main() -> None:
 
     report("FP8 weights, activations and cache", "fp8")
     report("FP8 weights and activations", None)
-    # A small step leaves its activations wide. This applies that to every step.
-    with patch.object(Linear, "quantizes", lambda linear, rows: False):
+    # A small step leaves its activations unrounded. This applies that to every step.
+    with patch.object(Fp8Linear, "rounds", lambda *_: False):
         report("FP8 weights and cache, as in small steps", "fp8")
 
 

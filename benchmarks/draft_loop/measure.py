@@ -30,8 +30,7 @@ def answer_all(model_id, draft_model_id, answer_tokens):
         )
     )
     tokenizer = AutoTokenizer.from_pretrained(planned.model.tokenizer_folder)
-    engine = Engine.load(planned.model.folder, planned.options)
-    engine._backoff.drafts = lambda sequences: DRAFT_TOKENS
+    engine = Engine.load(planned.model.folder, planned.options, draft_schedule=(True,))
     for id, content in enumerate(HELD_OUT):
         turn = {"role": "user", "content": content}
         text = tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False)

@@ -13,7 +13,7 @@ from statistics import median
 import numpy as np
 
 from benchmarks.h100.figure import Figure
-from benchmarks.h100.model import CONFIG, VOCAB_SIZE
+from benchmarks.h100.model import VOCAB_SIZE
 
 _ROWS, _LENGTH, _LAYERS = 64, 1024, 32
 
@@ -40,7 +40,7 @@ def measure_capture(model: Path) -> Iterator[Figure]:
     spec = Spec("", "speculators", choose_layers(None, _LAYERS), final_layer=True, depth=_LAYERS)
     engine, source = (
         Engine.load(model, options),
-        StateReader(EmbeddedReader.load(model, CONFIG, options, spec.taps)),
+        StateReader(EmbeddedReader.load(model, options, spec.taps)),
     )
 
     def prefill() -> int:

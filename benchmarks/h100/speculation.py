@@ -21,9 +21,7 @@ def measure_step_cost(model: Path) -> Iterator[Figure]:
     from tgi_trtllm._options import BackendOptions
 
     def step_ms(options: BackendOptions) -> float:
-        engine = Engine.load(model, options)
-        if engine._backoff is not None:
-            engine._backoff.drafts = lambda sequences: _DRAFTS
+        engine = Engine.load(model, options, draft_schedule=(True,))
         engine.add(Request(1, range(1000, 1128), 4096))
         for _ in range(10):
             engine.step()

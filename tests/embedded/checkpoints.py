@@ -1,5 +1,7 @@
 """Small random checkpoints, saved by transformers."""
 
+import json
+
 SHAPE = {
     "vocab_size": 211,
     "hidden_size": 96,
@@ -13,6 +15,11 @@ SHAPE = {
 }
 _TRAINED = {"original_max_position_embeddings": 64}
 _WINDOWED = {"use_sliding_window": True, "sliding_window": 24, "max_window_layers": 1}
+MIXED_WINDOWS = {
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -35,13 +42,23 @@ VARIANTS = {
     ),
     "llama-linear-rope": ("llama", {"rope_scaling": {"rope_type": "linear", "factor": 2.0}}),
     "mistral": ("mistral", {"sliding_window": 20, "head_dim": 32}),
+    "ministral": ("ministral", MIXED_WINDOWS | {"head_dim": 16}),
+    "mixtral": ("mixtral", {"num_local_experts": 4}),
     "qwen2": ("qwen2", _WINDOWED),
     "qwen3": ("qwen3", {"head_dim": 24}),
+    "qwen3-moe": ("qwen3_moe", _EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [1]}),
+    "qwen3-moe-windowed": ("qwen3_moe", _EXPERTS | _WINDOWED | {"decoder_sparse_step": 2}),
     "qwen3-yarn": (
         "qwen3",
         {"head_dim": 32, "rope_scaling": _TRAINED | {"rope_type": "yarn", "factor": 16.0}},
     ),
 }
+
+
+def edit_config(folder, drop=(), **changes):
+    config = json.loads((folder / "config.json").read_text()) | changes
+    kept = {key: value for key, value in config.items() if key not in drop}
+    (folder / "config.json").write_text(json.dumps(kept))
 
 
 def random_model(variant, **overrides):

@@ -1,14 +1,12 @@
 """Runs requests through an engine, and checks answers against transformers."""
 
-import json
 import random
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import pytest
 import torch
 
 from tgi_trtllm._contract import Prefill, Request
-from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._options import BackendOptions
 
@@ -17,17 +15,10 @@ LIKE_A_GPU = {"overlap": True, "graph_sizes": (1, 2, 4, 8, 16, 24)}
 
 
 def load(folder, settings=None, tokenizer_json="", eos_token_ids=(), **options):
-    config = json.loads((folder / "config.json").read_text())
-    resolved = resolve(BackendOptions(**{"device": "cpu"} | options), config)
-    return Engine(
-        folder, config, replace(resolved, **settings or {}), tokenizer_json, eos_token_ids
-    )
-
-
-def always_speculate(engine):
-    """Backing off depends on the clock, which a test must not."""
-    engine._backoff.drafts = lambda sequences: engine.settings.drafts
-    return engine
+    """With drafts it speculates in every step, since backing off depends on the clock."""
+    options = BackendOptions(**{"device": "cpu"} | options)
+    settings = {"draft_schedule": (True,)} | (settings or {})
+    return Engine.load(folder, options, tokenizer_json, eos_token_ids, **settings)
 
 
 @dataclass

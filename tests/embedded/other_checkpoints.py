@@ -1,4 +1,4 @@
-"""Small random checkpoints of architectures that the engine borrows from transformers."""
+"""Small random checkpoints with experts, or of families that run through transformers."""
 
 import copy
 
@@ -23,6 +23,7 @@ OTHERS = {
     "phi3": {"sliding_window": 20},
     "mixtral": {"num_local_experts": 4, "sliding_window": 20},
     "qwen3_moe": _EXPERTS | {"num_experts": 4},
+    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0},
     "deepseek_v3": _EXPERTS
     | {

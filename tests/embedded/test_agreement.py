@@ -15,6 +15,7 @@ from tests.embedded.driving import (
     reference_logits,
 )
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.models.decoder import Decoder
 
 CRAMPED = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 24, "max_batch_size": 8}
 
@@ -23,8 +24,9 @@ CRAMPED = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 24, "max_b
 def test_every_architecture(variant, tmp_path):
     reference = save_random(tmp_path, variant)
     request = Request(1, random_prompt(100), 12)
-    [answered] = answer_all(load(tmp_path, max_batch_prefill_tokens=40), [request])
-    assert_greedy(reference, request, answered)
+    engine = load(tmp_path, max_batch_prefill_tokens=40)
+    assert isinstance(engine.worker.model, Decoder)
+    assert_greedy(reference, request, answer_all(engine, [request])[0])
 
 
 @pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
@@ -96,11 +98,11 @@ def test_a_sequence_can_fill_the_whole_cache(tiny, settings):
         assert_greedy(tiny.reference, request, answered)
 
 
-def test_states_reach_a_sink_whatever_is_cached(tiny):
-    engine = load(tiny.folder, {"taps": (0, 2)}, max_batch_prefill_tokens=24)
+def test_states_are_captured_whatever_is_cached(tiny):
+    engine = load(tiny.folder, {"aux_layers": (0, 2)}, max_batch_prefill_tokens=24)
     prompt, chunks = random_prompt(60), []
     answer(engine, prompt, 1)
-    engine.add(Request(2, prompt, 1), sink=lambda chunk, states: chunks.append(states.clone()))
+    engine.add(Request(2, prompt, 1), capture=chunks.append)
     while engine.busy:
         engine.step()
     expected = tiny.reference(torch.tensor([prompt]), output_hidden_states=True).hidden_states

@@ -12,7 +12,6 @@ from tests.embedded.checkpoints import save_random
 from tests.embedded.driving import (
     LIKE_A_GPU,
     Answer,
-    always_speculate,
     answer_all,
     assert_greedy,
     load,
@@ -40,7 +39,7 @@ def padded(tmp_path_factory, tokenizer):
     folder = tmp_path_factory.mktemp("padded")
     reference = save_random(folder, "llama", vocab_size=tokenizer.get_vocab_size() + 70)
     engine = load(folder, LIKE_A_GPU, tokenizer.to_str(), EOS, speculate=2)
-    return always_speculate(engine), reference
+    return engine, reference
 
 
 def constrained(id, kind, source):

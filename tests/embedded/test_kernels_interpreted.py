@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 
-def test_kernels_match_their_twins():
+def test_kernels_match_their_references():
     pytest.importorskip("triton")
     files = sorted(Path(__file__).parents[1].glob("gpu/test_*_kernels.py"))
     # The interpreter is chosen when Triton is imported, so it needs a process of its own.

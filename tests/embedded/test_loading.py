@@ -11,11 +11,13 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch.nn.functional import max_pool2d
 
-from tests.embedded.checkpoints import random_model, save_random
+from tests.embedded.checkpoints import edit_config, random_model, save_random
 from tests.embedded.driving import answer_all, assert_greedy, greedy_errors, load, random_prompt
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.config import resolve
-from tgi_trtllm._embedded.kernels.operands import FP8, Linear
+from tgi_trtllm._embedded.kernels.operands import FP8
+from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
+from tgi_trtllm._embedded.worker.memory import spare_bytes
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
 
@@ -24,12 +26,6 @@ REQUEST = Request(1, random_prompt(80), 8)
 
 def assert_serves(folder, reference, **options):
     assert_greedy(reference, REQUEST, answer_all(load(folder, **options), [REQUEST])[0])
-
-
-def edit_config(folder, drop=(), **changes):
-    config = json.loads((folder / "config.json").read_text()) | changes
-    kept = {key: value for key, value in config.items() if key not in drop}
-    (folder / "config.json").write_text(json.dumps(kept))
 
 
 @pytest.fixture
@@ -126,6 +122,33 @@ def test_a_gpu_without_fp8_refuses_it(monkeypatch, flag):
         resolve(BackendOptions(**{flag: "fp8"}), {})
 
 
+@pytest.mark.parametrize(("free", "fraction", "spare"), [(20, 1.0, 19), (70, 0.5, 29)])
+def test_the_slack_is_set_aside_once(monkeypatch, free, fraction, spare):
+    """A GPU of 80 GiB, of which the engine holds 10."""
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free * 2**30, 80 * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 10 * 2**30)
+    config = resolve(BackendOptions(device="cpu", cuda_memory_fraction=fraction), {})
+    assert spare_bytes(config) == spare * 2**30
+
+
+def test_experts_saved_as_one_tensor(tmp_path):
+    reference = save_random(tmp_path, "mixtral")
+    tensors = load_file(tmp_path / "model.safetensors")
+    for layer in range(3):
+        old, new = (f"model.layers.{layer}.{name}" for name in ("block_sparse_moe", "mlp"))
+        w1, w2, w3 = (
+            torch.stack([tensors.pop(f"{old}.experts.{index}.{name}.weight") for index in range(4)])
+            for name in ("w1", "w2", "w3")
+        )
+        tensors[f"{new}.experts.gate_up_proj"] = torch.cat([w1, w3], dim=1)
+        tensors[f"{new}.experts.down_proj"] = w2
+        tensors[f"{new}.gate.weight"] = tensors.pop(f"{old}.gate.weight")
+    save_file({name: t.clone() for name, t in tensors.items()}, tmp_path / "model.safetensors")
+    assert_serves(tmp_path, reference)
+    with pytest.raises(UserError, match=r"mixture of experts.*Leave out --quantize"):
+        load(tmp_path, quantize="fp8")
+
+
 def compressed(*schemes, **more):
     groups = {
         f"group_{index}": {"weights": {"type": "float", "num_bits": 8} | scheme}
@@ -134,8 +157,8 @@ def compressed(*schemes, **more):
     return {"quant_method": "compressed-tensors", "config_groups": groups} | more
 
 
-def rotated(*slot_mapping):
-    steps = [{"targets": ["Linear"], "location": location} for location in slot_mapping]
+def rotated(*locations):
+    steps = [{"targets": ["Linear"], "location": location} for location in locations]
     return compressed({}, transform_config={"config_groups": {"v": {"apply": steps}}})
 
 
@@ -197,7 +220,7 @@ def test_fp8_checkpoints_load_with_their_scales(tmp_path, kind):
     reference = save_fp8(tmp_path, kind)
     assert_serves(tmp_path, reference)
     engine = load(tmp_path, kv_cache_dtype="fp8")
-    assert {layer.cache_scales for layer in engine._worker._model.attention} == {
+    assert {(layer.key_scale, layer.value_scale) for layer in engine.worker.model.attention} == {
         (torch.tensor(0.02).item(), torch.tensor(0.03).item())
     }
 
@@ -261,9 +284,9 @@ def test_older_modelopt_declares_itself_only_in_a_file_of_its_own(tmp_path):
 def test_fp8_weights_stay_as_saved_where_they_can_be_multiplied(tmp_path, monkeypatch, kind):
     reference = save_fp8(tmp_path, kind)
     # With no activation rounded, this is exact.
-    monkeypatch.setattr(Linear, "quantizes", lambda linear, rows: False)
+    monkeypatch.setattr(Fp8Linear, "rounds", lambda *_: False)
     engine, request = load(tmp_path, {"has_fp8": True}), Request(1, random_prompt(6), 6)
-    assert engine._worker._model._layers[0].qkv.weight.dtype == FP8
+    assert engine.worker.model.blocks[0].mixer.qkv.weight.dtype == FP8
     assert_greedy(reference, request, answer_all(engine, [request])[0])
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.embedded.checkpoints import edit_config
 from tests.embedded.driving import (
     LIKE_A_GPU,
-    always_speculate,
     answer,
     answer_all,
     assert_greedy,
@@ -36,11 +36,6 @@ def growing(count, tokens):
     return [Request(100 + id, shared + random_prompt(3, id), tokens) for id in range(count)]
 
 
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
 @pytest.mark.parametrize("family", OTHERS)
 def test_a_crowd_agrees_with_transformers(tmp_path, family):
     reference = save_other(tmp_path, family)
@@ -61,7 +56,7 @@ def test_gpt2_agrees_with_transformers():
 def test_speculation_and_prompt_scores(tmp_path):
     reference = save_other(tmp_path, "gemma2")
     request = Request(1, random_prompt(8) * 5, 20, prompt_logprobs=True)
-    (answered,) = answer_all(always_speculate(load(tmp_path, speculate=3, **CRAMPED)), [request])
+    (answered,) = answer_all(load(tmp_path, speculate=3, **CRAMPED), [request])
     assert answered.drafted
     assert_greedy(reference, request, answered)
     prompt = torch.tensor(request.prompt)
@@ -70,11 +65,11 @@ def test_speculation_and_prompt_scores(tmp_path):
     assert scores == pytest.approx(expected.flatten().tolist(), abs=2e-4)
 
 
-def test_taps_are_the_residual_stream(tmp_path):
+def test_auxiliary_states_are_the_residual_stream(tmp_path):
     reference = save_other(tmp_path, "gemma3_text")
-    engine = load(tmp_path, {"taps": (0, 2, 3, 4)}, **CRAMPED)
+    engine = load(tmp_path, {"aux_layers": (0, 2, 3, 4)}, **CRAMPED)
     prompt, chunks = random_prompt(60), []
-    engine.add(Request(1, prompt, 1), sink=lambda chunk, states: chunks.append(states.clone()))
+    engine.add(Request(1, prompt, 1), capture=chunks.append)
     while engine.busy:
         engine.step()
     first, third, last, normed = torch.cat(chunks).unbind(dim=1)
@@ -163,6 +158,12 @@ def test_own_code_runs_when_trusted_and_must_pass_the_trial(tmp_path, scratch_mo
     save_with_own_code(folder := tmp_path / "bypassing", own_attention)
     with pytest.raises(UserError, match="bypass transformers' attention interface"):
         load(folder, trust_remote_code=True)
+
+
+def test_a_leak_that_bfloat16_would_hide_is_refused(tmp_path, scratch_modules):
+    save_with_own_code(tmp_path / "own", HOOK.format("output + 0.1 * output.roll(1, dims=1)"))
+    with pytest.raises(UserError, match="moved the other's logits"):
+        load(tmp_path / "own", trust_remote_code=True, dtype="bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from transformers import generation
 
 from tests.embedded.driving import (
     LIKE_A_GPU,
-    always_speculate,
     answer,
     answer_all,
     crowd,
@@ -77,7 +76,7 @@ def test_speculated_tokens_follow_it_too(tiny):
     likely = int(reference_logits(tiny.reference, [*PROMPT[:3], first])[-1].argmax())
     prompt = [first, likely, *PROMPT[:3]]
     requests = [Request(id, prompt, 2, sampling=seeded(sampling, id)) for id in range(900)]
-    answers = answer_all(always_speculate(load(tiny.folder, speculate=2)), requests)
+    answers = answer_all(load(tiny.folder, speculate=2), requests)
     [(commonest, _)] = Counter(answered.ids[0] for answered in answers).most_common(1)
     counts = Counter(answered.ids[1] for answered in answers if answered.ids[0] == commonest)
     assert all(answered.drafted for answered in answers)

@@ -1,18 +1,21 @@
 """The scheduler and the allocator under random arrivals, cancels and preemption, with no model.
 
-A fake device writes each row's whole prefix into its cache location. So a page that is shared by
+A fake device writes each token's whole prefix into its cache location. So a page that is shared by
 mistake, freed early or evicted while held shows up as a sequence reading another's prefix.
 """
 
 import random
 from collections import Counter
+from itertools import product
 
 import pytest
 
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.cache.groups import group_for, longest_sequence
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
-from tgi_trtllm._embedded.scheduling.scheduler import Capacity, Scheduler
+from tgi_trtllm._embedded.scheduling.scheduler import Scheduler
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
+from tgi_trtllm._embedded.step import Capacity
 
 
 def next_token(tokens):
@@ -20,48 +23,59 @@ def next_token(tokens):
 
 
 class Device:
-    def __init__(self, rng):
-        self.rng, self.table, self.cache, self.tokens = rng, {}, {}, {}
+    """It sees only what a worker does."""
 
-    def run(self, plan):
-        """Returns each sequence that drew, its new tokens, and the rows that it was given."""
-        self.table |= {(slot, index): page for slot, index, page in plan.new_pages}
-        work = [(one, plan.width) for one in plan.speculating] + [(one, 1) for one in plan.decoding]
-        for sequence, start, end in plan.chunks:
-            self.tokens[sequence.slot] = list(sequence.tokens[:end])
-            self.store(sequence.slot, self.tokens[sequence.slot], start)
-        sampled = [
-            (chunk.sequence, self.draw(chunk.sequence.slot), 1)
-            for chunk in plan.chunks
-            if chunk.is_last
-        ]
-        for sequence, width in work:
-            tokens, new = self.tokens[sequence.slot], []
-            self.store(sequence.slot, [*tokens, *[-1] * (width - 1)], len(tokens) - 1)
+    def __init__(self, rng, windows):
+        self.rng, self.windows, self.table, self.cache, self.tokens = rng, windows, {}, {}, {}
+
+    def run(self, step):
+        """Returns each slot that sampled, its new tokens, and how many it might have had."""
+        self.table |= {(group, slot, index): page for group, slot, index, page in step.new_pages}
+        self.tokens |= {setup.slot: setup.cached_tokens.tolist() for setup in step.admitted}
+        for chunk in step.chunks:
+            assert len(self.tokens[chunk.slot]) == chunk.start and len(chunk.tokens)
+            self.tokens[chunk.slot] += chunk.tokens.tolist()
+            self.store(chunk.slot, self.tokens[chunk.slot], chunk.start)
+        sampled = []
+        for index, slot in enumerate(step.decode_slots.tolist()):
+            width = 1 + step.drafts * (index < step.speculating)
+            tokens, new = self.tokens[slot], []
+            assert len(tokens) + width <= step.decode_lengths[index]
+            self.store(slot, [*tokens, *[-1] * (width - 1)], len(tokens) - 1)
             for _ in range(self.rng.randint(1, width)):
-                self.store(sequence.slot, tokens, len(tokens) - 1)
-                new += self.draw(sequence.slot)
-            sampled.append((sequence, new, width))
+                self.store(slot, tokens, len(tokens) - 1)
+                self.attend(slot, len(tokens) - 1)
+                new += self.sample(slot)
+            sampled.append((slot, new, width))
+        for chunk in step.chunks:
+            self.attend(chunk.slot, chunk.start)
+            if chunk.next_token is None:
+                sampled.append((chunk.slot, self.sample(chunk.slot), 1))
         return sampled
 
     def store(self, slot, tokens, start):
-        for position in range(start, len(tokens)):
-            self.cache[self.location(slot, position)] = tuple(tokens[: position + 1])
+        for group, position in product(range(len(self.windows)), range(start, len(tokens))):
+            self.cache[self.location(group, slot, position)] = group, *tokens[: position + 1]
 
-    def draw(self, slot):
+    def attend(self, slot, first_query):
         tokens = self.tokens[slot]
-        for position in range(len(tokens)):
-            assert self.cache[self.location(slot, position)] == tuple(tokens[: position + 1])
-        tokens.append(next_token(tokens))
-        return tokens[-1:]
+        for group, window in enumerate(self.windows):
+            for position in range(max(first_query + 1 - window, 0) if window else 0, len(tokens)):
+                entry = self.cache[self.location(group, slot, position)]
+                assert entry == (group, *tokens[: position + 1])
 
-    def location(self, slot, position):
-        return self.table[slot, position // PAGE_SIZE], position % PAGE_SIZE
+    def sample(self, slot):
+        self.tokens[slot].append(next_token(self.tokens[slot]))
+        return self.tokens[slot][-1:]
+
+    def location(self, group, slot, position):
+        return self.table[group, slot, position // PAGE_SIZE], position % PAGE_SIZE
 
 
 def audit(scheduler):
-    pool, running = scheduler.pool, scheduler.running.values()
-    held = Counter(page for sequence in running for page in sequence.pages)
+    pool, running = scheduler.cache.pool, scheduler.running.values()
+    tables = [table for sequence in running for table in sequence.allocation.tables]
+    held = Counter(page for table in tables for page in table.pages)
     free = [*pool._blank, *pool._reusable]
     assert sorted([*held, *free]) == list(range(1, pool.size + 1))
     assert all(pool._holders[page] == held[page] for page in range(1, pool.size + 1))
@@ -69,18 +83,21 @@ def audit(scheduler):
     assert sorted(slots) == list(range(scheduler.capacity.slots))
 
 
+@pytest.mark.parametrize("windows", [(None,), (20,), (None, 7), (33, None, 16)], ids=str)
 @pytest.mark.parametrize("overlap", [False, True])
-def test_every_sequence_reads_its_own_prefix_and_every_page_comes_back(overlap):
-    totals = sum((simulate(random.Random(seed), overlap) for seed in range(40)), Counter())
+def test_every_sequence_reads_its_own_prefix_and_every_page_comes_back(overlap, windows):
+    totals = sum((simulate(random.Random(seed), overlap, windows) for seed in range(40)), Counter())
     assert min(totals[what] for what in ("finished", "cancelled", "preempted", "reused")) > 50
     assert totals["speculated beside a prompt"] > 0
 
 
-def simulate(rng, overlap):
-    pages = rng.randint(5, 16)
+def simulate(rng, overlap, windows):
+    groups = [group_for(window, drafts=3) for window in windows]
+    fewest = next(pages for pages in range(99) if longest_sequence(groups, pages, 80) == 80)
+    pages = rng.randint(fewest, 3 * fewest + 1)
     rows = rng.randint(5, 50)
-    capacity = Capacity(5, rows, pages, max_length=80, max_speculative_tokens=rng.randint(4, rows))
-    scheduler, device, totals = Scheduler(capacity), Device(rng), Counter()
+    capacity = Capacity(5, rows, pages, 80, windows, 0, 3, rng.randint(4, rows))
+    scheduler, device, totals = Scheduler(capacity), Device(rng, windows), Counter()
     stems = [[rng.randrange(3) for _ in range(60)] for _ in range(2)]
     arrivals, live, in_flight = list(range(25)), {}, []
 
@@ -105,18 +122,23 @@ def simulate(rng, overlap):
         if live and rng.random() < 0.02:
             scheduler.remove(live.pop(rng.choice(list(live))).id)
             totals["cancelled"] += 1
-        plan = scheduler.schedule(drafts=rng.choice([0, 0, 3]))
-        assert plan.rows <= (capacity.max_speculative_tokens if plan.speculating else rows)
-        totals["speculated beside a prompt"] += bool(plan.speculating and plan.chunks)
-        totals["reused"] += sum(sequence.shared for sequence in plan.admitted)
-        sampled = device.run(plan)
+        schedule = scheduler.schedule(drafts=rng.choice([0, 0, 3]))
+        assert schedule.tokens <= (
+            capacity.max_speculative_tokens if schedule.speculating else rows
+        )
+        totals["speculated beside a prompt"] += bool(schedule.speculating and schedule.chunks)
+        totals["reused"] += sum(
+            len(setup.cached_tokens) // PAGE_SIZE for setup in schedule.admitted
+        )
+        by_slot = {sequence.slot: sequence for sequence in scheduler.running.values()}
+        sampled = [(by_slot[slot], *rest) for slot, *rest in device.run(schedule.step_input())]
         deliver(in_flight if overlap else sampled)
         in_flight = sampled
         audit(scheduler)
         if not arrivals and not live:
             break
     assert not live, "a sequence starved"
-    assert scheduler.pool.free == pages
+    assert scheduler.cache.pool.free == pages
     return totals + Counter(preempted=scheduler.preemptions)
 
 
@@ -126,9 +148,12 @@ def test_known_lengths_are_admitted_so_that_none_is_preempted():
         scheduler.add(Sequence(Request(id, [id] * 160, 160), reuses=True))
     most_at_once = 0
     while scheduler.running or scheduler.waiting:
-        plan = scheduler.schedule()
+        schedule = scheduler.schedule()
         most_at_once = max(most_at_once, len(scheduler.running))
-        for sequence in (*plan.decoding, *(one.sequence for one in plan.chunks if one.is_last)):
+        for sequence in (
+            *schedule.decoding,
+            *(one.sequence for one in schedule.chunks if one.is_last),
+        ):
             sequence.in_flight = 0
             sequence.tokens.append(0)
             if len(sequence.tokens) == sequence.limit:

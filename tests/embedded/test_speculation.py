@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import replace
-from itertools import cycle
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +10,6 @@ from tests.embedded.checkpoints import save_random
 from tests.embedded.drafts import save_draft
 from tests.embedded.driving import (
     LIKE_A_GPU,
-    always_speculate,
     answer,
     answer_all,
     assert_greedy,
@@ -46,7 +45,7 @@ def deep(tmp_path_factory):
 def test_ngrams_give_the_tokens_of_plain_decoding(tiny, settings, sampling):
     requests = crowd(10, sampling=sampling, logit_bias=FEW_TOKENS, top_n=2)
     plain = answer_all(load(tiny.folder), requests)
-    engine = always_speculate(load(tiny.folder, settings, speculate=3, **CRAMPED))
+    engine = load(tiny.folder, settings, speculate=3, **CRAMPED)
     speculated = answer_all(engine, requests, arrivals_per_step=2)
     assert engine.stats.preemptions > 0
     assert 0 < sum(one.accepted for one in speculated) < sum(one.drafted for one in speculated)
@@ -58,7 +57,7 @@ def test_ngrams_give_the_tokens_of_plain_decoding(tiny, settings, sampling):
 
 
 def test_nothing_accepted_past_the_end_is_delivered(default_model, reference):
-    engine = always_speculate(load(default_model, LIKE_A_GPU, speculate=3))
+    engine = load(default_model, LIKE_A_GPU, speculate=3)
     prompt = reference.tokenizer.encode("one two three four five " * 4 + "one")
     expected = reference.greedy(prompt, 6).ids
     for length in (2, 3, 6):
@@ -71,7 +70,7 @@ def test_nothing_accepted_past_the_end_is_delivered(default_model, reference):
 
 def test_speculation_reaches_the_last_position(tiny):
     engine = load(tiny.folder, LIKE_A_GPU, speculate=3, max_batch_total_tokens=48)
-    answered = answer(always_speculate(engine), [3] * 9, 39, logit_bias=[(3, 100.0)])
+    answered = answer(engine, [3] * 9, 39, logit_bias=[(3, 100.0)])
     assert (answered.ids, answered.end) == ([3] * 39, "length")
 
 
@@ -91,9 +90,11 @@ def test_speculation_reaches_the_last_position(tiny):
 def test_eagle_drafts_are_those_of_the_reference(deep, tmp_path, monkeypatch, saved):
     folder, target = deep
     draft = save_draft(tmp_path / "draft", target.config, **saved)
-    engine = load(folder, LIKE_A_GPU, draft_model=draft.folder, max_batch_prefill_tokens=20)
+    engine = load(
+        folder, LIKE_A_GPU, speculate=3, draft_model=draft.folder, max_batch_prefill_tokens=20
+    )
     requests = [Request(id, random_prompt(length, id), 5) for id, length in enumerate((45, 1, 17))]
-    assert_reference_drafts(monkeypatch, always_speculate(engine), draft, target, requests)
+    assert_reference_drafts(monkeypatch, engine, draft, target, requests)
 
 
 @pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
@@ -102,19 +103,23 @@ def test_eagle_keeps_up_while_speculation_is_off(tmp_path, monkeypatch, settings
     """The streams end at different steps, and the others take over their pages."""
     target = save_random(tmp_path, "llama", num_hidden_layers=4)
     draft = save_draft(tmp_path / "draft", target.config, taps=[1, 2, 3])
-    engine = load(tmp_path, settings, draft_model=draft.folder, max_batch_total_tokens=400)
-    schedule = cycle([0] * pause + [3])
-    engine._backoff.drafts = lambda sequences: next(schedule)
+    settings = settings | {"draft_schedule": (False,) * pause + (True,)}
+    engine = load(
+        tmp_path, settings, speculate=3, draft_model=draft.folder, max_batch_total_tokens=400
+    )
     length = 10 + 10 * pause // streams
     requests = [Request(id, random_prompt(9 + id, id), length + 3 * id) for id in range(streams)]
     assert_reference_drafts(monkeypatch, engine, draft, target, requests)
 
 
-def test_eagle_drafts_survive_preemption_and_prefix_reuse(tmp_path, monkeypatch):
-    target = save_random(tmp_path, "llama", num_hidden_layers=4)
+@pytest.mark.parametrize("variant", ["llama", "mistral"])
+@pytest.mark.parametrize("prefix", [20, 32, 33])
+def test_eagle_drafts_survive_preemption_and_prefix_reuse(tmp_path, monkeypatch, variant, prefix):
+    """The draft's entry for a page's last token depends on the token after that page."""
+    target = save_random(tmp_path, variant, num_hidden_layers=4)
     draft = save_draft(tmp_path / "draft", target.config, taps=[1, 2, 3])
-    engine = always_speculate(load(tmp_path, LIKE_A_GPU, draft_model=draft.folder, **CRAMPED))
-    shared = random_prompt(20, seed=99)
+    engine = load(tmp_path, LIKE_A_GPU, speculate=3, draft_model=draft.folder, **CRAMPED)
+    shared = random_prompt(prefix, seed=99)
     requests = [Request(id, shared + random_prompt(3, id), 30) for id in range(6)]
     answers = assert_reference_drafts(monkeypatch, engine, draft, target, requests)
     assert engine.stats.preemptions > 0
@@ -149,8 +154,10 @@ def test_eagle_in_a_crowd_with_an_fp8_cache(deep, tmp_path):
     draft = save_draft(tmp_path / "draft", target.config)
     requests = [replace(request, max_new_tokens=6) for request in crowd(4)]
     plain = answer_all(load(folder, kv_cache_dtype="fp8"), requests)
-    engine = load(folder, LIKE_A_GPU, kv_cache_dtype="fp8", draft_model=draft.folder, **CRAMPED)
-    speculated = answer_all(always_speculate(engine), requests)
+    engine = load(
+        folder, LIKE_A_GPU, kv_cache_dtype="fp8", speculate=3, draft_model=draft.folder, **CRAMPED
+    )
+    speculated = answer_all(engine, requests)
     assert [one.ids for one in speculated] == [one.ids for one in plain]
 
 
@@ -164,14 +171,14 @@ def test_fp8_weights_give_the_tokens_of_plain_decoding(tmp_path, eagle, streams,
     options = {"quantize": "fp8", "max_batch_prefill_tokens": 2048}
     plain = answer_all(load(tmp_path, LIKE_A_GPU, **options), requests)
     engine = load(tmp_path, LIKE_A_GPU, speculate=drafts, draft_model=draft, **options)
-    speculated = answer_all(always_speculate(engine), requests)
+    speculated = answer_all(engine, requests)
     assert speculated[-1].drafted > 0
     for expected, actual in zip(plain, speculated, strict=True):
         assert_same(actual, expected)
 
 
 def test_drafts_beside_a_short_prompt_do_not_round_to_fp8(tiny):
-    engine = always_speculate(load(tiny.folder, quantize="fp8", speculate=3))
+    engine = load(tiny.folder, quantize="fp8", speculate=3)
     engine.add(Request(1, random_prompt(5), 20))
     engine.step()
     assert engine.step().as_updates()[0].drafted == 3
@@ -182,9 +189,9 @@ def test_drafts_beside_a_short_prompt_do_not_round_to_fp8(tiny):
 def test_a_draft_for_another_model_is_refused(deep, tiny, tmp_path):
     draft = save_draft(tmp_path / "draft", deep[1].config, taps=[2, 9, 15])
     with pytest.raises(UserError, match="the model has 3 layers"):
-        load(tiny.folder, draft_model=draft.folder)
+        load(tiny.folder, speculate=3, draft_model=draft.folder)
     with pytest.raises(UserError, match="not an EAGLE-3 draft"):
-        load(tiny.folder, draft_model=tiny.folder)
+        load(tiny.folder, speculate=3, draft_model=tiny.folder)
 
 
 def test_a_llama_draft_keeps_the_window_that_it_was_trained_with(deep, tmp_path):
@@ -193,7 +200,7 @@ def test_a_llama_draft_keeps_the_window_that_it_was_trained_with(deep, tmp_path)
     windowed = {"layer_types": ["sliding_attention"], "sliding_window": 2048}
     config["transformer_layer_config"] |= windowed
     file.write_text(json.dumps(config))
-    assert read_eagle_config(file.parent, 16).decoder.windows == (2048,)
+    assert read_eagle_config(file.parent, 16).attention.window == 2048
 
 
 @pytest.mark.parametrize("family", ["qwen2", "phi3"])
@@ -201,7 +208,7 @@ def test_a_llama_draft_may_carry_its_models_family(deep, tmp_path, family):
     file = save_draft(tmp_path / "draft", deep[1].config).folder / "config.json"
     named = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": family}
     file.write_text(json.dumps(json.loads(file.read_text()) | named))
-    assert not read_eagle_config(file.parent, 16).decoder.qkv_bias
+    assert not read_eagle_config(file.parent, 16).attention.qkv_bias
 
 
 @pytest.mark.parametrize(
@@ -217,7 +224,7 @@ def test_a_drafts_faults_are_named(deep, tmp_path, changes, message):
     file = save_draft(tmp_path / "draft", deep[1].config).folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     with pytest.raises(UserError, match=message):
-        load(deep[0], draft_model=file.parent)
+        load(deep[0], speculate=3, draft_model=file.parent)
 
 
 def simulated_rate(backoff, steps, step_cost, accepted):
@@ -242,10 +249,49 @@ def test_speculation_resumes_when_drafts_turn_useful():
     assert simulated_rate(backoff, 1000, 1.3, accepted=2) > 0.93 * 3 / 1.3
 
 
+@pytest.mark.parametrize("stalled_step", range(4))
+def test_a_stall_in_the_first_timings_is_soon_forgotten(stalled_step):
+    backoff = Backoff(3)
+    for step in range(4):
+        speculates = backoff.drafts(1) > 0
+        cost = 200.0 if step == stalled_step else 1.3 if speculates else 1.0
+        backoff.observe(1, 2 if speculates else None, cost)
+    assert simulated_rate(backoff, 200, 1.3, accepted=2) > 0.93 * 3 / 1.3
+
+
+@pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
+@pytest.mark.parametrize(("step_cost", "pays"), [(2.0, True), (6.0, False)])
+def test_the_engine_times_its_own_steps(tiny, monkeypatch, settings, step_cost, pays):
+    """Every draft is right, so a speculating step gives four tokens. Only the device takes time."""
+    engine = load(tiny.folder, settings | {"draft_schedule": ()}, speculate=3)
+    forward, collect, now, costs, speculated = (
+        engine.worker.forward,
+        engine.worker.collect,
+        [0],
+        [],
+        [],
+    )
+
+    def timed_forward(step):
+        speculated.append(bool(step.speculating))
+        costs.append(50.0 if step.chunks else step_cost if step.speculating else 1.0)
+        forward(step)
+
+    def timed_collect():
+        now[0] += costs.pop(0)
+        return collect()
+
+    engine.worker.forward, engine.worker.collect = timed_forward, timed_collect
+    clock = SimpleNamespace(perf_counter=lambda: now[0])
+    monkeypatch.setattr("tgi_trtllm._embedded.engine.time", clock)
+    assert answer(engine, [3] * 9, 200, logit_bias=[(3, 100.0)]).ids == [3] * 200
+    assert speculated[10:].count(pays) > 0.9 * len(speculated[10:])
+
+
 @pytest.mark.parametrize(("quantize", "most"), [(None, 128), ("fp8", 8)])
 def test_a_large_batch_never_speculates(tiny, quantize, most):
     options = {"quantize": quantize, "max_batch_size": 200, "max_batch_prefill_tokens": 1024}
-    engine = always_speculate(load(tiny.folder, speculate=3, **options))
+    engine = load(tiny.folder, speculate=3, **options)
     for count, drafted in ((most, 3), (most + 1, 0)):
         answers = answer_all(engine, [Request(id, [id], 2) for id in range(count)])
         assert {one.drafted for one in answers} == {drafted}

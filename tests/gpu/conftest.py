@@ -7,8 +7,7 @@ import pytest
 
 
 class Bench(NamedTuple):
-    kernels: Any
-    reference: Any
+    gpu: Any
     device: Any
     dtype: Any
 
@@ -22,9 +21,7 @@ class Bench(NamedTuple):
 def bench():
     import torch
 
-    from tgi_trtllm._embedded.kernels.cuda import CudaKernels
-    from tgi_trtllm._embedded.kernels.launch import Gpu
-    from tgi_trtllm._embedded.kernels.reference import Kernels
+    from tgi_trtllm._embedded.kernels.dispatch import Gpu
 
     torch.manual_seed(0)
     if os.environ.get("TRITON_INTERPRET") == "1":
@@ -36,7 +33,7 @@ def bench():
         )
     else:
         gpu, dtype = Gpu.of(torch.device("cuda", 0)), torch.bfloat16
-    return Bench(CudaKernels(gpu), Kernels(), gpu.device, dtype)
+    return Bench(gpu, gpu.device, dtype)
 
 
 def _mend_interpreter_fp8():

@@ -1,25 +1,22 @@
 """The cache write and both attention kernels against their references, over scattered pages."""
 
+from copy import deepcopy
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from tests.gpu.compare import assert_near, needs_kernels, sizes
-from tgi_trtllm._contract import Request
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
-from tgi_trtllm._embedded.kernels.operands import (
-    FP8,
-    Attention,
-    Norm,
-    decode_tile_tokens,
-)
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
+from tgi_trtllm._embedded.kernels.attention import attend, store_kv
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.operands import FP8, Norm
 from tgi_trtllm._embedded.layers.rope import Rope
-from tgi_trtllm._embedded.scheduling.schedule import Chunk, Schedule
-from tgi_trtllm._embedded.scheduling.scheduler import Capacity
-from tgi_trtllm._embedded.scheduling.sequence import Sequence
-from tgi_trtllm._embedded.worker.batch import Layout
-from tgi_trtllm._embedded.worker.state import State
+from tgi_trtllm._embedded.step import Capacity, PrefillChunk, StepInput
+from tgi_trtllm._embedded.worker.batch import BatchPacker
+from tgi_trtllm._embedded.worker.state import DeviceState
 
 pytestmark = needs_kernels
 
@@ -46,23 +43,31 @@ BATCHES = sizes(
 )
 
 
-def make_batch(bench, layer, chunks, padded_rows):
-    pages = sum(-(-sum(chunk) // PAGE_SIZE) for chunk in chunks)
-    state = State(Capacity(len(chunks), 4096, pages, 8192), 0, bench.device)
-    free = iter((1 + torch.randperm(pages)).tolist())
-    plan = Schedule()
+def make_batch(bench, layer, chunks, padded_rows, cache_dtype):
+    """The pages behind a window are the last one, which is full of NaN."""
+    pages = 1 + sum(pages_for(sum(chunk)) for chunk in chunks)
+    config = SimpleNamespace(device=bench.device, gpu=bench.gpu, cache_dtype=cache_dtype)
+    layout = CacheLayout.of([layer.cache_spec])
+    state = DeviceState(layout, Capacity(len(chunks), 4096, pages, 8192), config)
+    entries = state.cache.layers[0][0]
+    values = bench.random(*entries.shape)
+    values[:, :, -PAGE_SIZE:] = torch.nan
+    entries.copy_(values)
+    free, prefills, new_pages = iter((1 + torch.randperm(pages - 1)).tolist()), [], []
     for slot, (cached, new) in enumerate(sorted(chunks, key=lambda chunk: chunk[1])):
-        sequence = Sequence(Request(slot, [0] * (cached + new), 1), reuses=False)
-        sequence.slot = slot
-        plan.chunks.append(Chunk(sequence, cached, cached + new))
-        plan.new_pages += [
-            (slot, index, next(free)) for index in range(-(-(cached + new) // PAGE_SIZE))
+        prefills.append(PrefillChunk(slot, cached, np.zeros(new, np.int32)))
+        first = (cached + 1 - layer.window) // PAGE_SIZE if layer.window else 0
+        new_pages += [
+            (0, slot, index, next(free) if index >= first else pages)
+            for index in range(pages_for(cached + new))
         ]
-    state.apply(plan)
-    layout = Layout(decode_tile_tokens(layer), 132, state.padding_slot)
-    packed, shape, padded = layout.pack(plan, [padded_rows] if padded_rows else [])
+    nothing = np.empty(0, np.int64)
+    step = StepInput([], np.array(new_pages), nothing, nothing, 0, 0, prefills)
+    state.apply(step)
+    packer = BatchPacker([layer], 132, state.padding_slot)
+    packed, shape, padded = packer.pack(step, [padded_rows] if padded_rows else [])
     assert padded == (padded_rows is not None)
-    return state.batch(torch.from_numpy(packed).to(bench.device), shape), plan.rows, pages
+    return state.batch(torch.from_numpy(packed).to(bench.device), shape), step.tokens
 
 
 @pytest.mark.parametrize(("chunks", "padded_rows"), BATCHES)
@@ -73,27 +78,31 @@ def test_store_and_attend(bench, settings, chunks, padded_rows):
     settings = dict(settings)
     normed, fp8, size = settings.pop("normed", 0), settings.pop("fp8", 0), settings["head_dim"]
     rope = Rope.read({"rope_type": "default", "rope_theta": 1e4}, size, 8192)
-    layer = Attention(**settings, scale=size**-0.5, rope=rope.table(8192, bench.device))
-    layer.key_scale, layer.value_scale = 0.7, 0.3
-    if normed:
-        layer.query_norm, layer.key_norm = (
-            Norm(1 + bench.random(size, scale=0.2), 1e-6) for _ in "qk"
-        )
-    batch, rows, pages = make_batch(bench, layer, chunks, padded_rows)
-    layer.cache = bench.random(2, layer.kv_heads, (pages + 1) * PAGE_SIZE, size)
-    layer.cache = layer.cache.to(FP8 if fp8 else bench.dtype)
-    expected_layer = replace(layer, cache=layer.cache.clone())
+    norms = [Norm(1 + bench.random(size, scale=0.2), 1e-6) if normed else None for _ in "qk"]
+    layer = AttentionParams(
+        layer=0,
+        scale=size**-0.5,
+        rope=rope.table(8192, bench.device),
+        query_norm=norms[0],
+        key_norm=norms[1],
+        key_scale=0.7,
+        value_scale=0.3,
+        **settings,
+    )
+    batch, rows = make_batch(bench, layer, chunks, padded_rows, FP8 if fp8 else bench.dtype)
+    reference_batch = replace(batch, cache=deepcopy(batch.cache))
     qkv = bench.random(len(batch.tokens), (layer.heads + 2 * layer.kv_heads) * size, scale=1.5)
     reference_qkv = qkv.clone()
 
-    bench.kernels.store(qkv, layer, batch)
-    bench.reference.store(reference_qkv, expected_layer, batch)
+    store_kv(bench.gpu, qkv, layer, batch)
+    store_kv(None, reference_qkv, layer, reference_batch)
     queries = slice(layer.heads * size)
     assert_near(qkv[:, queries], reference_qkv[:, queries], 0.01)
     entries = (
-        side.cache.float()[:, :, PAGE_SIZE:].permute(2, 0, 1, 3) for side in (layer, expected_layer)
+        side.layer_cache(0).entries.float()[:, :, PAGE_SIZE:-PAGE_SIZE].permute(2, 0, 1, 3)
+        for side in (batch, reference_batch)
     )
     assert_near(*entries, 0.06 if fp8 else 0.01)
 
-    expected = bench.reference.attend(qkv.float(), layer, batch)
-    assert_near(bench.kernels.attend(qkv, layer, batch)[:rows], expected[:rows], 0.01)
+    expected = attend(None, qkv.float(), layer, batch)
+    assert_near(attend(bench.gpu, qkv, layer, batch)[:rows], expected[:rows], 0.01)

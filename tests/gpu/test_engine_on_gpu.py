@@ -14,7 +14,6 @@ import torch
 from tests.embedded.checkpoints import save_random
 from tests.embedded.drafts import save_draft
 from tests.embedded.driving import (
-    always_speculate,
     answer,
     answer_all,
     assert_greedy,
@@ -95,7 +94,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, variant, s
     model, narrow = both_widths(save_random(tmp_path, variant, **shape))
     engine = load(tmp_path, speculate=speculate, **CRAMPED)
     ours, theirs, below_best = [], [], []
-    for request, answered in run_crowded(always_speculate(engine) if speculate else engine):
+    for request, answered in run_crowded(engine):
         misreported, below = greedy_errors(model, request.prompt, answered)
         ours.append(misreported)
         theirs.append(drift(model, narrow, request, answered))
@@ -114,7 +113,7 @@ def test_float32_agrees_closely(tmp_path, draft):
     if draft == "eagle":
         options["draft_model"] = save_draft(tmp_path / "draft", model.config).folder
     engine = load(tmp_path, dtype="float32", **CRAMPED, **options)
-    for request, answered in run_crowded(always_speculate(engine) if draft else engine):
+    for request, answered in run_crowded(engine):
         assert_greedy(model, request, answered, tolerance=1e-3)
 
 
@@ -135,7 +134,7 @@ def test_sampling_options_give_the_tokens_of_the_cpu(tmp_path):
     assert [answered.ids for answered in on_gpu] == [answered.ids for answered in on_cpu]
 
 
-def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
+def test_fp8_loses_no_more_than_the_reference_kernels_do(tmp_path):
     model = save_random(tmp_path, "llama", **SMALL).cuda()
 
     def mean_error(answers):
@@ -144,9 +143,13 @@ def test_fp8_loses_no_more_than_its_twins_do(tmp_path):
         ]
         return torch.cat(errors).mean()
 
-    on_cpu = answer_all(load(tmp_path, **FP8), requests()[:25])
-    reference = mean_error(zip(requests(), on_cpu, strict=False))
-    assert mean_error(run_crowded(load(tmp_path, **CRAMPED, **FP8))) < 1.25 * reference
+    # The reference kernels take the same steps, and so round the same activations.
+    reference = load(tmp_path, {"overlap": True}, **CRAMPED | {"device": "cpu"}, **FP8)
+    ours, theirs = (
+        mean_error(run_crowded(one)) for one in (load(tmp_path, **CRAMPED, **FP8), reference)
+    )
+    print(f"mean error {ours:.4f}, the reference kernels' {theirs:.4f}")
+    assert ours < 1.25 * theirs
 
 
 def test_the_prefix_cache_does_not_change_how_fp8_rounds_a_short_prompt(tmp_path):
@@ -166,12 +169,33 @@ def test_the_prefix_cache_does_not_change_how_fp8_rounds_a_short_prompt(tmp_path
     assert ours < theirs
 
 
+@pytest.mark.parametrize("cuda_graphs", [True, False])
+def test_a_cached_prompt_of_any_length_keeps_the_precision_of_fp8(tmp_path, cuda_graphs):
+    """A repeat may take another attention kernel, whose last bits FP8 can round apart. That must
+    not move a score further than FP8 itself does, nor make the repeat the less exact."""
+    model = save_random(tmp_path, "llama", **SMALL).cuda()
+    engine = load(tmp_path, quantize="fp8", cuda_graphs=cuda_graphs, **CRAMPED)
+    shifts, errors = [], []
+    for length in range(17, 1200, 13):
+        request = Request(1, random_prompt(length, length), 1, logit_bias=[(7, 100.0)])
+        answers = [answer_all(engine, [request])[0] for _ in range(2)]
+        assert answers[1].prefill.cached_tokens == (length - 1) // 16 * 16
+        shifts.append(abs(answers[0].tokens[0].logprob - answers[1].tokens[0].logprob))
+        errors.append([float(greedy_errors(model, request.prompt, one)[0]) for one in answers])
+    shifts, errors = torch.tensor(shifts), torch.tensor(errors)
+    first, again = errors.mean(dim=0)
+    print(f"mean shift {shifts.mean():.4f}, errors {first:.4f} and {again:.4f}")
+    assert shifts.mean() < first
+    assert shifts.max() < errors[:, 0].max()
+    assert again < 1.25 * first
+
+
 @pytest.mark.parametrize("streams", [1, 8])
 def test_drafts_move_fp8_scores_no_more_than_bfloat16_moves_transformers(tmp_path, streams):
     """One row and several take different kernels, but neither may round its input to FP8."""
     model, narrow = both_widths(save_random(tmp_path, "llama", **SMALL, num_hidden_layers=4))
     options = {"device": "cuda", "max_batch_total_tokens": 4096, "quantize": "fp8"}
-    engines = load(tmp_path, **options), always_speculate(load(tmp_path, speculate=3, **options))
+    engines = load(tmp_path, **options), load(tmp_path, speculate=3, **options)
     ours, theirs = [], []
     for first in range(0, 32, streams):
         group = [Request(id, random_prompt(40, id), 24) for id in range(first, first + streams)]
@@ -203,8 +227,12 @@ def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options, eagl
     shape = SMALL | {"intermediate_size": 1424, "num_hidden_layers": 4}
     model = save_random(tmp_path, "llama", **shape)
     if eagle:
-        options = options | {"draft_model": save_draft(tmp_path / "draft", model.config).folder}
-    engine = load(tmp_path, device="cuda", max_batch_total_tokens=200_000, **options)
+        options = options | {
+            "speculate": 3,
+            "draft_model": save_draft(tmp_path / "draft", model.config).folder,
+        }
+    backs_off = {"draft_schedule": ()}
+    engine = load(tmp_path, backs_off, device="cuda", max_batch_total_tokens=200_000, **options)
     warm_up(engine)
     compiled = []
     monkeypatch.setattr(

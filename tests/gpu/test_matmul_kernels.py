@@ -1,16 +1,18 @@
-"""Norms, products and SwiGLU against their reference, which run in float32 on the same values."""
+"""Norms, matmuls and SwiGLU against their references, which run in float32 on the same values."""
+
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
-from tgi_trtllm._embedded.kernels.operands import (
-    MAX_UNROUNDED_TOKENS,
-    Linear,
-    Norm,
-    Residual,
-)
-from tgi_trtllm._embedded.kernels.reference import quantize_rows
+from tgi_trtllm._embedded.kernels.norm_act import materialize
+from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
+from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
+from tgi_trtllm._embedded.layers.mlp import DenseMlp
+from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
+from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
+from tgi_trtllm._embedded.weights.linear import Linear
 
 pytestmark = needs_kernels
 
@@ -19,17 +21,31 @@ ROWS = sizes([1, 3, 19, 33], [4, 5, 16, 32, 300])
 TOLERANCE = {False: 0.01, True: 0.035}
 
 
+class Rounded(Linear):
+    """The next FP8 rounding magnifies any difference in how a result was stored."""
+
+    def __init__(self, linear, dtype):
+        self.linear, self.dtype = linear, dtype
+
+    def __call__(self, x, batch):
+        return self.linear(x, batch).to(self.dtype).float()
+
+
 def linears(bench, outputs, inputs, fp8, bias):
     weight = bench.random(outputs, inputs, scale=inputs**-0.5)
     offsets = bench.random(outputs) if bias else None
     wide_offsets = offsets.float() if bias else None
     if fp8:
         values, scale = quantize_rows(weight)
-        return Linear(values, offsets, scale), Linear(values, wide_offsets, scale)
-    return Linear(weight, offsets), Linear(weight.float(), wide_offsets)
+        linear, wide = Fp8Linear(values, offsets, scale), Fp8Linear(values, wide_offsets, scale)
+    else:
+        linear, wide = DenseLinear(weight, offsets), DenseLinear(weight.float(), wide_offsets)
+    return linear, Rounded(wide, bench.dtype)
 
 
-@pytest.mark.parametrize("rows", ROWS)
+@pytest.mark.parametrize(
+    ("rows", "prefill"), [*((rows, False) for rows in ROWS), (1, True), (7, True)]
+)
 @pytest.mark.parametrize(
     ("width", "intermediate_size", "fp8", "bias"),
     sizes(
@@ -37,10 +53,14 @@ def linears(bench, outputs, inputs, fp8, bias):
         [(4096, 14336, False, False), (4096, 14336, True, False), (896, 4864, True, True)],
     ),
 )
-def test_a_layer_of_products(bench, rows, width, intermediate_size, fp8, bias):
-    rounded = fp8 and rows > MAX_UNROUNDED_TOKENS
-    if INTERPRETED and rounded:
-        bench = bench._replace(kernels=_with_emulated_fp8_product(bench.kernels))
+def test_a_layer_of_matmuls(bench, monkeypatch, rows, prefill, width, intermediate_size, fp8, bias):
+    rounded = fp8 and (prefill or rows > 32)
+    if INTERPRETED:
+        # The CPU has no cuBLAS; the kernels on either side of the GEMM still run.
+        monkeypatch.setattr(
+            "tgi_trtllm._embedded.kernels.matmul.triton._unscaled_sums",
+            lambda values, weight: values.float() @ weight.float().T,
+        )
     # Coarse enough that their sum is exact.
     value, pending = ((bench.random(rows, width) * 16).round() / 16 for _ in range(2))
     norm_weight = 1 + bench.random(width, scale=0.2)
@@ -48,45 +68,24 @@ def test_a_layer_of_products(bench, rows, width, intermediate_size, fp8, bias):
     gate_up = linears(bench, 2 * intermediate_size, width, fp8, bias)
     down = linears(bench, width, intermediate_size, fp8, bias)
 
-    def run(kernels, side, dtype):
+    def run(gpu, side, dtype):
         norm = Norm(norm_weight.to(dtype), 1e-5)
+        batch = SimpleNamespace(gpu=gpu, round_activations=prefill)
 
         def stream():
             return Residual(value.to(dtype, copy=True), pending.to(dtype))
 
         added, fed = stream(), stream()
-        kernels.accumulate(added, pending.to(dtype), square[side])
-        kernels.feed_forward(fed, norm, gate_up[side], down[side])
+        square[side].add_to(added, pending.to(dtype), batch)
+        DenseMlp(gate_up[side], down[side])(Normed(fed, norm), fed, batch)
         return [
-            kernels.normalize(stream(), norm),
-            kernels.linear(value.to(dtype), square[side]),
-            kernels.project(stream(), norm, square[side]),
+            materialize(gpu, Normed(stream(), norm)),
+            square[side](value.to(dtype), batch),
+            square[side](Normed(stream(), norm), batch),
             added.settle(),
             fed.settle(),
         ]
 
-    expected = run(_with_rounded_products(bench), 1, torch.float32)
-    for actual, reference in zip(run(bench.kernels, 0, bench.dtype), expected, strict=True):
+    expected = run(None, 1, torch.float32)
+    for actual, reference in zip(run(bench.gpu, 0, bench.dtype), expected, strict=True):
         assert_near(actual, reference, TOLERANCE[rounded])
-
-
-def _with_rounded_products(bench):
-    """The next FP8 rounding magnifies any difference in how a product was stored."""
-
-    class Rounded(type(bench.reference)):
-        def linear(self, x, linear):
-            return super().linear(x, linear).to(bench.dtype).float()
-
-    return Rounded()
-
-
-def _with_emulated_fp8_product(kernels):
-    """The CPU has no cuBLAS; the kernels on either side of the product still run."""
-    from tgi_trtllm._embedded.kernels.norm_act import triton as rows
-
-    class Emulated(type(kernels)):
-        def _cublas(self, x, linear, dtype):
-            product = x.values.float() @ linear.weight.float().T
-            return rows.rescale(self._gpu, product[None], x.scale, linear, dtype)
-
-    return Emulated(kernels._gpu)

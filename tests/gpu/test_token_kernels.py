@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, needs_kernels, sizes
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
-from tgi_trtllm._embedded.kernels.operands import SamplerInput
+from tgi_trtllm._embedded.kernels.ngram import draft_ngrams
+from tgi_trtllm._embedded.kernels.sample import sample
+from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput
 
 pytestmark = needs_kernels
 
@@ -26,7 +27,7 @@ OPTIONS = [
 ]
 
 
-def make_draw(bench, rows):
+def sampler_input(bench, rows):
     options = torch.tensor([OPTIONS[row % len(OPTIONS)] for row in range(rows)])
     seeds = torch.randint(-(2**63), 2**63 - 1, (rows,))
     return SamplerInput(
@@ -36,13 +37,13 @@ def make_draw(bench, rows):
 
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("vocab_size", sizes([333], [50_257, 128_256]))
-def test_draw(bench, vocab_size, wide):
+def test_sample(bench, vocab_size, wide):
     rows = len(OPTIONS) * (2 if INTERPRETED else 10)
-    logits, draw = bench.random(rows, vocab_size, scale=3), make_draw(bench, rows)
+    logits, how = bench.random(rows, vocab_size, scale=3), sampler_input(bench, rows)
     if wide:
         logits = logits.float() + torch.rand_like(logits, dtype=torch.float32) / 100
         logits[torch.rand_like(logits) < 0.9] = -torch.inf
-    actual, expected = bench.kernels.draw(logits, draw), bench.reference.draw(logits, draw)
+    actual, expected = sample(bench.gpu, logits, how), sample(None, logits, how)
     assert actual.tokens.tolist() == expected.tokens.tolist()
     torch.testing.assert_close(actual.logprobs, expected.logprobs, atol=1e-4, rtol=0)
     chosen = logits.gather(1, actual.tokens[:, None])[:, 0].float()
@@ -54,7 +55,7 @@ def test_draw(bench, vocab_size, wide):
 def test_a_broken_row_ends_with_a_valid_token_and_says_so(bench, value):
     logits = bench.random(len(OPTIONS), 333)
     logits[:, ::3] = value
-    sampled = bench.kernels.draw(logits, make_draw(bench, len(logits)))
+    sampled = sample(bench.gpu, logits, sampler_input(bench, len(logits)))
     assert ((sampled.tokens >= 0) & (sampled.tokens < 333)).all()
     assert not sampled.logprobs.isfinite().any()
 
@@ -62,13 +63,11 @@ def test_a_broken_row_ends_with_a_valid_token_and_says_so(bench, value):
 @pytest.mark.parametrize("drafts", [1, 3])
 def test_ngram_drafts(bench, drafts):
     lengths = [0, 1, 2, 5, 40, 1100]
-    pages = 1100 // PAGE_SIZE + 1
-    table = torch.randperm(len(lengths) * pages).view(len(lengths), pages).int()
-    history = torch.randint(5, (table.numel() * PAGE_SIZE,))
+    history = torch.randint(5, (len(lengths), 1101), dtype=torch.int32)
     slots, last_position = torch.randperm(len(lengths)), torch.tensor(lengths)
-    inputs = [tensor.to(bench.device) for tensor in (history, table, slots, last_position)]
+    inputs = [tensor.to(bench.device) for tensor in (history, slots, last_position)]
     actual = torch.randint(5, (len(lengths), 1 + drafts), device=bench.device)
     expected = actual.clone()
-    bench.kernels.draft_ngrams(*inputs, actual)
-    bench.reference.draft_ngrams(*inputs, expected)
+    draft_ngrams(bench.gpu, *inputs, actual)
+    draft_ngrams(None, *inputs, expected)
     assert actual.tolist() == expected.tolist()

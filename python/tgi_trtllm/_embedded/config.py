@@ -1,23 +1,33 @@
 """The user's options, resolved against the machine."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.operands import FP8
-from tgi_trtllm._embedded.worker.graphs import GRAPH_SIZES
+from tgi_trtllm._embedded.weights.detect import QUANTIZERS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
 
 _GIB = 2**30
 _FP8_CAPABILITY = (8, 9)
 _MAX_DRAFTS = 15
+_GRAPH_SIZES = (
+    *(1, 2, 4, 8, 16, 24),
+    *range(32, 128, 16),
+    *range(128, 256, 32),
+    *range(256, 1024, 64),
+    *range(1024, 2049, 128),
+)
+"""Above these, the GPU takes longer over a step than the host takes to launch it."""
 
 
 @dataclass(frozen=True)
 class EngineConfig:
-    options: BackendOptions
     device: torch.device
     device_note: str
     """Which device, and why, for the log."""
@@ -25,15 +35,35 @@ class EngineConfig:
     has_fp8: bool
     dtype: torch.dtype
     cache_dtype: torch.dtype
+
+    quantize: str | None
+    random_weights: bool
+    trust_remote_code: bool
+
     slots: int
+    """The most sequences that run at once."""
     max_batched_tokens: int
+    max_input_tokens: int | None
+    max_total_tokens: int | None
+    cache_tokens: int | None
     memory_fraction: float
-    drafts: int
+    prefix_caching: bool
+
     overlap: bool
     """Whether a step is queued before the last one's tokens have been read."""
     graph_sizes: tuple[int, ...]
-    taps: tuple[int, ...] = ()
-    """The hidden states that requests' sinks receive."""
+
+    drafts: int
+    draft_model: Path | None
+    draft_schedule: tuple[bool, ...] = ()
+    """Which steps may speculate, over and over. If empty, measured step times decide."""
+    aux_layers: tuple[int, ...] = ()
+    """The hidden states that a request can capture."""
+
+    @cached_property
+    def gpu(self) -> Gpu | None:
+        """None runs the reference kernels."""
+        return Gpu.of(self.device) if self.device.type == "cuda" else None
 
 
 def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
@@ -59,21 +89,28 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         dtype = getattr(torch, options.dtype)
     slots = options.max_batch_size or min(slots, options.max_batch_prefill_tokens or slots)
     max_batched_tokens = max(options.max_batch_prefill_tokens or max_batched_tokens, slots)
-    buckets = tuple(size for size in GRAPH_SIZES if size <= max_batched_tokens)
+    graph_sizes = tuple(size for size in _GRAPH_SIZES if size <= max_batched_tokens)
     return EngineConfig(
-        options=options,
         device=device,
         device_note=note,
         processors=processors,
         has_fp8=has_fp8,
         dtype=dtype,
         cache_dtype=FP8 if options.kv_cache_dtype else dtype,
+        quantize=options.quantize,
+        random_weights=options.random_weights,
+        trust_remote_code=options.trust_remote_code,
         slots=slots,
         max_batched_tokens=max_batched_tokens,
+        max_input_tokens=options.max_input_tokens,
+        max_total_tokens=options.max_total_tokens,
+        cache_tokens=options.max_batch_total_tokens,
         memory_fraction=options.cuda_memory_fraction or 1.0,
-        drafts=options.speculate or (3 if options.draft_model else 0),
+        prefix_caching=options.prefix_caching,
         overlap=on_gpu,
-        graph_sizes=buckets if on_gpu and options.cuda_graphs else (),
+        graph_sizes=graph_sizes if on_gpu and options.cuda_graphs else (),
+        drafts=options.speculate,
+        draft_model=options.draft_model,
     )
 
 
@@ -83,12 +120,12 @@ def _refuse_unsupported(options: BackendOptions) -> None:
             f"The embedded engine runs on one GPU, and --num-shard is {options.num_shard}. Run one "
             "replica for each GPU, or use a TensorRT-LLM backend."
         )
-    if options.quantize not in (None, "fp8"):
+    if options.quantize not in (None, *QUANTIZERS):
         raise UserError(
-            f"The embedded engine has no --quantize {options.quantize}. Use fp8, or a TensorRT-LLM "
-            "backend."
+            f"The embedded engine has no --quantize {options.quantize}. Use "
+            f"{', '.join(QUANTIZERS)}, or a TensorRT-LLM backend."
         )
-    if options.kv_cache_dtype not in (None, "fp8", "fp8_e4m3fn"):
+    if options.kv_cache_dtype not in (None, "fp8"):
         raise UserError(
             f"The embedded engine has no --kv-cache-dtype {options.kv_cache_dtype}. Use fp8."
         )

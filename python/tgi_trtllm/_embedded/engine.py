@@ -2,27 +2,31 @@
 
 import time
 from collections import abc
+from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from tgi_trtllm._contract import Limits, Request, Stats, Step, Update
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.config import EngineConfig, resolve
 from tgi_trtllm._embedded.scheduling.backoff import Backoff
 from tgi_trtllm._embedded.scheduling.constraints import Constraint, Constraints
 from tgi_trtllm._embedded.scheduling.outputs import deliver
+from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.scheduling.scheduler import Scheduler
-from tgi_trtllm._embedded.scheduling.sequence import Sequence
-from tgi_trtllm._embedded.worker import memory
-from tgi_trtllm._embedded.worker.loading import load_drafter, load_kernels, load_model
-from tgi_trtllm._embedded.worker.outputs import Results
-from tgi_trtllm._embedded.worker.worker import CaptureCallback, Worker
+from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
+from tgi_trtllm._embedded.step import Capacity, StepOutput, StepRunner
+from tgi_trtllm._embedded.worker.loading import load_worker
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._llguidance import Grammars
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._options import BackendOptions
+
+CaptureCallback = abc.Callable[[Tensor], None]
+"""Takes a prompt's auxiliary hidden states in host memory: [tokens, layers, hidden size]."""
 
 
 class Engine:
@@ -34,35 +38,28 @@ class Engine:
         options: BackendOptions,
         tokenizer_json: str = "",
         eos_token_ids: abc.Sequence[int] = (),
+        **overrides: Any,
     ) -> "Engine":
-        config = read_json(folder / "config.json")
-        return Engine(folder, config, resolve(options, config), tokenizer_json, eos_token_ids)
+        """`overrides` are fields of `EngineConfig`."""
+        config = replace(resolve(options, read_json(folder / "config.json")), **overrides)
+        return Engine(load_worker(folder, config), config, tokenizer_json, eos_token_ids)
 
-    @torch.inference_mode()
     def __init__(
         self,
-        folder: Path,
-        config: dict[str, Any],
-        settings: EngineConfig,
+        worker: StepRunner,
+        config: EngineConfig,
         tokenizer_json: str = "",
         eos_token_ids: abc.Sequence[int] = (),
     ) -> None:
-        self.settings = settings
-        if settings.device.type == "cuda":
-            torch.cuda.set_device(settings.device)
-        kernels = load_kernels(settings)
-        model = load_model(folder, config, kernels, settings)
-        drafter = load_drafter(model, kernels, settings)
-        layers = [*model.attention, *(drafter.attention if drafter else ())]
-        capacity = memory.plan_capacity(model, layers, settings)
-        self.limits = _limits(settings, capacity.max_length, model.vocab_size)
-        memory.allocate(layers, capacity, settings)
-        self.grammars = Grammars(tokenizer_json, eos_token_ids, model.vocab_size)
-        self._scheduler = Scheduler(capacity)
-        self._worker = Worker(model, drafter, kernels, capacity, settings)
+        self.worker, self.config = worker, config
+        self.limits = _limits(config, worker.capacity)
+        self.grammars = Grammars(tokenizer_json, eos_token_ids, self.limits.vocab_size)
+        self._scheduler = Scheduler(worker.capacity)
         self._constraints = Constraints()
-        self._backoff = Backoff(settings.drafts) if drafter else None
-        self._in_flight: Results | None = None
+        self._captures: dict[int, CaptureCallback] = {}
+        self._draft_schedule = cycle(config.draft_schedule)
+        self._backoff = Backoff(config.drafts)
+        self._in_flight: Schedule | None = None
         self._last_delivery = 0.0
         self._prefill_steps = self._decode_steps = 0
 
@@ -75,12 +72,12 @@ class Engine:
 
     @property
     def stats(self) -> Stats:
-        scheduler, pool = self._scheduler, self._scheduler.pool
+        scheduler, cache = self._scheduler, self._scheduler.cache
         return Stats(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
-            kv_tokens_used=(pool.size - pool.free) * PAGE_SIZE,
-            kv_tokens_total=pool.size * PAGE_SIZE,
+            kv_tokens_used=cache.tokens_in(cache.pool.size - cache.pool.free),
+            kv_tokens_total=cache.tokens_in(cache.pool.size),
             preemptions=scheduler.preemptions,
             prefill_steps=self._prefill_steps,
             decode_steps=self._decode_steps,
@@ -90,15 +87,19 @@ class Engine:
         self,
         request: Request,
         constraint: Constraint | None = None,
-        sink: CaptureCallback | None = None,
+        capture: CaptureCallback | None = None,
     ) -> None:
-        """The request fits `limits`. A `constraint` takes the place of its grammar, and a `sink`
-        gets the states of `settings.taps` for every prompt token, so no prefix is reused."""
-        grammar = request.grammar
-        reuses = request.reuse_prefix and self.settings.options.prefix_caching and sink is None
-        sequence = Sequence(request, reuses=reuses, constrained=bool(constraint or grammar))
-        if sink is not None:
-            self._worker.sinks[request.id] = sink
+        """The request fits `limits`. A `constraint` takes the place of its grammar. `capture` gets
+        the states of `config.aux_layers` for every prompt token, so no prefix is reused."""
+        grammar, captures = request.grammar, capture is not None
+        sequence = Sequence(
+            request,
+            reuses=request.reuse_prefix and self.config.prefix_caching and not captures,
+            constrained=bool(constraint or grammar),
+            captures=captures,
+        )
+        if capture is not None:
+            self._captures[request.id] = capture
         if constraint is not None:
             self._constraints.add(sequence, lambda: constraint)
         elif grammar is not None:
@@ -110,50 +111,62 @@ class Engine:
         """Forgets a request, if it is still there. It gets no further update."""
         self._scheduler.remove(id)
         self._constraints.remove(id)
-        self._worker.sinks.pop(id, None)
+        self._captures.pop(id, None)
 
-    @torch.inference_mode()
     def step(self) -> Step:
         """With overlap, this queues one step and returns the tokens of the one before.
 
         The forward pass needs nothing from the host, so it is queued first. While it runs, the
-        host reads the last tokens and works out grammars' masks, in time for the draw.
+        host reads the last tokens and works out grammars' masks, in time for sampling.
         """
         step, started = Step(), time.perf_counter()
-        drafts = self._backoff.drafts(len(self._scheduler.running)) if self._backoff else 0
-        plan = self._scheduler.schedule(drafts)
-        launched = self._worker.launch(plan) if plan.rows else None
+        schedule = self._scheduler.schedule(self._drafts())
+        if has_work := schedule.tokens > 0:
+            self.worker.forward(schedule.step_input())
         if self._in_flight is None:
             self._last_delivery = started
-        idle = launched is None and self._in_flight is None
+        idle = not has_work and self._in_flight is None
         self._deliver(step)
         self._poll_grammars(step, idle=idle)
-        if launched is not None:
-            self._in_flight = self._worker.draw(launched, self._constraints.masks)
-            if not self.settings.overlap:
+        if has_work:
+            self.worker.sample(schedule.sample_input(self._constraints.masks))
+            self._in_flight = schedule
+            if not self.config.overlap:
                 self._deliver(step)
         return step
+
+    def forget_step_times(self) -> None:
+        """Steps that compiled kernels say nothing about whether speculation pays."""
+        self._backoff = Backoff(self.config.drafts)
 
     def close(self) -> None:
         self._constraints.close()
 
+    def _drafts(self) -> int:
+        if self.config.draft_schedule:
+            return self.config.drafts * next(self._draft_schedule)
+        return self.config.drafts and self._backoff.drafts(len(self._scheduler.running))
+
     def _deliver(self, step: Step) -> None:
-        results, self._in_flight = self._in_flight, None
-        if results is None:
+        schedule, self._in_flight = self._in_flight, None
+        if schedule is None:
             return
-        results.event.wait()
-        self._account(results)
-        for sequence in deliver(results, step, self._constraints.advance):
+        output = self.worker.collect()
+        self._account(schedule, output)
+        for index, states in output.hidden_states.items():
+            if (sequence := schedule.chunks[index].sequence).slot != NO_SLOT:
+                self._captures.pop(sequence.id)(torch.from_numpy(states).view(self.config.dtype))
+        for sequence in deliver(schedule, output, step, self._constraints.advance):
             self.cancel(sequence.id)
 
-    def _account(self, results: Results) -> None:
+    def _account(self, schedule: Schedule, output: StepOutput) -> None:
         previous, self._last_delivery = self._last_delivery, time.perf_counter()
-        self._prefill_steps += results.read_prompts
-        self._decode_steps += not results.read_prompts
-        sequences = len(results.speculating) + len(results.plain)
-        if self._backoff and sequences:
-            accepted = None if results.accepted is None else int(results.accepted.sum())
-            seconds = None if results.read_prompts else self._last_delivery - previous
+        self._prefill_steps += bool(schedule.chunks)
+        self._decode_steps += not schedule.chunks
+        sequences = len(schedule.speculating) + len(schedule.sampling)
+        if self.config.drafts and sequences:
+            accepted = int(output.accepted.sum()) if schedule.speculating else None
+            seconds = None if schedule.chunks else self._last_delivery - previous
             self._backoff.observe(sequences, accepted, seconds)
 
     def _poll_grammars(self, step: Step, *, idle: bool) -> None:
@@ -167,11 +180,12 @@ class Engine:
             step.updates.append(Update(id, end="failed", error=error))
 
 
-def _limits(settings: EngineConfig, max_length: int, vocab_size: int) -> Limits:
-    max_input = settings.options.max_input_tokens or max_length - 1
+def _limits(config: EngineConfig, capacity: Capacity) -> Limits:
+    max_length = capacity.max_length
+    max_input = config.max_input_tokens or max_length - 1
     if max_input >= max_length:
         raise UserError(
             f"--max-input-tokens is {max_input}, but a sequence can have {max_length} tokens in "
             f"all. Use {max_length - 1} or less."
         )
-    return Limits(max_input, max_length, settings.slots, vocab_size)
+    return Limits(max_input, max_length, capacity.slots, capacity.vocab_size)

@@ -10,8 +10,6 @@ from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._errors import UserError
 
 _EVERY_OPTION = Sampling(temperature=1.0, top_k=50, top_p=0.9, typical_p=0.9, presence_penalty=0.1)
-_CROWDS = (1, 3, 12, 24, 140, 300)
-"""One batch size for each kind of matrix product and of attention."""
 
 
 class _Anything:
@@ -26,7 +24,7 @@ class _Anything:
 
 
 def warm_up(engine: Engine) -> None:
-    limits, settings = engine.limits, engine.settings
+    limits, config = engine.limits, engine.config
     # The bridge counts requests up from 1.
     ids = count(-1, -1)
 
@@ -46,21 +44,23 @@ def warm_up(engine: Engine) -> None:
         )
         engine.add(request, _Anything(limits.vocab_size) if every_option else None)
 
-    if settings.device.type != "cuda":
+    if config.device.type != "cuda":
         add(4)
         _drain(engine)
         return
     # The largest step comes first, so that later ones fit into the memory that it took.
-    for _ in range(settings.slots):
-        add(settings.max_batched_tokens // settings.slots)
+    for _ in range(config.slots):
+        add(config.max_batched_tokens // config.slots)
     _drain(engine)
-    for length in (settings.max_batched_tokens + 64, 3, 1):
+    for length in (config.max_batched_tokens + 64, 3, 1):
         add(length)
         _drain(engine)
-    for crowd in _CROWDS:
-        for index in range(min(crowd, settings.slots)):
+    # One batch for each kernel, and beside it a sequence that joins late, with every option.
+    for size in engine.worker.capacity.kernel_sizes:
+        for index in range(min(size + 1, config.slots)):
             add(200 if index == 1 else 8, every_option=index == 1)
         _drain(engine)
+    engine.forget_step_times()
 
 
 def _drain(engine: Engine) -> None:

@@ -4,19 +4,17 @@ What a tokenizer class does to its files differs by model and by release of tran
 transformers can say. Importing it takes seconds, so the result is cached under its inputs' hash.
 """
 
-import contextlib
-import hashlib
 import json
 import logging
-import os
 import tempfile
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
-from tgi_trtllm._scratch import cache_folder
+from tgi_trtllm._model.memo import memo_path, memoized
 
 logger = logging.getLogger(__name__)
 
@@ -40,14 +38,16 @@ def convert_tokenizer(
     files = _inputs(folder, config, trust_remote_code)
     # transformers corrects the tokenizer class of some repositories, which it knows by name.
     hub_id = "" if Path(name).expanduser().exists() else name
-    key = hashlib.sha256(f"{version('transformers')} {hub_id} {trust_remote_code}".encode())
-    for file_name, data in sorted(files.items()):
-        key.update(f"{file_name} {len(data)} ".encode() + data)
-    cached = cache_folder("tokenizers") / f"{key.hexdigest()}.json"
-    with contextlib.suppress(OSError, ValueError):
-        content, special_tokens = json.loads(cached.read_bytes())
-        return content, special_tokens
+    inputs = [f"{version('transformers')} {hub_id} {trust_remote_code}".encode()]
+    inputs += [f"{file} {len(data)} ".encode() + data for file, data in sorted(files.items())]
+    convert = partial(_convert, folder, config, files, hub_id, trust_remote_code)
+    content, special_tokens = memoized(memo_path("tokenizers", inputs), convert)
+    return content, special_tokens
 
+
+def _convert(
+    folder: Path, config: dict[str, Any], files: dict[str, bytes], hub_id: str, trusted: bool
+) -> Converted:
     logger.info("Preparing the tokenizer with transformers; later starts reuse the result")
     with tempfile.TemporaryDirectory() as staged:
         for file_name, data in files.items():
@@ -58,11 +58,9 @@ def convert_tokenizer(
                 data = data if rewritten else json.dumps(read_json(source)).encode()
             Path(staged, file_name).write_bytes(data)
         try:
-            converted = _build(Path(staged), hub_id, trust_remote_code)
+            return _build(Path(staged), hub_id, trusted)
         except Exception as error:
-            raise _failure(folder, config, trust_remote_code, error) from error
-    _store(cached, converted)
-    return converted
+            raise _failure(folder, config, trusted, error) from error
 
 
 def _inputs(folder: Path, config: dict[str, Any], code: bool) -> dict[str, bytes]:
@@ -106,14 +104,3 @@ def _failure(folder: Path, config: dict[str, Any], trusted: bool, error: Excepti
         f"Cannot load the tokenizer in {folder}: {reason.rstrip('.')}. "
         "Fix its files, or name a tokenizer that has a tokenizer.json with --tokenizer-name."
     )
-
-
-def _store(path: Path, converted: Converted) -> None:
-    """A cache that cannot be written only costs time."""
-    partial = path.with_suffix(f".{os.getpid()}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial.write_text(json.dumps(converted))
-        partial.replace(path)
-    except OSError as error:
-        logger.warning("Cannot cache the tokenizer in %s: %s", path.parent, error.strerror)

@@ -9,7 +9,7 @@ from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions, ModelOptions
 from tgi_trtllm._scratch import cache_folder
 from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
-from tgi_trtllm._trt_engines.checkpoint import context_length
+from tgi_trtllm._trt_engines.checkpoint import default_length
 from tgi_trtllm._trt_engines.plan import make_plan
 from tgi_trtllm._trt_engines.recipe import DEFAULT_TOTAL_TOKENS, Recipe
 from tgi_trtllm._trt_engines.release import require_pinned_release
@@ -36,5 +36,5 @@ def cached_engine(model: Model, options: BackendOptions) -> Model:
 def _recipe(model: Model, options: BackendOptions) -> Recipe:
     recipe = Recipe.of(ModelOptions(model.id), options)
     if recipe.max_total_tokens is None and (options.max_input_tokens or 0) >= DEFAULT_TOTAL_TOKENS:
-        return replace(recipe, max_total_tokens=context_length(model))
+        return replace(recipe, max_total_tokens=default_length(model))
     return recipe

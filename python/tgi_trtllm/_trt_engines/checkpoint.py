@@ -2,28 +2,40 @@
 
 import codecs
 import json
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.context import context_length, stated_length
 from tgi_trtllm._model.model import Model, setting
-from tgi_trtllm._model.rope import for_transformers_4
+from tgi_trtllm._model.rope import for_transformers_4, rope_parameters
 from tgi_trtllm._trt_engines.release import installed_version
 
 _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-_UNSCALED_ROPE = ("su", "longrope", "llama3", "yarn")
-"""With these, `max_position_embeddings` is already the extended length."""
 
 
-def context_length(model: Model) -> int | None:
-    length = setting(model, "max_position_embeddings", "n_positions", "seq_length", "max_seq_len")
-    rope = setting(model, "rope_scaling", "rope_parameters") or {}
-    kind = rope.get("type", rope.get("rope_type"))
-    factor = 1 if kind in _UNSCALED_ROPE else rope.get("factor", 1)
-    return math.ceil(float(length * factor)) if length else None
+def default_length(model: Model) -> int | None:
+    """What an engine is built for unless asked. A YaRN factor alone does not raise it, since it is
+    part of the key that cached engines are found by."""
+    return stated_length(model.config) if _yarn(model.config) else context_length(model.config)
+
+
+def _yarn(config: dict[str, Any]) -> bool:
+    return bool(rope_parameters(config.get("text_config") or config)["rope_type"] == "yarn")
+
+
+def _with_yarn_length(config: dict[str, Any]) -> dict[str, Any]:
+    """TensorRT-LLM takes `max_position_embeddings` for the length that YaRN has extended."""
+    if config.get("text_config"):
+        return config | {"text_config": _with_yarn_length(config["text_config"])}
+    if not _yarn(config) or (length := context_length(config)) == (stated := stated_length(config)):
+        return config
+    key = "rope_scaling" if config.get("rope_scaling") else "rope_parameters"
+    rope = {"original_max_position_embeddings": stated} | config[key]
+    return config | {"max_position_embeddings": length, key: rope}
 
 
 @contextmanager
@@ -42,6 +54,7 @@ def readable_checkpoint(model: Model, dtype: str | None = None) -> Iterator[Path
             "TensorRT-LLM runs on transformers 4 here. Use the config.json of the model that this "
             "one was trained from, or --backend embedded."
         )
+    config = _with_yarn_length(config)
     if dtype and dtype != setting(model, "dtype", "torch_dtype"):
         typed = {"dtype": dtype, "torch_dtype": dtype}
         config = config | typed

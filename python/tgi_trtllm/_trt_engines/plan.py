@@ -6,9 +6,10 @@ from typing import Any
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import GpuInfo, shortage
+from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import flag_name
-from tgi_trtllm._trt_engines.checkpoint import context_length
+from tgi_trtllm._trt_engines.checkpoint import default_length
 from tgi_trtllm._trt_engines.recipe import (
     DEFAULT_BATCH_SIZE,
     DEFAULT_STEP_TOKENS,
@@ -166,16 +167,17 @@ def _check_quantized_weights(model: Model, quantize: str | None) -> None:
 
 
 def _total_tokens(model: Model, recipe: Recipe, notes: list[str]) -> int:
-    context, asked = context_length(model), recipe.max_total_tokens
+    context, asked = context_length(model.config), recipe.max_total_tokens
     if asked and context and asked > context:
         raise UserError(f"--max-total-tokens is {asked}, and {model.id} allows {context}.")
     if asked:
         return asked
     if context is None:
         raise UserError(f"{model.id} does not state its context length. Pass --max-total-tokens.")
-    if context > DEFAULT_TOTAL_TOKENS:
+    total = min(default_length(model) or context, DEFAULT_TOTAL_TOKENS)
+    if context > total:
         notes.append(f"The model allows {context} tokens. Ask for them with --max-total-tokens.")
-    return min(context, DEFAULT_TOTAL_TOKENS)
+    return total
 
 
 def _calibration_dataset(name: str | None, needed: bool) -> str | None:

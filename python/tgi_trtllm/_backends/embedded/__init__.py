@@ -2,6 +2,7 @@
 
 from tgi_trtllm._backends.hidden_states import HiddenStateReader
 from tgi_trtllm._backends.record import Backend
+from tgi_trtllm._model.config import prefetch_config
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
@@ -26,12 +27,17 @@ SUPPORTED_FLAGS = (
 )
 
 
+def _prepare(model: Model, _options: BackendOptions) -> Model:
+    prefetch_config(model.config)
+    return model
+
+
 def _capture(
     model: Model, options: BackendOptions, layers: tuple[int, ...], _depth: int
 ) -> HiddenStateReader:
     from tgi_trtllm._backends.embedded.capture import EmbeddedReader
 
-    return EmbeddedReader.load(model.folder, model.config, options, layers)
+    return EmbeddedReader.load(model.folder, options, layers)
 
 
 BACKEND = Backend(
@@ -39,5 +45,6 @@ BACKEND = Backend(
     devices=("cpu", "cuda"),
     supported_flags=SUPPORTED_FLAGS,
     ignored_flags=("synthetic_step_seconds",),
+    prepare=_prepare,
     capture=_capture,
 )

@@ -12,6 +12,7 @@ from tgi_trtllm._contract import Cancel, Capabilities
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._embedded.warm_up import warm_up
+from tgi_trtllm._embedded.worker.loading import load_worker
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
@@ -35,20 +36,19 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
 
 
 def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
-    settings = resolve(options, model.config)
+    config = resolve(options, model.config)
     _log.info(
         "The embedded engine runs on %s, in %s%s%s",
-        settings.device_note,
-        str(settings.dtype).removeprefix("torch."),
+        config.device_note,
+        str(config.dtype).removeprefix("torch."),
         ", with FP8 weights" if options.quantize else "",
         ", with an FP8 cache" if options.kv_cache_dtype else "",
     )
-    if options.quantize and settings.device.type == "cpu":
+    if options.quantize and config.device.type == "cpu":
         _log.warning("The CPU only emulates FP8: it shows the answers, and is slower than float32")
     try:
-        engine = Engine(
-            model.folder, model.config, settings, port.tokenizer_json, port.eos_token_ids
-        )
+        worker = load_worker(model.folder, config)
+        engine = Engine(worker, config, port.tokenizer_json, port.eos_token_ids)
         warm_up(engine)
     except torch.OutOfMemoryError as error:
         raise UserError(

@@ -10,9 +10,9 @@ from tgi_trtllm._backends.llmapi.library import Library
 from tgi_trtllm._backends.llmapi.options_file import parse_options_file
 from tgi_trtllm._backends.llmapi.speculation import Speculation
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
-from tgi_trtllm._trt_engines.checkpoint import context_length
 from tgi_trtllm._trt_engines.recipe import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
 
 logger = logging.getLogger(__name__)
@@ -141,7 +141,7 @@ def _defaults(library: Library, model: Model, speculation: Speculation | None) -
     defaults: Arguments = {
         "max_batch_size": DEFAULT_BATCH_SIZE,
         "max_num_tokens": DEFAULT_STEP_TOKENS,
-        "max_seq_len": context_length(model),
+        "max_seq_len": context_length(model.config),
         "enable_chunked_prefill": True,
         "enable_iter_perf_stats": True,
         "kv_cache_config": {},
@@ -187,7 +187,7 @@ def _fixed(
 
 
 def _check_sizes(model: Model, arguments: Arguments) -> None:
-    context, total = context_length(model), arguments["max_seq_len"]
+    context, total = context_length(model.config), arguments["max_seq_len"]
     if total is None:
         raise UserError(f"{model.id} does not state its context length. Pass --max-total-tokens.")
     sizes = ("max_batch_size", "max_num_tokens", "max_seq_len")

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 from tgi_trtllm import _native
 from tgi_trtllm._contract import Limits
-from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
@@ -46,9 +46,7 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
 
 def _limits(model: Model, options: BackendOptions, tokenizer_json: str) -> Limits:
     """The model's own, unless the options ask for more: there is no memory to run out of."""
-    context = model.config.get("max_position_embeddings") or _DEFAULT_TOTAL_TOKENS
-    if not isinstance(context, int):
-        raise UserError(f"max_position_embeddings in {model.folder}/config.json is not an integer.")
+    context = context_length(model.config) or _DEFAULT_TOTAL_TOKENS
     total = options.max_total_tokens or max(context, (options.max_input_tokens or 0) + 1)
     tokenizer = json.loads(tokenizer_json)
     added = [token["id"] + 1 for token in tokenizer.get("added_tokens", [])]

@@ -1,10 +1,10 @@
 """Who holds each page of the KV cache, and which pages hold a prefix worth reusing."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Reversible
 
 SCRATCH_PAGE = 0
-"""Never allocated: padding rows write here."""
+"""Never allocated: padding tokens write here."""
 
 
 class PagePool:
@@ -16,8 +16,9 @@ class PagePool:
         self._holders = [0] * (size + 1)
         self._blank = list(range(size, SCRATCH_PAGE, -1))
         self._reusable: OrderedDict[int, None] = OrderedDict()
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
+        self.cached: dict[Hashable, int] = {}
+        """The prefix cache: full pages by their key."""
+        self._key_of: dict[int, Hashable] = {}
 
     @property
     def free(self) -> int:
@@ -29,18 +30,9 @@ class PagePool:
             page = self._blank.pop()
         else:
             page, _ = self._reusable.popitem(last=False)
-            del self._page_of[self._key_of.pop(page)]
+            del self.cached[self._key_of.pop(page)]
         self._holders[page] = 1
         return page
-
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest run of `keys`, from the first, that is in the cache."""
-        pages = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            pages.append(page)
-        return pages
 
     def unheld(self, pages: Iterable[int]) -> int:
         """How many of these would stop being free if they were shared."""
@@ -51,13 +43,13 @@ class PagePool:
             self._reusable.pop(page, None)
             self._holders[page] += 1
 
-    def publish(self, page: int, key: bytes) -> None:
+    def cache(self, page: int, key: Hashable) -> None:
         """Lets others find a full page. If its content is there already, the older copy stays."""
-        if key not in self._page_of:
-            self._page_of[key] = page
+        if key not in self.cached:
+            self.cached[key] = page
             self._key_of[page] = key
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: Reversible[int]) -> None:
         # Last page first, so that a prefix is evicted from its end.
         for page in reversed(pages):
             self._holders[page] -= 1

@@ -1,5 +1,5 @@
-"""The operations that models are made of.
+"""The operations that models are made of, each in a folder of its own.
 
-`reference.Kernels` defines each in plain PyTorch, which is the CPU path and the tests' reference.
-`cuda.CudaKernels` overrides them with Triton.
+`reference.py` defines an operation in plain PyTorch, which is the CPU path and the tests' oracle.
+`triton.py` has functions of the same names for the GPU, and `dispatch` chooses between them.
 """

@@ -9,12 +9,17 @@ from torch import Tensor
 
 # "dynamic" only departs from the default beyond the trained length, which is never served.
 ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+ROPE_KEYS = (
+    *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
+    *("low_freq_factor", "high_freq_factor"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+)
+"""The parameters that these types understand."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor
-    max_positions: int
     amplitude: float = 1.0
 
     @staticmethod
@@ -23,12 +28,12 @@ class Rope:
         frequencies = 1.0 / float(parameters["rope_theta"]) ** exponents
         match parameters["rope_type"]:
             case "linear":
-                return Rope(frequencies / parameters["factor"], max_positions)
+                return Rope(frequencies / parameters["factor"])
             case "llama3":
-                return Rope(_llama3(frequencies, parameters), max_positions)
+                return Rope(_llama3(frequencies, parameters))
             case "yarn":
                 return _yarn(frequencies, parameters, max_positions)
-        return Rope(frequencies, max_positions)
+        return Rope(frequencies)
 
     def table(self, positions: int, device: torch.device) -> Tensor:
         steps = torch.arange(positions, dtype=torch.float32, device=device)
@@ -70,5 +75,4 @@ def _yarn(frequencies: Tensor, parameters: dict[str, Any], max_positions: int) -
     if amplitude is None:
         over, under = parameters.get("mscale"), parameters.get("mscale_all_dim")
         amplitude = mscale(over) / mscale(under) if over and under else mscale(1.0)
-    reach = max(max_positions, int(trained * factor))
-    return Rope(_blend(frequencies, factor, kept), reach, amplitude)
+    return Rope(_blend(frequencies, factor, kept), amplitude)

@@ -1,34 +1,37 @@
-"""What the runner needs of a model."""
+"""What the worker needs of a model."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import Attention, Batch
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
 
 
 class Forward(NamedTuple):
     hidden: Tensor
-    """[rows, width]: what `CausalModel.logits` reads."""
-    taps: Tensor | None
-    """[rows, taps, width]: the residual stream entering each layer asked for. The layer count
-    itself names the stream after the last layer, before the final norm; one more, after it."""
+    """[tokens, hidden size]: what `CausalModel.logits` reads."""
+    aux_states: Tensor | None
+    """[tokens, auxiliary layers, hidden size]: the residual stream entering each layer asked for.
+    The layer count names the stream after the last layer, and one more the final norm's result."""
 
 
 class CausalModel(Protocol):
     vocab_size: int
     max_positions: int
     embedding: Tensor
-    """[vocabulary, width]. A draft model may borrow it."""
-    attention: Sequence[Attention]
-    """Every layer that has a cache. The runner allocates them."""
-    row_bytes: int
-    """An upper estimate of the memory that a forward pass needs for each row."""
+    """[vocabulary, hidden size]. A draft model may share it."""
+    attention: Sequence[AttentionParams]
+    """Every layer that has a KV cache, in the cache's order."""
     capturable: bool
     """Whether a forward pass can be recorded as a CUDA graph."""
-    has_fp8_weights: bool
+    kernel_sizes: Set[int]
+    """The batch sizes, in tokens, from which one of its matmuls takes another kernel."""
+    unrounded_tokens: int | None
+    """Set if its weight format rounds the activations of larger batches than this."""
 
-    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Forward: ...
+    def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward: ...
 
-    def logits(self, hidden: Tensor) -> Tensor: ...
+    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
+        """`hidden` has some of the batch's tokens."""

@@ -1,29 +1,29 @@
-"""Turns a step's results into each sequence's new tokens and updates."""
+"""Turns a worker's output into each sequence's new tokens and updates."""
 
 from collections.abc import Callable
 from math import isfinite
 
 from tgi_trtllm._contract import End, Step, Token, Update
+from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
-from tgi_trtllm._embedded.worker.outputs import PromptScores, Results
+from tgi_trtllm._embedded.step import PromptScores, StepOutput, TopLogprobs
 
 _NOT_FINITE = (
     "the model's logits are not finite numbers; if it runs in float16, try --dtype bfloat16"
 )
 
 
-def deliver(results: Results, step: Step, went_on: Callable[[Sequence], None]) -> list[Sequence]:
-    """Adds the results to `step` and returns the sequences that ended. `went_on` hears of each
-    sequence with adjusted logits that did not.
+def deliver(
+    schedule: Schedule, output: StepOutput, step: Step, advance_grammar: Callable[[Sequence], None]
+) -> list[Sequence]:
+    """Adds the output to `step`, and returns the sequences that ended.
 
     A sequence without a slot was cancelled, preempted or finished while this step ran.
     """
-    for scores in results.prompt_scores:
-        _record_scores(scores)
-    if results.tokens is None or results.logprobs is None:
-        return []
-    tokens, logprobs = results.tokens.tolist(), results.logprobs.tolist()
-    tops = dict(zip(results.top[0], results.top[1].rows(), strict=True)) if results.top else {}
+    for scores in output.prompt_scores:
+        _record_scores(schedule.chunks[scores.chunk].sequence, scores)
+    tokens, logprobs = output.tokens.tolist(), output.logprobs.tolist()
+    tops = dict(zip(output.top[0], _pairs(output.top[1]), strict=True)) if output.top else {}
     ended = []
 
     def add_update(sequence: Sequence, first: int, count: int, drafted: int) -> None:
@@ -43,23 +43,23 @@ def deliver(results: Results, step: Step, went_on: Callable[[Sequence], None]) -
         step.updates.append(update)
         if update.end:
             ended.append(sequence)
-        elif sequence.adjusted:
-            went_on(sequence)
+        elif sequence.constrained:
+            advance_grammar(sequence)
 
-    width = results.width
-    accepted = [] if results.accepted is None else results.accepted.tolist()
-    for index, sequence in enumerate(results.speculating):
+    each, accepted = 1 + schedule.drafts, output.accepted.tolist()
+    for index, sequence in enumerate(schedule.speculating):
         if sequence.slot != NO_SLOT:
-            sequence.in_flight -= width
-            add_update(sequence, index * width, 1 + accepted[index], width - 1)
+            sequence.in_flight -= each
+            add_update(sequence, index * each, 1 + accepted[index], schedule.drafts)
 
-    for entry, sequence in enumerate(results.plain, len(results.speculating) * width):
+    for entry, sequence in enumerate(schedule.sampling, len(schedule.speculating) * each):
         if sequence.slot == NO_SLOT:
             continue
         sequence.in_flight -= 1
         token, logprob = tokens[entry], logprobs[entry]
         ends = token in sequence.stops or len(sequence.tokens) + 1 >= sequence.limit
-        if ends or sequence.prefill or sequence.adjusted or entry in tops or not isfinite(logprob):
+        needs_update = ends or sequence.prefill or sequence.constrained or entry in tops
+        if needs_update or not isfinite(logprob):
             add_update(sequence, entry, 1, 0)
         else:
             sequence.tokens.append(token)
@@ -75,9 +75,14 @@ def _end(sequence: Sequence) -> End | None:
     return "length" if len(sequence.tokens) >= sequence.limit else None
 
 
-def _record_scores(scores: PromptScores) -> None:
-    sequence, start, end = scores.chunk
+def _pairs(top: TopLogprobs) -> list[list[tuple[int, float]]]:
+    rows = zip(top.ids.tolist(), top.logprobs.tolist(), strict=True)
+    return [list(zip(ids, logprobs, strict=True)) for ids, logprobs in rows]
+
+
+def _record_scores(sequence: Sequence, scores: PromptScores) -> None:
     if sequence.prefill is not None:
-        scored = sequence.tokens[start + 1 : end + 1], scores.logprobs.tolist(), scores.top.rows()
+        ids = sequence.tokens[scores.start + 1 : scores.start + 1 + len(scores.logprobs)]
+        scored = map(Token, ids, scores.logprobs.tolist(), _pairs(scores.top))
         # After a preemption, the prompt is scored again from its start.
-        sequence.prefill.logprobs[start:] = map(Token, *scored)
+        sequence.prefill.logprobs[scores.start :] = scored

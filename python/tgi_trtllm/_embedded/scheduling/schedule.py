@@ -1,13 +1,18 @@
-"""What one step computes."""
+"""What one step computes, and how that is told to the worker."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tgi_trtllm._embedded.scheduling.sequence import Sequence
+import numpy as np
+from numpy.typing import NDArray
+
+from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
+from tgi_trtllm._embedded.step import PrefillChunk, SampleInput, SlotSetup, StepInput
 
 
 class Chunk(NamedTuple):
-    """Known tokens to read: `sequence.tokens[start:end]`."""
+    """A prefill of `sequence.tokens[start:end]`."""
 
     sequence: Sequence
     start: int
@@ -24,33 +29,71 @@ class Chunk(NamedTuple):
 
 @dataclass(slots=True)
 class Schedule:
-    """The batch's rows are those of `speculating`, then `decoding`, then `chunks`."""
+    """The scheduler's side of a step. It stays here, to match the output with its sequences."""
 
-    width: int = 1
-    """Rows for each speculating sequence: its last token, then its drafts."""
-    min_prompt_rows: int = 0
+    drafts: int = 0
     speculating: list[Sequence] = field(default_factory=list)
     decoding: list[Sequence] = field(default_factory=list)
     chunks: list[Chunk] = field(default_factory=list)
-    """Shortest first."""
-    admitted: list[Sequence] = field(default_factory=list)
-    new_pages: list[tuple[int, int, int]] = field(default_factory=list)
-    """Slot, index in the sequence, and page."""
+    admitted: list[SlotSetup] = field(default_factory=list)
+    new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)
+    sampling: list[Sequence] = field(default_factory=list)
+    """Those that sample one token. `sample_input` settles it."""
 
     @property
-    def decode_rows(self) -> int:
-        return len(self.speculating) * self.width + len(self.decoding)
+    def tokens(self) -> int:
+        decodes = len(self.speculating) * (1 + self.drafts) + len(self.decoding)
+        return decodes + sum(chunk.size for chunk in self.chunks)
 
-    @property
-    def rows(self) -> int:
-        return self.decode_rows + sum(chunk.size for chunk in self.chunks)
-
-    @property
-    def padded_rows(self) -> int:
-        """The smallest batch that may run it."""
-        return max(self.rows, self.min_prompt_rows) if self.chunks else self.rows
+    def admit(self, sequence: Sequence) -> None:
+        request = sequence.request
+        setup = SlotSetup(
+            sequence.slot,
+            len(request.prompt),
+            np.array(sequence.tokens[: sequence.num_computed], np.int32),
+            request.sampling,
+            request.logit_bias,
+            request.min_new_tokens,
+            request.stop_token_ids,
+            request.top_n,
+            sequence.constrained,
+            sequence.captures and sequence.prefill is not None,
+        )
+        self.admitted.append(setup)
 
     def drop_drafts(self) -> None:
         for sequence in self.speculating:
-            sequence.in_flight -= self.width - 1
+            sequence.in_flight -= self.drafts
         self.speculating, self.decoding = [], self.speculating + self.decoding
+
+    def step_input(self) -> StepInput:
+        decodes = self.speculating + self.decoding
+        return StepInput(
+            admitted=self.admitted,
+            new_pages=np.array(self.new_pages, np.int64).reshape(-1, 4),
+            decode_slots=np.array([sequence.slot for sequence in decodes], np.int64),
+            decode_lengths=np.array([len(one.tokens) + one.in_flight for one in decodes], np.int64),
+            speculating=len(self.speculating),
+            drafts=self.drafts,
+            chunks=[_prefill_chunk(chunk) for chunk in self.chunks],
+        )
+
+    def sample_input(self, masks: Mapping[int, NDArray[np.int32]]) -> SampleInput:
+        """`masks` is by request id. It skips those that have paused or ended since `step_input`."""
+        candidates = self.decoding + [chunk.sequence for chunk in self.chunks if chunk.is_last]
+        skipped = []
+        for index, sequence in enumerate(candidates):
+            if sequence.paused or sequence.slot == NO_SLOT:
+                sequence.in_flight = 0
+                skipped.append(index)
+            else:
+                self.sampling.append(sequence)
+        masked = (one for one in self.sampling if one.constrained) if masks else ()
+        return SampleInput(skipped, {sequence.slot: masks[sequence.id] for sequence in masked})
+
+
+def _prefill_chunk(chunk: Chunk) -> PrefillChunk:
+    sequence, start, end = chunk
+    tokens = np.array(sequence.tokens[start:end], np.int32)
+    next_token = None if chunk.is_last else sequence.tokens[end]
+    return PrefillChunk(sequence.slot, start, tokens, next_token, sequence.scores_prompt)

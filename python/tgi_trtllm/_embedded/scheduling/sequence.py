@@ -2,42 +2,38 @@
 
 import time
 from array import array
-from collections.abc import Iterator
-from hashlib import blake2b
 
 from tgi_trtllm._contract import Prefill, Request
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
+from tgi_trtllm._embedded.cache.manager import Allocation
 
 NO_SLOT = -1
 
 
 class Sequence:
     """With overlapped scheduling the host is one step behind the device, so a running sequence
-    is between `len(tokens)` and `len(tokens) + ahead` tokens long."""
+    is between `len(tokens)` and `len(tokens) + in_flight` tokens long."""
 
     __slots__ = (
-        "_keys",
-        "adjusted",
+        "allocation",
         "arrived",
+        "captures",
+        "constrained",
         "id",
         "in_flight",
         "limit",
         "num_computed",
-        "pages",
         "paused",
         "prefill",
         "prefill_end",
-        "published",
         "request",
-        "reuses",
-        "shared",
         "slot",
-        "speculates",
         "stops",
         "tokens",
     )
 
-    def __init__(self, request: Request, *, reuses: bool, constrained: bool = False) -> None:
+    def __init__(
+        self, request: Request, *, reuses: bool, constrained: bool = False, captures: bool = False
+    ) -> None:
         self.request = request
         self.id = request.id
         self.tokens = array("i", request.prompt)
@@ -46,50 +42,31 @@ class Sequence:
         self.arrived = time.monotonic()
         self.prefill: Prefill | None = Prefill()
         """Sent with the first token, and None from then on."""
+        self.captures = captures
 
-        self.reuses = reuses
-        """Whether it takes pages from the prefix cache, and leaves its own there."""
-        self.speculates = not constrained
-        """A grammar's mask depends on the token before, which only the host can work out."""
-        self.adjusted = constrained or _changes_logits(request)
+        self.constrained = constrained
+        """Whether it has a grammar. Then it cannot speculate: each mask depends on the token
+        before, and only the host can work it out."""
         self.paused = False
         """Sits out until its grammar's mask is ready."""
 
         self.slot = NO_SLOT
-        """Its row in the device's tables, while it runs."""
-        self.pages: list[int] = []
-        self.shared = 0
-        """How many of its pages came from the prefix cache."""
-        self.published = 0
-        """How many of its pages have been offered to the prefix cache."""
+        self.allocation = Allocation(self.tokens, reuses)
         self.num_computed = 0
-        """Tokens that were cached or have been scheduled as prompt chunks."""
+        """Tokens that hit the prefix cache or have been scheduled for prefill."""
         self.prefill_end = 0
-        """Where reading ends and decoding starts: past the prompt after a preemption."""
+        """Where decoding starts: past the prompt after a preemption."""
         self.in_flight = 0
-        self._keys: list[bytes] = []
+        """The most tokens that steps on the device may add."""
 
     @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+    def scores_prompt(self) -> bool:
+        return self.prefill is not None and self.request.prompt_logprobs
 
-    def page_keys(self, start: int, end: int) -> Iterator[bytes]:
-        """A page's key is a digest of every token up to its end."""
-        keys = self._keys
-        for page in range(start, end):
-            while len(keys) <= page:
-                content = self.tokens[len(keys) * PAGE_SIZE : (len(keys) + 1) * PAGE_SIZE].tobytes()
-                keys.append(blake2b((keys[-1] if keys else b"") + content, digest_size=20).digest())
-            yield keys[page]
-
-
-def _changes_logits(request: Request) -> bool:
-    sampling = request.sampling
-    return bool(
-        request.logit_bias
-        or (request.min_new_tokens and request.stop_token_ids)
-        or sampling.repetition_penalty != 1
-        or sampling.frequency_penalty
-        or sampling.presence_penalty
-        or sampling.typical_p < 1
-    )
+    @property
+    def committed(self) -> int:
+        """The position before which no later step has a query."""
+        if self.num_computed < self.prefill_end:
+            return self.num_computed
+        # The newest token has been sampled but not computed.
+        return len(self.tokens) - 1

@@ -3,8 +3,15 @@
 from pathlib import Path
 from typing import Any
 
+from tgi_trtllm._embedded.weights.formats import fp8
+from tgi_trtllm._embedded.weights.formats.dense import DenseFormat
+from tgi_trtllm._embedded.weights.linear import LinearFormat, Quantizer
+from tgi_trtllm._embedded.weights.tensors import Unreadable
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json_if_present
+
+QUANTIZERS: dict[str, Quantizer] = {"fp8": fp8.quantize}
+"""By the value of --quantize."""
 
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
 _CACHE_ONLY_METHODS = ("compressed-tensors", "modelopt")
@@ -13,7 +20,12 @@ _MODELOPT_BLOCK = (128, 128)
 """ModelOpt does not record it."""
 
 
-def read_fp8_block(folder: Path, config: dict[str, Any]) -> tuple[int, int] | None:
+def detect_formats(folder: Path, config: dict[str, Any], *, has_fp8: bool) -> list[LinearFormat]:
+    """Those that the checkpoint's weights may be in, each set up for this device."""
+    return [fp8.Fp8Format(has_fp8, _fp8_block(folder, config)), DenseFormat()]
+
+
+def _fp8_block(folder: Path, config: dict[str, Any]) -> tuple[int, int] | None:
     """Refuses every quantized checkpoint but FP8, and returns its block size if it has one."""
     saved = config.get("quantization_config") or config.get("compression_config")
     # Older ModelOpt releases write only this file.
@@ -29,14 +41,6 @@ def read_fp8_block(folder: Path, config: dict[str, Any]) -> tuple[int, int] | No
         ) from error
 
 
-def unreadable(reason: str) -> UserError:
-    return UserError(
-        f"This checkpoint {reason}, and the embedded engine reads only unquantized and plain FP8 "
-        "weights. Serve the original checkpoint (with --quantize fp8 to halve it), or use a "
-        "TensorRT-LLM backend."
-    )
-
-
 def _read(saved: dict[str, Any]) -> tuple[int, int] | None:
     method, algorithm = saved.get("quant_method"), (saved.get("quant_algo") or "").upper()
     groups = [_group(*named) for named in (saved.get("config_groups") or {}).items()]
@@ -50,16 +54,16 @@ def _read(saved: dict[str, Any]) -> tuple[int, int] | None:
     else:
         is_fp8 = method in _FP8_METHODS + _CACHE_ONLY_METHODS
     if not is_fp8:
-        raise unreadable(f"is quantized with {algorithm or saved.get('format') or method}")
+        raise Unreadable(f"is quantized with {algorithm or saved.get('format') or method}")
     if (saved.get("sparsity_config") or {}).get("format", "dense") != "dense":
-        raise unreadable("packs sparse weights (sparsity_config)")
+        raise Unreadable("packs sparse weights (sparsity_config)")
     for transform in ((saved.get("transform_config") or {}).get("config_groups") or {}).values():
         if any(step["location"] not in _FOLDED_INTO_WEIGHTS for step in transform["apply"]):
-            raise unreadable("rotates its activations as it runs (transform_config)")
+            raise Unreadable("rotates its activations as it runs (transform_config)")
     blocks = [saved.get("weight_block_size"), *(one.get("block_structure") for one in schemes)]
     sizes = {_block(block) for block in blocks if block}
     if len(sizes) > 1:
-        raise unreadable("has blocks of several sizes")
+        raise Unreadable("has blocks of several sizes")
     by_blocks = any(name.startswith(("FP8_PB", "FP8_BLOCK")) for name in algorithms)
     return next(iter(sizes), _MODELOPT_BLOCK if by_blocks else None)
 

@@ -1,20 +1,20 @@
-"""Turns a checkpoint's tensors into operands on the device, merged and quantized."""
+"""Makes layers' weights out of a checkpoint: merged, cut for this rank, and quantized."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from math import inf
 
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import FP8, Linear, Norm
-from tgi_trtllm._embedded.kernels.reference import quantize_rows
-from tgi_trtllm._embedded.weights.checkpoint import random_tensor
-from tgi_trtllm._embedded.weights.detect import unreadable
+from tgi_trtllm._embedded.kernels.operands import Norm
+from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
+from tgi_trtllm._embedded.weights.formats.dense import DenseFormat, DenseLinear
+from tgi_trtllm._embedded.weights.linear import Linear, LinearFormat, Quantizer, RowParallelLinear
+from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable, stack
 from tgi_trtllm._errors import UserError
 
-_FP8_ALIGNMENT = 16
-"""FP8 matrix products need both sides of a weight to be multiples of this."""
+_ALL = slice(None)
 _CACHE_SCALE_NAMES = (
     "{0}.{1}_scale",
     "{0}.{1}_proj.{1}_scale",
@@ -24,55 +24,80 @@ _CACHE_SCALE_NAMES = (
 
 
 @dataclass(frozen=True)
-class Weights:
-    tensors: Mapping[str, Tensor] | None
-    """None makes random ones."""
-    device: torch.device
-    dtype: torch.dtype
-    quantize: bool = False
-    """Round every layer's weights to FP8."""
-    keep_fp8: bool = False
-    """Leave weights that are saved in FP8 as they are, rather than widen them."""
-    fp8_cache: bool = False
-    fp8_block: tuple[int, int] | None = None
-    """The rows and columns that share a scale, in a checkpoint quantized by blocks."""
+class WeightLoader:
+    """Modules are named as in the checkpoint, without `.weight`."""
 
-    def has(self, name: str) -> bool:
-        return self.tensors is not None and self._stored(name) in self.tensors
+    tensors: Tensors
+    formats: Sequence[LinearFormat] = (DenseFormat(),)
+    """A weight is read by the first that stores it."""
+    quantize: Quantizer | None = None
+    parallel: Parallel = ONE_RANK
+    scales_cache: bool = False
+    """Whether the KV cache is in FP8."""
+    linear_types: set[type[Linear]] = field(default_factory=lambda: {DenseLinear})
+    """Those that it has made."""
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        return self._widened(name, self._saved(name, shape))
+    def tensor(self, name: str, *shape: int, slices: tuple[slice, ...] = ()) -> Tensor:
+        """In the activations' type, however it was saved."""
+        return self._format(name).dequantize(self.tensors, Part(name, shape, slices))
 
-    def norm(self, name: str, width: int, eps: float) -> Norm:
-        return Norm(self.tensor(f"{name}.weight", width), eps)
+    def norm(self, name: str, size: int, eps: float) -> Norm:
+        return Norm(self.tensor(f"{name}.weight", size), eps)
 
-    def linear(self, outputs: Mapping[str, int], inputs: int, *, bias: bool = False) -> Linear:
-        """One matrix made of the named ones, stacked."""
-        saved = {
-            f"{name}.weight": self._saved(f"{name}.weight", (rows, inputs))
-            for name, rows in outputs.items()
-        }
-        biases = None
-        if bias:
-            biases = _stack([self.tensor(f"{name}.bias", rows) for name, rows in outputs.items()])
-        aligned = inputs % _FP8_ALIGNMENT == sum(outputs.values()) % _FP8_ALIGNMENT == 0
-        by_rows = all(part.dtype == FP8 for part in saved.values()) and self.fp8_block is None
-        if aligned and self.keep_fp8 and by_rows:
-            scale = torch.cat([self._scale(name, part)[:, 0] for name, part in saved.items()])
-            weight = _stack([part.view(torch.uint8) for part in saved.values()]).view(FP8)
-            return Linear(weight, biases, scale)
-        weight = _stack([self._widened(name, part) for name, part in saved.items()])
-        if aligned and self.quantize:
-            values, scale = quantize_rows(weight)
-            return Linear(values, biases, scale)
-        return Linear(weight, biases)
+    def linear(self, name: str, outputs: int, inputs: int, *, bias: bool = False) -> Linear:
+        """Whole on every rank."""
+        return self.column_parallel({name: (outputs, _ALL)}, inputs, bias=bias)
+
+    def column_parallel(
+        self, modules: Mapping[str, tuple[int, slice]], inputs: int, *, bias: bool = False
+    ) -> Linear:
+        """Merges modules that read the same input. Each has its outputs, and this rank's share."""
+        parts, biases = [], []
+        for name, (outputs, share) in modules.items():
+            parts.append(Part(f"{name}.weight", (outputs, inputs), (share,)))
+            if bias:
+                biases.append(self.tensor(f"{name}.bias", outputs, slices=(share,)))
+        return self._load(parts, stack(biases) if bias else None)
+
+    def row_parallel(
+        self, name: str, outputs: int, inputs: int, share: slice, *, bias: bool = False
+    ) -> Linear:
+        """Reads the `share` of its inputs that a column-parallel layer leaves on this rank."""
+        adds_bias = bias and self.parallel.rank == 0
+        part = Part(f"{name}.weight", (outputs, inputs), (_ALL, share))
+        shard = self._load([part], self.tensor(f"{name}.bias", outputs) if adds_bias else None)
+        return shard if self.parallel.size == 1 else RowParallelLinear(shard, self.parallel)
+
+    def experts(
+        self, name: str, projections: Sequence[str], count: int, hidden: int, intermediate: int
+    ) -> tuple[Tensor, Tensor]:
+        """[experts, gate and up, hidden] and [experts, hidden, intermediate], with this rank's
+        share of each expert. `projections` names the gate, up and down modules."""
+        if self.quantize is not None:
+            raise UserError(
+                "The embedded engine cannot quantize a mixture of experts. Leave out --quantize."
+            )
+        share = self.parallel.share(name, intermediate)
+        if self.tensors.has(fused := f"{name}.gate_up_proj"):
+            shares = share, slice(intermediate + share.start, intermediate + share.stop)
+            shape = count, 2 * intermediate, hidden
+            halves = [self.tensor(fused, *shape, slices=(_ALL, half)) for half in shares]
+            shape = count, hidden, intermediate
+            down = self.tensor(f"{name}.down_proj", *shape, slices=(_ALL, _ALL, share))
+            return torch.cat(halves, dim=1), down
+        gate_ups, downs = [], []
+        for expert in range(count):
+            *inner, outer = (f"{name}.{expert}.{module}.weight" for module in projections)
+            gate_ups += [self.tensor(one, intermediate, hidden, slices=(share,)) for one in inner]
+            downs.append(self.tensor(outer, hidden, intermediate, slices=(_ALL, share)))
+        return torch.cat(gate_ups).view(count, -1, hidden), torch.stack(downs)
 
     def cache_scale(self, attention: str, which: str) -> float:
         """The scale that the checkpoint calibrated for an FP8 cache of "k" or "v", or 1."""
-        if not self.fp8_cache:
+        if not self.scales_cache:
             return 1.0
         for pattern in _CACHE_SCALE_NAMES:
-            if (saved := self._find(name := pattern.format(attention, which))) is not None:
+            if (saved := self.tensors.find(name := pattern.format(attention, which))) is not None:
                 scale = float(saved.float().max())
                 if not 0 < scale < inf:
                     raise UserError(
@@ -82,61 +107,19 @@ class Weights:
                 return scale
         return 1.0
 
-    def _stored(self, name: str) -> str:
-        """A checkpoint saved from the bare decoder has no prefix."""
-        return name if name in (self.tensors or ()) else name.removeprefix("model.")
+    def _format(self, name: str) -> LinearFormat:
+        if self.tensors.has(smoothing := name.removesuffix("weight") + "pre_quant_scale"):
+            raise Unreadable(f"smooths its activations as it runs ({smoothing})")
+        return next(format for format in self.formats if format.stores(self.tensors, name))
 
-    def _find(self, name: str) -> Tensor | None:
-        return self.tensors[self._stored(name)] if self.tensors and self.has(name) else None
-
-    def _saved(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if self.tensors is None:
-            return random_tensor(name, shape, self.dtype, self.device)
-        if (tensor := self._find(name)) is None:
-            tied = ' If it is tied, set "tie_word_embeddings": true.' if "lm_head" in name else ""
-            raise UserError(
-                f"The checkpoint has no tensor {name}, which config.json calls for. Check that "
-                f"every weight file is there and belongs to this config.{tied}"
-            )
-        if self.has(smoothing := name.removesuffix("weight") + "pre_quant_scale"):
-            raise unreadable(f"smooths its activations as it runs ({smoothing})")
-        if tensor.shape != shape or not tensor.is_floating_point():
-            raise UserError(
-                f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, but config.json "
-                f"calls for floating point {list(shape)}. Use the weights' own config."
-            )
-        return tensor.to(self.device)
-
-    def _widened(self, name: str, saved: Tensor) -> Tensor:
-        # Every kind of FP8, not only the one that can be multiplied.
-        if saved.dtype.itemsize == 1:
-            saved = saved.float() * self._scale(name, saved)
-        return saved.to(self.dtype)
-
-    def _scale(self, name: str, saved: Tensor) -> Tensor:
-        """An FP8 weight's scales, with a row for each of its rows."""
-        scale = self._find(f"{name}_scale" if self.has(f"{name}_scale") else f"{name}_scale_inv")
-        if scale is None or saved.dim() != 2:
-            raise UserError(
-                f"The checkpoint's {name} is FP8, but has no {name}_scale for a matrix. Check that "
-                "every weight file is there."
-            )
-        rows, columns = saved.shape
-        if scale.is_floating_point():
-            scale = scale.to(self.device, torch.float32)
-            if self.fp8_block is not None:
-                height, width = self.fp8_block
-                down, across = -(-rows // height), -(-columns // width)
-                if scale.shape in ((down, across), (down, 1, across, 1)):
-                    scale = scale.reshape(down, across).repeat_interleave(height, dim=0)
-                    return scale.repeat_interleave(width, dim=1)[:rows, :columns]
-            if scale.numel() == 1 or scale.shape in ((rows,), (rows, 1)):
-                return scale.reshape(-1, 1).expand(rows, 1)
-        raise unreadable(
-            f"has {scale.dtype} scales of shape {list(scale.shape)} for {name}, which are not for "
-            "the tensor, each output channel, or each block that config.json declares"
-        )
-
-
-def _stack(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+    def _load(self, parts: Sequence[Part], bias: Tensor | None) -> Linear:
+        first, *others = formats = [self._format(part.name) for part in parts]
+        # A quantizer's ignore list can leave one of the merged modules in another format.
+        linear = first.load(self.tensors, parts, bias) if set(others) <= {first} else None
+        if linear is None:
+            pairs = zip(formats, parts, strict=True)
+            linear = DenseLinear(stack([one.dequantize(self.tensors, p) for one, p in pairs]), bias)
+        if self.quantize is not None and isinstance(linear, DenseLinear):
+            linear = self.quantize(linear.weight, bias) or linear
+        self.linear_types.add(type(linear))
+        return linear

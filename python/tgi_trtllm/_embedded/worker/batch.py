@@ -1,49 +1,56 @@
-"""Lays a plan out as rows, and packs it into the one array that a step uploads."""
+"""Lays a step's tokens out in tiles, and packs them into the one array that the step uploads."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import MAX_KV_SPLITS, PREFILL_TILE
-from tgi_trtllm._embedded.scheduling.schedule import Chunk, Schedule
+from tgi_trtllm._embedded.kernels.attention.params import (
+    MAX_KV_SPLITS,
+    PREFILL_TILE,
+    AttentionParams,
+)
+from tgi_trtllm._embedded.step import PrefillChunk, StepInput
 
 PLACEHOLDER_ID = -1
-"""In place of a token: the device has it, and the row's offset counts from its position."""
+"""In place of a token that only the device has. Its offset counts from the slot's last position."""
+ATTENTION_SIZES = frozenset({1, 33, PREFILL_TILE + 1})
+"""The batch sizes from which `Shape.padded` leads to another attention kernel."""
 
 _SHORT_CHUNK = 32
-"""Up to this size a chunk is better cut into tiles, whose context can be split, than blocks."""
+"""Up to this size a chunk is better cut into decode tiles, whose context can be split."""
 _MAX_TILED_READS = 65_536
-"""Each tile reads its whole context. Beyond this many tokens for all chunks, blocks win."""
-_MIN_SPAN = 64
-_TOLERABLE_SPAN = 16_384
+"""Each decode tile reads its whole context. Beyond this for all chunks, prefill tiles win."""
+_MIN_SPLIT_SIZE = 64
+_TOLERABLE_SPLIT_SIZE = 16_384
 """One program reads this many tokens faster than the host launches a step without a graph."""
+_PROGRAMS_PER_PROCESSOR = 8
 
 _Array = TypeVar("_Array", Tensor, NDArray[np.int64])
 
 
 @dataclass(frozen=True)
 class Shape:
-    """Everything about a batch that a recorded graph has fixed."""
+    """Everything about a batch that a CUDA graph has fixed."""
 
-    rows: int
+    tokens: int
     decode_tiled_tokens: int
-    tiles: int
-    blocks: int
-    splits: int
+    decode_tiles: int
+    prefill_tiles: int
+    kv_splits: int
 
     @staticmethod
-    def padded(rows: int) -> "Shape":
+    def padded(tokens: int) -> "Shape":
         """A small batch splits contexts to fill the GPU; a large one has room for long chunks.
-        None does both, because merging the splits would overwrite the rows of the blocks."""
-        if rows > PREFILL_TILE:
-            return Shape(rows, rows, tiles=rows, blocks=2 * rows // PREFILL_TILE + 2, splits=1)
-        splits = MAX_KV_SPLITS if rows <= 8 else 16 if rows <= 32 else 4
-        return Shape(rows, rows, tiles=rows, blocks=0, splits=splits)
+        None does both, because merging the splits would overwrite the prefill tiles' output."""
+        if tokens > PREFILL_TILE:
+            return Shape(tokens, tokens, tokens, 2 * tokens // PREFILL_TILE + 2, kv_splits=1)
+        kv_splits = MAX_KV_SPLITS if tokens <= 8 else 16 if tokens <= 32 else 4
+        return Shape(tokens, tokens, tokens, 0, kv_splits)
 
     def blank(self, padding_slot: int) -> NDArray[np.int64]:
         """A packed batch of nothing but padding."""
@@ -52,111 +59,123 @@ class Shape:
         return packed
 
     def unpack(self, packed: _Array) -> list[_Array]:
-        """The split size, each row's token, slot and offset, the tiles and the blocks."""
+        """The split size; each token's id, slot and offset; the decode and the prefill tiles."""
         sizes = self._sizes()
         # Every part starts on 16 bytes, or Triton would compile again for each alignment.
         starts = accumulate((size + size % 2 for size in sizes), initial=0)
         return [packed[start : start + size] for start, size in zip(starts, sizes, strict=False)]
 
     def _sizes(self) -> tuple[int, ...]:
-        return 1, self.rows, self.rows, self.rows, 2 * self.tiles, 3 * self.blocks
+        return 1, *[self.tokens] * 3, 2 * self.decode_tiles, 3 * self.prefill_tiles
 
 
-@dataclass(frozen=True)
-class Layout:
-    decode_tile_tokens: int
-    parallel_tiles: int
-    """How many tiles it takes to keep the whole device busy."""
-    padding_slot: int
+class Packed(NamedTuple):
+    values: NDArray[np.int64]
+    shape: Shape
+    fits_graph: bool
+
+
+class BatchPacker:
+    def __init__(
+        self, layers: Sequence[AttentionParams], processors: int, padding_slot: int
+    ) -> None:
+        self.padding_slot = padding_slot
+        self._tile_tokens = min(layer.decode_tile_tokens for layer in layers)
+        # It takes this many tiles to keep the whole device busy.
+        self._parallel_tiles = max(processors * _PROGRAMS_PER_PROCESSOR // layers[0].kv_heads, 1)
+        self._reach = max(layer.window or 2**62 for layer in layers)
+
+    def contexts(self, lengths: NDArray[np.int64]) -> list[int]:
+        """How much of each sequence attention reads."""
+        contexts: list[int] = np.minimum(lengths, self._reach).tolist()
+        return contexts
 
     def split_size(self, contexts: list[int]) -> int:
         """The context length that gives every processor an equal share."""
-        return max(_MIN_SPAN, sum(contexts) // self.parallel_tiles)
+        return max(_MIN_SPLIT_SIZE, sum(contexts) // self._parallel_tiles)
 
-    def pack(
-        self, plan: Schedule, recorded: Sequence[int]
-    ) -> tuple[NDArray[np.int64], Shape, bool]:
-        """Pads to one of the `recorded` sizes if a graph suits the plan, and says whether."""
-        decoding = [len(sequence.tokens) for sequence in (*plan.speculating, *plan.decoding)]
-        shapes = map(Shape.padded, recorded)
+    def pack(self, step: StepInput, graph_sizes: Sequence[int]) -> Packed:
+        """Pads to the first of `graph_sizes` that suits the step, if one does."""
+        decoding = self.contexts(step.decode_lengths)
+        shapes = map(Shape.padded, graph_sizes)
         padded = next(shapes, None)
-        if padded and not padded.blocks:
-            reads = self._tile_contexts(plan.chunks)
-            split_size = self.split_size(decoding + reads)
-            if sum(reads) <= _MAX_TILED_READS and _is_balanced(
-                decoding + reads, split_size, padded
-            ):
-                return (
-                    self._fill(plan, padded, split_size, self._tiles(plan, plan.chunks), []),
-                    padded,
-                    True,
-                )
-            padded = next((shape for shape in shapes if shape.blocks), None)
+        if padded and not padded.prefill_tiles:
+            reads = self._tile_contexts(step.chunks)
+            contexts = decoding + reads
+            split_size = self.split_size(contexts)
+            if sum(reads) <= _MAX_TILED_READS and _is_balanced(contexts, split_size, padded):
+                tiles = self._decode_tiles(step, step.chunks)
+                return Packed(self._fill(step, padded, split_size, tiles, []), padded, True)
+            padded = next((shape for shape in shapes if shape.prefill_tiles), None)
 
-        short = [chunk for chunk in plan.chunks if chunk.size <= _SHORT_CHUNK]
+        short = [chunk for chunk in step.chunks if len(chunk.tokens) <= _SHORT_CHUNK]
         contexts = decoding + self._tile_contexts(short)
         split_size = self.split_size(contexts)
-        tiles = self._tiles(plan, short)
-        decode_tiled_tokens = plan.decode_rows + sum(chunk.size for chunk in short)
-        blocks = _blocks(decode_tiled_tokens, plan.chunks[len(short) :])
-        if padded and len(blocks) <= padded.blocks and _is_balanced(contexts, split_size, padded):
-            return self._fill(plan, padded, split_size, tiles, blocks), padded, True
-        splits = min(MAX_KV_SPLITS, -(-max(contexts, default=1) // split_size))
-        shape = Shape(plan.padded_rows, decode_tiled_tokens, len(tiles), len(blocks), splits)
-        return self._fill(plan, shape, split_size, tiles, blocks), shape, False
+        tiles = self._decode_tiles(step, short)
+        tiled = step.decode_tokens + sum(len(chunk.tokens) for chunk in short)
+        prefill = _prefill_tiles(tiled, step.chunks[len(short) :])
+        has_room = padded is not None and len(prefill) <= padded.prefill_tiles
+        if padded and has_room and _is_balanced(contexts, split_size, padded):
+            return Packed(self._fill(step, padded, split_size, tiles, prefill), padded, True)
+        kv_splits = min(MAX_KV_SPLITS, -(-max(contexts, default=1) // split_size))
+        shape = Shape(step.tokens, tiled, len(tiles), len(prefill), kv_splits)
+        return Packed(self._fill(step, shape, split_size, tiles, prefill), shape, False)
 
-    def _tile_contexts(self, chunks: list[Chunk]) -> list[int]:
-        step = self.decode_tile_tokens
-        return [start + step for chunk in chunks for start in range(chunk.start, chunk.end, step)]
+    def _tile_contexts(self, chunks: Sequence[PrefillChunk]) -> list[int]:
+        size = self._tile_tokens
+        return [
+            min(chunk.start + offset + size, self._reach)
+            for chunk in chunks
+            for offset in range(0, len(chunk.tokens), size)
+        ]
 
-    def _tiles(self, plan: Schedule, chunks: list[Chunk]) -> NDArray[np.int64]:
-        sizes = [plan.width] * len(plan.speculating) + [1] * len(plan.decoding)
-        sizes += [chunk.size for chunk in chunks]
-        if max(sizes, default=0) > (step := self.decode_tile_tokens):
-            sizes = [min(step, size - done) for size in sizes for done in range(0, size, step)]
+    def _decode_tiles(self, step: StepInput, chunks: Sequence[PrefillChunk]) -> NDArray[np.int64]:
+        sizes = [1 + step.drafts] * step.speculating
+        sizes += [1] * (len(step.decode_slots) - step.speculating)
+        sizes += [len(chunk.tokens) for chunk in chunks]
+        if max(sizes, default=0) > (most := self._tile_tokens):
+            sizes = [min(most, size - done) for size in sizes for done in range(0, size, most)]
         counts = np.array(sizes, dtype=np.int64)
         return np.stack([counts.cumsum() - counts, counts], axis=1)
 
     def _fill(
         self,
-        plan: Schedule,
+        step: StepInput,
         shape: Shape,
         split_size: int,
-        tiles: NDArray[np.int64],
-        blocks: list[Any],
+        decode_tiles: NDArray[np.int64],
+        prefill_tiles: list[tuple[int, int, int]],
     ) -> NDArray[np.int64]:
         packed = shape.blank(self.padding_slot)
-        split_sizes, tokens, slots, offsets, packed_tiles, packed_blocks = shape.unpack(packed)
+        split_sizes, tokens, slots, offsets, packed_decode, packed_prefill = shape.unpack(packed)
         split_sizes[0] = split_size
-        packed_tiles[: tiles.size] = tiles.ravel()
-        packed_blocks[: 3 * len(blocks)] = np.ravel(blocks)
+        packed_decode[: decode_tiles.size] = decode_tiles.ravel()
+        packed_prefill[: 3 * len(prefill_tiles)] = np.ravel(prefill_tiles)
 
-        drafted, row = len(plan.speculating) * plan.width, plan.decode_rows
-        tokens[:row] = PLACEHOLDER_ID
-        if drafted:
-            slots[:drafted] = np.repeat(
-                [sequence.slot for sequence in plan.speculating], plan.width
-            )
-            offsets[:drafted] = np.arange(drafted) % plan.width
-        slots[drafted:row] = [sequence.slot for sequence in plan.decoding]
-        for sequence, start, end in plan.chunks:
-            rows = slice(row, row := row + end - start)
-            tokens[rows] = sequence.tokens[start:end]
-            slots[rows] = sequence.slot
-            offsets[rows] = np.arange(start, end)
+        end = step.decode_tokens
+        tokens[:end] = PLACEHOLDER_ID
+        slots[:end] = step.for_each_decode_token(step.decode_slots)
+        if drafted := step.speculative_tokens:
+            offsets[:drafted] = np.arange(drafted) % (1 + step.drafts)
+        for chunk in step.chunks:
+            size = len(chunk.tokens)
+            where = slice(end, end := end + size)
+            tokens[where] = chunk.tokens
+            slots[where] = chunk.slot
+            offsets[where] = np.arange(chunk.start, chunk.start + size)
         return packed
 
 
 def _is_balanced(contexts: list[int], split_size: int, shape: Shape) -> bool:
     """Whether the shape splits the longest context finely enough."""
-    return max(contexts, default=0) / shape.splits <= max(_TOLERABLE_SPAN, 2 * split_size)
+    return max(contexts, default=0) / shape.kv_splits <= max(_TOLERABLE_SPLIT_SIZE, 2 * split_size)
 
 
-def _blocks(first_row: int, chunks: list[Chunk]) -> list[tuple[int, int, int]]:
+def _prefill_tiles(first: int, chunks: Sequence[PrefillChunk]) -> list[tuple[int, int, int]]:
     """Those with the longest context come first, so that none is left to run alone at the end."""
-    blocks = []
+    tiles = []
     for chunk in chunks:
-        for offset in range(0, chunk.size, PREFILL_TILE):
-            blocks.append((chunk.start + offset, (first_row, chunk.size, offset)))
-        first_row += chunk.size
-    return [block for _, block in sorted(blocks, reverse=True)]
+        size = len(chunk.tokens)
+        tiles += [(chunk.start + at, (first, size, at)) for at in range(0, size, PREFILL_TILE)]
+        first += size
+    return [tile for _, tile in sorted(tiles, reverse=True)]

@@ -9,17 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._embedded.progress import track
 from tgi_trtllm._embedded.worker.transfer import staged, upload
-
-GRAPH_SIZES = (
-    *(1, 2, 4, 8, 16, 24),
-    *range(32, 128, 16),
-    *range(128, 256, 32),
-    *range(256, 1024, 64),
-    *range(1024, 2049, 128),
-)
-"""Above these, the GPU takes longer over a step than the host takes to launch it."""
+from tgi_trtllm._progress import track
 
 _Result = TypeVar("_Result")
 
@@ -45,9 +36,9 @@ class Graphs(Generic[_Result]):
         if device.type == "cuda":
             self._record(blank)
 
-    def sizes_for(self, rows: int) -> Sequence[int]:
+    def sizes_for(self, tokens: int) -> Sequence[int]:
         """Those that are large enough, smallest first."""
-        return self._sizes[bisect_left(self._sizes, rows) :]
+        return self._sizes[bisect_left(self._sizes, tokens) :]
 
     def replay(self, packed: NDArray[np.int64], size: int) -> _Result:
         if size not in self._recorded:

@@ -1,33 +1,90 @@
-"""Picks the kernels, the model and the drafter that the settings call for, and loads them."""
+"""Loads the model and the drafter that a config calls for, and makes a worker of them."""
 
+import logging
 import os
 import shutil
-from collections.abc import Mapping
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+import torch
 
+from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
-from tgi_trtllm._embedded.kernels.reference import Kernels
+from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.models.base import CausalModel
-from tgi_trtllm._embedded.models.config import is_native, read_config
+from tgi_trtllm._embedded.models.config_reader import NotNative
 from tgi_trtllm._embedded.models.decoder import Decoder
+from tgi_trtllm._embedded.models.registry import native_spec
+from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
+from tgi_trtllm._embedded.step import Capacity
 from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
-from tgi_trtllm._embedded.weights.detect import read_fp8_block
-from tgi_trtllm._embedded.weights.loader import Weights
-from tgi_trtllm._embedded.worker.drafters.base import Drafter
+from tgi_trtllm._embedded.weights.detect import QUANTIZERS, detect_formats
+from tgi_trtllm._embedded.weights.loader import WeightLoader
+from tgi_trtllm._embedded.weights.tensors import Tensors
+from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES
+from tgi_trtllm._embedded.worker.drafters.base import MAX_SPECULATIVE_TOKENS, Drafter
 from tgi_trtllm._embedded.worker.drafters.eagle import EagleDrafter
 from tgi_trtllm._embedded.worker.drafters.eagle_config import read_eagle_config
 from tgi_trtllm._embedded.worker.drafters.ngram import NgramDrafter
+from tgi_trtllm._embedded.worker.memory import size_cache
+from tgi_trtllm._embedded.worker.worker import Worker
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.files import read_json
 
+_log = logging.getLogger(__name__)
 
-def load_kernels(settings: EngineConfig) -> Kernels:
-    if settings.device.type != "cuda":
-        return Kernels()
+
+@torch.inference_mode()
+def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RANK) -> Worker:
+    """With several ranks, all call this, and then get the same steps."""
+    if config.device.type == "cuda":
+        _require_triton()
+        torch.cuda.set_device(config.device)
+    saved = read_json(folder / "config.json")
+    model = _load_model(folder, saved, config, parallel)
+    if model.max_positions < (context := context_length(saved) or 0):
+        _log.warning(
+            "Serving %d of the model's %d positions: beyond them, this engine cannot compute what "
+            "the model does",
+            model.max_positions,
+            context,
+        )
+    drafter = _load_drafter(model, config)
+    specs = [layer.cache_spec for layer in model.attention]
+    # A draft's cache is updated some steps late, when a window's pages may be another's.
+    draft_layers = drafter.attention if drafter else ()
+    specs += [replace(layer.cache_spec, window=None) for layer in draft_layers]
+    layout = CacheLayout.of(specs)
+    aux_layers = drafter.aux_layers if drafter else config.aux_layers
+    pages, max_length = size_cache(model, layout, aux_layers, config, parallel)
+    # Rounding activations changes answers, and drafts must not. So they go only into steps that
+    # do not round: small ones without prefill.
+    speculative_tokens = model.unrounded_tokens or MAX_SPECULATIVE_TOKENS
+    kernel_sizes = {
+        *ATTENTION_SIZES,
+        *model.kernel_sizes,
+        *(drafter.kernel_sizes if drafter else ()),
+    }
+    capacity = Capacity(
+        slots=config.slots,
+        max_batched_tokens=config.max_batched_tokens,
+        pages=pages,
+        max_length=max_length,
+        windows=layout.windows,
+        key_lookahead=drafter.key_lookahead if drafter else 0,
+        drafts=config.drafts,
+        max_speculative_tokens=min(speculative_tokens, config.max_batched_tokens),
+        speculates_beside_prefill=model.unrounded_tokens is None,
+        vocab_size=model.vocab_size,
+        kernel_sizes=tuple(sorted(kernel_sizes)),
+    )
+    return Worker(model, drafter, layout, capacity, config)
+
+
+def _require_triton() -> None:
     if find_spec("triton") is None:
         raise UserError(
             "The GPU kernels need Triton. Run `pip install triton`, or use --device cpu."
@@ -37,43 +94,53 @@ def load_kernels(settings: EngineConfig) -> Kernels:
             "Triton needs a C compiler and Python's headers to launch GPU kernels. Install them "
             "(`apt-get install gcc python3-dev`), or use --device cpu."
         )
-    from tgi_trtllm._embedded.kernels.cuda import CudaKernels
-    from tgi_trtllm._embedded.kernels.launch import Gpu
-
-    return CudaKernels(Gpu.of(settings.device))
 
 
-def load_model(
-    folder: Path, config: dict[str, Any], kernels: Kernels, settings: EngineConfig
+def _load_model(
+    folder: Path, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
 ) -> CausalModel:
-    if not is_native(config):
-        from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
+    own_code = config.trust_remote_code and "AutoModelForCausalLM" in (saved.get("auto_map") or {})
+    try:
+        if own_code:
+            raise NotNative("it has code of its own")
+        spec = native_spec(saved)
+    except NotNative as error:
+        reason = str(error)
+    else:
+        return Decoder(spec, _weights(folder, saved, config, parallel))
+    from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
 
-        return load_transformers_model(folder, config, kernels, settings)
-    weights = _weights(folder, config, settings)
-    return Decoder(read_config(config), weights, kernels)
+    if parallel.size > 1:
+        raise UserError(f"Several ranks cannot share this model, as {reason}. Use --num-shard 1.")
+    model = load_transformers_model(folder, saved, config, own_code=own_code)
+    _log.info(
+        "%s runs through transformers, without fused kernels or CUDA graphs, as %s",
+        saved.get("model_type"),
+        reason,
+    )
+    return model
 
 
-def load_drafter(model: CausalModel, kernels: Kernels, settings: EngineConfig) -> Drafter | None:
-    if (folder := settings.options.draft_model) is not None:
-        config = read_eagle_config(folder, len(model.attention))
-        weights = _weights(folder, read_json(folder / "config.json"), settings)
-        return EagleDrafter(config, weights, model, kernels, settings.slots)
-    return NgramDrafter(kernels) if settings.drafts else None
+def _load_drafter(model: CausalModel, config: EngineConfig) -> Drafter | None:
+    if (folder := config.draft_model) is not None:
+        eagle = read_eagle_config(folder, len(model.attention))
+        weights = _weights(folder, read_json(folder / "config.json"), config, ONE_RANK)
+        return EagleDrafter(eagle, weights, model, config.slots)
+    return NgramDrafter() if config.drafts else None
 
 
-def _weights(folder: Path, config: dict[str, Any], settings: EngineConfig) -> Weights:
-    options, fp8_block = settings.options, read_fp8_block(folder, config)
-    tensors: Mapping[str, Tensor] | None = None
-    if not options.random_weights:
-        tensors = Checkpoint(folder, allow_pickle=options.trust_remote_code)
-    quantize = options.quantize is not None
-    return Weights(
-        tensors,
-        settings.device,
-        settings.dtype,
-        quantize,
-        keep_fp8=quantize or settings.has_fp8,
-        fp8_cache=options.kv_cache_dtype is not None,
-        fp8_block=fp8_block,
+def _weights(
+    folder: Path, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
+) -> WeightLoader:
+    # Asked to, the CPU emulates FP8.
+    formats = detect_formats(folder, saved, has_fp8=config.has_fp8 or config.quantize == "fp8")
+    checkpoint = None
+    if not config.random_weights:
+        checkpoint = Checkpoint(folder, allow_pickle=config.trust_remote_code)
+    return WeightLoader(
+        Tensors(checkpoint, config.device, config.dtype),
+        formats,
+        QUANTIZERS[config.quantize] if config.quantize else None,
+        parallel,
+        scales_cache=config.cache_dtype == FP8,
     )

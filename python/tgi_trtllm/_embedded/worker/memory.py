@@ -1,16 +1,23 @@
-"""Sizes the KV cache from the memory that is left, and allocates it."""
+"""Sizes the KV cache from the memory that the weights and the largest step leave."""
 
 from collections.abc import Sequence
+from itertools import product
 
+import numpy as np
 import torch
 
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
+from tgi_trtllm._contract import Sampling
+from tgi_trtllm._embedded.cache.groups import group_for, longest_sequence
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
 from tgi_trtllm._embedded.config import EngineConfig
-from tgi_trtllm._embedded.kernels.operands import MAX_UNROUNDED_TOKENS, Attention
 from tgi_trtllm._embedded.models.base import CausalModel
-from tgi_trtllm._embedded.scheduling.scheduler import Capacity
-from tgi_trtllm._embedded.worker.drafters.base import MAX_SPECULATIVE_TOKENS
+from tgi_trtllm._embedded.parallel import Parallel
+from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SlotSetup, StepInput
+from tgi_trtllm._embedded.worker.batch import BatchPacker
+from tgi_trtllm._embedded.worker.precompile import precompile
 from tgi_trtllm._embedded.worker.sampler import UPCAST_ROWS
+from tgi_trtllm._embedded.worker.state import DeviceState
+from tgi_trtllm._embedded.worker.transfer import upload
 from tgi_trtllm._errors import UserError
 
 _GIB = 2**30
@@ -18,76 +25,111 @@ _CPU_CACHE_BYTES = 2 * _GIB
 """The system commits it only as it is used."""
 _GPU_SLACK_BYTES = _GIB
 """For graphs, cuBLAS's workspaces, kernels loaded later, and the allocator's rounding."""
-_WIDE_COPIES = 10
+_UPCAST_COPIES = 10
 """float32 copies of a slice of logits that sorting it for typical-p has alive at once."""
+_PROFILED_TOKENS = 1024
+_ACTIVATION_MARGIN = 1.5
+"""Other batch sizes take other kernels, and fragment the allocator's memory."""
 
 
-def plan_capacity(
-    model: CausalModel, layers: Sequence[Attention], settings: EngineConfig
-) -> Capacity:
-    options = settings.options
-    wanted_length = options.max_total_tokens or model.max_positions
-    if wanted_length > model.max_positions:
+def size_cache(
+    model: CausalModel,
+    layout: CacheLayout,
+    aux_layers: Sequence[int],
+    config: EngineConfig,
+    parallel: Parallel,
+) -> tuple[int, int]:
+    """The cache's pages, and the longest sequence that they allow."""
+    length = config.max_total_tokens or model.max_positions
+    if length > model.max_positions:
         raise UserError(
-            f"--max-total-tokens is {wanted_length}, but the model has only {model.max_positions} "
+            f"--max-total-tokens is {length}, but the model has only {model.max_positions} "
             "positions. Lower it, or leave it out."
         )
-    # The 8 bytes are the token's id, which the device keeps beside its keys and values.
-    token_bytes = 8 + settings.cache_dtype.itemsize * sum(
-        2 * layer.kv_heads * layer.head_dim for layer in layers
-    )
-    tokens = options.max_batch_total_tokens
-    if settings.device.type == "cuda":
-        affordable = _free_bytes(model, settings, wanted_length) // token_bytes
-        if affordable < max(tokens or 0, 2 * PAGE_SIZE):
+    groups = [group_for(window, config.drafts) for window in layout.windows]
+    token_bytes = len(groups) * layout.page_values * config.cache_dtype.itemsize // PAGE_SIZE
+    asked = config.cache_tokens
+    if config.device.type == "cuda":
+        activations = _profile(model, layout, aux_layers, config, parallel)
+        step = _step_bytes(model, aux_layers, config, length, activations)
+        tables = config.slots * (length + len(groups) * pages_for(length)) * 4
+        spare = parallel.least(spare_bytes(config) - step - tables, config.device)
+        if (affordable := spare // token_bytes) < max(asked or 0, 2 * PAGE_SIZE):
             raise UserError(
                 f"After the weights, the GPU has room to cache {max(affordable, 0)} tokens"
-                + (f", not the {tokens} of --max-batch-total-tokens" if tokens else "")
+                + (f", not the {asked} of --max-batch-total-tokens" if asked else "")
                 + ". Free its memory, raise --cuda-memory-fraction, lower --max-batch-size or "
                 "--max-batch-prefill-tokens, or use --quantize fp8."
             )
     else:
-        affordable = max(_CPU_CACHE_BYTES // token_bytes, options.max_total_tokens or 0)
-    pages = -(-(tokens or min(affordable, settings.slots * wanted_length)) // PAGE_SIZE)
-    if (options.max_total_tokens or 0) > pages * PAGE_SIZE:
+        affordable = max(_CPU_CACHE_BYTES // token_bytes, config.max_total_tokens or 0)
+    pages_each = pages_for(asked or min(affordable, config.slots * length))
+    longest = longest_sequence(groups, pages_each * len(groups), length)
+    if longest < (config.max_total_tokens or 0):
         raise UserError(
-            f"--max-total-tokens is {wanted_length}, but the KV cache holds {pages * PAGE_SIZE} "
-            f"tokens. "
-            "Lower it, or enlarge the cache with --max-batch-total-tokens, "
-            "--cuda-memory-fraction or --kv-cache-dtype fp8."
+            f"--max-total-tokens is {length}, but the KV cache holds {longest} tokens. Lower it, "
+            "or enlarge the cache with --max-batch-total-tokens, --cuda-memory-fraction or "
+            "--kv-cache-dtype fp8."
         )
-    max_speculative_tokens, min_prompt_rows = MAX_SPECULATIVE_TOKENS, 0
-    if model.has_fp8_weights:
-        # Rounding activations to FP8 changes answers, so neither drafts nor a prompt's cached
-        # length may decide it: steps with drafts never round, and steps with prompts always do.
-        max_speculative_tokens, min_prompt_rows = MAX_UNROUNDED_TOKENS, MAX_UNROUNDED_TOKENS + 1
-    return Capacity(
-        slots=settings.slots,
-        max_batched_tokens=settings.max_batched_tokens,
-        pages=pages,
-        max_length=min(wanted_length, pages * PAGE_SIZE),
-        max_speculative_tokens=min(max_speculative_tokens, settings.max_batched_tokens),
-        min_prompt_rows=min_prompt_rows,
-    )
+    return pages_each * len(groups), longest
 
 
-def _free_bytes(model: CausalModel, settings: EngineConfig, max_length: int) -> int:
-    """What the cache may take, after setting aside what the largest step needs."""
+def spare_bytes(config: EngineConfig) -> int:
+    """What the engine may still allocate on its GPU."""
     torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(settings.device)
-    allowed = int(total * settings.memory_fraction) - torch.cuda.memory_reserved(settings.device)
-    logit_rows = min(settings.max_batched_tokens, settings.slots * (1 + settings.drafts))
-    step = (
-        # Graphs keep a step's memory for themselves, and each its result besides.
-        (settings.max_batched_tokens + 2 * max(settings.graph_sizes, default=0)) * model.row_bytes
-        + logit_rows * model.vocab_size * settings.dtype.itemsize
-        + UPCAST_ROWS * max(model.vocab_size, max_length) * 4 * _WIDE_COPIES
-        + settings.slots * max_length // PAGE_SIZE * 4
+    free, total = torch.cuda.mem_get_info(config.device)
+    allowed = int(total * config.memory_fraction) - torch.cuda.memory_reserved(config.device)
+    return min(free, allowed) - _GPU_SLACK_BYTES
+
+
+def _step_bytes(
+    model: CausalModel,
+    aux_layers: Sequence[int],
+    config: EngineConfig,
+    length: int,
+    token_activations: int,
+) -> int:
+    graph_sizes, itemsize = config.graph_sizes if model.capturable else (), config.dtype.itemsize
+    logit_rows = min(config.max_batched_tokens, config.slots * (1 + config.drafts))
+    return (
+        # The graphs share one step's memory, and each keeps its result.
+        (config.max_batched_tokens + max(graph_sizes, default=0)) * token_activations
+        + sum(graph_sizes) * (1 + len(aux_layers)) * model.embedding.shape[1] * itemsize
+        + logit_rows * model.vocab_size * itemsize
+        + UPCAST_ROWS * max(model.vocab_size, length) * 4 * _UPCAST_COPIES
     )
-    return min(free - _GPU_SLACK_BYTES, allowed) - step - _GPU_SLACK_BYTES
 
 
-def allocate(layers: Sequence[Attention], capacity: Capacity, settings: EngineConfig) -> None:
-    for layer in layers:
-        shape = (2, layer.kv_heads, (capacity.pages + 1) * PAGE_SIZE, layer.head_dim)
-        layer.cache = torch.empty(shape, dtype=settings.cache_dtype, device=settings.device)
+def _profile(
+    model: CausalModel,
+    layout: CacheLayout,
+    aux_layers: Sequence[int],
+    config: EngineConfig,
+    parallel: Parallel,
+) -> int:
+    """The bytes of activations for each token, measured on one prefill with a cache of its own."""
+    tokens = min(_PROFILED_TOKENS, config.max_batched_tokens, model.max_positions)
+    places = list(product(range(len(layout.windows)), [0], range(pages_for(tokens))))
+    state = DeviceState(layout, Capacity(1, tokens, len(places), tokens), config)
+    # Threads would issue the ranks' collectives in different orders.
+    if config.graph_sizes and model.capturable and parallel.size == 1:
+        precompile(model, state)
+    prompt, nothing = np.arange(tokens, dtype=np.int32) % model.vocab_size, np.empty(0, np.int64)
+    step = StepInput(
+        admitted=[SlotSetup(0, tokens, prompt[:0], Sampling())],
+        new_pages=np.array([(*place, page) for page, place in enumerate(places, 1)]),
+        decode_slots=nothing,
+        decode_lengths=nothing,
+        speculating=0,
+        drafts=0,
+        chunks=[PrefillChunk(0, 0, prompt)],
+    )
+    state.apply(step)
+    packer = BatchPacker(model.attention, config.processors, state.padding_slot)
+    values, shape, _ = packer.pack(step, ())
+    batch = state.batch(upload(values, config.device), shape)
+    torch.cuda.reset_peak_memory_stats(config.device)
+    model.forward(batch, aux_layers)
+    # What stays allocated, such as cuBLAS's workspace, is not needed again for each step.
+    peak = torch.cuda.max_memory_allocated(config.device)
+    return int(_ACTIVATION_MARGIN * (peak - torch.cuda.memory_allocated(config.device)) / tokens)

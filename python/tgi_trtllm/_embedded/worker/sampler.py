@@ -1,5 +1,6 @@
-"""Draws every row in one kernel, then redraws the few whose request changes the logits."""
+"""Samples every row of logits in one kernel, then again the few whose request changes them."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -7,24 +8,32 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._contract import Request
-from tgi_trtllm._embedded.kernels.operands import SamplerInput, SamplerOutput, locate
-from tgi_trtllm._embedded.kernels.reference import Kernels, truncate
-from tgi_trtllm._embedded.scheduling.schedule import Schedule
-from tgi_trtllm._embedded.scheduling.sequence import Sequence
-from tgi_trtllm._embedded.worker.state import State
+from tgi_trtllm._contract import Sampling
+from tgi_trtllm._embedded.kernels.sample import sample
+from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput, SamplerOutput, truncate
+from tgi_trtllm._embedded.step import SlotSetup, StepInput
+from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import upload
 
 UPCAST_ROWS = 128
 """Rows of logits that are upcast to float32 at a time, which bounds the memory for that."""
 _EXTREME = 1e30
-"""Bans a token, yet leaves it drawable if a grammar allows nothing else."""
+"""Bans a token, yet lets it be sampled if a grammar allows nothing else."""
 _FOREVER = 2**62
 _SPARE_COLUMNS = 16
 """After the vocabulary, where writes that mean nothing can go. Rows stay aligned."""
+_NO_PENALTIES = (1, 0, 0)
 
 
-class _Offsets(NamedTuple):
+class SampledRows(NamedTuple):
+    """What the host knows of each row of logits."""
+
+    slots: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    """A bound on its sequence's length."""
+
+
+class _Biases(NamedTuple):
     """Amounts that are added to a request's logits while the position is below `until`."""
 
     tokens: NDArray[np.int64]
@@ -32,107 +41,100 @@ class _Offsets(NamedTuple):
     until: NDArray[np.int64]
 
     @staticmethod
-    def of(request: Request) -> "_Offsets":
-        entries = [(token, bias, _FOREVER) for token, bias in request.logit_bias]
-        if request.min_new_tokens:
-            until = len(request.prompt) + request.min_new_tokens - 1
-            entries += [(token, -_EXTREME, until) for token in request.stop_token_ids]
+    def of(setup: SlotSetup) -> "_Biases":
+        entries = [(token, bias, _FOREVER) for token, bias in setup.logit_bias]
+        if setup.min_new_tokens:
+            until = setup.prompt_length + setup.min_new_tokens - 1
+            entries += [(token, -_EXTREME, until) for token in setup.stop_token_ids]
         tokens, amounts, untils = zip(*entries, strict=True) if entries else ((), (), ())
-        return _Offsets(
+        return _Biases(
             np.array(tokens, np.int64), np.array(amounts, np.float32), np.array(untils, np.int64)
         )
 
 
+class _Processors(NamedTuple):
+    """What changes one sequence's logits."""
+
+    slot: int
+    sampling: Sampling
+    prompt_length: int
+    biases: _Biases
+
+
 class Sampler:
-    def __init__(self, kernels: Kernels, state: State) -> None:
-        self._kernels = kernels
+    def __init__(self, state: DeviceState) -> None:
         self._state = state
         self._device = state.device
-        self._offsets: dict[int, _Offsets] = {}
+        self._processors: dict[int, _Processors] = {}
+        self._is_processed = np.zeros(state.padding_slot, bool)
 
-    def apply(self, plan: Schedule) -> None:
-        for sequence in plan.admitted:
-            if sequence.adjusted:
-                self._offsets[sequence.slot] = _Offsets.of(sequence.request)
+    def apply(self, step: StepInput) -> None:
+        for setup in step.admitted:
+            self._is_processed[setup.slot] = processed = _changes_logits(setup)
+            if processed:
+                self._processors[setup.slot] = _Processors(
+                    setup.slot, setup.sampling, setup.prompt_length, _Biases.of(setup)
+                )
 
-    def draw(
+    def sample(
         self,
         logits: Tensor,
-        owners: list[Sequence],
+        rows: SampledRows,
         slots: Tensor,
         positions: Tensor,
-        masks: dict[int, NDArray[np.int32]],
+        masks: Mapping[int, NDArray[np.int32]],
     ) -> SamplerOutput:
         """Log probabilities are always those of the unchanged logits."""
         state = self._state
-        draw = SamplerInput(state.options[slots], state.seeds[slots], positions)
-        sampled = self._kernels.draw(logits, draw)
-        adjusted = [
-            row
-            for row, owner in enumerate(owners)
-            if owner.adjusted and owner.slot in self._offsets
-        ]
-        for start in range(0, len(adjusted), UPCAST_ROWS):
-            rows = adjusted[start : start + UPCAST_ROWS]
-            which = upload(rows, self._device)
-            their_draw = SamplerInput(*(field[which] for field in draw))
-            their_owners = [owners[row] for row in rows]
-            scores = self._adjust(logits[which], their_owners, slots[which], their_draw, masks)
-            tokens = self._kernels.draw(scores, their_draw).tokens
+        how = SamplerInput(state.options[slots], state.seeds[slots], positions)
+        sampled = sample(state.gpu, logits, how)
+        processed = self._is_processed[rows.slots].nonzero()[0]
+        for start in range(0, len(processed), UPCAST_ROWS):
+            some = processed[start : start + UPCAST_ROWS]
+            which = upload(some, self._device)
+            theirs = SamplerInput(*(field[which] for field in how))
+            processors = [self._processors[slot] for slot in rows.slots[some].tolist()]
+            size = logits.shape[1]
+            padded = logits.new_zeros(len(some), size + _SPARE_COLUMNS, dtype=torch.float32)
+            scores = padded[:, :size].copy_(logits[which])
+            self._add_biases(scores, processors, theirs.positions)
+            longest = min(int(rows.lengths[some].max()), state.history.shape[1])
+            self._penalize(padded, processors, slots[which], theirs.positions, longest)
+            self._mask(scores, processors, masks)
+            self._keep_typical(scores, processors, theirs.options)
+            tokens = sample(state.gpu, scores, theirs).tokens
             sampled.tokens[which] = tokens
             sampled.logprobs[which] = logits[which, tokens].float() - sampled.normalizers[which]
         return sampled
 
-    def _adjust(
-        self,
-        logits: Tensor,
-        owners: list[Sequence],
-        slots: Tensor,
-        draw: SamplerInput,
-        masks: dict[int, NDArray[np.int32]],
-    ) -> Tensor:
-        size = logits.shape[1]
-        padded = logits.new_zeros(len(logits), size + _SPARE_COLUMNS, dtype=torch.float32)
-        scores = padded[:, :size].copy_(logits)
-        self._add_offsets(scores, owners, draw.positions)
-        self._penalize(padded, owners, slots, draw.positions)
-        if rows := [row for row, owner in enumerate(owners) if owner.id in masks]:
-            which = upload(rows, self._device)
-            words = upload([masks[owners[row].id] for row in rows], self._device, np.int32)
-            bits = torch.arange(32, dtype=torch.int32, device=self._device)
-            banned = ((words[:, :, None] >> bits) & 1).flatten(1)[:, :size] == 0
-            scores[which] = scores[which].masked_fill_(banned, -torch.inf)
-        self._keep_typical(scores, owners, draw.options)
-        return scores
-
-    def _add_offsets(self, scores: Tensor, owners: list[Sequence], positions: Tensor) -> None:
-        offsets = [self._offsets[owner.slot] for owner in owners]
-        counts = [len(one.tokens) for one in offsets]
+    def _add_biases(self, scores: Tensor, processors: list[_Processors], positions: Tensor) -> None:
+        biases = [one.biases for one in processors]
+        counts = [len(one.tokens) for one in biases]
         if any(counts):
-            rows = upload(np.repeat(np.arange(len(owners)), counts), self._device)
+            rows = upload(np.repeat(np.arange(len(biases)), counts), self._device)
             tokens, amounts, until = (
                 upload(np.concatenate(parts), self._device, parts[0].dtype)
-                for parts in zip(*offsets, strict=True)
+                for parts in zip(*biases, strict=True)
             )
             scores.index_put_((rows, tokens), amounts * (positions[rows] < until), accumulate=True)
 
     def _penalize(
-        self, padded: Tensor, owners: list[Sequence], slots: Tensor, positions: Tensor
+        self,
+        padded: Tensor,
+        processors: list[_Processors],
+        slots: Tensor,
+        positions: Tensor,
+        longest: int,
     ) -> None:
-        samplings = [owner.request.sampling for owner in owners]
-        penalties = [
-            (s.repetition_penalty, s.presence_penalty, s.frequency_penalty) for s in samplings
-        ]
-        if all(penalty == (1, 0, 0) for penalty in penalties):
+        penalties = [_penalties(one.sampling) for one in processors]
+        if all(penalty == _NO_PENALTIES for penalty in penalties):
             return
         device, spare = self._device, padded.shape[1] - 1
         repetition, presence, frequency = upload(penalties, device, np.float32).split(1, dim=1)
-        prompt_lengths = upload([[len(owner.request.prompt)] for owner in owners], device)
-        longest = max(len(owner.tokens) + owner.in_flight for owner in owners)
-        steps = torch.arange(longest, device=device)
-        last = positions[:, None]
+        prompt_lengths = upload([[one.prompt_length] for one in processors], device)
+        steps, last = torch.arange(longest, device=device), positions[:, None]
         # Beyond its end a row repeats its last token, which only counting would notice.
-        seen = self._state.history[locate(self._state.table, slots[:, None], steps.minimum(last))]
+        seen = self._state.history[slots[:, None], steps.minimum(last)].long()
         generated = seen.masked_fill((steps < prompt_lengths) | (steps > last), spare)
 
         before = padded.gather(1, seen)
@@ -141,12 +143,24 @@ class Sampler:
         padded.scatter_(1, generated, padded.gather(1, generated) - presence)
         padded.scatter_add_(1, generated, -frequency.expand_as(generated))
 
-    def _keep_typical(self, scores: Tensor, owners: list[Sequence], options: Tensor) -> None:
+    def _mask(
+        self, scores: Tensor, processors: list[_Processors], masks: Mapping[int, NDArray[np.int32]]
+    ) -> None:
+        by_row = {row: masks[one.slot] for row, one in enumerate(processors) if one.slot in masks}
+        if not by_row:
+            return
+        which = upload(list(by_row), self._device)
+        words = upload(list(by_row.values()), self._device, np.int32)
+        bits = torch.arange(32, dtype=torch.int32, device=self._device)
+        banned = ((words[:, :, None] >> bits) & 1).flatten(1)[:, : scores.shape[1]] == 0
+        scores[which] = scores[which].masked_fill_(banned, -torch.inf)
+
+    def _keep_typical(self, scores: Tensor, processors: list[_Processors], options: Tensor) -> None:
         """Typical-p comes after the other filters, so for its rows they are all applied here."""
         masses = {
-            row: sampling.typical_p
-            for row, owner in enumerate(owners)
-            if (sampling := owner.request.sampling).typical_p < 1 and sampling.temperature > 0
+            row: one.sampling.typical_p
+            for row, one in enumerate(processors)
+            if one.sampling.typical_p < 1 and one.sampling.temperature > 0
         }
         if not masses:
             return
@@ -161,3 +175,17 @@ class Sampler:
         last = (covered < mass).sum(dim=-1, keepdim=True).clamp(max=kept.shape[1] - 1)
         scores[which] = kept.masked_fill_(surprise > ranked.gather(1, last), -torch.inf)
         options[which] = upload([1, 0, 1, 0], self._device, np.float32)
+
+
+def _penalties(sampling: Sampling) -> tuple[float, float, float]:
+    return sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
+
+
+def _changes_logits(setup: SlotSetup) -> bool:
+    return bool(
+        setup.constrained
+        or setup.logit_bias
+        or (setup.min_new_tokens and setup.stop_token_ids)
+        or _penalties(setup.sampling) != _NO_PENALTIES
+        or setup.sampling.typical_p < 1
+    )

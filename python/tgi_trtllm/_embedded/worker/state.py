@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from tgi_trtllm._contract import Sampling
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
-from tgi_trtllm._embedded.kernels.operands import Batch, locate
-from tgi_trtllm._embedded.scheduling.schedule import Schedule
-from tgi_trtllm._embedded.scheduling.scheduler import Capacity
+from tgi_trtllm._embedded.cache.specs import CacheLayout, pages_for
+from tgi_trtllm._embedded.config import EngineConfig
+from tgi_trtllm._embedded.kernels.batch import Batch, KvCache
+from tgi_trtllm._embedded.step import Capacity, StepInput
 from tgi_trtllm._embedded.worker.batch import PLACEHOLDER_ID, Shape
 from tgi_trtllm._embedded.worker.transfer import upload
 
@@ -20,57 +20,65 @@ _TEMPERATURES = (1e-6, 1e6)
 """Beyond these, sampling is greedy or uniform all the same, and float32 would overflow."""
 
 
-class State:
-    def __init__(self, capacity: Capacity, drafts: int, device: torch.device) -> None:
-        self.device = device
+class DeviceState:
+    def __init__(self, layout: CacheLayout, capacity: Capacity, config: EngineConfig) -> None:
+        self.device, self.gpu = config.device, config.gpu
         self.padding_slot = capacity.slots
-        """The slot of padding rows. All its pages are the scratch page."""
+        """The slot of padding tokens. All its pages are the scratch page."""
         slots = capacity.slots + 1
 
         def zeros(*shape: int, dtype: torch.dtype = torch.int64) -> Tensor:
-            return torch.zeros(shape, dtype=dtype, device=device)
+            return torch.zeros(shape, dtype=dtype, device=self.device)
 
-        self.table = zeros(slots, -(-capacity.max_length // PAGE_SIZE), dtype=torch.int32)
-        self.history = zeros((capacity.pages + 1) * PAGE_SIZE)
-        """The token at each location of the cache."""
+        table_shape = slots, pages_for(capacity.max_length)
+        self.cache = KvCache(layout, capacity.pages, table_shape, config.cache_dtype, self.device)
+        self.history = zeros(slots, capacity.max_length, dtype=torch.int32)
+        """Each sequence's tokens, for penalties and n-grams. They outlast a window's pages."""
         self.last_position = zeros(slots)
-        """The position of the newest token, which has been sampled but not read."""
-        self.next_tokens = zeros(slots, 1 + drafts)
+        """The position of the newest token, which has been sampled but not computed."""
+        self.next_tokens = zeros(slots, 1 + capacity.drafts)
         """That token, then the drafts that may follow it."""
         self.options = zeros(slots, 4, dtype=torch.float32)
         self.seeds = zeros(slots)
 
-    def apply(self, plan: Schedule) -> None:
-        """Takes in the plan's new pages and sequences."""
-        if plan.new_pages:
-            slots, indexes, pages = upload(plan.new_pages, self.device).unbind(dim=1)
-            self.table[slots, indexes] = pages.int()
-        if plan.admitted:
-            slots = upload([sequence.slot for sequence in plan.admitted], self.device)
-            samplings = [sequence.request.sampling for sequence in plan.admitted]
-            seeds = np.array([sampling.seed for sampling in samplings], dtype=np.uint64)
-            self.seeds[slots] = upload(seeds.view(np.int64), self.device)
-            self.options[slots] = upload(list(map(_options, samplings)), self.device, np.float32)
+    def apply(self, step: StepInput) -> None:
+        """Takes in the step's new pages and sequences."""
+        device = self.device
+        if len(step.new_pages):
+            groups, slots, indexes, pages = upload(step.new_pages, device).unbind(dim=1)
+            self.cache.block_tables[groups, slots, indexes] = pages.int()
+        if not step.admitted:
+            return
+        slots = upload([setup.slot for setup in step.admitted], device)
+        samplings = [setup.sampling for setup in step.admitted]
+        seeds = np.array([sampling.seed for sampling in samplings], dtype=np.uint64)
+        self.seeds[slots] = upload(seeds.view(np.int64), device)
+        self.options[slots] = upload(list(map(_options, samplings)), device, np.float32)
+        for setup in step.admitted:
+            if cached := len(setup.cached_tokens):
+                self.history[setup.slot, :cached] = upload(setup.cached_tokens, device, np.int32)
 
-    def batch(self, packed: Tensor, shape: Shape) -> Batch:
+    def batch(self, packed: Tensor, shape: Shape, *, round_activations: bool = False) -> Batch:
         """Completes what the host packed with what only the device knows."""
-        split_size, given, slots, offsets, tiles, blocks = shape.unpack(packed)
-        fed = given == PLACEHOLDER_ID
-        positions = torch.addcmul(offsets, self.last_position[slots], fed)
-        tokens = torch.where(fed, self.next_tokens[slots, offsets * fed], given)
-        slot_mapping = locate(self.table, slots, positions)
-        self.history[slot_mapping] = tokens
+        split_size, given, slots, offsets, decode_tiles, prefill_tiles = shape.unpack(packed)
+        decodes = given == PLACEHOLDER_ID
+        positions = torch.addcmul(offsets, self.last_position[slots], decodes)
+        tokens = torch.where(decodes, self.next_tokens[slots, offsets * decodes], given)
+        self.history[slots, positions] = tokens.int()
         return Batch(
+            gpu=self.gpu,
+            cache=self.cache,
             tokens=tokens,
             slots=slots,
             positions=positions,
-            slot_mapping=slot_mapping,
-            table=self.table,
-            tiles=tiles.view(-1, 2),
+            slot_mappings=self.cache.locate(slots, positions),
+            padding_slot=self.padding_slot,
+            decode_tiles=decode_tiles.view(-1, 2),
             decode_tiled_tokens=shape.decode_tiled_tokens,
-            splits=shape.splits,
+            kv_splits=shape.kv_splits,
             split_size=split_size,
-            blocks=blocks.view(-1, 3) if shape.blocks else None,
+            prefill_tiles=prefill_tiles.view(-1, 3) if shape.prefill_tiles else None,
+            round_activations=round_activations,
         )
 
     def advance(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:

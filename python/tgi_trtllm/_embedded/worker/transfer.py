@@ -18,9 +18,9 @@ def upload(values: Any, device: torch.device, dtype: Any = np.int64) -> Tensor:
     return staged(np.asarray(values, dtype=dtype), device).to(device, non_blocking=True)
 
 
-def download(tensor: Tensor) -> Tensor:
+def download(tensor: Tensor) -> NDArray[Any]:
     """The result is valid once an `Event` made afterwards has been passed."""
-    return tensor.to("cpu", non_blocking=True)
+    return tensor.to("cpu", non_blocking=True).numpy()
 
 
 class Event:

@@ -1,6 +1,7 @@
-"""Queues a step on the device in two halves: the forward pass, then drawing tokens from it."""
+"""Queues a step on the device in two halves: the forward pass, then sampling from it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,200 +9,200 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
-from tgi_trtllm._embedded.kernels.operands import Batch, decode_tile_tokens
-from tgi_trtllm._embedded.kernels.reference import Kernels
+from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import CausalModel, Forward
-from tgi_trtllm._embedded.scheduling.schedule import Chunk, Schedule
-from tgi_trtllm._embedded.scheduling.scheduler import Capacity
-from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT
-from tgi_trtllm._embedded.worker.batch import Layout, Shape
-from tgi_trtllm._embedded.worker.drafters.base import Drafter, Drafting
+from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SampleInput, StepInput, StepOutput
+from tgi_trtllm._embedded.worker.batch import BatchPacker, Shape
+from tgi_trtllm._embedded.worker.capture import StateCollector
+from tgi_trtllm._embedded.worker.drafters.base import Drafter, DraftRunner
 from tgi_trtllm._embedded.worker.drafters.deferred import DeferredUpdates
 from tgi_trtllm._embedded.worker.graphs import Graphs
-from tgi_trtllm._embedded.worker.outputs import PromptScores, Results, Top
-from tgi_trtllm._embedded.worker.precompile import precompile
-from tgi_trtllm._embedded.worker.sampler import UPCAST_ROWS, Sampler
-from tgi_trtllm._embedded.worker.state import State
+from tgi_trtllm._embedded.worker.logprobs import score_chunk, top_logprobs
+from tgi_trtllm._embedded.worker.sampler import SampledRows, Sampler
+from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import Event, download, upload
 
-_PROGRAMS_PER_PROCESSOR = 8
 
-CaptureCallback = Callable[[Chunk, Tensor], None]
-"""Takes a chunk's tapped states, [rows, taps, width], on the device. They are valid only for work
-that it queues before it returns."""
-
-
-class Launched(NamedTuple):
-    plan: Schedule
+class _Launched(NamedTuple):
+    step: StepInput
     batch: Batch
     forward: Forward
 
-    def chunk_rows(self) -> Iterator[tuple[Chunk, int]]:
-        row = self.plan.decode_rows
-        for chunk in self.plan.chunks:
-            yield chunk, row
-            row += chunk.size
+    def chunks(self) -> Iterator[tuple[PrefillChunk, slice]]:
+        """Each, and where it lies in the batch."""
+        end = self.step.decode_tokens
+        for chunk in self.step.chunks:
+            yield chunk, slice(end, end := end + len(chunk.tokens))
+
+
+class _Sampled(NamedTuple):
+    chosen: slice | Tensor
+    """The batch's tokens that were sampled from."""
+    tokens: Tensor
+    newest: slice | Tensor
+    """Each sequence's last accepted entry of `tokens`."""
 
 
 class Worker:
+    """A `StepRunner` with the model in this process."""
+
     def __init__(
         self,
         model: CausalModel,
         drafter: Drafter | None,
-        kernels: Kernels,
+        layout: CacheLayout,
         capacity: Capacity,
-        settings: EngineConfig,
+        config: EngineConfig,
     ) -> None:
-        self.sinks: dict[int, CaptureCallback] = {}
-        self._model = model
-        self._deferred = DeferredUpdates(drafter) if drafter else None
-        self._taps = drafter.taps if drafter else settings.taps
-        self._device = device = settings.device
-        self._state = state = State(capacity, settings.drafts, device)
-        self._sampler = Sampler(kernels, state)
-        programs = settings.processors * _PROGRAMS_PER_PROCESSOR
-        self._layout = Layout(
-            decode_tile_tokens=min(map(decode_tile_tokens, model.attention)),
-            parallel_tiles=max(programs // model.attention[0].kv_heads, 1),
-            padding_slot=state.padding_slot,
-        )
-        buckets = settings.graph_sizes if model.capturable else ()
-        if buckets and device.type == "cuda":
-            precompile(model, kernels, state)
+        self.capacity, self.model = capacity, model
+        self._device = device = config.device
+        self._aux_layers = drafter.aux_layers if drafter else config.aux_layers
+        self._state = state = DeviceState(layout, capacity, config)
+        self._packer = packer = BatchPacker(model.attention, config.processors, state.padding_slot)
+        self._sampler = Sampler(state)
+        self._top_n = np.zeros(capacity.slots, np.int64)
+        self._collector = StateCollector(device) if config.aux_layers else None
+        graph_sizes = config.graph_sizes if model.capturable else ()
         self._graphs = Graphs(
-            lambda packed, rows: self._forward(packed, Shape.padded(rows)),
-            lambda rows: Shape.padded(rows).blank(state.padding_slot),
-            buckets,
+            lambda packed, size: self._run(state.batch(packed, Shape.padded(size))),
+            lambda size: Shape.padded(size).blank(state.padding_slot),
+            graph_sizes,
             device,
         )
-        self._drafting = drafter and Drafting(
-            drafter, state, self._layout, buckets, capacity.max_speculative_tokens
-        )
+        self._drafts = drafter and DraftRunner(drafter, state, packer, graph_sizes, capacity)
+        self._draft_cache = DeferredUpdates(drafter) if drafter else None
+        self._launched: _Launched
+        self._output: tuple[StepOutput, Event]
 
-    def launch(self, plan: Schedule) -> Launched:
-        if self._deferred:
-            self._deferred.apply(plan)
-        self._state.apply(plan)
-        self._sampler.apply(plan)
-        if self._drafting and plan.speculating:
-            self._drafting.propose(plan.speculating)
-        packed, shape, recorded = self._layout.pack(plan, self._graphs.sizes_for(plan.padded_rows))
-        if recorded:
-            return Launched(plan, *self._graphs.replay(packed, shape.rows))
-        return Launched(plan, *self._forward(upload(packed, self._device), shape))
+    @torch.inference_mode()
+    def forward(self, step: StepInput) -> None:
+        if self._draft_cache:
+            self._draft_cache.apply(step)
+        self._state.apply(step)
+        self._sampler.apply(step)
+        for setup in step.admitted:
+            self._top_n[setup.slot] = setup.top_n
+        if self._collector:
+            self._collector.apply(step)
+        if self._drafts and step.speculating:
+            self._drafts.propose(step)
+        # How much of a prompt was cached must not decide whether the rest is rounded. So prefill
+        # always rounds, and takes no graph that was recorded without rounding.
+        unrounded = (self.model.unrounded_tokens or 0) if step.chunks else 0
+        graph_sizes = self._graphs.sizes_for(max(step.tokens, unrounded + 1))
+        values, shape, fits_graph = self._packer.pack(step, graph_sizes)
+        if fits_graph:
+            self._launched = _Launched(step, *self._graphs.replay(values, shape.tokens))
+        else:
+            packed = upload(values, self._device)
+            batch = self._state.batch(packed, shape, round_activations=bool(unrounded))
+            self._launched = _Launched(step, *self._run(batch))
 
-    def draw(self, launched: Launched, masks: dict[int, NDArray[np.int32]]) -> Results:
-        """`masks` has the grammars' bitmasks by request id. A sequence that has paused or ended
-        since the launch draws nothing, and so does not advance."""
-        plan, _, forward = launched
-        results = Results(plan.width, plan.speculating, [], read_prompts=bool(plan.chunks))
-        drafted = len(plan.speculating) * plan.width
-        rows = list(range(drafted))
-        last_rows = [
-            (row + chunk.size - 1, chunk.sequence)
-            for chunk, row in launched.chunk_rows()
-            if chunk.is_last
-        ]
-        for row, sequence in (*enumerate(plan.decoding, drafted), *last_rows):
-            if sequence.paused or sequence.slot == NO_SLOT:
-                sequence.in_flight = 0
-            else:
-                rows.append(row)
-                results.plain.append(sequence)
+    @torch.inference_mode()
+    def sample(self, sample: SampleInput) -> None:
+        launched, output = self._launched, StepOutput()
+        del self._launched  # Its memory is needed for the next step.
+        sampled = self._sample(launched, sample, output)
+        self._update_draft_cache(launched, sampled)
+        hidden, aux_states = launched.forward
+        logits_of = partial(self.model.logits, batch=launched.batch)
+        for index, (chunk, where) in enumerate(launched.chunks()):
+            if chunk.scores:
+                top_n = int(self._top_n[chunk.slot])
+                output.prompt_scores += score_chunk(index, chunk, hidden[where], logits_of, top_n)
+            if self._collector and aux_states is not None:
+                states = self._collector.take(chunk, aux_states[where])
+                if states is not None:
+                    output.hidden_states[index] = states
+        self._output = output, Event(self._device)
 
-        self._draw_rows(launched, rows, masks, results)
-        for chunk, row in launched.chunk_rows():
-            if chunk.sequence.request.prompt_logprobs and chunk.sequence.prefill:
-                results.prompt_scores += self._score(chunk, forward.hidden[row:])
-            if forward.taps is not None and (sink := self.sinks.get(chunk.sequence.id)):
-                sink(chunk, forward.taps[row : row + chunk.size])
-        results.event = Event(self._device)
-        return results
+    def collect(self) -> StepOutput:
+        output, event = self._output
+        event.wait()
+        if self._collector and output.hidden_states:
+            self._collector.wait()
+        return output
 
-    def _forward(self, packed: Tensor, shape: Shape) -> tuple[Batch, Forward]:
-        batch = self._state.batch(packed, shape)
-        return batch, self._model.forward(batch, self._taps)
+    def _run(self, batch: Batch) -> tuple[Batch, Forward]:
+        return batch, self.model.forward(batch, self._aux_layers)
 
-    def _draw_rows(
-        self,
-        launched: Launched,
-        rows: list[int],
-        masks: dict[int, NDArray[np.int32]],
-        results: Results,
-    ) -> None:
-        plan, batch, forward = launched
-        if not rows:
-            if plan.chunks:
-                self._update_draft_cache(launched, None, None, None)
-            return
-        chosen = slice(len(rows)) if rows[-1] == len(rows) - 1 else upload(rows, self._device)
+    def _sample(
+        self, launched: _Launched, sample: SampleInput, output: StepOutput
+    ) -> _Sampled | None:
+        step, batch, forward = launched
+        indexes, rows = _sampled_rows(launched, sample)
+        if not (count := len(indexes)):
+            return None
+        chosen = slice(count) if indexes[-1] == count - 1 else upload(indexes, self._device)
         slots, positions = batch.slots[chosen], batch.positions[chosen]
-        owners = [sequence for sequence in plan.speculating for _ in range(plan.width)]
-        owners += results.plain
-        logits = self._model.logits(forward.hidden[chosen])
-        sampled = self._sampler.draw(logits, owners, slots, positions, masks)
+        logits = self.model.logits(forward.hidden[chosen], batch)
+        sampled = self._sampler.sample(logits, rows, slots, positions, sample.masks)
 
-        kept: slice | Tensor = slice(None)
-        if plan.speculating:
-            accepted, kept = _verify(
-                batch.tokens, sampled.tokens, len(plan.speculating), plan.width
-            )
-            results.accepted = download(accepted)
-        self._state.advance(slots[kept], positions[kept], sampled.tokens[kept])
-        results.tokens, results.logprobs = download(sampled.tokens), download(sampled.logprobs)
-        if asking := [entry for entry, owner in enumerate(owners) if owner.request.top_n]:
-            count = max(owners[entry].request.top_n for entry in asking)
-            which = slice(None) if len(asking) == len(owners) else upload(asking, self._device)
-            results.top = asking, Top.of(logits[which], sampled.normalizers[which], count)
-        self._update_draft_cache(launched, chosen, sampled.tokens, kept)
+        newest: slice | Tensor = slice(None)
+        if step.speculating:
+            accepted, newest = _verify(step, batch.tokens, sampled.tokens)
+            output.accepted = download(accepted)
+        self._state.advance(slots[newest], positions[newest], sampled.tokens[newest])
+        output.tokens, output.logprobs = download(sampled.tokens), download(sampled.logprobs)
+        top_n = self._top_n[rows.slots]
+        if len(asking := top_n.nonzero()[0]):
+            which = slice(None) if len(asking) == count else upload(asking, self._device)
+            top = top_logprobs(logits[which], sampled.normalizers[which], int(top_n.max()))
+            output.top = asking.tolist(), top
+        return _Sampled(chosen, sampled.tokens, newest)
 
-    def _update_draft_cache(
-        self,
-        launched: Launched,
-        chosen: slice | Tensor | None,
-        sampled: Tensor | None,
-        kept: slice | Tensor | None,
-    ) -> None:
-        """Shows a draft model each row's states and the token that follows it."""
-        plan, batch, forward = launched
-        if self._deferred is None or forward.taps is None:
+    def _update_draft_cache(self, launched: _Launched, sampled: _Sampled | None) -> None:
+        """Shows a draft model each token's auxiliary states, and the token that follows it."""
+        step, batch, (_, states) = launched
+        if self._draft_cache is None or states is None or not (sampled or step.chunks):
             return
-        if sampled is not None and self._deferred.defer(plan, batch, forward.taps, sampled):
+        if sampled and self._draft_cache.defer(step, batch, states, sampled.tokens):
             return
         following = batch.tokens.roll(-1)
-        for chunk, row in launched.chunk_rows():
-            if not chunk.is_last:
-                following[row + chunk.size - 1].fill_(chunk.sequence.tokens[chunk.end])
+        for chunk, where in launched.chunks():
+            if chunk.next_token is not None:
+                following[where.stop - 1].fill_(chunk.next_token)
         newest = None
-        if sampled is not None:
-            following[chosen] = sampled
-            newest = torch.arange(len(following), device=self._device)[chosen][kept]
-        self._deferred.observe(batch, forward.taps, following, newest)
-
-    def _score(self, chunk: Chunk, hidden: Tensor) -> Iterator[PromptScores]:
-        sequence = chunk.sequence
-        scored_end = min(chunk.end, len(sequence.request.prompt) - 1)
-        for start in range(chunk.start, scored_end, UPCAST_ROWS):
-            end = min(start + UPCAST_ROWS, scored_end)
-            logits = self._model.logits(hidden[start - chunk.start : end - chunk.start]).float()
-            normalizers = logits.logsumexp(dim=-1)
-            following = upload(sequence.tokens[start + 1 : end + 1], self._device)
-            logprobs = logits.gather(1, following[:, None])[:, 0] - normalizers
-            top = Top.of(logits, normalizers, sequence.request.top_n)
-            yield PromptScores(Chunk(sequence, start, end), download(logprobs), top)
+        if sampled:
+            following[sampled.chosen] = sampled.tokens
+            indexes = torch.arange(len(following), device=self._device)
+            newest = indexes[sampled.chosen][sampled.newest]
+        self._draft_cache.observe(batch, states, following, newest)
 
 
-def _verify(inputs: Tensor, sampled: Tensor, sequences: int, width: int) -> tuple[Tensor, Tensor]:
+def _sampled_rows(
+    launched: _Launched, sample: SampleInput
+) -> tuple[NDArray[np.int64], SampledRows]:
+    """Which of the batch's tokens are sampled from, and whose they are."""
+    step = launched.step
+    table = np.empty((3, step.decode_tokens), np.int64)
+    table[0] = np.arange(step.decode_tokens)
+    table[1] = step.for_each_decode_token(step.decode_slots)
+    table[2] = step.for_each_decode_token(step.decode_lengths)
+    last_tokens = [
+        (where.stop - 1, chunk.slot, chunk.start + len(chunk.tokens))
+        for chunk, where in launched.chunks()
+        if chunk.next_token is None
+    ]
+    if last_tokens:
+        table = np.concatenate([table, np.transpose(last_tokens)], axis=1)
+    if sample.skipped:
+        table = np.delete(table, np.add(sample.skipped, step.speculative_tokens), axis=1)
+    return table[0], SampledRows(table[1], table[2])
+
+
+def _verify(step: StepInput, inputs: Tensor, sampled: Tensor) -> tuple[Tensor, Tensor]:
     """How many drafts of each speculating sequence are right, and every sequence's last good entry.
 
     A draft is right if it is the very token sampled at its position, so the output is exactly that
     of plain decoding, sampled or not.
     """
-    drafted = sequences * width
-    agree = sampled[:drafted].view(-1, width)[:, :-1] == inputs[:drafted].view(-1, width)[:, 1:]
+    drafted, each = step.speculative_tokens, 1 + step.drafts
+    agree = sampled[:drafted].view(-1, each)[:, :-1] == inputs[:drafted].view(-1, each)[:, 1:]
     accepted = agree.cumprod(dim=1).sum(dim=1)
-    kept = torch.arange(0, drafted, width, device=sampled.device) + accepted
+    newest = torch.arange(0, drafted, each, device=sampled.device) + accepted
     if drafted < len(sampled):
-        kept = torch.cat([kept, torch.arange(drafted, len(sampled), device=sampled.device)])
-    return accepted, kept
+        newest = torch.cat([newest, torch.arange(drafted, len(sampled), device=sampled.device)])
+    return accepted, newest

@@ -15,41 +15,41 @@ from tgi_trtllm._embedded.kernels.attention.online_softmax import (
     load_cached,
     online_softmax_step,
 )
-from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.operands import (
-    MAX_KV_SPLITS,
-    Attention,
-    Batch,
-    decode_tile_queries,
-)
+from tgi_trtllm._embedded.kernels.attention.params import MAX_KV_SPLITS, AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
 _FEW_SPLITS = 4
 
 
-def _tiling(gpu: Gpu, layer: Attention, splits: int) -> tuple[int, int, int]:
+def _tiling(gpu: Gpu, head_bytes: int, splits: int) -> tuple[int, int, int]:
     """Keys for each pass, warps and pipeline stages, as measured on Hopper GPUs."""
-    if layer.head_dim * layer.cache.itemsize > 256 or not gpu.large_shared_memory:
+    if head_bytes > 256 or not gpu.large_shared_memory:
         return 32, 4, 2
     return (64, 4, 2) if splits > _FEW_SPLITS else (32, 1, 2)
 
 
-def decode_attention(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, output: Tensor) -> None:
-    rows, splits, size = batch.decode_tiled_tokens, batch.splits, layer.head_dim
+def decode_attention(
+    gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch, output: Tensor
+) -> None:
+    tokens, splits, size = batch.decode_tiled_tokens, batch.kv_splits, layer.head_dim
+    entries, block_table, _ = batch.layer_cache(layer.layer)
     size_block = max(power_of_two(size), 16)
-    parts = output if splits == 1 else output.new_empty(rows, layer.heads, splits, size)
-    weights = output.new_empty(rows, layer.heads, splits, dtype=torch.float32)
-    key_scale, value_scale = layer.cache_scales
-    keys_per_pass, warps, stages = _tiling(gpu, layer, splits)
-    _attend[len(batch.tiles) * layer.kv_heads, splits](
-        qkv, layer.cache, parts, weights, batch.table, batch.tiles, batch.slots, batch.positions,
-        batch.split_size, layer.cache.shape[2], batch.table.shape[1], layer.scale * key_scale,
-        value_scale, layer.heads, layer.kv_heads, size, size_block, decode_tile_queries(layer),
-        keys_per_pass, layer.window, layer.softcap,
+    parts = output if splits == 1 else output.new_empty(tokens, layer.heads, splits, size)
+    weights = output.new_empty(tokens, layer.heads, splits, dtype=torch.float32)
+    key_scale, value_scale = layer.cache_scales(entries)
+    keys_per_pass, warps, stages = _tiling(gpu, size * entries.itemsize, splits)
+    _attend[len(batch.decode_tiles) * layer.kv_heads, splits](
+        qkv, entries, parts, weights, block_table, batch.decode_tiles, batch.slots, batch.positions,
+        batch.split_size, entries.shape[2], block_table.shape[1], layer.scale * key_scale,
+        value_scale, layer.heads, layer.kv_heads, size, size_block, layer.decode_tile_queries,
+        keys_per_pass, layer.window or 0, layer.softcap,
         num_warps=warps, num_stages=stages, **gpu.pdl,
     )  # fmt: skip
     if splits > 1:
         split_block, warps = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (MAX_KV_SPLITS, 4)
-        _merge[(rows * layer.heads,)](
+        _merge[(tokens * layer.heads,)](
             parts, weights, output, splits, size, size_block, split_block,
             num_warps=warps, **gpu.pdl,
         )  # fmt: skip
@@ -58,8 +58,7 @@ def decode_attention(gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, outp
 @triton.jit(do_not_specialize=["capacity", "block_table_stride"])
 def _attend(
     qkv, cache, parts, weights, block_table, tiles, slots, positions, split_size, capacity,
-    block_table_stride,
-    scale, value_scale,
+    block_table_stride, scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
     PDL: tl.constexpr,
@@ -67,13 +66,14 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
     split, splits = tl.program_id(1), tl.num_programs(1)
-    first_row, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1).to(tl.int32)
-    first_position = tl.load(positions + first_row).to(tl.int32)
-    pages = block_table + tl.load(slots + first_row) * block_table_stride
+    first_token, count = tl.load(tiles + 2 * tile), tl.load(tiles + 2 * tile + 1).to(tl.int32)
+    first_position = tl.load(positions + first_token).to(tl.int32)
+    pages = block_table + tl.load(slots + first_token) * block_table_stride
 
-    start, end = 0, tl.where(count > 0, first_position + count, 0)
+    oldest, start, end = 0, 0, tl.where(count > 0, first_position + count, 0)
     if WINDOW > 0:
-        start = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_N * BLOCK_N
+        oldest = tl.maximum(first_position + 1 - WINDOW, 0)
+        start = oldest // BLOCK_N * BLOCK_N
     share = tl.maximum(tl.load(split_size).to(tl.int32), tl.cdiv(end - start, splits))
     share = tl.cdiv(share, BLOCK_N) * BLOCK_N
     start += split * share
@@ -82,7 +82,7 @@ def _attend(
     token, head = tl.arange(0, BLOCK_M) // GROUP, kv_head * GROUP + tl.arange(0, BLOCK_M) % GROUP
     lane = tl.arange(0, BLOCK_D)[None, :]
     inside = (token < count)[:, None] & (lane < HEAD_DIM)
-    result = ((first_row + token) * HEADS + head) * splits + split
+    result = ((first_token + token) * HEADS + head) * splits + split
     keys = cache + kv_head.to(tl.int64) * capacity * HEAD_DIM
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * HEAD_DIM
     wait_for_inputs(PDL)
@@ -90,10 +90,10 @@ def _attend(
     if start >= end:
         tl.store(weights + result, tl.full([BLOCK_M], NEG_INF, tl.float32), token < count)
         return
-    query_heads = (first_row + token) * (HEADS + 2 * KV_HEADS) + head
+    query_heads = (first_token + token) * (HEADS + 2 * KV_HEADS) + head
     queries = tl.load(qkv + query_heads[:, None] * HEAD_DIM + lane, inside, 0.0)
     if cache.dtype.element_ty != qkv.dtype.element_ty:
-        # The GPU widens FP8 to float16 in one instruction, but not to bfloat16.
+        # The GPU upcasts FP8 to float16 in one instruction, but not to bfloat16.
         queries = queries.to(tl.float16)
 
     output = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
@@ -101,12 +101,13 @@ def _attend(
     running_max = tl.full([BLOCK_M], NEG_INF, tl.float32)
     for first_key in range(start, end, BLOCK_N):
         key_positions = first_key + tl.arange(0, BLOCK_N)
-        k, v = load_cached(keys, values, pages, key_positions, end, HEAD_DIM, BLOCK_D)
+        k, v = load_cached(
+            keys, values, pages, key_positions, oldest, end, HEAD_DIM, BLOCK_D, WINDOW
+        )
         visible = causal_mask(first_position + token, key_positions, WINDOW)
         output, total, running_max = online_softmax_step(
             output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
-            visible, scale,
-            SOFTCAP,
+            visible, scale, SOFTCAP,
         )  # fmt: skip
 
     total = tl.where(total == 0, 1.0, total)

@@ -1,4 +1,4 @@
-"""The step that both attention kernels repeat: take in some keys and values, softmax as you go."""
+"""The online softmax, as in FlashAttention, and the loads that both attention kernels share."""
 
 import triton
 import triton.language as tl
@@ -16,8 +16,10 @@ def online_softmax_step(
     output, total, running_max, queries, keys, values, visible, scale,
     SOFTCAP: tl.constexpr,
 ):  # fmt: skip
-    """`output` and `total` are sums weighted by `2 ** (score - running_max)`. `visible` may be
-    None."""
+    """`output` and `total` are sums weighted by `2 ** (score - running_max)`.
+
+    `visible` is a mask, or None for all keys.
+    """
     scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
     if SOFTCAP > 0:
         scores = 2 * tl.sigmoid(scores * (2 * scale / SOFTCAP)) - 1
@@ -46,9 +48,15 @@ def causal_mask(query_positions, key_positions, WINDOW: tl.constexpr):
 
 
 @triton.jit
-def load_cached(keys, values, pages, positions, end, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr):
-    """One head's keys and values at these positions; zeros from `end` on."""
+def load_cached(
+    keys, values, pages, positions, oldest, end,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, WINDOW: tl.constexpr,
+):  # fmt: skip
+    """One head's keys and values at these positions; zeros outside `oldest` to `end`."""
     wanted = positions < end
+    if WINDOW > 0:
+        # A page behind the window has been freed. Masking its scores would not hide a NaN in it.
+        wanted &= positions >= oldest
     location = (
         tl.load(pages + positions // PAGE_SIZE, wanted, 0) * PAGE_SIZE + positions % PAGE_SIZE
     )

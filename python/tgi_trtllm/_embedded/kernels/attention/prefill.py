@@ -1,5 +1,5 @@
-"""Attention for long prompt chunks: earlier tokens from the paged cache, the chunk's own straight
-from the projection, where they are contiguous and already wide."""
+"""Prefill attention for long chunks: earlier tokens come from the paged cache, and the chunk's own
+straight from the QKV projection, where they are contiguous and not in FP8."""
 
 import triton
 import triton.language as tl
@@ -11,34 +11,37 @@ from tgi_trtllm._embedded.kernels.attention.online_softmax import (
     load_cached,
     online_softmax_step,
 )
-from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.operands import PREFILL_TILE, Attention, Batch
+from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE, AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
 
-def _tiling(gpu: Gpu, row_bytes: int) -> tuple[int, int, int, int]:
+def _tiling(gpu: Gpu, head_bytes: int) -> tuple[int, int, int, int]:
     """Queries for each program, keys for each pass, warps and stages. Measured on Hopper GPUs."""
-    if row_bytes > 256:
+    if head_bytes > 256:
         return 32, 32, 4, 1
     return (128, 128, 8, 3) if gpu.is_hopper and gpu.large_shared_memory else (64, 32, 4, 2)
 
 
 def prefill_attention(
-    gpu: Gpu, qkv: Tensor, layer: Attention, batch: Batch, blocks: Tensor, output: Tensor
+    gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch, tiles: Tensor, output: Tensor
 ) -> None:
     size_block = max(power_of_two(layer.head_dim), 16)
     queries, keys, warps, stages = _tiling(gpu, size_block * qkv.itemsize)
-    key_scale, value_scale = layer.cache_scales
-    _attend[layer.heads * (PREFILL_TILE // queries), len(blocks)](
-        qkv, layer.cache, output, batch.table, blocks, batch.slots, batch.positions,
-        layer.cache.shape[2], batch.table.shape[1], layer.scale * key_scale, value_scale,
+    entries, block_table, _ = batch.layer_cache(layer.layer)
+    key_scale, value_scale = layer.cache_scales(entries)
+    _attend[layer.heads * (PREFILL_TILE // queries), len(tiles)](
+        qkv, entries, output, block_table, tiles, batch.slots, batch.positions,
+        entries.shape[2], block_table.shape[1], layer.scale * key_scale, value_scale,
         layer.heads, layer.kv_heads, layer.head_dim, size_block, queries, keys,
-        layer.window, layer.softcap, num_warps=warps, num_stages=stages, **gpu.pdl,
+        layer.window or 0, layer.softcap, num_warps=warps, num_stages=stages, **gpu.pdl,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["capacity", "block_table_stride"])
 def _attend(
-    qkv, cache, outputs, block_table, blocks, slots, positions, capacity, block_table_stride,
+    qkv, cache, outputs, block_table, tiles, slots, positions, capacity, block_table_stride,
     scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
     BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
@@ -47,16 +50,16 @@ def _attend(
     STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     head = tl.program_id(0) % HEADS
     kv_head = head // (HEADS // KV_HEADS)
-    block = blocks + 3 * tl.program_id(1)
-    first_row, length = tl.load(block), tl.load(block + 1).to(tl.int32)
-    offset = tl.load(block + 2).to(tl.int32) + tl.program_id(0) // HEADS * BLOCK_M
-    cached = tl.load(positions + first_row).to(tl.int32)
-    pages = block_table + tl.load(slots + first_row) * block_table_stride
+    tile = tiles + 3 * tl.program_id(1)
+    first_token, length = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+    offset = tl.load(tile + 2).to(tl.int32) + tl.program_id(0) // HEADS * BLOCK_M
+    cached = tl.load(positions + first_token).to(tl.int32)
+    pages = block_table + tl.load(slots + first_token) * block_table_stride
     wait_for_inputs(PDL)
     if offset >= length:
         return
 
-    chunk = qkv + first_row * STRIDE
+    chunk = qkv + first_token * STRIDE
     token, lane = offset + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     inside = (token < length)[:, None] & (lane < HEAD_DIM)
     queries = tl.load(chunk + token[:, None] * STRIDE + head * HEAD_DIM + lane, inside, 0.0)
@@ -71,14 +74,15 @@ def _attend(
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * HEAD_DIM
     for first_key in range(oldest // BLOCK_N * BLOCK_N, cached, BLOCK_N):
         key_positions = first_key + tl.arange(0, BLOCK_N)
-        k, v = load_cached(keys, values, pages, key_positions, cached, HEAD_DIM, BLOCK_D)
+        k, v = load_cached(
+            keys, values, pages, key_positions, oldest, cached, HEAD_DIM, BLOCK_D, WINDOW
+        )
         visible = (key_positions < cached)[None, :]
         if WINDOW > 0:
             visible &= causal_mask(cached + token, key_positions, WINDOW)
         output, total, running_max = online_softmax_step(
             output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
-            visible, scale,
-            SOFTCAP,
+            visible, scale, SOFTCAP,
         )  # fmt: skip
 
     own = chunk + (HEADS + kv_head) * HEAD_DIM + tl.arange(0, BLOCK_N)[:, None] * STRIDE + lane
@@ -104,5 +108,5 @@ def _attend(
         )
 
     output *= (value_scale / total)[:, None]
-    targets = outputs + ((first_row + token[:, None]) * HEADS + head) * HEAD_DIM + lane
+    targets = outputs + ((first_token + token[:, None]) * HEADS + head) * HEAD_DIM + lane
     tl.store(targets, output.to(outputs.dtype.element_ty), inside)

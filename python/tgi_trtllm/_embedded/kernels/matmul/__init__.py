@@ -1,1 +1,8 @@
-"""Matmuls with dense and FP8 weights."""
+"""Matmuls with dense and FP8 weights. A large dense one is PyTorch's own."""
+
+from tgi_trtllm._embedded.kernels.dispatch import dispatch
+from tgi_trtllm._embedded.kernels.matmul import reference
+
+gemv = dispatch(reference.gemv)
+w8a16_gemm = dispatch(reference.w8a16_gemm)
+w8a8_gemm = dispatch(reference.w8a8_gemm)

@@ -1,1 +1,6 @@
-"""The elementwise work between matmuls."""
+"""The elementwise work between matmuls: add and RMSNorm, and SwiGLU."""
+
+from tgi_trtllm._embedded.kernels.dispatch import dispatch
+from tgi_trtllm._embedded.kernels.norm_act import reference
+
+materialize = dispatch(reference.materialize)

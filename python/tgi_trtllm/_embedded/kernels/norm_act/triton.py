@@ -1,4 +1,4 @@
-"""The passes over activations between products: add and norm, SwiGLU, and FP8 rounding, fused."""
+"""Fused passes over activations: residual add and RMSNorm, SwiGLU, and FP8 quantization."""
 
 import torch
 import triton
@@ -6,8 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels import operands
-from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.operands import Linear, Norm, Quantized, Residual
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Normed, Quantized, source_of
 
 _FP8_MAX = tl.constexpr(operands.FP8_MAX)
 _MIN_SCALE = tl.constexpr(operands.MIN_SCALE)
@@ -16,29 +17,29 @@ _PIECE = 2048
 
 
 @triton.jit
-def _row_pass(
+def _norm_act(
     source, pending, weight, output, scales, eps,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
+    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
-    offsets = row * WIDTH + columns
-    narrow = source.dtype.element_ty
+    inside = columns < CHANNELS
+    offsets = row * CHANNELS + columns
+    dtype = source.dtype.element_ty
     wait_for_inputs(PDL)
 
     if GATED:
-        gate = tl.load(source + row * WIDTH + offsets, inside, 0.0).to(tl.float32)
-        up = tl.load(source + (row + 1) * WIDTH + offsets, inside, 0.0).to(tl.float32)
+        gate = tl.load(source + row * CHANNELS + offsets, inside, 0.0).to(tl.float32)
+        up = tl.load(source + (row + 1) * CHANNELS + offsets, inside, 0.0).to(tl.float32)
         x = tl.fdiv(gate * up, 1 + tl.exp(-gate))
     else:
         x = tl.load(source + offsets, inside, 0.0).to(tl.float32)
     if pending is not None:
-        total = (x + tl.load(pending + offsets, inside, 0.0).to(tl.float32)).to(narrow)
+        total = (x + tl.load(pending + offsets, inside, 0.0).to(tl.float32)).to(dtype)
         tl.store(source + offsets, total, inside)
         x = total.to(tl.float32)
     if weight is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / WIDTH + eps)
+        x *= tl.rsqrt(tl.sum(x * x) / CHANNELS + eps)
         x *= tl.load(weight + columns, inside, 0.0).to(tl.float32)
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(x)) / _FP8_MAX, _MIN_SCALE)
@@ -48,69 +49,64 @@ def _row_pass(
 
 
 def _run(
-    gpu: Gpu,
-    stream: Residual,
-    norm: Norm | None = None,
-    *,
-    gated: bool = False,
-    dtype: torch.dtype | None = None,
-    scales: Tensor | None = None,
+    gpu: Gpu, x: Activations, dtype: torch.dtype | None = None, scales: Tensor | None = None
 ) -> Tensor:
-    source = stream.value
-    rows, width = len(source), source.shape[1] // (2 if gated else 1)
-    output = source.new_empty(rows, width, dtype=dtype)
-    block = power_of_two(width) if norm or scales is not None else _PIECE
-    _row_pass[rows, -(-width // block)](
-        source, stream.pending, norm and norm.weight, output, scales, norm.eps if norm else 0.0,
-        width, block, gated, num_warps=min(max(block // 1024, 4), 16), **gpu.pdl,
+    source, gated, pending, norm = source_of(x), isinstance(x, Gated), None, None
+    if isinstance(x, Normed):
+        pending, norm, x.stream.pending = x.stream.pending, x.norm, None
+    tokens, channels = len(source), source.shape[1] // (2 if gated else 1)
+    output = source.new_empty(tokens, channels, dtype=dtype)
+    block = power_of_two(channels) if norm or scales is not None else _PIECE
+    _norm_act[tokens, -(-channels // block)](
+        source, pending, norm and norm.weight, output, scales, norm.eps if norm else 0.0,
+        channels, block, gated, num_warps=min(max(block // 1024, 4), 16), **gpu.pdl,
     )  # fmt: skip
-    stream.pending = None
     return output
 
 
-def normalize(gpu: Gpu, stream: Residual, norm: Norm) -> Tensor:
-    return _run(gpu, stream, norm)
+def materialize(gpu: Gpu, x: Activations) -> Tensor:
+    return x if isinstance(x, Tensor) else _run(gpu, x)
 
 
-def gate(gpu: Gpu, gate_up: Tensor) -> Tensor:
-    return _run(gpu, Residual(gate_up), gated=True)
-
-
-def quantize(
-    gpu: Gpu, stream: Residual, dtype: torch.dtype, norm: Norm | None = None, *, gated: bool = False
-) -> Quantized:
+def quantize(gpu: Gpu, x: Activations, dtype: torch.dtype) -> Quantized:
     """The scale also keeps float16 from overflowing where bfloat16 did not."""
-    scales = stream.value.new_empty(len(stream.value), dtype=torch.float32)
-    return Quantized(_run(gpu, stream, norm, gated=gated, dtype=dtype, scales=scales), scales)
+    source = source_of(x)
+    scales = source.new_empty(len(source), dtype=torch.float32)
+    return Quantized(_run(gpu, x, dtype, scales), scales)
 
 
 @triton.jit
 def _rescale(
     sums, row_scales, column_scales, bias, output,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
+    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, SPLITS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    inside = columns < WIDTH
+    inside = columns < CHANNELS
     scales = tl.load(column_scales + columns, inside)
     wait_for_inputs(PDL)
-    x = tl.load(sums + row * WIDTH + columns, inside)
+    x = tl.load(sums + row * CHANNELS + columns, inside)
     for split in tl.static_range(1, SPLITS):
-        x += tl.load(sums + (split * tl.num_programs(0) + row) * WIDTH + columns, inside)
+        x += tl.load(sums + (split * tl.num_programs(0) + row) * CHANNELS + columns, inside)
     x *= scales * tl.load(row_scales + row)
     if bias is not None:
         x += tl.load(bias + columns, inside).to(tl.float32)
-    tl.store(output + row * WIDTH + columns, x.to(output.dtype.element_ty), inside)
+    tl.store(output + row * CHANNELS + columns, x.to(output.dtype.element_ty), inside)
 
 
 def rescale(
-    gpu: Gpu, sums: Tensor, row_scales: Tensor, linear: Linear, dtype: torch.dtype
+    gpu: Gpu,
+    sums: Tensor,
+    token_scales: Tensor,
+    output_scales: Tensor,
+    bias: Tensor | None,
+    dtype: torch.dtype,
 ) -> Tensor:
-    """Finishes a product of unscaled values, which comes as [splits, rows, width]."""
-    splits, rows, width = sums.shape
-    output = sums.new_empty(rows, width, dtype=dtype)
+    """The epilogue of a GEMM of unscaled values, which comes as [K splits, tokens, outputs]."""
+    splits, tokens, outputs = sums.shape
+    output = sums.new_empty(tokens, outputs, dtype=dtype)
     piece = _PIECE if splits == 1 else _PIECE // 4
-    _rescale[rows, -(-width // piece)](
-        sums, row_scales, linear.scale, linear.bias, output, width, piece, splits, **gpu.pdl
+    _rescale[tokens, -(-outputs // piece)](
+        sums, token_scales, output_scales, bias, output, outputs, piece, splits, **gpu.pdl
     )
     return output

@@ -1,8 +1,8 @@
-"""Draws a token from each row of logits without sorting it.
+"""Samples a token from each row of logits by Gumbel-max, without sorting it.
 
-Top-k is a bisection for the k-th logit. Top-p is a check after the draw: if the winner lies
-outside the nucleus, so does everything below it, and the race is rerun with the same noise among
-the tokens above. Either way the result is the winner among exactly the tokens that a sort keeps.
+Top-k is a bisection for the k-th logit. Top-p is a check after the sample: if the winner lies
+outside the nucleus, so does everything below it, and Gumbel-max runs again with the same noise
+among the tokens above. Either way the winner is that of exactly the tokens that a sort keeps.
 """
 
 import torch
@@ -10,20 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two
-from tgi_trtllm._embedded.kernels.operands import SamplerInput, SamplerOutput
+from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput, SamplerOutput
 
 _NEG_INF = tl.constexpr(float("-inf"))
 
 
-def draw(logits: Tensor, draw: SamplerInput) -> SamplerOutput:
+def sample(gpu: Gpu, logits: Tensor, how: SamplerInput) -> SamplerOutput:
     rows, size = logits.shape
     tokens = logits.new_empty(rows, dtype=torch.int64)
     logprobs = logits.new_empty(rows, dtype=torch.float32)
     normalizers = torch.empty_like(logprobs)
     block = min(power_of_two(size), 8192)
     _sample[(rows,)](
-        logits, *draw, tokens, logprobs, normalizers, logits.stride(0), size, block,
+        logits, *how, tokens, logprobs, normalizers, logits.stride(0), size, block,
         num_warps=max(block // 512, 1),
     )  # fmt: skip
     return SamplerOutput(tokens, logprobs, normalizers)
@@ -86,16 +87,9 @@ def _load(logits, ids, floor, beaten, SIZE: tl.constexpr):
 
 @triton.jit
 def _gumbel_max(
-    logits,
-    floor,
-    beaten,
-    max_logit,
-    inverse_temperature,
-    first,
-    second,
-    SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
-):
+    logits, floor, beaten, max_logit, inverse_temperature, first, second,
+    SIZE: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
     """The token with the highest score, and that score. With no keys there is no noise."""
     best = tl.full([BLOCK], _NEG_INF, tl.float32)
     best_ids = tl.zeros([BLOCK], tl.int32)
@@ -151,7 +145,7 @@ def _mix(word):
 
 @triton.jit
 def _gumbel(ids, first, second):
-    """The same noise as `kernels.noise.gumbel`."""
+    """The same noise as `noise.gumbel`."""
     bits = _mix(_mix(ids.to(tl.uint32) + first) ^ second)
     uniform = tl.minimum((bits.to(tl.float32) + 0.5) * 2.3283064365386963e-10, 0.99999994)
     # Winners come from the small values, where 1 - uniform would round their digits away.

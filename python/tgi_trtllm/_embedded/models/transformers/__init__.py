@@ -1,7 +1,7 @@
 """Architectures with no definition here: transformers' modules, with our attention inside them.
 
-A step's rows go through the modules as one sequence with explicit positions. That is right only if
-attention is all that connects one row to another, which `probe` and `trial` establish at start-up.
+A step's tokens go through the modules as one sequence with explicit positions. That is right only
+if attention is all that connects them, which `attention_probe` and `self_check` show at start-up.
 """
 
 from tgi_trtllm._errors import UserError

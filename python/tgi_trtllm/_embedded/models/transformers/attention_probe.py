@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import Attention
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._embedded.models.transformers.interface import Call, MaskRule
 
@@ -20,29 +20,30 @@ class AttentionProbe:
     model_type: str
     max_positions: int
     configured_window: int | None
-    layers: list[Attention] = field(default_factory=list)
+    layers: list[AttentionParams] = field(default_factory=list)
 
     def __call__(self, call: Call) -> Tensor:
         for name, value in call.options.items():
             if isinstance(value, Tensor) and name not in _HARMLESS_TENSORS:
                 feature = _FEATURES.get(name, f"a further input to attention ({name})")
                 raise Unservable(self.model_type, f"it uses {feature}")
-        _, heads, rows, key_size = call.queries.shape
+        _, heads, tokens, key_size = call.queries.shape
         value_size = call.values.shape[-1]
-        if call.keys.shape[2] != rows or call.keys.shape[:3] != call.values.shape[:3]:
+        if call.keys.shape[2] != tokens or call.keys.shape[:3] != call.values.shape[:3]:
             raise Unservable(self.model_type, "it attends to more than its tokens")
         size = max(key_size, value_size)
         scale = call.options.get("scaling")
-        layer = Attention(
+        layer = AttentionParams(
+            layer=len(self.layers),
             heads=heads,
             kv_heads=call.keys.shape[1],
             head_dim=size + size % 2,
             scale=float(key_size**-0.5 if scale is None else scale),
-            window=self._window(call),
+            window=self._window(call) or None,
             softcap=float(call.options.get("softcap") or 0),
         )
         self.layers.append(layer)
-        return call.values.new_zeros(1, rows, heads, value_size)
+        return call.values.new_zeros(1, tokens, heads, value_size)
 
     def _window(self, call: Call) -> int:
         """The mask decides, as it does in the model's own attention."""
@@ -51,7 +52,8 @@ class AttentionProbe:
         if not getattr(call.module, "is_causal", True):
             raise Unservable(self.model_type, "its attention is bidirectional")
         if "sliding_window" not in call.options and self.configured_window:
-            # It builds its own masks, so which layers slide is unknown. None does this early.
+            # It builds its own masks, so which layers slide is unknown. Within the first window
+            # that makes no difference.
             self.max_positions = min(self.max_positions, self.configured_window)
         return call.options.get("sliding_window") or 0
 

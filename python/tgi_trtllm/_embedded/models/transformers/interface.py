@@ -11,8 +11,9 @@ from torch import Tensor
 from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from tgi_trtllm._embedded.kernels.operands import Attention, Batch
-from tgi_trtllm._embedded.kernels.reference import Kernels
+from tgi_trtllm._embedded.kernels.attention import attend, store_kv
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
 
 IMPLEMENTATION = "tgi_trtllm"
 
@@ -27,7 +28,7 @@ class MaskRule:
 
 
 class Call(NamedTuple):
-    """What a layer asks for. The tensors are [1, heads, rows, size]."""
+    """What a layer asks for. The tensors are [1, heads, tokens, size]."""
 
     module: torch.nn.Module
     queries: Tensor
@@ -38,7 +39,7 @@ class Call(NamedTuple):
 
 
 Handler = Callable[[Call], Tensor]
-"""Returns [1, rows, heads, size]."""
+"""Returns [1, tokens, heads, size]."""
 
 # Not every model hands keyword arguments down to its layers.
 _handler: ContextVar[Handler] = ContextVar("attention handler")
@@ -53,21 +54,21 @@ def attending_with(handler: Handler) -> Iterator[None]:
         _handler.reset(token)
 
 
-def paged(kernels: Kernels, layers: Iterator[Attention], batch: Batch) -> Handler:
+def paged(layers: Iterator[AttentionParams], batch: Batch) -> Handler:
     """Each call takes the next layer's cache, since a module may attend more than once."""
 
-    def attend(call: Call) -> Tensor:
+    def handle(call: Call) -> Tensor:
         layer = next(layers)
-        parts = [_widen(part[0].transpose(0, 1), layer.head_dim) for part in call[1:4]]
+        parts = [_pad(part[0].transpose(0, 1), layer.head_dim) for part in call[1:4]]
         qkv = torch.cat(parts, dim=1).flatten(1).to(call.values.dtype).contiguous()
-        kernels.store(qkv, layer, batch)
-        output = kernels.attend(qkv, layer, batch).view(1, len(qkv), layer.heads, layer.head_dim)
+        store_kv(batch.gpu, qkv, layer, batch)
+        output = attend(batch.gpu, qkv, layer, batch).view(1, len(qkv), layer.heads, layer.head_dim)
         return output[..., : call.values.shape[-1]].contiguous()
 
-    return attend
+    return handle
 
 
-def _widen(heads: Any, size: int) -> Any:
+def _pad(heads: Any, size: int) -> Any:
     """The cache has one size for keys and values, and latent attention has two."""
     return heads if heads.shape[-1] == size else functional.pad(heads, (0, size - heads.shape[-1]))
 

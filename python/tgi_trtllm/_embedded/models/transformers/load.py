@@ -1,6 +1,5 @@
 """Has transformers load a checkpoint, and turns what goes wrong into the user's terms."""
 
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -8,44 +7,35 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from tgi_trtllm._embedded.config import EngineConfig
-from tgi_trtllm._embedded.kernels.reference import Kernels
 from tgi_trtllm._embedded.models.transformers import Unservable
-from tgi_trtllm._embedded.models.transformers.config import (
-    longest_sequence,
-    read_config,
-    uses_own_code,
-)
+from tgi_trtllm._embedded.models.transformers.config import longest_sequence, read_config
 from tgi_trtllm._embedded.models.transformers.model import TransformersModel
 from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
 from tgi_trtllm._errors import UserError
 
 _LARGEST_GPU_HEAD = 256
-_NOT_QUANTIZED = (
-    "it runs through transformers, and only Llama, Mistral, Qwen2 and Qwen3 are quantized"
-)
-_log = logging.getLogger(__name__)
+_NOT_QUANTIZED = "it runs through transformers, and only native models are quantized"
 
 
 def load_transformers_model(
-    folder: Path, saved: dict[str, Any], kernels: Kernels, settings: EngineConfig
+    folder: Path, saved: dict[str, Any], settings: EngineConfig, *, own_code: bool
 ) -> TransformersModel:
-    kind, options = saved.get("model_type"), settings.options
-    if options.quantize or saved.get("quantization_config"):
+    kind = saved.get("model_type")
+    if settings.quantize or saved.get("quantization_config"):
         raise Unservable(
             kind,
             _NOT_QUANTIZED,
-            "Leave out --quantize." if options.quantize else "Serve the unquantized checkpoint.",
+            "Leave out --quantize." if settings.quantize else "Serve the unquantized checkpoint.",
         )
     try:
-        config = read_config(folder, saved, trusted=options.trust_remote_code)
-        own_code = uses_own_code(saved, options.trust_remote_code)
+        config = read_config(folder, saved, trusted=settings.trust_remote_code, own_code=own_code)
         modules = _load_modules(folder, config, own_code, settings)
         # State-space layers have a convolution along the sequence, whatever they are called.
         if getattr(modules, "_is_stateful", False) or any(
             isinstance(module, torch.nn.Conv1d) for module in modules.get_decoder().modules()
         ):
             raise Unservable(kind, "it has recurrent or convolutional layers")
-        model = TransformersModel(modules, longest_sequence(config), kernels)
+        model = TransformersModel(modules, longest_sequence(config))
     except (UserError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The model's code is not ours, and may raise anything.
@@ -58,23 +48,22 @@ def load_transformers_model(
     if settings.device.type == "cuda" and head_dim > _LARGEST_GPU_HEAD:
         reason = f"its heads have size {head_dim}, and the GPU kernels take {_LARGEST_GPU_HEAD}"
         raise Unservable(kind, reason)
-    _log.info("%s runs through transformers, without fused kernels or CUDA graphs", kind)
     return model
 
 
 def _load_modules(folder: Path, config: Any, own_code: bool, settings: EngineConfig) -> Any:
-    options, device = settings.options, settings.device
+    device = settings.device
     common = {
         "dtype": settings.dtype,
         "attn_implementation": "eager",
         "trust_remote_code": own_code,
     }
-    if options.random_weights:
+    if settings.random_weights:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
             return AutoModelForCausalLM.from_config(config, **common).eval()
     # This refuses missing, damaged and pickled files as it does for every other model.
-    names = Checkpoint(folder, allow_pickle=options.trust_remote_code)
+    names = Checkpoint(folder, allow_pickle=settings.trust_remote_code)
     # Older ModelOpt releases leave config.json as it was, and transformers would drop the scales.
     if any(name.endswith((".weight_scale", ".weight_scale_inv")) for name in names):
         raise Unservable(config.model_type, _NOT_QUANTIZED, "Serve the unquantized checkpoint.")
@@ -82,7 +71,7 @@ def _load_modules(folder: Path, config: Any, own_code: bool, settings: EngineCon
         folder,
         config=config,
         generation_config=GenerationConfig(),
-        use_safetensors=None if options.trust_remote_code else True,
+        use_safetensors=None if settings.trust_remote_code else True,
         output_loading_info=True,
         **common,
     )

@@ -1,7 +1,7 @@
 """A transformers model as a `CausalModel`."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from tgi_trtllm._embedded.kernels.operands import Attention, Batch
-from tgi_trtllm._embedded.kernels.reference import Kernels
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import Forward
 from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._embedded.models.transformers.attention_probe import AttentionProbe
@@ -20,17 +20,23 @@ from tgi_trtllm._embedded.models.transformers.interface import (
     attending_with,
     paged,
 )
-from tgi_trtllm._embedded.models.transformers.self_check import check_tokens, disagreement
+from tgi_trtllm._embedded.models.transformers.self_check import (
+    check_tokens,
+    cross_talk,
+    disagreement,
+)
 
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
+_LEAK_TOLERANCE = 0.01
 
 
 class TransformersModel:
     capturable = False
-    has_fp8_weights = False
+    kernel_sizes: Set[int] = frozenset()
+    unrounded_tokens: int | None = None
 
-    def __init__(self, model: Any, max_positions: int, kernels: Kernels) -> None:
-        """`model` has its own eager attention, which is the reference for the trial."""
+    def __init__(self, model: Any, max_positions: int) -> None:
+        """`model` has its own eager attention, which is the reference for the self-check."""
         self._model = model
         self._kind = model.config.model_type
         self._text = model.config.get_text_config()
@@ -45,34 +51,30 @@ class TransformersModel:
         model.config._attn_implementation = IMPLEMENTATION
         probe = self._probe(tokens[0], max_positions)
         self.max_positions = probe.max_positions
-        self.attention: Sequence[Attention] = probe.layers
-        self.row_bytes = self._row_bytes()
-
-        self._kernels = Kernels()
+        self.attention: Sequence[AttentionParams] = probe.layers
         self._require_agreement(tokens, expected[..., : self.vocab_size])
-        self._kernels = kernels
 
-    def forward(self, batch: Batch, taps: Sequence[int] = ()) -> Forward:
-        tapped: dict[int, Tensor] = {}
+    def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
+        kept: dict[int, Tensor] = {}
         with ExitStack() as stack:
-            stack.enter_context(attending_with(paged(self._kernels, iter(self.attention), batch)))
-            layers = self._layers() if taps else []
-            for tap in taps:
-                if tap < len(layers):
-                    hook = partial(_keep_input, tapped, tap)
+            stack.enter_context(attending_with(paged(iter(self.attention), batch)))
+            layers = self._layers() if aux_layers else []
+            for layer in aux_layers:
+                if layer < len(layers):
+                    hook = partial(_keep_input, kept, layer)
                     stack.enter_context(
-                        layers[tap].register_forward_pre_hook(hook, with_kwargs=True)
+                        layers[layer].register_forward_pre_hook(hook, with_kwargs=True)
                     )
-                elif tap == len(layers):
-                    hook = partial(_keep_output, tapped, tap)
+                elif layer == len(layers):
+                    hook = partial(_keep_output, kept, layer)
                     stack.enter_context(layers[-1].register_forward_hook(hook))
-            hidden = tapped[len(layers) + 1] = self._run_trunk(batch.tokens, batch.positions)
-        if any(tapped[tap].shape != hidden.shape for tap in taps):
-            raise self._no_taps()
-        states = [tapped[tap].to(hidden.dtype) for tap in taps]
-        return Forward(hidden, torch.stack(states, dim=1) if taps else None)
+            hidden = kept[len(layers) + 1] = self._run_trunk(batch.tokens, batch.positions)
+        if any(kept[layer].shape != hidden.shape for layer in aux_layers):
+            raise self._no_stream()
+        states = [kept[layer].to(hidden.dtype) for layer in aux_layers]
+        return Forward(hidden, torch.stack(states, dim=1) if aux_layers else None)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Models cap, scale and project in their outermost `forward`, each in its own way. So that
         runs, around a trunk that just returns these states."""
         states = hidden[None]
@@ -127,7 +129,7 @@ class TransformersModel:
 
     def _require_agreement(self, tokens: Tensor, expected: Tensor) -> None:
         def logits_of(batch: Batch) -> Tensor:
-            return self.logits(self.forward(batch).hidden)
+            return self.logits(self.forward(batch).hidden, batch)
 
         dtype = self.embedding.dtype
         if not expected.isfinite().all():
@@ -138,34 +140,31 @@ class TransformersModel:
             )
         error = disagreement(logits_of, self.attention, tokens, expected, dtype)
         if error > _TOLERANCES[dtype]:
-            raise Unservable(
-                self._kind,
-                f"in a trial batch its logits were {error:.1%} away from its own, so something "
-                "other than plain attention carries its context or its positions",
-            )
+            fault = f"its logits were {error:.1%} away from its own"
+        elif (leak := cross_talk(logits_of, self.attention, tokens, dtype)) > _LEAK_TOLERANCE:
+            fault = f"one sequence moved the other's logits by {leak:.1%}"
+        else:
+            return
+        raise Unservable(
+            self._kind,
+            f"in a trial batch {fault}, so something other than plain attention carries its "
+            "context or its positions",
+        )
 
     def _layers(self) -> Any:
         for module in self._model.get_decoder().modules():
             if isinstance(module, torch.nn.ModuleList) and len(module) == len(self.attention):
                 return module
-        raise self._no_taps()
+        raise self._no_stream()
 
-    def _no_taps(self) -> Unservable:
+    def _no_stream(self) -> Unservable:
         reason = "it has no single residual stream to read between its layers"
         return Unservable(self._kind, reason, "It works without a draft model or capture.")
 
-    def _row_bytes(self) -> int:
-        sizes = {size for parameter in self._trunk.parameters() for size in parameter.shape}
-        widest: int = max(sizes - {len(self.embedding)})
-        experts: int = getattr(self._text, "num_experts_per_tok", None) or 1
-        heads = max(layer.heads * layer.head_dim for layer in self.attention)
-        # Norms work in float32, and nothing is fused.
-        return 4 * (2 * widest * experts + 6 * self.embedding.shape[1] * experts + 6 * heads)
+
+def _keep_input(kept: dict[int, Tensor], layer: int, _: Any, args: Any, keywords: Any) -> None:
+    kept[layer] = (args[0] if args else keywords["hidden_states"]).squeeze(0).clone()
 
 
-def _keep_input(tapped: dict[int, Tensor], tap: int, _: Any, args: Any, keywords: Any) -> None:
-    tapped[tap] = (args[0] if args else keywords["hidden_states"]).squeeze(0).clone()
-
-
-def _keep_output(tapped: dict[int, Tensor], tap: int, _: Any, __: Any, output: Any) -> None:
-    tapped[tap] = (output if isinstance(output, Tensor) else output[0]).squeeze(0).clone()
+def _keep_output(kept: dict[int, Tensor], layer: int, _: Any, __: Any, output: Any) -> None:
+    kept[layer] = (output if isinstance(output, Tensor) else output[0]).squeeze(0).clone()

@@ -1,15 +1,21 @@
 """A small crowded batch, to compare with the model's own answers before anything is served."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
-from tgi_trtllm._embedded.kernels.operands import Attention, Batch, locate
+from tgi_trtllm._embedded.cache.specs import CacheLayout
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch, KvCache
 
-_STEPS = (((0, 0, 5), (1, 0, 2)), ((1, 2, 3), (0, 5, 6)), ((0, 6, 8), (1, 3, 8)))
-"""The sequence, start and end of each step's chunks. Few rows are at their own position."""
+_STEPS = (
+    ((0, 0, 3), (1, 0, 2), (0, 3, 5)),
+    ((1, 2, 3), (0, 5, 6), (1, 3, 4)),
+    ((1, 4, 6), (0, 6, 8), (1, 6, 8)),
+)
+"""The sequence, start and end of each step's chunks. Few tokens are at their own position."""
 _LENGTH = 8
 
 
@@ -22,28 +28,75 @@ def check_tokens(vocab_size: int, max_positions: int, device: torch.device) -> T
 
 def disagreement(
     logits_of: Callable[[Batch], Tensor],
-    layers: Sequence[Attention],
+    layers: Sequence[AttentionParams],
     tokens: Tensor,
     expected: Tensor,
     dtype: torch.dtype,
 ) -> float:
-    """The typical row's error, as a share of its logits' spread. Not the worst row's: rounding can
-    send a token to another expert."""
-    device = tokens.device
-    for layer in layers:
-        shape = (2, layer.kv_heads, len(tokens) * PAGE_SIZE, layer.head_dim)
-        layer.cache = torch.zeros(shape, dtype=dtype, device=device)
-    table = torch.arange(len(tokens), dtype=torch.int32, device=device)[:, None]
-    errors = []
-    for chunks in _STEPS:
-        rows = [(slot, at) for slot, start, end in chunks for at in range(start, end)]
-        if not (rows := [row for row in rows if row[1] < tokens.shape[1]]):
+    """How far the logits of mixed batches are from the `expected` ones of whole sequences."""
+    # Not the worst token's error: rounding can send one to another expert.
+    return float(_errors(_run(logits_of, layers, tokens, dtype, _STEPS), expected).median())
+
+
+def cross_talk(
+    logits_of: Callable[[Batch], Tensor],
+    layers: Sequence[AttentionParams],
+    tokens: Tensor,
+    dtype: torch.dtype,
+) -> float:
+    """How far a sequence's logits depend on its neighbour, which 16-bit rounding hides from
+    `disagreement`.
+
+    A leak shows both when the chunks change places and when the neighbour's tokens change. Rounding
+    can show in one: a kernel may treat rows differently, or an expert get more tokens.
+    """
+    run = partial(_run, logits_of, layers, dtype=dtype)
+    usual = run(tokens, steps=_STEPS)
+    swapped = run(tokens, steps=[chunks[::-1] for chunks in _STEPS])
+    beside_another = run(torch.stack([tokens[0] + 1, tokens[1]]), steps=_STEPS)
+    return min(float(_errors(one[1], usual[1]).mean()) for one in (swapped, beside_another))
+
+
+def _errors(actual: Tensor, expected: Tensor) -> Tensor:
+    """Each token's, as a share of its logits' spread."""
+    errors = (actual - expected.float()).std(dim=-1) / expected.float().std(dim=-1)
+    return errors.nan_to_num(torch.inf)
+
+
+def _run(
+    logits_of: Callable[[Batch], Tensor],
+    layers: Sequence[AttentionParams],
+    tokens: Tensor,
+    dtype: torch.dtype,
+    steps: Sequence[Sequence[tuple[int, int, int]]],
+) -> Tensor:
+    """[sequences, positions, vocabulary], through the reference kernels."""
+    device, (sequences, length) = tokens.device, tokens.shape
+    layout = CacheLayout.of([layer.cache_spec for layer in layers])
+    pages = sequences * len(layout.windows)
+    cache = KvCache(layout, pages, (sequences, 1), dtype, device)
+    cache.block_tables[:, :, 0] = torch.arange(pages).view(-1, sequences)
+    logits: dict[tuple[int, int], Tensor] = {}
+    for chunks in steps:
+        places = [
+            (slot, at) for slot, start, end in chunks for at in range(start, min(end, length))
+        ]
+        if not places:
             continue
-        slots, positions = torch.tensor(rows, device=device).unbind(dim=1)
-        slot_mapping, unused = locate(table, slots, positions), table[:0]
+        slots, positions = torch.tensor(places, device=device).unbind(dim=1)
+        no_tiles = slots[:0]
         batch = Batch(
-            tokens[slots, positions], slots, positions, slot_mapping, table, unused, 0, 1, unused
+            gpu=None,
+            cache=cache,
+            tokens=tokens[slots, positions],
+            slots=slots,
+            positions=positions,
+            slot_mappings=cache.locate(slots, positions),
+            padding_slot=sequences,
+            decode_tiles=no_tiles,
+            decode_tiled_tokens=0,
+            kv_splits=1,
+            split_size=no_tiles,
         )
-        wanted = expected[slots, positions].float()
-        errors.append((logits_of(batch).float() - wanted).std(dim=-1) / wanted.std(dim=-1))
-    return float(torch.cat(errors).nan_to_num(torch.inf).median())
+        logits |= dict(zip(places, logits_of(batch).float(), strict=True))
+    return torch.stack([logits[place] for place in sorted(logits)]).view(sequences, length, -1)

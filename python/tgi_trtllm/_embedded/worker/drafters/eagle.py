@@ -1,115 +1,133 @@
-"""EAGLE-3: one decoder layer that guesses from the model's own hidden states.
+"""EAGLE-3: one decoder layer that guesses from the model's own hidden states."""
 
-Its cache entry at a position is made from the model's states there and the token after it.
-"""
-
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import Attention, Batch, Residual, locate
-from tgi_trtllm._embedded.kernels.reference import Kernels
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.norm_act import materialize
+from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
+from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.models.base import CausalModel
-from tgi_trtllm._embedded.models.decoder import Layer
-from tgi_trtllm._embedded.weights.loader import Weights
+from tgi_trtllm._embedded.weights.loader import WeightLoader
+from tgi_trtllm._embedded.weights.tensors import Tensors
 from tgi_trtllm._embedded.worker.drafters.eagle_config import EagleConfig
-from tgi_trtllm._embedded.worker.state import State
+from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._errors import UserError
 
 
 class EagleDrafter:
+    key_lookahead = 1
+    """Its cache entry at a position is made from the model's states there and the next token."""
+
     def __init__(
-        self,
-        config: EagleConfig,
-        weights: Weights,
-        target: CausalModel,
-        kernels: Kernels,
-        slots: int,
+        self, config: EagleConfig, weights: WeightLoader, target: CausalModel, slots: int
     ) -> None:
-        decoder = config.decoder
-        width, eps, tapped = decoder.width, decoder.norm_eps, config.target_width
-        if (target.vocab_size, tapped) != (decoder.vocab_size, target.embedding.shape[1]):
+        decoder, has = config.decoder, weights.tensors.has
+        size, eps, target_size = decoder.hidden_size, decoder.norm_eps, config.target_hidden_size
+        if (target.vocab_size, target.embedding.shape[1]) != (decoder.vocab_size, target_size):
             raise UserError(
-                f"The draft is for a model of width {tapped} with {decoder.vocab_size} tokens, but "
-                f"this one has width {target.embedding.shape[1]} and {target.vocab_size} tokens. "
-                "Use a draft that was trained for this model."
+                f"The draft is for a model of width {target_size} with {decoder.vocab_size} "
+                f"tokens, but this one has width {target.embedding.shape[1]} and "
+                f"{target.vocab_size} tokens. Use a draft that was trained for this model."
             )
-        self.taps: Sequence[int] = config.taps
+        self.aux_layers: Sequence[int] = config.aux_layers
         self._config = config
-        self._kernels = kernels
         self._embedding = target.embedding
-        if weights.has("embed_tokens.weight") or width != tapped:
-            self._embedding = weights.tensor("embed_tokens.weight", decoder.vocab_size, width)
+        if has("embed_tokens.weight") or size != target_size:
+            self._embedding = weights.tensor("embed_tokens.weight", decoder.vocab_size, size)
 
-        taps = len(config.taps)
-        self._tap_norms = [
-            weights.norm(f"fc_norm.{tap}", tapped, eps) for tap in range(taps * config.fc_norm)
+        count = len(config.aux_layers)
+        self._aux_norms = [
+            weights.norm(f"fc_norm.{index}", target_size, eps)
+            for index in range(count * config.fc_norm)
         ]
-        self._input_norm = config.norm_before_fc and weights.norm("input_norm", taps * tapped, eps)
-        self._fuse = weights.linear({"fc": width}, taps * tapped, bias=weights.has("fc.bias"))
-        name = "layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer"
-        rope = decoder.rope.table(target.max_positions, weights.device)
-        self._layer = Layer.load(weights, name, decoder, rope, decoder.windows[0], 2 * width)
-        self._hidden_norm = weights.norm(f"{name}.hidden_norm", width, eps)
-        self._norm = weights.norm("norm", width, eps)
-        self._head = weights.linear({"lm_head": config.draft_vocab_size}, width)
-        self._target_ids = _target_ids(weights, config.draft_vocab_size, target.vocab_size)
-        self.attention: Sequence[Attention] = [self._layer.attention]
-        # For each slot, the fused states of the row that its newest token was sampled from.
-        self._newest = self._embedding.new_zeros(slots + 1, width)
+        fused = count * target_size
+        self._fc_norm = weights.norm("input_norm", fused, eps) if config.norm_before_fc else None
+        self._fc = weights.linear("fc", size, fused, bias=has("fc.bias"))
 
-    def propose(self, state: State, slots: Tensor, split_size: Tensor, splits: int) -> None:
-        kernels, rows = self._kernels, len(slots)
-        row = torch.arange(rows, device=slots.device)
-        tiles = torch.stack([row, torch.ones_like(row)], dim=1)
+        name = "layers.0" if has("layers.0.hidden_norm.weight") else "midlayer"
+        context = LoadContext(weights, size, eps, target.max_positions, list(target.attention))
+        self._embedding_norm = weights.norm(f"{name}.input_layernorm", size, eps)
+        self._hidden_norm = weights.norm(f"{name}.hidden_norm", size, eps)
+        self._attention = config.attention.load(context, name, inputs=2 * size)
+        self._mlp_norm = weights.norm(f"{name}.post_attention_layernorm", size, eps)
+        self._mlp = config.mlp.load(context, name)
+        self._norm = weights.norm("norm", size, eps)
+        self._head = weights.linear("lm_head", config.draft_vocab_size, size)
+        self._target_ids = _target_ids(weights.tensors, config.draft_vocab_size, target.vocab_size)
+        self.attention: Sequence[AttentionParams] = [self._attention.params]
+        self.kernel_sizes: Set[int] = context.kernel_sizes
+        # For each slot, the fused states that its newest token was sampled from.
+        self._newest = self._embedding.new_zeros(slots + 1, size)
+
+    def propose(
+        self, state: DeviceState, slots: Tensor, split_size: Tensor, kv_splits: int
+    ) -> None:
+        indexes = torch.arange(len(slots), device=slots.device)
+        tiles = torch.stack([indexes, torch.ones_like(indexes)], dim=1)
         steps = torch.arange(state.next_tokens.shape[1] - 1, device=slots.device)[:, None]
         positions = (state.last_position[slots] - 1).clamp(min=0) + steps
-        slot_mapping = locate(state.table, slots, positions)
+        slot_mappings = state.cache.locate(slots, positions)
         hidden, drafts = self._newest[slots], [state.next_tokens[:, 0][slots]]
-        for position, location in zip(positions, slot_mapping, strict=True):
+        for step in range(len(steps)):
             batch = Batch(
-                drafts[-1], slots, position, location, state.table, tiles, rows, splits, split_size
+                gpu=state.gpu,
+                cache=state.cache,
+                tokens=drafts[-1],
+                slots=slots,
+                positions=positions[step],
+                slot_mappings=slot_mappings[:, step],
+                padding_slot=state.padding_slot,
+                decode_tiles=tiles,
+                decode_tiled_tokens=len(slots),
+                kv_splits=kv_splits,
+                split_size=split_size,
             )
-            stream, qkv = self._project(hidden, batch.tokens)
-            self._layer.finish(kernels, stream, qkv, batch)
-            logits = kernels.project(stream, self._norm, self._head)
-            drafts.append(self._target_ids[logits.argmax(dim=-1)])
-            normed = self._config.norm_output
-            hidden = kernels.normalize(stream, self._norm) if normed else stream.settle()
+            x, stream = self._inputs(hidden, batch.tokens, batch)
+            self._attention(x, stream, batch)
+            self._mlp(Normed(stream, self._mlp_norm), stream, batch)
+            normed = Normed(stream, self._norm)
+            drafts.append(self._target_ids[self._head(normed, batch).argmax(dim=-1)])
+            hidden = materialize(batch.gpu, normed) if self._config.norm_output else stream.settle()
         state.next_tokens[slots] = torch.stack(drafts, dim=1)
 
-    def observe(self, batch: Batch, taps: Tensor, following: Tensor, newest: Tensor | None) -> None:
+    def observe(
+        self, batch: Batch, aux_states: Tensor, following: Tensor, newest: Tensor | None
+    ) -> None:
         # With one layer, keys and values depend only on the inputs: no attention or MLP is needed.
-        kernels = self._kernels
-        states = taps.flatten(1)
-        if self._input_norm:
-            states = kernels.normalize(Residual(states), self._input_norm)
-        if self._tap_norms:
-            parts = zip(states.chunk(len(self.taps), dim=1), self._tap_norms, strict=True)
-            normed = [kernels.normalize(Residual(part.contiguous()), norm) for part, norm in parts]
-            states = torch.cat(normed, dim=1)
-        hidden = kernels.linear(states, self._fuse)
-        kernels.store(self._project(hidden, following)[1], self._layer.attention, batch)
+        states = aux_states.flatten(1)
+        if self._fc_norm:
+            states = _normalize(states, self._fc_norm, batch)
+        if self._aux_norms:
+            parts = zip(states.chunk(len(self.aux_layers), dim=1), self._aux_norms, strict=True)
+            states = torch.cat([_normalize(x.contiguous(), norm, batch) for x, norm in parts], 1)
+        hidden = self._fc(states, batch)
+        self._attention.store(self._inputs(hidden, following, batch)[0], batch)
         if newest is not None:
             self._newest[batch.slots[newest]] = hidden[newest]
 
-    def _project(self, hidden: Tensor, tokens: Tensor) -> tuple[Residual, Tensor]:
-        kernels = self._kernels
-        embedded = Residual(self._embedding.index_select(0, tokens))
-        normed = kernels.normalize(Residual(hidden), self._hidden_norm)
-        both = torch.cat([kernels.normalize(embedded, self._layer.attention_norm), normed], dim=1)
+    def _inputs(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> tuple[Tensor, Residual]:
+        """What attention reads, and the residual stream that it adds to."""
+        embedded = _normalize(self._embedding.index_select(0, tokens), self._embedding_norm, batch)
+        normed = _normalize(hidden, self._hidden_norm, batch)
         stream = Residual(normed if self._config.norm_before_residual else hidden)
-        return stream, kernels.linear(both, self._layer.qkv)
+        return torch.cat([embedded, normed], dim=1), stream
 
 
-def _target_ids(weights: Weights, draft_size: int, target_size: int) -> Tensor:
+def _normalize(x: Tensor, norm: Norm, batch: Batch) -> Tensor:
+    return materialize(batch.gpu, Normed(Residual(x), norm))
+
+
+def _target_ids(tensors: Tensors, draft_size: int, target_size: int) -> Tensor:
     """The model's id for each token of the draft's smaller vocabulary. `d2t` holds offsets."""
-    ids = torch.arange(draft_size)
-    if weights.tensors is not None and (draft_size != target_size or weights.has("d2t")):
-        if not weights.has("d2t") or weights.tensors["d2t"].shape != ids.shape:
-            raise UserError(f"The draft has {draft_size} tokens but no d2t tensor of that size.")
-        ids += weights.tensors["d2t"].long().cpu()
+    ids, offsets = torch.arange(draft_size), tensors.find("d2t")
+    if offsets is not None and offsets.shape == ids.shape:
+        ids += offsets.long()
+    elif offsets is not None or (tensors.saved is not None and draft_size != target_size):
+        raise UserError(f"The draft has {draft_size} tokens but no d2t tensor of that size.")
     if ids.min() < 0 or ids.max() >= target_size:
         raise UserError("The draft's d2t tensor points outside the model's vocabulary.")
-    return ids.to(weights.device)
+    return ids.to(tensors.device)

@@ -1,6 +1,6 @@
-"""Products of up to four rows, which take as long as reading the weight does.
+"""GEMV: a matmul of up to four tokens, which takes as long as reading the weight does.
 
-That leaves arithmetic to spare, so the norm before a product and the activation or the addition
+That leaves arithmetic to spare, so the norm before it and the activation or the addition
 after it happen here too, and cost no kernel of their own.
 """
 
@@ -10,10 +10,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.launch import Gpu, power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.operands import Linear, Norm
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
+from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
+from tgi_trtllm._embedded.kernels.operands import Activations, Normed
 
-_MAX_ROWS = 4
 _VECTOR = tl.constexpr(8)
 """Neighbouring columns for each thread. If weights and inputs differed in this, as FP8 and
 bfloat16 would by themselves, the inputs would have to pass through shared memory."""
@@ -27,51 +29,47 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def takes(rows: int, linear: Linear) -> bool:
-    """FP8 weights arrive twice as fast, which leaves arithmetic for one row only."""
-    return rows <= (_MAX_ROWS if linear.scale is None else 1)
-
-
-def _tiling(rows: int, linear: Linear) -> Tiling:
+def _tiling(tokens: int, weight: Tensor) -> Tiling:
     """Measured on Hopper GPUs."""
-    outputs, inputs = linear.weight.shape
-    if rows > 1:
+    outputs, inputs = weight.shape
+    if tokens > 1:
         return Tiling(8 if inputs < outputs <= 8192 else 4, 512, 2)
-    if linear.scale is not None:
+    if weight.itemsize == 1:
         return Tiling(4, 1024 if inputs > 8192 else 2048, 4)
     if outputs > 16_384:
         return Tiling(2, 2048, 4)
     return Tiling(4, 1024, 2) if inputs > 8192 else Tiling(8, 1024, 4)
 
 
-def product(
+def gemv(
     gpu: Gpu,
-    x: Tensor,
-    linear: Linear,
+    x: Activations,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor | None = None,
     *,
-    norm: Norm | None = None,
     gated: bool = False,
     add_to: Tensor | None = None,
 ) -> Tensor:
-    rows, inputs = x.shape
-    weight_rows = len(linear.weight)
-    outputs = weight_rows // 2 if gated else weight_rows
-    output = x.new_empty(rows, outputs) if add_to is None else add_to
-    tiling = _tiling(rows, linear)
+    x, norm = (x.stream.settle(), x.norm) if isinstance(x, Normed) else (materialize(gpu, x), None)
+    tokens, inputs = x.shape
+    outputs = len(weight) // 2 if gated else len(weight)
+    output = x.new_empty(tokens, outputs) if add_to is None else add_to
+    tiling = _tiling(tokens, weight)
     columns = min(tiling.inputs, max(power_of_two(inputs), 16))
-    _product[(-(-weight_rows // tiling.outputs),)](
-        x, norm and norm.weight, linear.weight, linear.scale, linear.bias, output,
-        rows, norm.eps if norm else 0.0, outputs, inputs, 1 if rows == 1 else _MAX_ROWS,
+    _gemv[(-(-len(weight) // tiling.outputs),)](
+        x, norm and norm.weight, weight, scale, bias, output,
+        tokens, norm.eps if norm else 0.0, outputs, inputs, 1 if tokens == 1 else MAX_GEMV_TOKENS,
         tiling.outputs, columns, gated, add_to is not None,
         num_warps=tiling.warps, **gpu.pdl,
     )  # fmt: skip
     return output
 
 
-@triton.jit(do_not_specialize=["rows"])
-def _product(
-    x, norm_weight, weight, scale, bias, output, rows, eps,
-    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+@triton.jit(do_not_specialize=["tokens"])
+def _gemv(
+    x, norm_weight, weight, scale, bias, output, tokens, eps,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
     PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # Past the end, rows of either operand repeat the last one, and their results are not stored.
@@ -81,14 +79,14 @@ def _product(
     else:
         weight_rows = tl.minimum(lanes, OUTPUTS - 1)
     weights = weight + weight_rows.to(tl.int64)[None, :, None] * INPUTS
-    inputs = x + tl.minimum(tl.arange(0, ROWS), rows - 1)[:, None, None] * INPUTS
+    inputs = x + tl.minimum(tl.arange(0, TOKENS), tokens - 1)[:, None, None] * INPUTS
     columns = tl.max_contiguous(tl.arange(0, PASS), _VECTOR)[None, None, :]
     # The first weights are on their way while the kernel before is still finishing.
     w = _load(weights, columns, INPUTS, PASS, "evict_first")
     wait_for_inputs(PDL)
 
-    sums = tl.zeros([ROWS, TILE, PASS // _VECTOR], tl.float32)
-    squares = tl.zeros([ROWS, 1, PASS // _VECTOR], tl.float32)
+    sums = tl.zeros([TOKENS, TILE, PASS // _VECTOR], tl.float32)
+    squares = tl.zeros([TOKENS, 1, PASS // _VECTOR], tl.float32)
     for start in tl.static_range(0, INPUTS, PASS):
         if start > 0:
             w = _load(weights, start + columns, INPUTS, PASS, "evict_first")
@@ -106,11 +104,11 @@ def _product(
     if bias is not None:
         y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
     if GATED:
-        gate, up = tl.split(tl.reshape(y, [ROWS, TILE // 2, 2]))
+        gate, up = tl.split(tl.reshape(y, [TOKENS, TILE // 2, 2]))
         y = gate * up / (1 + tl.exp(-gate))
-    row = tl.arange(0, ROWS)[:, None]
+    row = tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
-    inside = (row < rows) & (column < OUTPUTS)
+    inside = (row < tokens) & (column < OUTPUTS)
     targets = output + row * OUTPUTS + column
     if ADD:
         y += tl.load(targets, inside).to(tl.float32)

@@ -1,0 +1,177 @@
+"""Gives each sequence its pages in every cache group. The scheduler sees nothing else of them."""
+
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from hashlib import blake2b
+from typing import NamedTuple
+
+from tgi_trtllm._embedded.cache.groups import CacheGroup
+from tgi_trtllm._embedded.cache.pages import PagePool
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, pages_for
+
+
+@dataclass(slots=True)
+class BlockTable:
+    """A sequence's pages in one group."""
+
+    first: int
+    """The index of `pages[0]` in the sequence. Earlier pages lie behind a window."""
+    pages: list[int]
+
+    @property
+    def end(self) -> int:
+        return self.first + len(self.pages)
+
+
+@dataclass(slots=True)
+class Allocation:
+    """What one sequence has in the cache."""
+
+    tokens: "array[int]"
+    """The sequence's own array, which grows."""
+    reuses: bool
+    """Whether it takes pages from the prefix cache, and leaves its own there."""
+    slot: int = 0
+    tables: list[BlockTable] = field(default_factory=list)
+    length: int = 0
+    """Every group has pages up to this many tokens."""
+    shared: int = 0
+    """Its prefix-cache hit, in pages."""
+    cached: int = 0
+    """How many of its pages have been offered to the prefix cache."""
+    keys: list[bytes] = field(default_factory=list)
+
+
+class Hit(NamedTuple):
+    """A prefix in the cache, and what admitting its sequence would take."""
+
+    tokens: int
+    tables: list[BlockTable]
+    owned_pages: int
+    """The pages that the sequence needs besides, once its prompt is computed."""
+    free_pages: int
+    """What would be left."""
+
+
+class CacheManager:
+    def __init__(self, groups: Sequence[CacheGroup], pages: int, key_lookahead: int = 0) -> None:
+        """`key_lookahead` is how many tokens after its own a cache entry depends on."""
+        self.pool = PagePool(pages)
+        self._groups = groups
+        self._lookahead = key_lookahead
+        self._new_pages: list[tuple[int, int, int, int]] = []
+
+    def tokens_in(self, pages: int) -> int:
+        """Counting a token once, though it takes a place in every group."""
+        return -(-pages * PAGE_SIZE // len(self._groups))
+
+    def take_new_pages(self) -> list[tuple[int, int, int, int]]:
+        """The changes to the block tables since the last call: group, slot, index and page."""
+        new_pages, self._new_pages = self._new_pages, []
+        return new_pages
+
+    def lookup(self, allocation: Allocation, reusable_tokens: int) -> Hit:
+        """The longest prefix that every group can resume from."""
+
+        def is_cached(group: int, index: int) -> bool:
+            return (group, self._key(allocation, index)) in self.pool.cached
+
+        hit, agreed = reusable_tokens // PAGE_SIZE if allocation.reuses else 0, None
+        while hit != agreed:
+            agreed = hit
+            for number, group in enumerate(self._groups):
+                hit = group.longest_hit(partial(is_cached, number), hit)
+
+        length, tables, owned, unheld = len(allocation.tokens), [], 0, 0
+        for number, group in enumerate(self._groups):
+            first = group.first_needed(hit * PAGE_SIZE)
+            pages = [self.pool.cached[number, key] for key in allocation.keys[first:hit]]
+            tables.append(BlockTable(first, pages))
+            owned += min(group.pages_held(length), pages_for(length) - hit)
+            unheld += self.pool.unheld(pages)
+        return Hit(hit * PAGE_SIZE, tables, owned, self.pool.free - owned - unheld)
+
+    def admit(self, allocation: Allocation, slot: int, hit: Hit) -> None:
+        allocation.slot, allocation.tables = slot, hit.tables
+        allocation.shared = allocation.cached = hit.tokens // PAGE_SIZE
+        for number, table in enumerate(hit.tables):
+            self.pool.share(table.pages)
+            indexed = enumerate(table.pages, table.first)
+            self._new_pages += [(number, slot, index, page) for index, page in indexed]
+        for number, group in enumerate(self._groups):
+            self._extend(allocation, number, group.reserved(len(allocation.tokens)))
+        allocation.length = min(table.end for table in hit.tables) * PAGE_SIZE
+
+    def pages_missing(self, allocation: Allocation, length: int) -> int:
+        end = pages_for(length)
+        return sum(max(end - table.end, 0) for table in allocation.tables)
+
+    def affordable(self, allocation: Allocation, length: int) -> int:
+        """As much of `length` as the free pages allow."""
+        if length <= allocation.length:
+            return length
+        missing = partial(self.pages_missing, allocation)
+        return bisect_right(range(length + 1), self.pool.free, key=missing) - 1
+
+    def extend(self, allocation: Allocation, length: int) -> None:
+        """The caller has checked that the pages are free."""
+        for number in range(len(self._groups)):
+            self._extend(allocation, number, length)
+        allocation.length = max(allocation.length, pages_for(length) * PAGE_SIZE)
+
+    def cache_pages(self, allocation: Allocation, computed: int) -> None:
+        """Offers the full pages among the first `computed` tokens to later sequences."""
+        if not allocation.reuses:
+            return
+        end = min(computed, len(allocation.tokens) - self._lookahead) // PAGE_SIZE
+        for index in range(allocation.cached, end):
+            key = self._key(allocation, index)
+            for number, table in enumerate(allocation.tables):
+                self.pool.cache(table.pages[index - table.first], (number, key))
+        allocation.cached = max(allocation.cached, end)
+
+    def trim(self, allocation: Allocation, computed: int) -> None:
+        """Frees the pages that no query from position `computed` on reads."""
+        self.cache_pages(allocation, computed)
+        for group, table in zip(self._groups, allocation.tables, strict=True):
+            if (behind := group.first_needed(computed) - table.first) > 0:
+                self.pool.release(table.pages[:behind])
+                del table.pages[:behind]
+                table.first += behind
+
+    def release(self, allocation: Allocation) -> None:
+        for table in allocation.tables:
+            self.pool.release(table.pages)
+        allocation.tables, allocation.length = [], 0
+
+    def owned_pages(self, allocation: Allocation) -> int:
+        """Those that its end would free for certain."""
+        owned = 0
+        for table in allocation.tables:
+            owned += table.end - max(table.first, allocation.shared)
+        return owned
+
+    def growing_groups(self, length: int) -> int:
+        """How many groups take more pages as a sequence of this length goes on."""
+        growing = 0
+        for group in self._groups:
+            growing += group.pages_held(length + PAGE_SIZE) > group.pages_held(length)
+        return growing
+
+    def _extend(self, allocation: Allocation, number: int, length: int) -> None:
+        table = allocation.tables[number]
+        for index in range(table.end, pages_for(length)):
+            table.pages.append(page := self.pool.allocate())
+            self._new_pages.append((number, allocation.slot, index, page))
+
+    def _key(self, allocation: Allocation, index: int) -> bytes:
+        """A digest of every token that shaped the page."""
+        keys = allocation.keys
+        while len(keys) <= index:
+            start = len(keys) * PAGE_SIZE
+            content = allocation.tokens[start : start + PAGE_SIZE + self._lookahead].tobytes()
+            keys.append(blake2b((keys[-1] if keys else b"") + content, digest_size=20).digest())
+        return keys[index]

@@ -1,0 +1,77 @@
+"""Paged attention in plain PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.norm_act.reference import rms_norm
+from tgi_trtllm._embedded.kernels.operands import FP8, FP8_MAX
+
+
+def store_kv(qkv: Tensor, layer: AttentionParams, batch: Batch) -> None:
+    """Normalises and rotates queries and keys in place, and caches keys and values."""
+    cache = batch.layer_cache(layer.layer)
+    heads = qkv.view(len(qkv), -1, layer.head_dim)
+    rotated = heads[:, : layer.heads + layer.kv_heads]
+    if layer.query_norm and layer.key_norm:
+        queries, keys = rotated[:, : layer.heads], rotated[:, layer.heads :]
+        queries.copy_(rms_norm(queries, layer.query_norm))
+        keys.copy_(rms_norm(keys, layer.key_norm))
+    if layer.rope is not None:
+        cos, sin = layer.rope[batch.positions, None].chunk(2, dim=-1)
+        low, high = rotated.chunk(2, dim=-1)
+        rotated.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1))
+    new = heads[:, layer.heads :].unflatten(1, (2, layer.kv_heads)).permute(1, 2, 0, 3)
+    if cache.entries.dtype == FP8:
+        scales = torch.tensor(layer.cache_scales(cache.entries), device=qkv.device)
+        new = (new / scales.view(2, 1, 1, 1)).clamp(-FP8_MAX, FP8_MAX).to(FP8)
+    _indexable(cache.entries).index_copy_(2, cache.slot_mapping, _indexable(new))
+
+
+def attend(qkv: Tensor, layer: AttentionParams, batch: Batch) -> Tensor:
+    """Causal attention of each token over its sequence. `store_kv` has seen `qkv`."""
+    entries, block_table, _ = batch.layer_cache(layer.layer)
+    key_scale, value_scale = layer.cache_scales(entries)
+    queries = qkv.view(len(qkv), -1, layer.head_dim)[:, : layer.heads]
+    outputs = []
+    for tokens, slot, positions in batch.runs:
+        oldest = max(positions.start + 1 - layer.window, 0) if layer.window else 0
+        context = torch.arange(oldest, positions.stop, device=qkv.device)
+        where = block_table[slot][context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
+        keys, values = _indexable(entries).index_select(2, where).view(entries.dtype).to(qkv.dtype)
+        outputs.append(_attend_run(queries[tokens], keys, values, layer, key_scale))
+    output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return output if value_scale == 1.0 else output * value_scale
+
+
+def _indexable(tensor: Tensor) -> Tensor:
+    """PyTorch's indexing kernels do not all take FP8."""
+    return tensor.view(torch.uint8) if tensor.dtype == FP8 else tensor
+
+
+def _attend_run(
+    queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionParams, key_scale: float
+) -> Tensor:
+    tokens, context = len(queries), keys.shape[1]
+    # The heads that share a key become rows of one matmul, so that no key is copied.
+    grouped = queries.transpose(0, 1).reshape(layer.kv_heads, -1, layer.head_dim)
+    visible = None
+    if tokens > 1:
+        positions = torch.arange(context, device=keys.device)
+        distance = positions[-tokens:, None] - positions
+        visible = (distance >= 0) & (distance < (layer.window or context))
+        visible = visible.repeat(layer.heads // layer.kv_heads, 1)
+    scale = layer.scale * key_scale
+    if layer.softcap:
+        scores = torch.tanh(grouped @ keys.mT * (scale / layer.softcap)) * layer.softcap
+        if visible is not None:
+            scores = scores.masked_fill(~visible, -torch.inf)
+        output = scores.softmax(dim=-1) @ values
+    else:
+        output = functional.scaled_dot_product_attention(
+            grouped[None], keys[None], values[None], attn_mask=visible, scale=scale
+        )
+    return output.reshape(layer.heads, tokens, -1).transpose(0, 1).reshape(tokens, -1)

@@ -1,0 +1,21 @@
+"""Paged attention on the GPU: one kernel for decode tiles and one for prefill tiles."""
+
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.attention.decode import decode_attention
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.attention.prefill import prefill_attention
+from tgi_trtllm._embedded.kernels.attention.store import store_kv
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+
+__all__ = ["attend", "store_kv"]
+
+
+def attend(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Tensor:
+    output = qkv.new_empty(len(qkv), layer.heads * layer.head_dim)
+    if batch.decode_tiled_tokens:
+        decode_attention(gpu, qkv, layer, batch, output)
+    if batch.prefill_tiles is not None:
+        prefill_attention(gpu, qkv, layer, batch, batch.prefill_tiles, output)
+    return output

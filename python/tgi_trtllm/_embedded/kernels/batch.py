@@ -1,0 +1,105 @@
+"""A step's tokens on the device, and where their sequences lie in the KV cache."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+
+
+class KvCache:
+    """Every layer's entries, and every group's block table."""
+
+    def __init__(
+        self,
+        layout: CacheLayout,
+        pages: int,
+        table_shape: tuple[int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        """`table_shape` is the slots, and the pages that each may have. Page 0 is extra."""
+        length = (pages + 1) * PAGE_SIZE
+        buffers = [
+            torch.empty(*entry[:-1], length, entry[-1], dtype=dtype, device=device)
+            for entry in layout.buffers
+        ]
+        slots, width = table_shape
+        # Each table starts on 16 bytes, or Triton would compile again for each alignment.
+        shape = (len(layout.windows), slots, width + -width % 4)
+        self.block_tables = torch.zeros(shape, dtype=torch.int32, device=device)
+        self.layers = [
+            (buffers[buffer], self.block_tables[group], group) for group, buffer in layout.layers
+        ]
+
+    def locate(self, slots: Tensor, positions: Tensor) -> Tensor:
+        """The slot mappings, [groups, ...]: where these positions of these sequences lie."""
+        pages = self.block_tables[:, slots, positions // PAGE_SIZE]
+        return torch.add(positions % PAGE_SIZE, pages, alpha=PAGE_SIZE)
+
+
+class LayerCache(NamedTuple):
+    entries: Tensor
+    """[keys and values, KV heads, pages * PAGE_SIZE, head size]"""
+    block_table: Tensor
+    """int32 [slots, pages]. Pages behind a window may be another sequence's by now."""
+    slot_mapping: Tensor
+    """Where in `entries` each token's key and value go."""
+
+
+class Run(NamedTuple):
+    """Consecutive tokens of one sequence."""
+
+    tokens: slice
+    slot: int
+    positions: range
+
+
+@dataclass
+class Batch:
+    """Each sequence's tokens are together and in order.
+
+    Attention covers the first `decode_tiled_tokens` in decode tiles: a few tokens each, with the
+    context split among programs. It covers the long chunks after them in prefill tiles.
+    """
+
+    gpu: Gpu | None
+    """None runs the reference kernels."""
+    cache: KvCache
+    tokens: Tensor
+    slots: Tensor
+    positions: Tensor
+    slot_mappings: Tensor
+    """[cache groups, tokens]"""
+    padding_slot: int
+    """The slot of the tokens that only fill a CUDA graph. Their activations may be NaN."""
+    decode_tiles: Tensor
+    """[tiles, 2]: first token and count. A count of 0 is padding."""
+    decode_tiled_tokens: int
+    kv_splits: int
+    split_size: Tensor
+    """[1]: the least context worth a split of its own."""
+    prefill_tiles: Tensor | None = None
+    """[tiles, 3]: the chunk's first token, its length, and the tile's offset in it. A length of 0
+    is padding."""
+    round_activations: bool = False
+    """A weight format that rounds the activations of large batches must do so in this one too."""
+
+    def layer_cache(self, layer: int) -> LayerCache:
+        entries, block_table, group = self.cache.layers[layer]
+        return LayerCache(entries, block_table, self.slot_mappings[group])
+
+    @cached_property
+    def runs(self) -> list[Run]:
+        """The same batch for the reference kernels. It waits for the device."""
+        slots, positions = self.slots.tolist(), self.positions.tolist()
+        runs, first = [], 0
+        for end, (slot, position) in enumerate(zip(slots, positions, strict=True), start=1):
+            if end == len(slots) or (slots[end], positions[end]) != (slot, position + 1):
+                runs.append(Run(slice(first, end), slot, range(positions[first], position + 1)))
+                first = end
+        return runs

@@ -1,0 +1,53 @@
+"""Chooses between an operation's PyTorch reference and its Triton kernel."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from importlib import import_module
+from typing import Concatenate, ParamSpec, TypeVar
+
+import torch
+
+_LARGE_SHARED_MEMORY = 160 * 1024
+
+_Parameters = ParamSpec("_Parameters")
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """What a kernel's launch depends on."""
+
+    device: torch.device
+    is_hopper: bool
+    """Compute capability 9.0 or later."""
+    large_shared_memory: bool
+    """Whether a program can have the shared memory of a data-centre GPU."""
+
+    @staticmethod
+    def of(device: torch.device) -> "Gpu":
+        properties = torch.cuda.get_device_properties(device)
+        large_shared_memory = properties.shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY
+        return Gpu(device, properties.major >= 9, large_shared_memory)
+
+    @cached_property
+    def pdl(self) -> dict[str, bool]:
+        """Launch arguments for a kernel that calls `wait_for_inputs`."""
+        return {"PDL": True, "launch_pdl": True} if self.is_hopper else {"PDL": False}
+
+
+def dispatch(
+    reference: Callable[_Parameters, _Result],
+) -> Callable[Concatenate[Gpu | None, _Parameters], _Result]:
+    """Adds a first argument: None runs `reference`, and a `Gpu` goes to its namesake in `triton.py`
+    beside it. That module is imported on first use, since a CPU may have no Triton."""
+
+    @cache
+    def kernel() -> Callable[Concatenate[Gpu, _Parameters], _Result]:
+        module = import_module(reference.__module__.removesuffix("reference") + "triton")
+        return getattr(module, reference.__name__)  # type: ignore[no-any-return]
+
+    def run(gpu: Gpu | None, /, *args: _Parameters.args, **kwargs: _Parameters.kwargs) -> _Result:
+        return reference(*args, **kwargs) if gpu is None else kernel()(gpu, *args, **kwargs)
+
+    return run

@@ -1,1 +1,0 @@
-"""Query and key norms, RoPE and the write to the KV cache."""

@@ -1,0 +1,1 @@
+"""A mixture of experts: routing, and each token's experts."""

@@ -1,0 +1,48 @@
+"""What a block's two halves have in common, and what they share while they load."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.operands import Activations, Residual
+from tgi_trtllm._embedded.layers.rope import Rope
+from tgi_trtllm._embedded.weights.loader import WeightLoader
+
+
+class Sublayer(Protocol):
+    """A mixer, such as attention, or a feed-forward network."""
+
+    def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
+        """Adds its result for `x` to the residual stream."""
+
+
+@dataclass
+class LoadContext:
+    weights: WeightLoader
+    hidden_size: int
+    norm_eps: float
+    max_positions: int
+    attention: list[AttentionParams] = field(default_factory=list)
+    """Every layer that has a KV cache, in the cache's order."""
+    capturable: bool = True
+    """A layer that waits for the device clears this, and then no CUDA graph is recorded."""
+    _rope_tables: dict[Rope, Tensor] = field(default_factory=dict)
+
+    @property
+    def kernel_sizes(self) -> set[int]:
+        return {size for linear in self.weights.linear_types for size in linear.kernel_sizes}
+
+    def rope_table(self, rope: Rope) -> Tensor:
+        if rope not in self._rope_tables:
+            self._rope_tables[rope] = rope.table(self.max_positions, self.weights.tensors.device)
+        return self._rope_tables[rope]
+
+
+class SublayerSpec(Protocol):
+    """A sublayer's shape and settings, without its weights."""
+
+    def load(self, context: LoadContext, block: str) -> Sublayer:
+        """`block` is the prefix of its tensors' names, such as `model.layers.0`."""

@@ -1,0 +1,1 @@
+"""One builder for each `model_type`: it turns transformers' config into a list of blocks."""

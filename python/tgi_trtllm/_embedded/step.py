@@ -1,0 +1,164 @@
+"""The messages between the scheduler and a worker.
+
+They are plain data, so they can cross a process boundary. A worker knows a sequence only by its
+slot: its row in the device's tables, from admission until it ends or is preempted.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tgi_trtllm._contract import Sampling
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a worker can hold and run."""
+
+    slots: int
+    max_batched_tokens: int
+    """At least `slots`, so that every running sequence can decode in every step."""
+    pages: int
+    max_length: int
+    """At most what the pages hold, so that the oldest sequence can always go on."""
+    windows: tuple[int | None, ...] = (None,)
+    """One for each cache group."""
+    key_lookahead: int = 0
+    """How many tokens after its own a cache entry depends on."""
+    drafts: int = 0
+    max_speculative_tokens: int = 0
+    """The largest step that may verify drafts, its prefill included."""
+    speculates_beside_prefill: bool = True
+    vocab_size: int = 0
+    kernel_sizes: tuple[int, ...] = ()
+    """The batch sizes, in tokens, from which another kernel takes over."""
+
+
+class SlotSetup(NamedTuple):
+    """A sequence that takes a slot."""
+
+    slot: int
+    prompt_length: int
+    cached_tokens: NDArray[np.int32]
+    """Its prefix-cache hit, which no chunk will bring."""
+    sampling: Sampling
+    logit_bias: Sequence[tuple[int, float]] = ()
+    min_new_tokens: int = 0
+    stop_token_ids: Sequence[int] = ()
+    top_n: int = 0
+    constrained: bool = False
+    """Whether `SampleInput.masks` may have one for it."""
+    captures: bool = False
+    """Whether to return the prompt's auxiliary hidden states."""
+
+
+class PrefillChunk(NamedTuple):
+    slot: int
+    start: int
+    tokens: NDArray[np.int32]
+    next_token: int | None = None
+    """None for the last chunk, after which a token is sampled."""
+    scores: bool = False
+    """Whether to return the log probability of each token that follows one of `tokens`."""
+
+
+@dataclass(frozen=True, slots=True)
+class StepInput:
+    """A batch holds the tokens of `decode_slots`, then those of `chunks`, in this order.
+
+    Decoding names no token or position: the worker has them before the scheduler does.
+    """
+
+    admitted: Sequence[SlotSetup]
+    new_pages: NDArray[np.int64]
+    """[pages, 4]: cache group, slot, index in its block table, and page."""
+    decode_slots: NDArray[np.int64]
+    decode_lengths: NDArray[np.int64]
+    """For each, a bound on its length after this step."""
+    speculating: int
+    """This many of the first `decode_slots` verify `drafts` tokens after their newest."""
+    drafts: int
+    chunks: Sequence[PrefillChunk]
+    """Shortest first."""
+
+    @property
+    def speculative_tokens(self) -> int:
+        return self.speculating * (1 + self.drafts)
+
+    @property
+    def decode_tokens(self) -> int:
+        return len(self.decode_slots) + self.speculating * self.drafts
+
+    @property
+    def tokens(self) -> int:
+        return self.decode_tokens + sum(len(chunk.tokens) for chunk in self.chunks)
+
+    def for_each_decode_token(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Takes a value for each of `decode_slots`, and repeats it for that sequence's drafts."""
+        if not self.speculating:
+            return values
+        repeated = values[: self.speculating].repeat(1 + self.drafts)
+        return np.concatenate([repeated, values[self.speculating :]])
+
+
+@dataclass(frozen=True, slots=True)
+class SampleInput:
+    """What the scheduler learns while the forward pass runs."""
+
+    skipped: Sequence[int] = ()
+    """Those that sample nothing, and so stay where they are. These index the plain decodes
+    followed by the last chunks."""
+    masks: Mapping[int, NDArray[np.int32]] = field(default_factory=dict)
+    """Grammars' token bitmasks, by slot."""
+
+
+class TopLogprobs(NamedTuple):
+    """[positions, alternatives] each."""
+
+    ids: NDArray[np.int64]
+    logprobs: NDArray[np.float32]
+
+
+class PromptScores(NamedTuple):
+    chunk: int
+    """An index into `StepInput.chunks`."""
+    start: int
+    """These are the scores of the tokens after this position."""
+    logprobs: NDArray[np.float32]
+    top: TopLogprobs
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """`tokens` and `logprobs` have `1 + drafts` entries for each speculating sequence, then one for
+    each plain decode and last chunk that was not skipped."""
+
+    tokens: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    logprobs: NDArray[np.float32] = field(default_factory=lambda: np.empty(0, np.float32))
+    accepted: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """How many drafts of each speculating sequence were right."""
+    top: tuple[list[int], TopLogprobs] | None = None
+    """The entries that asked for alternatives, and those."""
+    prompt_scores: list[PromptScores] = field(default_factory=list)
+    hidden_states: dict[int, NDArray[np.uint8]] = field(default_factory=dict)
+    """For each last chunk that captures, by index: [prompt tokens, layers, bytes]."""
+
+
+class StepRunner(Protocol):
+    """A worker, or a proxy for some. `forward` and `sample` queue work and do not wait for it.
+
+    Each step is collected before the next is sampled, but the next `forward` may come first.
+    """
+
+    @property
+    def capacity(self) -> Capacity: ...
+
+    def forward(self, step: StepInput) -> None: ...
+
+    def sample(self, sample: SampleInput) -> None: ...
+
+    def collect(self) -> StepOutput:
+        """Waits for the step that was sampled last."""

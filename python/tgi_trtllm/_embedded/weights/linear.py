@@ -1,0 +1,58 @@
+"""What a weight format provides: a reader for its tensors, and a layer that multiplies by them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Protocol
+
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Residual
+from tgi_trtllm._embedded.parallel import Parallel
+from tgi_trtllm._embedded.weights.tensors import Part, Tensors
+
+
+class Linear(ABC):
+    """A format may override `gated` and `add_to` to fuse them into its matmul."""
+
+    kernel_sizes: ClassVar[tuple[int, ...]] = (1,)
+    """The batch sizes, in tokens, from which another kernel takes over. Start-up runs each."""
+    unrounded_tokens: ClassVar[int | None] = None
+    """Set by a format that rounds the activations of larger batches than this."""
+
+    @abstractmethod
+    def __call__(self, x: Activations, batch: Batch) -> Tensor: ...
+
+    def gated(self, x: Activations, batch: Batch) -> Activations:
+        """SwiGLU of the result's two halves."""
+        return Gated(self(x, batch))
+
+    def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
+        stream.add(self(x, batch))
+
+
+Quantizer = Callable[[Tensor, Tensor | None], Linear | None]
+"""Takes a dense weight and its bias. None leaves them dense."""
+
+
+class LinearFormat(Protocol):
+    def stores(self, tensors: Tensors, name: str) -> bool:
+        """Whether the weight of this name is saved in this format."""
+
+    def load(self, tensors: Tensors, parts: Sequence[Part], bias: Tensor | None) -> Linear | None:
+        """The parts joined by rows, as they were saved. None if no kernel here takes them so."""
+
+    def dequantize(self, tensors: Tensors, part: Part) -> Tensor:
+        """In the activations' type."""
+
+
+@dataclass(frozen=True)
+class RowParallelLinear(Linear):
+    """Each rank multiplies its own input channels, and the results are summed."""
+
+    shard: Linear
+    parallel: Parallel
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        return self.parallel.all_reduce(self.shard(x, batch))

@@ -1,0 +1,71 @@
+"""A checkpoint's tensors, checked against the config and cut before they reach the device."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_trtllm._embedded.weights.checkpoint import random_tensor
+from tgi_trtllm._errors import UserError
+
+
+class Unreadable(UserError):
+    def __init__(self, reason: str) -> None:
+        super().__init__(
+            f"This checkpoint {reason}, and the embedded engine reads only unquantized and plain "
+            "FP8 weights. Serve the original checkpoint (with --quantize fp8 to halve it), or use "
+            "a TensorRT-LLM backend."
+        )
+
+
+class Part(NamedTuple):
+    """A rank's share of one saved tensor."""
+
+    name: str
+    shape: tuple[int, ...]
+    """Of the whole, as the config has it."""
+    slices: tuple[slice, ...] = ()
+
+
+@dataclass(frozen=True)
+class Tensors:
+    saved: Mapping[str, Tensor] | None
+    """None makes random ones."""
+    device: torch.device
+    dtype: torch.dtype
+    """That of the activations."""
+
+    def find(self, name: str) -> Tensor | None:
+        """As it is in its file, which is mapped and not yet read."""
+        if self.saved is None:
+            return None
+        # A checkpoint saved from the bare decoder has no prefix.
+        return self.saved.get(name if name in self.saved else name.removeprefix("model."))
+
+    def has(self, name: str) -> bool:
+        return self.find(name) is not None
+
+    def read(self, part: Part) -> Tensor:
+        """On the device, in the floating-point type that it was saved in."""
+        name, shape, slices = part
+        if self.saved is None:
+            return random_tensor(name, shape, self.dtype, self.device)[slices].contiguous()
+        if (tensor := self.find(name)) is None:
+            tied = ' If it is tied, set "tie_word_embeddings": true.' if "lm_head" in name else ""
+            raise UserError(
+                f"The checkpoint has no tensor {name}, which config.json calls for. Check that "
+                f"every weight file is there and belongs to this config.{tied}"
+            )
+        if tensor.shape != shape or not tensor.is_floating_point():
+            raise UserError(
+                f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, but config.json "
+                f"calls for floating point {list(shape)}. Use the weights' own config."
+            )
+        return tensor[slices].contiguous().to(self.device)
+
+
+def stack(parts: list[Tensor]) -> Tensor:
+    """Joins them by rows, without copying a single one."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts)

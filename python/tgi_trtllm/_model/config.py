@@ -1,0 +1,158 @@
+"""Has transformers read a `config.json`, once.
+
+Only transformers knows a family's defaults, and which family a config really is. Importing it takes
+seconds, so the result is cached under the config's hash.
+"""
+
+import inspect
+import json
+import re
+import subprocess
+import sys
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import Thread
+from typing import Any
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.memo import memo_path, memoized
+from tgi_trtllm._model.rope import for_transformers_4, rope_parameters
+
+_FORMAT = 1
+_SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "max_position_embeddings",
+    "num_attention_heads",
+    "num_hidden_layers",
+    "vocab_size",
+)
+_READ_FOR_EVERY_MODEL = {"is_causal", "per_layer_config"}
+"""By transformers' shared code, and so not named in a family's own file."""
+_ATTRIBUTE = re.compile(r'\bconfig\.([a-z]\w*)|attr\([\w.]*config, "([a-z]\w*)"')
+_PREFETCH = f"""
+import json, sys
+sys.path, saved = json.load(sys.stdin)
+sys.modules["torch"] = None  # Without it, transformers imports in a third of the time.
+from {__name__} import read_config
+read_config(saved)
+"""
+_prefetches: dict[Path, Thread] = {}
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    model_type: str
+    settings: dict[str, Any]
+    """With every default, and with RoPE under `rope_parameters` in any release of transformers."""
+    used: list[str]
+    """The settings that transformers' model reads. One of RoPE's is `rope_parameters.KEY`."""
+    changed: list[str]
+    """Those of them that differ from the family's defaults."""
+
+
+def read_config(saved: dict[str, Any]) -> ModelConfig:
+    """Takes the content of `config.json`. No code of the checkpoint's own runs."""
+    for key in _SIZES:
+        if saved.get(key) is not None:
+            require_size(key, saved[key])
+    if prefetch := _prefetches.pop(path := _cache_path(saved), None):
+        prefetch.join()
+    return ModelConfig(**memoized(path, lambda: asdict(_read(saved))))
+
+
+def prefetch_config(saved: dict[str, Any]) -> None:
+    """Fills the cache from another process, while this one imports PyTorch. If that fails,
+    `read_config` does the work and reports why."""
+    path = _cache_path(saved)
+    if not (path.exists() or path in _prefetches or "transformers" in sys.modules):
+        # -I, because the working folder may be a checkpoint with Python files of its own.
+        command = [sys.executable, "-I", "-c", _PREFETCH]
+        options = {"input": json.dumps([sys.path, saved]).encode(), "capture_output": True}
+        _prefetches[path] = Thread(target=subprocess.run, args=[command], kwargs=options)
+        _prefetches[path].start()
+
+
+def transformers_config(saved: dict[str, Any]) -> Any:
+    """transformers' own object, as `AutoConfig` makes it."""
+    from transformers import AutoConfig
+
+    config = for_transformers_4(saved) if version("transformers").startswith("4.") else saved
+    if config is None:
+        raise UserError(
+            f"transformers {version('transformers')} cannot read the rope_parameters of this "
+            f"{saved.get('model_type')} model. Upgrade to transformers 5."
+        )
+    with TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def require_size(key: str, value: object) -> int:
+    if not isinstance(value, int) or isinstance(value, bool) or value <= 0:
+        raise UserError(
+            f'config.json needs "{key}" to be a positive whole number, but it is {value!r}. '
+            "Restore the file that came with the weights."
+        )
+    return value
+
+
+def incomplete_rope(error: Exception) -> UserError:
+    return UserError(
+        f"config.json has an incomplete RoPE setting ({error!r}). Restore the file that came with "
+        "the weights."
+    )
+
+
+def _cache_path(saved: dict[str, Any]) -> Path:
+    inputs = f"{_FORMAT} {version('transformers')} {json.dumps(saved, sort_keys=True)}"
+    return memo_path("configs", [inputs.encode()])
+
+
+def _read(saved: dict[str, Any]) -> ModelConfig:
+    # Whoever loads the weights reads this, and can say better what is wrong with it.
+    saved = {key: value for key, value in saved.items() if key != "quantization_config"}
+    try:
+        config = transformers_config(saved)
+        settings, defaults = _settings(config), _settings(type(config)())
+    except UserError:
+        raise
+    except Exception as error:  # Its checks raise errors of many kinds.
+        if "rope" in str(error).lower():
+            raise incomplete_rope(error) from error
+        raise UserError(
+            f"transformers cannot read config.json ({' '.join(str(error).split())}). Restore the "
+            "file that came with the weights."
+        ) from error
+    values, default_values = _flatten(settings), _flatten(defaults)
+    used = sorted(_used_by_model(config) & values.keys())
+    changed = [key for key in used if values[key] != default_values.get(key)]
+    return ModelConfig(config.model_type, settings, used, changed)
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = json.loads(config.to_json_string(use_diff=False))
+    settings |= {alias: settings.get(key) for alias, key in config.attribute_map.items()}
+    settings["rope_parameters"] = rope_parameters(settings)
+    for key in ("rope_scaling", "rope_theta", "partial_rotary_factor", "_name_or_path"):
+        settings.pop(key, None)
+    # Most configs leave this out, and that means True.
+    return {"is_causal": True} | settings
+
+
+def _flatten(settings: dict[str, Any]) -> dict[str, Any]:
+    rope = settings["rope_parameters"]
+    return settings | {f"rope_parameters.{key}": value for key, value in rope.items()}
+
+
+def _used_by_model(config: Any) -> set[str]:
+    """From the model's source text, which spares importing it."""
+    path = Path(inspect.getfile(type(config)))
+    modeling = path.with_name(path.name.replace("configuration_", "modeling_"))
+    source = modeling.read_text("utf-8") if modeling.exists() else ""
+    rope_source = source + (path.parents[2] / "modeling_rope_utils.py").read_text("utf-8")
+    attributes = {"".join(groups) for groups in _ATTRIBUTE.findall(source)}
+    rope_keys = {f"rope_parameters.{key}" for key in re.findall(r'"(\w+)"', rope_source)}
+    return attributes | rope_keys | _READ_FOR_EVERY_MODEL

@@ -1,0 +1,116 @@
+"""A config runs on the native layers only if they compute what transformers would."""
+
+import json
+import logging
+import subprocess
+import sys
+from dataclasses import asdict
+
+import pytest
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.embedded.checkpoints import MIXED_WINDOWS, VARIANTS, edit_config, save_random
+from tests.embedded.driving import answer_all, assert_greedy, load, random_prompt
+from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.models.config_reader import ConfigReader, NotNative
+from tgi_trtllm._embedded.models.decoder import Decoder
+from tgi_trtllm._embedded.models.registry import FAMILIES, INERT_SETTINGS, native_spec
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.config import read_config
+
+REQUEST = Request(1, random_prompt(80), 12)
+
+
+def assert_serves_as_transformers_loads(folder, **options):
+    engine = load(folder, **options)
+    reference = AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=False)
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0])
+    return engine
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_builder_reads_every_setting_that_transformers_does(family):
+    assert family in {name for name, _ in VARIANTS.values()}, "add it to checkpoints.VARIANTS"
+    config = read_config(AutoConfig.for_model(family).to_dict())
+    FAMILIES[family](reader := ConfigReader(config))
+    assert {"hidden_act", "rms_norm_eps", "rope_parameters.rope_theta"} <= set(config.used)
+    # These two are refused whenever a checkpoint changes them.
+    assert set(config.used) - reader.read - INERT_SETTINGS <= {"is_causal", "per_layer_config"}
+
+
+def test_a_first_start_leaves_the_import_of_transformers_to_another_process(tmp_path, monkeypatch):
+    saved = {"model_type": "mistral", "num_hidden_layers": 3} | MIXED_WINDOWS
+    expected = asdict(read_config(saved))
+    monkeypatch.setenv("TGI_TRTLLM_CACHE", str(tmp_path))
+    program = f"""
+import json, sys
+from tgi_trtllm._model.config import prefetch_config, read_config
+prefetch_config({saved})
+print(json.dumps([vars(read_config({saved})), "transformers" in sys.modules]))
+"""
+    printed = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
+    assert json.loads(printed.stdout) == [expected, False]
+    assert len(list(tmp_path.rglob("*.json"))) == 1
+
+
+def test_mistral_with_layer_types_slides_only_where_they_say(tmp_path):
+    save_random(tmp_path, "mistral")
+    edit_config(tmp_path, **MIXED_WINDOWS)
+    engine = assert_serves_as_transformers_loads(tmp_path)
+    assert [layer.window for layer in engine.worker.model.attention] == [20, None, 20]
+
+
+@pytest.mark.parametrize(
+    ("variant", "absent"),
+    [("mistral", "sliding_window"), ("qwen2", "layer_types"), ("llama", "rms_norm_eps")],
+)
+def test_an_absent_setting_has_transformers_default(tmp_path, variant, absent):
+    save_random(tmp_path, variant)
+    edit_config(tmp_path, [absent])
+    assert isinstance(assert_serves_as_transformers_loads(tmp_path).worker.model, Decoder)
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
+        ({"is_causal": False}, "sets is_causal"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"model_type": "granite"}, "no native definition"),
+    ],
+)
+def test_a_setting_that_the_layers_lack_is_named(changes, reason):
+    with pytest.raises(NotNative, match=reason):
+        native_spec({"model_type": "llama"} | changes)
+
+
+def test_a_setting_that_a_builder_forgets_sends_the_model_to_transformers(
+    tmp_path, monkeypatch, caplog
+):
+    """Mistral's builder knows nothing of biases."""
+    monkeypatch.setitem(FAMILIES, "llama", FAMILIES["mistral"])
+    save_random(tmp_path, "llama-tied-biased")
+    with caplog.at_level(logging.INFO, "tgi_trtllm"):
+        engine = assert_serves_as_transformers_loads(tmp_path)
+    assert not isinstance(engine.worker.model, Decoder)
+    assert "config.json sets attention_bias, mlp_bias" in caplog.text
+
+
+def test_code_that_is_not_trusted_leaves_a_model_native(tmp_path):
+    save_random(tmp_path, "llama")
+    classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.OwnModel"}
+    edit_config(tmp_path, auto_map=classes)
+    assert isinstance(assert_serves_as_transformers_loads(tmp_path).worker.model, Decoder)
+    assert load(tmp_path, quantize="fp8").worker.model.unrounded_tokens
+    with pytest.raises(UserError, match="transformers failed on it"):
+        load(tmp_path, trust_remote_code=True)
+
+
+@pytest.mark.parametrize(("kind", "length"), [("linear", 128), ("yarn", 128), ("dynamic", 32)])
+def test_scaled_rope_is_served_as_far_as_it_is_exact(tmp_path, kind, length):
+    rope = {"rope_type": kind, "factor": 4.0}
+    reference = save_random(tmp_path, "llama", max_position_embeddings=32, rope_scaling=rope)
+    engine = load(tmp_path)
+    assert engine.limits.max_total_tokens == length
+    request = Request(1, random_prompt(length - 8), 8)
+    assert_greedy(reference, request, answer_all(engine, [request])[0])
