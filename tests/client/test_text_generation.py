@@ -59,7 +59,8 @@ def test_one_program_runs_on_both(package, server, reference):
 def test_parameters_have_the_same_order_and_defaults(original, client, method):
     def parameters(package):
         signature = inspect.signature(getattr(getattr(package, client), method))
-        return [(each.name, each.default) for each in signature.parameters.values()]
+        named = [each for each in signature.parameters.values() if each.kind != each.VAR_KEYWORD]
+        return [(each.name, each.default) for each in named]
 
     assert parameters(tgi_trtllm_client) == parameters(original)
 

@@ -5,18 +5,16 @@ from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from functools import wraps
 from itertools import count
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import httpx
+from typing_extensions import Self, Unpack
 
 from ._base import NO_LIMITS, BaseClient
 from ._calls import Call, Calls, ChatOptions, Messages, chat_call
 from ._wire import Events, error_of, read_answer, retry_delay, transport_errors
 from .errors import ConnectionFailedError, IncompleteGenerationError
 from .types import ChatComplete, ChatCompletionChunk
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -58,16 +56,16 @@ class AsyncClient(BaseClient):
         messages: Messages,
         *,
         stream: Literal[False] = False,
-        **options: "Unpack[ChatOptions]",
+        **options: Unpack[ChatOptions],
     ) -> ChatComplete: ...
 
     @overload
     async def chat(
-        self, messages: Messages, *, stream: Literal[True], **options: "Unpack[ChatOptions]"
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> AsyncGenerator[ChatCompletionChunk, None]: ...
 
     async def chat(
-        self, messages: Messages, *, stream: bool = False, **options: "Unpack[ChatOptions]"
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatOptions]
     ) -> ChatComplete | AsyncGenerator[ChatCompletionChunk, None]:
         """Answers a conversation. Closing a stream cancels the request."""
         if stream:
@@ -78,7 +76,7 @@ class AsyncClient(BaseClient):
         if pool := self._pools.pop(asyncio.get_running_loop(), None):
             await pool.aclose()
 
-    async def __aenter__(self) -> "Self":
+    async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:

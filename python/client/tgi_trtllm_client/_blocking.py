@@ -5,18 +5,16 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 from functools import wraps
 from itertools import count
-from typing import TYPE_CHECKING, Any, Concatenate, Literal, ParamSpec, TypeVar, overload
+from typing import Any, Concatenate, Literal, ParamSpec, TypeVar, overload
 
 import httpx
+from typing_extensions import Self, Unpack
 
 from ._base import NO_LIMITS, BaseClient
 from ._calls import Call, Calls, ChatOptions, Messages, chat_call
 from ._wire import Events, error_of, read_answer, retry_delay, transport_errors
 from .errors import ConnectionFailedError, IncompleteGenerationError
 from .types import ChatComplete, ChatCompletionChunk
-
-if TYPE_CHECKING:
-    from typing_extensions import Self, Unpack
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -54,16 +52,16 @@ class Client(BaseClient):
         messages: Messages,
         *,
         stream: Literal[False] = False,
-        **options: "Unpack[ChatOptions]",
+        **options: Unpack[ChatOptions],
     ) -> ChatComplete: ...
 
     @overload
     def chat(
-        self, messages: Messages, *, stream: Literal[True], **options: "Unpack[ChatOptions]"
+        self, messages: Messages, *, stream: Literal[True], **options: Unpack[ChatOptions]
     ) -> Generator[ChatCompletionChunk, None, None]: ...
 
     def chat(
-        self, messages: Messages, *, stream: bool = False, **options: "Unpack[ChatOptions]"
+        self, messages: Messages, *, stream: bool = False, **options: Unpack[ChatOptions]
     ) -> ChatComplete | Generator[ChatCompletionChunk, None, None]:
         """Answers a conversation. Closing a stream cancels the request."""
         if stream:
@@ -73,7 +71,7 @@ class Client(BaseClient):
     def close(self) -> None:
         self._http.close()
 
-    def __enter__(self) -> "Self":
+    def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypedDict, TypeVar
 
+from typing_extensions import Unpack
+
 from ._serialization import decode
 from .types import Grammar, Info, Message, Response, StreamResponse, TextToken, Tool
 
@@ -21,17 +23,31 @@ class Call(Generic[T]):
     """Takes the JSON of the answer, or of one event."""
 
 
-class ChatOptions(TypedDict, total=False):
-    max_tokens: int | None
-    temperature: float | None
-    top_p: float | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    n: int | None
-    repetition_penalty: float | None
-    frequency_penalty: float | None
+class SamplingOptions(TypedDict, total=False):
+    """The sampling options that every call takes as keywords. A new one goes here."""
+
+    min_p: float | None
     presence_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | Sequence[float] | None
+    min_tokens: int | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    cache_salt: str | None
+
+
+class ChatOptions(SamplingOptions, total=False):
+    # `generate` has these seven as parameters, in the positions that `text-generation` gives them.
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    typical_p: float | None
+    seed: int | None
+    repetition_penalty: float | None
+    frequency_penalty: float | None
+
+    max_tokens: int | None
+    stop: str | Sequence[str] | None
+    n: int | None
     logprobs: bool | None
     top_logprobs: int | None
     tools: Sequence[Tool | Mapping[str, Any]] | None
@@ -45,12 +61,16 @@ class ChatOptions(TypedDict, total=False):
 
 
 def chat_call(kind: type[T], messages: Messages, stream: bool, options: ChatOptions) -> Call[T]:
-    # The server ignores fields that it does not know, so a misspelt option has to fail here.
-    if unknown := options.keys() - ChatOptions.__annotations__.keys():
-        raise TypeError(f"chat() has no option {min(unknown)!r}; other fields go in extra_body")
+    if name := _unknown(options, ChatOptions):
+        raise TypeError(f"chat() has no option {name!r}; other fields go in extra_body")
     body = {"model": "tgi", "messages": messages, "stream": stream, **_given(options)}
     body.update(body.pop("extra_body", {}))
     return Call("/v1/chat/completions", body, partial(decode, kind))
+
+
+def _unknown(options: Mapping[str, object], declared: type) -> str | None:
+    """The server ignores fields that it does not know, so a misspelt option has to fail here."""
+    return min(options.keys() - declared.__annotations__.keys(), default=None)
 
 
 def _given(options: Mapping[str, object]) -> dict[str, Any]:
@@ -58,9 +78,12 @@ def _given(options: Mapping[str, object]) -> dict[str, Any]:
 
 
 def _generate_body(arguments: dict[str, Any], *, stream: bool) -> dict[str, Any]:
-    """`arguments` are named as TGI's parameters, apart from these three."""
-    _, prompt, stop = (arguments.pop(name) for name in ("self", "prompt", "stop_sequences"))
-    parameters = _given({**arguments, "stop": stop, "details": True})
+    """`arguments` are named as TGI's parameters, apart from these four."""
+    names = ("self", "prompt", "stop_sequences", "options")
+    _, prompt, stop, options = (arguments.pop(name) for name in names)
+    if name := _unknown(options, SamplingOptions):
+        raise TypeError(f"{'generate_stream' if stream else 'generate'}() has no option {name!r}")
+    parameters = _given({**arguments, **options, "stop": stop, "details": True})
     return {"inputs": prompt, "parameters": parameters, "stream": stream}
 
 
@@ -87,6 +110,7 @@ class Calls:
         decoder_input_details: bool = False,
         top_n_tokens: int | None = None,
         grammar: Grammar | Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
     ) -> Call[Response]:
         """Continues `prompt`. With `max_new_tokens=None`, up to the end of the context."""
         body = _generate_body(dict(locals()), stream=False)
@@ -110,6 +134,7 @@ class Calls:
         watermark: bool = False,
         top_n_tokens: int | None = None,
         grammar: Grammar | Mapping[str, Any] | None = None,
+        **options: Unpack[SamplingOptions],
     ) -> Call[StreamResponse]:
         """Continues `prompt`, a token at a time. Closing the generator cancels the request."""
         body = _generate_body(dict(locals()), stream=True)
