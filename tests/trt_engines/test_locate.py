@@ -5,9 +5,11 @@ import logging
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import boto3
 import pytest
+from botocore.awsrequest import AWSResponse
 
 from tests.support.server import run_cli
 from tests.trt_engines.folders import write_engine
@@ -188,6 +190,71 @@ def test_an_s3_prefix_is_fetched_once_for_each_upload(
     assert find_engine("s3://models/llama").folder == second
     with pytest.raises(UserError, match=r"Cannot fetch s3://models/llama-70b.*AWS_ENDPOINT_URL"):
         find_engine("s3://models/llama-70b")
+
+
+def fail_on_s3(operation, status, code, times=1000):
+    """Answers in the server's place, for every client that is made from now on."""
+    body = f"<Error><Code>{code}</Code><Message>No</Message></Error>".encode()
+    raw = SimpleNamespace(stream=lambda: [body])
+    answers = (AWSResponse("", status, {}, raw) for _ in range(times))
+    boto3.DEFAULT_SESSION.events.register(
+        f"before-send.s3.{operation}", lambda **_: next(answers, None)
+    )
+
+
+@pytest.fixture
+def uploaded(s3, tmp_path, checkpoint, write_tokenizer):
+    engine = write_engine(tmp_path / "root", checkpoint)
+    write_tokenizer(engine)
+    s3.upload(engine, "llama")
+    return engine
+
+
+def test_an_unrelated_object_does_not_fetch_the_engine_again(s3, uploaded, caplog):
+    first = find_engine("s3://models/llama").folder
+    caplog.set_level(logging.INFO, "tgi_trtllm")
+    for key in ("llama/notes.txt", "llama/logs/run.txt"):
+        s3.client.put_object(Bucket="models", Key=key, Body=b"new")
+        assert find_engine("s3://models/llama").folder == first
+    assert "Downloading" not in caplog.text
+
+    s3.client.put_object(Bucket="models", Key="llama/generation_config.json", Body=b'{"a": 1}')
+    second = find_engine("s3://models/llama").folder
+    assert (second / "generation_config.json").read_text() == '{"a": 1}'
+    s3.client.delete_object(Bucket="models", Key="llama/generation_config.json")
+    assert not (find_engine("s3://models/llama").folder / "generation_config.json").exists()
+
+
+@pytest.mark.parametrize("operation", ["ListObjectsV2", "GetObject"])
+@pytest.mark.parametrize(("status", "code"), [(503, "SlowDown"), (403, "AccessDenied")])
+def test_the_last_whole_copy_is_used_when_s3_fails(s3, uploaded, caplog, operation, status, code):
+    first = find_engine("s3://models/llama").folder
+    s3.client.put_object(Bucket="models", Key="llama/rank0.engine", Body=b"rebuilt")
+    s3.upload(uploaded, "uncached")
+    fail_on_s3(operation, status, code)
+    assert find_engine("s3://models/llama").folder == first
+    assert "Using the cached copy of s3://models/llama" in caplog.text
+    assert code in caplog.text
+    with pytest.raises(UserError, match=f"Cannot fetch s3://models/uncached.*{code}"):
+        find_engine("s3://models/uncached")
+
+
+def test_an_upload_that_is_fetched_in_part_does_not_replace_the_whole_copy(s3, uploaded):
+    first = find_engine("s3://models/llama").folder
+    config = json.loads((uploaded / "config.json").read_text()) | {"version": "0.17.0"}
+    s3.client.put_object(Bucket="models", Key="llama/config.json", Body=json.dumps(config))
+    with pytest.raises(UserError, match=r"0\.17\.0"):
+        find_engine("s3://models/llama")
+    fail_on_s3("ListObjectsV2", 503, "SlowDown")
+    assert find_engine("s3://models/llama").folder == first
+
+
+@pytest.mark.parametrize("operation", ["ListObjectsV2", "GetObject"])
+def test_a_passing_fault_of_s3_is_retried(uploaded, monkeypatch, operation):
+    monkeypatch.delenv("AWS_MAX_ATTEMPTS")
+    fail_on_s3(operation, 503, "SlowDown", times=1)
+    fetched = find_engine("s3://models/llama").folder / "rank0.engine"
+    assert fetched.read_bytes() == (uploaded / "rank0.engine").read_bytes()
 
 
 def test_s3_mistakes_are_named(s3, tmp_path, checkpoint):

@@ -61,17 +61,31 @@ def find_engine(model_id: str, revision: str | None = None) -> EngineSource | No
     remote = model_id.startswith(s3.SCHEME)
     if _is_local_archive(model_id) or (remote and model_id.endswith(_ARCHIVES)):
         raise _archive(model_id)
-    source = s3.Prefix.open(model_id) if remote else Repository.find(model_id, revision)
+    if remote:
+        return EngineSource(s3.fetch_with(model_id, _fetch_from_s3), None)
+    source = Repository.find(model_id, revision)
+    if (found := _fetch(model_id, source)) is None:
+        return None
+    root, place = found
+    return EngineSource(root / place, None if source.folder else root.name)
+
+
+def _fetch_from_s3(prefix: s3.Prefix) -> Path:
+    if (found := _fetch(prefix.name, prefix)) is None:
+        raise UserError(
+            f"{prefix.name} holds no engine (config.json beside rank0.engine). To serve a "
+            "checkpoint, copy it to a folder first."
+        )
+    return Path(*found)
+
+
+def _fetch(model_id: str, source: Repository | s3.Prefix) -> tuple[Path, PurePosixPath] | None:
+    """The folder of the fetched files, and the engine's place in it."""
     places = _engine_places(source)
     if not places:
         archives = source.files(f"*{ending}" for ending in _ARCHIVES)
         if archives and not source.files(["config.json"]):
             raise _archive(f"{model_id.rstrip('/')}/{archives[0]}")
-        if remote:
-            raise UserError(
-                f"{model_id} holds no engine (config.json beside rank0.engine). To serve a "
-                "checkpoint, copy it to a folder first."
-            )
         return None
 
     root = source.fetch(_inside(places, _DESCRIPTION))
@@ -83,7 +97,7 @@ def find_engine(model_id: str, revision: str | None = None) -> EngineSource | No
             raise refusal(engine, model_id, problems)
         tokenizer = _inside(_tokenizer_places(place), [*TOKENIZER_FILES, "generation_config.json"])
         root = source.fetch([*_inside([place], [*_DESCRIPTION, *_CONTENT]), *tokenizer])
-    return EngineSource(root / place, None if remote or source.folder else root.name)
+    return root, place
 
 
 def find_tokenizer(folder: Path) -> Path:
