@@ -5,12 +5,14 @@ import re
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
 
 import psutil
 import pytest
 
 from tests.cli.folders import write_model
+from tests.cli.hub import Hub
 from tests.support.server import COMMAND, Server, run_cli
 
 ROOT = Path(__file__).parents[2]
@@ -67,6 +69,18 @@ def test_a_mistake_gets_one_plain_message(folder, arguments, message):
     assert re.search(f"Error: .*{message}", result.stderr)
 
 
+@pytest.mark.parametrize(
+    ("flags", "variables"),
+    [(["--api-key", ""], {}), ([], {"API_KEY": ""}), ([], {"VLLM_API_KEY": " \n"})],
+)
+def test_an_empty_key_starts_no_server(folder, flags, variables):
+    flags = ["--backend", "synthetic", "--port", 0, *flags]
+    result = run_cli(folder, *flags, env=variables, timeout=30)
+    assert result.returncode == 1
+    assert re.search("Error: .*empty", result.stderr)
+    assert "listening" not in result.stderr.lower()
+
+
 def test_a_port_in_use(folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
@@ -103,6 +117,33 @@ def test_a_signal_ends_a_slow_start_quietly(folder, start_server, number):
     assert server.http.get("/health").status_code == 503
     server.signal(number)
     assert server.wait() == 0
+    assert "Traceback" not in server.log
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_stalled_download(folder, tmp_path, start_server, number):
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    stalled, finished = threading.Event(), threading.Event()
+    with Hub({"a/b": {"main": files}}) as hub:
+        hub.on_download = lambda _name: (stalled.set(), finished.wait(120))
+        threading.Thread(target=hub.serve_forever, args=[0.02], daemon=True).start()
+        variables = {
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": tmp_path,
+            "HF_HUB_CACHE": tmp_path / "hub",
+            "HF_HUB_OFFLINE": 0,
+            "HF_HUB_DOWNLOAD_TIMEOUT": 600,
+        }
+        flags = ["--model-id", "a/b", "--backend", "synthetic"]
+        try:
+            server = start_server(*flags, env=variables, ready=False)
+            assert stalled.wait(60)
+            server.signal(number)
+            assert server.wait(30) == 0
+        finally:
+            finished.set()
+            hub.shutdown()
+    assert "Stopped while starting" in server.log
     assert "Traceback" not in server.log
 
 

@@ -143,6 +143,44 @@ def test_each_variable_sets_the_key(parse, variable):
     assert parse(**{variable: "k"}).server["api_key"] == "k"
 
 
+@pytest.mark.parametrize("variable", ["API_KEY", "AUTH_TOKEN", "VLLM_API_KEY"])
+def test_an_empty_key_does_not_mean_no_key(parse, variable):
+    with pytest.raises(UserError, match=f"{variable} is set, but empty"):
+        parse(**{variable: ""})
+    assert parse("--api-key k", **{variable: ""}).server["api_key"] == "k"
+
+
+def test_an_empty_variable_does_not_hide_another_that_holds_the_key(parse):
+    assert parse(API_KEY="", AUTH_TOKEN="k").server["api_key"] == "k"
+
+
+@pytest.mark.parametrize("variable", ["TRUST_REMOTE_CODE", "HF_MODEL_TRUST_REMOTE_CODE"])
+def test_only_a_plain_yes_trusts_a_models_code(parse, variable):
+    for text in ("", "0", "false", "False", "no", "off"):
+        assert not parse(**{variable: text}).backend_options.trust_remote_code, text
+    for text in ("flase", "none", "2"):
+        with pytest.raises(click.BadParameter):
+            parse(**{variable: text})
+
+
+@pytest.mark.parametrize(
+    "name", [name for name, f in SERVER_FLAGS.items() if f.type in (int, float)]
+)
+def test_a_limit_is_not_lifted_by_an_empty_or_malformed_value(parse, name):
+    assert vars(parse(**{name.upper(): ""})) == vars(parse())
+    for text in ("-1", "1O", "10MB", "nan", "inf", "none"):
+        with pytest.raises((UserError, click.BadParameter)):
+            parse(**{name.upper(): text})
+
+
+def test_an_empty_origin_or_address_opens_nothing(parse):
+    for parsed in (
+        parse(CORS_ALLOW_ORIGIN="", HOSTNAME="", TGI_TRTLLM_DEFAULT_HOSTNAME=""),
+        parse(["--cors-allow-origin", " , ", "--hostname", ""]),
+    ):
+        assert (parsed.server["cors_allow_origin"], parsed.server["hostname"]) == ([], "127.0.0.1")
+
+
 def test_opentelemetrys_variable_names_the_service(parse):
     assert parse(OTEL_SERVICE_NAME="a").server["otlp_service_name"] == "a"
     assert parse(OTEL_SERVICE_NAME="a", OTLP_SERVICE_NAME="b").server["otlp_service_name"] == "b"

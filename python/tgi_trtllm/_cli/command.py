@@ -36,6 +36,10 @@ class Option(click.Option):
             help += f"  [default: {self.default_text}]"
         super().__init__(names, help=help.replace("`", ""), **settings)
 
+    def resolve_envvar_value(self, ctx: click.Context) -> str | None:
+        """`Option`'s own, in click 8.2.1, turns a switch on at any text, even "false"."""
+        return click.Parameter.resolve_envvar_value(self, ctx)
+
 
 class Command(click.Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

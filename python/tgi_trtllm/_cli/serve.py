@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import sys
+import threading
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -29,6 +30,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _BACKEND_EXIT_SECONDS = 4
+_CLEAN_UP_SECONDS = 3
 
 
 @command()
@@ -48,13 +50,11 @@ def serve(model: str | None, **values: Any) -> None:
     asked, serving = runtime_options(values), server_options(values)
     for note in tgi_notes(values):
         logger.info("%s", note)
-    # A container's first process ignores SIGTERM unless it has a handler.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _stop_at_signals()
     try:
         _serve(asked, serving)
     except KeyboardInterrupt:
-        logger.info("Stopped while starting")
-        _exit_now(0)
+        _stop()
 
 
 def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
@@ -93,7 +93,9 @@ def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
 
 def _listen(serving: ServerOptions, on_cpu: bool) -> _native.Server:
     defaults = {"watchdog_timeout": CPU_WATCHDOG_SECONDS} if on_cpu else {}
-    return _native.Server(defaults | serving.server)
+    server = _native.Server(defaults | serving.server)
+    _stop_at_signals()  # Binding puts Python's default handlers back.
+    return server
 
 
 def _may_run_on_cpu(backends: list["Backend"], device: str | None) -> bool:
@@ -103,6 +105,23 @@ def _may_run_on_cpu(backends: list["Backend"], device: str | None) -> bool:
     return (
         os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not Path("/dev/nvidiactl").exists()
     )
+
+
+def _stop_at_signals() -> None:
+    """Until the router serves. A container's first process ignores SIGTERM without a handler."""
+
+    def interrupt(_number: int, _frame: object) -> NoReturn:
+        # Unwinding ends a build and removes its files, but would wait for a stalled download.
+        threading.Timer(_CLEAN_UP_SECONDS, _stop).start()
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+
+
+def _stop() -> NoReturn:
+    logger.info("Stopped while starting")
+    _exit_now(0)
 
 
 def _exit_now(status: int) -> NoReturn:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from tgi_trtllm import _native
+from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import Flag, checked, flags_of
 
 CPU_WATCHDOG_SECONDS = 600
@@ -65,6 +66,8 @@ class ServerOptions:
 def server_options(values: Mapping[str, Any]) -> ServerOptions:
     """Reads `SERVER_FLAGS` from a command's values."""
     server = checked(_SERVER, values)
+    if "api_key" not in server:
+        _refuse_empty_key()
     server["hostname"] = server.get("hostname") or _default_hostname()
     origins = (part.strip() for text in server["cors_allow_origin"] for part in text.split(","))
     server["cors_allow_origin"] = [origin for origin in origins if origin]
@@ -75,6 +78,15 @@ def server_options(values: Mapping[str, Any]) -> ServerOptions:
         "limits": checked(_REQUEST_LIMITS, values),
     }
     return ServerOptions(server, router)
+
+
+def _refuse_empty_key() -> None:
+    """An empty variable counts as unset elsewhere. Here it would start an open server."""
+    for name in _SERVER["api_key"].variables:
+        if name in os.environ:
+            raise UserError(
+                f"{name} is set, but empty. Give it the key, or unset it to serve without one."
+            )
 
 
 def _default_hostname() -> str:
