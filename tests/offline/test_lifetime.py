@@ -88,10 +88,10 @@ def test_closing_lets_go_of_the_engine(default_model):
     assert engines() == before
 
 
-def run_script(script, engine, tmp_path):
+def run_script(script, engine):
     return subprocess.run(
         [sys.executable, "-c", script, engine],
-        env=environment(stand_in_environment(tmp_path)),
+        env=environment(stand_in_environment()),
         cwd=ROOT,
         capture_output=True,
         text=True,
@@ -104,7 +104,7 @@ def test_an_engine_runs_and_python_exits_without_a_close(tmp_path):
         "import sys, tgi_trtllm; llm = tgi_trtllm.LLM(sys.argv[1]);"
         "print(llm.generate('a b', {'max_tokens': 3}).text)"
     )
-    ran = run_script(script, echo_engine(tmp_path / "engine"), tmp_path)
+    ran = run_script(script, echo_engine(tmp_path / "engine"))
     assert (ran.returncode, ran.stdout) == (0, "a ba\n"), ran.stderr
 
 
@@ -116,12 +116,12 @@ def test_a_backend_that_dies_raises_even_where_errors_are_kept(tmp_path):
         "set_fault(Path(sys.argv[1]), 'fail')\n"
         "for _ in range(200): llm.generate('a', raise_errors=False); time.sleep(0.1)"
     )
-    assert "EngineStopped: The answer is incomplete" in run_script(script, engine, tmp_path).stderr
+    assert "EngineStopped: The answer is incomplete" in run_script(script, engine).stderr
 
 
 def test_an_engine_of_several_ranks_is_sent_to_the_server(tmp_path):
     script = "import sys, tgi_trtllm; tgi_trtllm.LLM(sys.argv[1])"
-    ran = run_script(script, echo_engine(tmp_path / "engine", ranks=2), tmp_path)
+    ran = run_script(script, echo_engine(tmp_path / "engine", ranks=2))
     assert "2 ranks, which cannot run inside one process. Use the server" in ran.stderr
 
 

@@ -84,7 +84,7 @@ def test_a_dying_backend_fails_the_job_and_no_row(tmp_path):
     source, target = write_jsonl(tmp_path / "in.jsonl", numbered_rows(ROWS)), tmp_path / "out.jsonl"
     engine = echo_engine(tmp_path / "engine", step_seconds=0.01)
     flags = ("--model-id", engine, "--backend", "executor", "--max-batch-size", 4)
-    with under_way(source, target, flags, stand_in_environment(tmp_path)) as process:
+    with under_way(source, target, flags, stand_in_environment()) as process:
         set_fault(engine, "fail")
         assert "the same command resumes" in process.stderr.read()
         assert process.wait() == 1
