@@ -115,7 +115,7 @@ impl Shared {
     fn deliver(&self, key: u64, event: Event) {
         let mut state = lock(&self.state);
         let wanted = match event {
-            Event::Piece(_) => state.running.contains_key(&key),
+            Event::Chunk(_) => state.running.contains_key(&key),
             _ => state.running.remove(&key).is_some(),
         };
         if !wanted {

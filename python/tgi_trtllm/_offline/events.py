@@ -46,7 +46,7 @@ Event = Chunk | Streamed | Result | Response | Refused | Failed
 def read_event(fields: dict[str, Any], prompt_index: int) -> Event:
     """Takes an event as the router's inbox gives it. Raises if the backend is gone."""
     match fields.pop("kind"):
-        case "piece":
+        case "chunk":
             output = _with_calls(fields["output"])
             return Chunk(prompt_index=prompt_index, output_index=fields["index"], **output)
         case "streamed":

@@ -55,13 +55,13 @@ impl Request {
     pub(crate) async fn stream(
         self,
         generator: &Generator,
-        mut send: impl FnMut(Piece),
+        mut send: impl FnMut(Chunk),
     ) -> Result<(), Error> {
         let prompt = self.into_prompt().await?;
         let wanted = Wanted::by(&prompt);
         let mut generation = generator.stream(prompt).await?;
         while let Some(step) = generation.next().await {
-            send(Piece::new(step?, wanted));
+            send(Chunk::new(step?, wanted));
         }
         Ok(())
     }
@@ -111,12 +111,12 @@ impl Whole {
 
 /// One step of a stream.
 #[derive(Serialize)]
-pub struct Piece {
+pub struct Chunk {
     index: usize,
     output: Output,
 }
 
-impl Piece {
+impl Chunk {
     fn new(step: Step, wanted: Wanted) -> Self {
         let mut output = Output::new(
             step.token.into_iter().collect(),

@@ -11,7 +11,7 @@ use tower::ServiceExt;
 
 use super::{Loading, SetupError};
 pub use crate::api::library::Request;
-use crate::api::library::{Piece, Whole};
+use crate::api::library::{Chunk, Whole};
 use crate::telemetry::Telemetry;
 use crate::{Error, ErrorKind, Generator, api};
 
@@ -27,12 +27,12 @@ pub enum Task {
     },
 }
 
-/// A task brings any number of pieces, and then exactly one of the others. Python reads each into
+/// A task brings any number of chunks, and then exactly one of the others. Python reads each into
 /// its class in `_offline/events.py`.
 #[derive(Serialize)]
 #[serde(tag = "kind", rename_all = "snake_case")]
 pub enum Event {
-    Piece(Piece),
+    Chunk(Chunk),
     Streamed,
     Answer(Whole),
     Response {
@@ -133,7 +133,7 @@ async fn run(
     Ok(match task {
         Task::Answer(request) => Event::Answer(request.answer(generator).await?),
         Task::Stream(request) => {
-            let send = |piece| send(Event::Piece(piece));
+            let send = |chunk| send(Event::Chunk(chunk));
             request.stream(generator, send).await?;
             Event::Streamed
         }
