@@ -1,6 +1,7 @@
 """TGI's routes and parameters, and huggingface_hub's client."""
 
 import json
+import random
 
 import pytest
 from huggingface_hub import InferenceClient
@@ -104,6 +105,17 @@ def test_tokenize_gives_ids_and_byte_offsets(synthetic_server, reference):
     assert [token["id"] for token in tokens] == reference.tokenizer(text).input_ids
     assert "".join(token["text"] for token in tokens) == text
     assert all(text.encode()[t["start"] : t["stop"]].decode() == t["text"] for t in tokens)
+
+
+def test_a_long_text_has_the_tokens_that_transformers_gives_it(synthetic_server, reference):
+    draw = random.Random(0)
+    parts = ["the", "ferry's", "鲸鱼。", "2026", "...", " ", "\n\n", "<|im_end|>", "9" * 700]
+    text = "".join(draw.choices(parts, [30] * (len(parts) - 1) + [1], k=60_000))
+    tokens = whole(synthetic_server.http.post("/tokenize", json={"inputs": text}))
+    assert [token["id"] for token in tokens] == reference.tokenizer(text).input_ids
+    encoded = text.encode()
+    assert all(encoded[t["start"] : t["stop"]].decode() == t["text"] for t in tokens)
+    assert tokens[-1]["stop"] == len(encoded)
 
 
 @pytest.mark.parametrize("content", ["Name a river.", [{"type": "text", "text": "Name a river."}]])

@@ -1,5 +1,7 @@
 //! TGI's `/tokenize`, and its `/chat_tokenize`, which takes OpenAI's chat request.
 
+use std::borrow::Cow;
+
 use axum::extract::State;
 use axum::response::IntoResponse;
 use axum::routing::post;
@@ -31,18 +33,18 @@ struct TokenizeRequest {
 }
 
 #[derive(Serialize, ToSchema)]
-struct TextToken {
+struct TextToken<'a> {
     id: u32,
-    text: String,
+    text: Cow<'a, str>,
     /// Offsets into the text, in bytes.
     start: usize,
     stop: usize,
 }
 
 #[derive(Serialize, ToSchema)]
-struct ChatTokenizeResponse {
-    tokenize_response: Vec<TextToken>,
-    templated_text: String,
+struct ChatTokenizeResponse<'a> {
+    tokenize_response: Vec<TextToken<'a>>,
+    templated_text: &'a str,
 }
 
 /// Split a text into tokens
@@ -76,19 +78,23 @@ async fn chat_tokenize(
     let respond = move |model: &Model, text: String| {
         let response = ChatTokenizeResponse {
             tokenize_response: tokens(model, &text, add_special_tokens)?,
-            templated_text: text,
+            templated_text: &text,
         };
         Ok(Json(response).into_response())
     };
     Ok(generator.tokenizing(text.await?, respond).await?)
 }
 
-fn tokens(model: &Model, text: &str, add_special_tokens: bool) -> Result<Vec<TextToken>, Error> {
+fn tokens<'a>(
+    model: &Model,
+    text: &'a str,
+    add_special_tokens: bool,
+) -> Result<Vec<TextToken<'a>>, Error> {
     let token = |Span { id, start, stop }| {
         let bytes = text.as_bytes().get(start..stop).unwrap_or_default();
         TextToken {
             id,
-            text: String::from_utf8_lossy(bytes).into(),
+            text: String::from_utf8_lossy(bytes),
             start,
             stop,
         }

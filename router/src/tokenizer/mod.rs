@@ -2,6 +2,7 @@
 
 mod decoder;
 mod pieces;
+mod slices;
 mod window;
 
 use std::borrow::Cow;
@@ -11,18 +12,13 @@ use tgi_trtllm_bridge::TokenId;
 
 pub(crate) use self::decoder::Decoder;
 use self::pieces::Pieces;
+use self::slices::Slicing;
+pub(crate) use self::slices::Span;
 use crate::{Error, ErrorKind};
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     pieces: Pieces,
-}
-
-/// A token and the bytes of the text that it came from.
-pub(crate) struct Span {
-    pub(crate) id: TokenId,
-    pub(crate) start: usize,
-    pub(crate) stop: usize,
 }
 
 impl Tokenizer {
@@ -41,16 +37,15 @@ impl Tokenizer {
     }
 
     pub fn encode(&self, text: &str, add_special_tokens: bool) -> Result<Vec<TokenId>, Error> {
-        let encoding = self.inner.encode_fast(text, add_special_tokens);
-        Ok(encoding.map_err(cannot_encode)?.get_ids().to_vec())
+        let encode = |text: &str, special| self.inner.encode_fast(text, special);
+        let ids = Slicing::USUAL.encode(text, add_special_tokens, encode, |span| span.id);
+        ids.map_err(cannot_encode)
     }
 
     pub(crate) fn spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Span>, Error> {
-        let encoding = self.inner.encode(text, add_special_tokens);
-        let encoding = encoding.map_err(cannot_encode)?;
-        let tokens = encoding.get_ids().iter().zip(encoding.get_offsets());
-        let spans = tokens.map(|(&id, &(start, stop))| Span { id, start, stop });
-        Ok(spans.collect())
+        let encode = |text: &str, special| self.inner.encode(text, special);
+        let spans = Slicing::USUAL.encode(text, add_special_tokens, encode, |span| span);
+        spans.map_err(cannot_encode)
     }
 
     /// What the token adds to a text; part of a character, maybe. A model may have more ids than
