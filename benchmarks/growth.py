@@ -34,6 +34,12 @@ def kibibytes(server: Server, name: str) -> int:
     return int(re.findall(rf"{name}:\s*(\d+)", status)[0])
 
 
+def reset_peak(server: Server) -> int:
+    """Gives the resident memory, which the peak now starts from."""
+    Path(f"/proc/{server.pid}/clear_refs").write_text("5")
+    return kibibytes(server, "VmRSS")
+
+
 def send(server: Server, body: bytes) -> None:
     response = server.http.post(CHAT.path, content=body)
     if response.status_code != 200:
@@ -42,8 +48,7 @@ def send(server: Server, body: bytes) -> None:
 
 def cost(server: Server, request: dict[str, Any]) -> str:
     body = json.dumps(request).encode()
-    Path(f"/proc/{server.pid}/clear_refs").write_text("5")  # Resets the peak.
-    resident = kibibytes(server, "VmRSS")
+    resident = reset_peak(server)
     send(server, body)
     mebibytes = (kibibytes(server, "VmHWM") - resident) / 1024
     process = psutil.Process(server.pid)

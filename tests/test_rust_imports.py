@@ -25,6 +25,7 @@ ROUTER_LAYERS = [
     "stop_strings",
     "tokenizer",
     "workers",
+    "json_values",
     "error",
     "flags",
 ]

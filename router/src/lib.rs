@@ -12,6 +12,7 @@ mod error;
 mod flags;
 mod generation;
 mod generator;
+mod json_values;
 mod model;
 mod prompt;
 mod request;

@@ -1,5 +1,7 @@
 """Chat requests that are large in one way each."""
 
+import json
+
 from tests.operations.routes import CHAT
 
 
@@ -23,6 +25,12 @@ def schema(properties):
 def many_tools(count):
     functions = ({"name": f"tool_{n}", "parameters": schema(5)} for n in range(count))
     return CHAT.body(1, tools=[{"type": "function", "function": each} for each in functions])
+
+
+def many_arguments(values):
+    """Two earlier tool calls, with so many values between them."""
+    call = {"function": {"name": "f", "arguments": json.dumps({"a": [0] * (values // 2)})}}
+    return CHAT.body(1, messages=[{"role": "assistant", "tool_calls": [call, call]}])
 
 
 def large_schema(properties):

@@ -9,10 +9,11 @@ import pytest
 from tests.operations import large_requests
 from tests.operations.clients import ask
 from tests.operations.large_requests import chained_schema, with_schema
-from tests.operations.routes import CHAT, GENERATE, ROUTES
+from tests.operations.routes import CHAT, COMPLETIONS, GENERATE, ROUTES
 from tests.support.server import Server
 
 PAYLOAD_LIMIT = 16 << 20
+VALUE_LIMIT = 1 << 18
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,8 @@ def nested(depth):
             "67108864",
         ),
         (CHAT, lambda: CHAT.body(1, chat_template_kwargs=nested(128)), "127"),
+        (CHAT, lambda: CHAT.body(1, guided_json=json.dumps([[]] * VALUE_LIMIT)), "262144"),
+        (CHAT, lambda: large_requests.many_arguments(VALUE_LIMIT + 2), "262144"),
         (
             GENERATE,
             lambda: GENERATE.body(1, grammar={"type": "regex", "value": "a" * 65_537}),
@@ -76,6 +79,18 @@ def test_a_refusal_names_the_limit(roomy, route, body, limit):
     assert response.status_code in (400, 422)
     assert limit in route.ending(response.status_code, response.text)
     assert ask(roomy) == 2
+
+
+@pytest.mark.parametrize("route", ROUTES, ids=str)
+def test_a_body_of_too_many_values_is_refused_in_the_apis_format(roomy, route):
+    response = roomy.http.post(route.path, json=route.body(1, user=[0] * VALUE_LIMIT))
+    assert response.status_code == 413
+    assert f"limit is {VALUE_LIMIT}" in route.ending(413, response.text)
+
+
+def test_token_ids_do_not_count_as_values(roomy):
+    body = COMPLETIONS.body(1, [[5] * 100_000] * 3)
+    assert roomy.http.post(COMPLETIONS.path, json=body).json()["usage"]["prompt_tokens"] == 300_000
 
 
 def test_a_schema_may_refer_to_itself(roomy):

@@ -2,9 +2,12 @@
 
 use serde_json::Value;
 use tgi_trtllm_bridge::{Grammar, Limits, TokenId};
-use tgi_trtllm_chat::{AnswerFormat, Content, Conversation, Message, OutputParser, Tool, ToolCall};
+use tgi_trtllm_chat::{
+    AnswerFormat, ChatPrompt, Content, Conversation, Message, OutputParser, Tool, ToolCall,
+};
 
-use super::checks::check_ids;
+use super::checks::{at_most, check_ids};
+use crate::json_values::{JsonValues, MAX_JSON_VALUES};
 use crate::{Error, ErrorKind, Input, Model, Options, RawPrompt, Tokenizer};
 
 /// What a template is taken to add around a tool, a call or a variable.
@@ -72,6 +75,25 @@ fn json_size(value: &Value) -> usize {
         }
 }
 
+/// Arguments that came as strings are parsed for the template, and no one has counted them yet.
+pub(super) fn render(model: &Model, conversation: Conversation) -> Result<ChatPrompt, Error> {
+    let calls = conversation
+        .messages
+        .iter()
+        .flat_map(|message| &message.tool_calls);
+    let texts = calls.filter_map(|call| call.arguments.as_str());
+    let values = texts
+        .map(|text| JsonValues::in_text(text.as_bytes()).all)
+        .sum();
+    at_most(
+        "input",
+        values,
+        MAX_JSON_VALUES,
+        "JSON values in tool calls",
+    )?;
+    Ok(model.templates.render(conversation)?)
+}
+
 #[derive(Default)]
 pub(super) struct Encoded {
     pub(super) prompts: Vec<Vec<TokenId>>,
@@ -112,7 +134,7 @@ impl Encoder {
             }
             Input::Chat(mut conversation) => {
                 conversation.answer_format = self.answer_format.clone();
-                let chat = model.templates.render(*conversation)?;
+                let chat = render(model, *conversation)?;
                 Ok(Encoded {
                     prompts: vec![self.tokenize(&model.tokenizer, &chat.text, false)?],
                     tool_schema: chat.schema,

@@ -117,7 +117,7 @@ impl Validator {
     /// The prompt that the chat template makes of a conversation.
     pub(crate) async fn render(&self, conversation: Conversation) -> Result<String, Error> {
         let (model, size) = (self.model.clone(), input::chat_size(&conversation));
-        let render = move || Ok(model.templates.render(conversation)?.text);
+        let render = move || Ok(input::render(&model, conversation)?.text);
         self.workers.run(size, render).await
     }
 }

@@ -1,5 +1,6 @@
 //! A Responses request, and the prompt it stands for.
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tgi_trtllm_bridge::Grammar;
@@ -43,7 +44,8 @@ sampling_request! {
         /// Refused.
         conversation: Option<Value>,
         /// Refused.
-        prompt: Option<Value>,
+        #[schema(value_type = Option<Value>)]
+        prompt: Option<IgnoredAny>,
         /// Refused if true.
         background: Option<bool>,
     }

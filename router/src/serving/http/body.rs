@@ -1,14 +1,16 @@
-//! Reads a request's body into memory, within limits of size and time.
+//! Reads a request's body into memory, within limits of size, content and time.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
+use bytes::Bytes;
 use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::json_values::{JsonValues, MAX_JSON_VALUES};
 use crate::serving::ServerConfig;
 use crate::{Error, ErrorKind};
 
@@ -16,6 +18,8 @@ use crate::{Error, ErrorKind};
 const SMALL_BODY: usize = 64 << 10;
 /// All larger bodies together may take this much memory, or four of the largest if that is more.
 const SHARED_BYTES: usize = 1 << 30;
+/// What a parsed JSON value is taken to hold of that memory while its request waits.
+const VALUE_BYTES: usize = 256;
 
 pub(super) struct BodyReader {
     limit: usize,
@@ -24,8 +28,8 @@ pub(super) struct BodyReader {
     memory: Arc<Semaphore>,
 }
 
-/// A body's part of the shared memory. Hold it until the handler returns, since what is parsed
-/// from a body outlives its bytes.
+/// A large body's part of the shared memory. Hold it until the handler returns, since what is
+/// parsed from a body outlives its bytes.
 pub(super) type Share = Option<OwnedSemaphorePermit>;
 
 #[derive(Default)]
@@ -54,7 +58,11 @@ impl BodyReader {
             let message = format!("The body did not arrive within {seconds} s (--client-timeout)");
             return Err(Error::new(ErrorKind::Timeout, message));
         };
-        let Buffer { bytes, share } = buffer?;
+        let Buffer { bytes, mut share } = buffer?;
+        let bytes = Bytes::from(bytes);
+        if share.is_some() {
+            self.reserve(&mut share, count_values(bytes.clone()).await? * VALUE_BYTES)?;
+        }
         Ok((Request::from_parts(head, bytes.into()), share))
     }
 
@@ -75,7 +83,7 @@ impl BodyReader {
             let size = buffer.bytes.len() + data.len();
             self.check_size(size as u64)?;
             if size > SMALL_BODY {
-                self.reserve(&mut buffer, data.len())?;
+                self.reserve(&mut buffer.share, data.len())?;
             }
             buffer.bytes.extend_from_slice(data);
         }
@@ -91,7 +99,7 @@ impl BodyReader {
         Err(Error::new(ErrorKind::TooLarge, message))
     }
 
-    fn reserve(&self, buffer: &mut Buffer, bytes: usize) -> Result<(), Error> {
+    fn reserve(&self, held: &mut Share, bytes: usize) -> Result<(), Error> {
         let bytes = u32::try_from(bytes).unwrap_or(u32::MAX);
         let share = self
             .memory
@@ -100,12 +108,22 @@ impl BodyReader {
             .map_err(|_| {
                 Error::new(ErrorKind::Overloaded, "Too many large requests are waiting")
             })?;
-        match &mut buffer.share {
+        match held {
             Some(held) => held.merge(share),
-            None => buffer.share = Some(share),
+            None => *held = Some(share),
         }
         Ok(())
     }
+}
+
+async fn count_values(body: Bytes) -> Result<usize, Error> {
+    let count = tokio::task::spawn_blocking(move || JsonValues::in_request(&body).all).await;
+    let count = count.map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
+    if count <= MAX_JSON_VALUES {
+        return Ok(count);
+    }
+    let message = format!("The body has {count} JSON values, and the limit is {MAX_JSON_VALUES}");
+    Err(Error::new(ErrorKind::TooLarge, message))
 }
 
 #[cfg(test)]
@@ -123,5 +141,7 @@ mod tests {
         assert!(read(SMALL_BODY).await.is_ok());
         drop(held);
         assert!(read(2 * SMALL_BODY).await.is_ok());
+        let values = reader.read(Request::new(vec![b','; 2 * SMALL_BODY].into()));
+        assert_eq!(values.await.unwrap_err().kind(), ErrorKind::Overloaded);
     }
 }
