@@ -55,7 +55,9 @@ class Request:
     logprobs: bool = False
     top_n: int = 0
     prompt_logprobs: bool = False
+    cache_namespace: int = 0
     reuse_prefix: bool = True
+    """The router never turns this off. Warm-up does, to leave the prefix cache alone."""
 
 
 @dataclass(frozen=True, slots=True)

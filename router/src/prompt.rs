@@ -63,8 +63,8 @@ pub struct Options {
     pub truncate: Option<u32>,
     /// Unset: on for text, and off for a chat, whose template writes them.
     pub add_special_tokens: Option<bool>,
-    /// Reads the whole prompt afresh, whatever the prefix cache holds.
-    pub skip_prefix_cache: bool,
+    /// Names a prefix cache that only requests with the same salt share.
+    pub cache_salt: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -8,7 +8,7 @@ from tgi_trtllm import SamplingParams
 from tgi_trtllm._contract import Sampling
 
 OPTIONS = {field.name for field in fields(Sampling)}
-OPTIONS |= {"logit_bias", "min_tokens", "stop_token_ids", "ignore_eos"}
+OPTIONS |= {"logit_bias", "min_tokens", "stop_token_ids", "ignore_eos", "cache_salt"}
 REQUESTS = [
     "Parameters",
     "ChatRequest",
@@ -22,7 +22,7 @@ REQUESTS = [
 def test_the_apis_share_exactly_the_options_that_backends_get(scripted):
     schemas = scripted.http.get("/api-doc/openapi.json").json()["components"]["schemas"]
     shared = set.intersection(*(set(schemas[name]["properties"]) for name in REQUESTS))
-    assert shared == OPTIONS | {"cache_salt"}
+    assert shared == OPTIONS
 
 
 @pytest.mark.parametrize("name", sorted(OPTIONS))

@@ -97,3 +97,15 @@ def test_a_reused_prefix_gives_the_same_answer_and_is_counted(backend, oracle):
         oracle.assert_logprobs(prompt, answer.ids, answer.logprobs)
     usage = backend.complete(prompt, 1)["usage"]
     assert 0 < usage["prompt_tokens_details"]["cached_tokens"] < usage["prompt_tokens"]
+
+
+def test_a_salt_names_a_cache_of_its_own(backend):
+    prompt = "Code of the salt store. " + " ".join(f"Door {n} is shut." for n in range(12))
+
+    def reuses(salt):
+        usage = backend.complete(prompt, 1, cache_salt=salt)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"] > 0
+
+    salts = ["ours", "theirs", None, ""]
+    assert [reuses(salt) for salt in salts] == [False, False, False, False]
+    assert [reuses(salt) for salt in salts] == [True, True, True, False]

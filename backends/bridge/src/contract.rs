@@ -61,7 +61,8 @@ pub struct Request {
     /// Alternatives to report at each position, prompt positions included.
     pub top_n: u32,
     pub prompt_logprobs: bool,
-    pub reuse_prefix: bool,
+    /// A cached prefix is shared only among requests with the same number. 0 is the common cache.
+    pub cache_namespace: u64,
 }
 
 impl Request {
@@ -78,7 +79,7 @@ impl Request {
             logprobs: false,
             top_n: 0,
             prompt_logprobs: false,
-            reuse_prefix: true,
+            cache_namespace: 0,
         }
     }
 }

@@ -126,7 +126,7 @@ impl Sequence {
             grammar: grammar.into(),
             grammar_kind,
             logprobs: request.logprobs,
-            cache_salt: if request.reuse_prefix { 0 } else { self.id },
+            cache_salt: request.cache_namespace,
         };
         match stops {
             Stops::Allowed => segment.stop_tokens = request.stop_token_ids[..].into(),

@@ -43,6 +43,8 @@ class SamplingParams:
     logprobs: int | None = None
     """Reports each token's log probability, and those of so many likeliest tokens."""
     prompt_logprobs: bool = False
+    cache_salt: str | None = None
+    """Cached prefixes are shared only among requests with the same salt."""
     response_format: Mapping[str, Any] | None = None
     """OpenAI's, such as `{"type": "json_object"}`."""
     structured_outputs: Mapping[str, Any] | None = None

@@ -31,7 +31,7 @@ macro_rules! sampling_request {
             /// Tokens that end the answer as EOS does.
             stop_token_ids: Option<Vec<u32>>,
             ignore_eos: Option<bool>,
-            /// If set, the prompt is not looked up in the prefix cache.
+            /// Cached prefixes are shared only among requests with the same salt.
             cache_salt: Option<String>,
         }
 
@@ -49,7 +49,7 @@ macro_rules! sampling_request {
                     min_tokens: self.min_tokens.map(|count| count.get()),
                     stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
                     ignore_eos: self.ignore_eos == Some(true),
-                    skip_prefix_cache: self.cache_salt.is_some(),
+                    cache_salt: self.cache_salt.take(),
                     ..Default::default()
                 })
             }

@@ -1,5 +1,7 @@
 //! Every API takes the same sampling options, and means the same by them.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use tgi_trtllm_bridge::{Capabilities, PARAMETERS, ParameterKind, Request, Sampling};
 
@@ -83,8 +85,24 @@ fn every_api_gives_the_backend_the_same_request() {
         assert_eq!(request.logit_bias, [(9, -3.0)], "{api}");
         assert_eq!(request.min_new_tokens, 2, "{api}");
         assert_eq!(request.stop_token_ids, [7], "{api}");
-        assert!(!request.reuse_prefix, "{api}");
+        assert_ne!(request.cache_namespace, 0, "{api}");
     }
+}
+
+#[test]
+fn a_salt_names_the_same_cache_on_every_api_and_an_empty_one_is_never_shared() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let namespaces = |salt: Value| {
+        let request = |api| submit(&harness, api, json!({"cache_salt": salt})).unwrap();
+        BTreeSet::from(APIS.map(|api| request(api).cache_namespace))
+    };
+    let found = [Value::Null, json!("a"), json!("b"), json!("")].map(namespaces);
+    assert_eq!(found[0], [0].into());
+    assert_eq!(found.each_ref().map(BTreeSet::len), [1, 1, 1, APIS.len()]);
+    assert_eq!(
+        BTreeSet::from_iter(found.iter().flatten()).len(),
+        3 + APIS.len()
+    );
 }
 
 #[test]

@@ -1,5 +1,8 @@
 //! Checks the options against the operator's limits and the backend's abilities.
 
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
+
 use tgi_trtllm_bridge::{Ready, Request};
 
 use super::checks::{at_most, check_ids, in_range, needs};
@@ -81,8 +84,19 @@ pub(super) fn shared_request(
         logprobs: wanted && can.has("logprobs"),
         top_n: options.top_n.min(backend.limits.vocab_size),
         prompt_logprobs: options.prompt_logprobs,
-        reuse_prefix: !options.skip_prefix_cache,
+        cache_namespace: options.cache_salt.as_deref().map_or(0, cache_namespace),
     })
+}
+
+/// Never 0. The hash has a secret key, so nobody can search for a salt that collides with another.
+fn cache_namespace(salt: &str) -> u64 {
+    static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    // An empty salt is likely an unset variable, which many clients could have in common.
+    let key = match salt {
+        "" => &RandomState::new(),
+        _ => &*KEY,
+    };
+    key.hash_one(salt).max(1)
 }
 
 fn check_lengths(options: &Options, backend: &Ready) -> Result<(), Error> {

@@ -49,7 +49,7 @@ py::dict describe(tle::Request const& request) {
                   "frequency_penalty"_a = sampling.frequencyPenalty,
                   "prompt_ignore_length"_a = sampling.promptIgnoreLength, "bias"_a = bias,
                   "bad_words"_a = request.badWords, "guide"_a = guide,
-                  "salted"_a = request.cacheSaltID.has_value());
+                  "salt"_a = request.cacheSaltID.value_or(0));
 }
 
 class PythonModel : public Model {

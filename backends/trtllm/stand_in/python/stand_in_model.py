@@ -81,7 +81,7 @@ class Model:
             ),
             logit_bias=[(token, value) for token, value in bias.items() if value],
             logprobs=True,
-            reuse_prefix=not given["salted"],
+            cache_namespace=given["salt"],
         )
         self._engine.add(request, constraint=constraint)
         self._cached[id] = 0

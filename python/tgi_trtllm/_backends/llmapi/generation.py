@@ -24,7 +24,8 @@ class Generator:
         """Raises what the library raises. Cancelling the task aborts the request."""
         stops = list(dict.fromkeys(request.stop_token_ids))
         # The library reuses a prefix only under the salt that stored it.
-        salt = None if request.reuse_prefix else secrets.token_hex(16)
+        namespace = request.cache_namespace if request.reuse_prefix else secrets.randbits(64)
+        salt = f"{namespace:x}" if namespace else None
         generation = _Generation(self, request, salt, deliver, [])
         seed = request.sampling.seed
         if stops and request.min_new_tokens:

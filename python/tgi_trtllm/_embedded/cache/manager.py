@@ -34,6 +34,8 @@ class Allocation:
     """The sequence's own array, which grows."""
     reuses: bool
     """Whether it takes pages from the prefix cache, and leaves its own there."""
+    namespace: int = 0
+    """Pages are shared only within one namespace."""
     slot: int = 0
     tables: list[BlockTable] = field(default_factory=list)
     length: int = 0
@@ -168,10 +170,11 @@ class CacheManager:
             self._new_pages.append((number, allocation.slot, index, page))
 
     def _key(self, allocation: Allocation, index: int) -> bytes:
-        """A digest of every token that shaped the page."""
+        """A digest of the namespace and of every token that shaped the page."""
         keys = allocation.keys
         while len(keys) <= index:
             start = len(keys) * PAGE_SIZE
             content = allocation.tokens[start : start + PAGE_SIZE + self._lookahead].tobytes()
-            keys.append(blake2b((keys[-1] if keys else b"") + content, digest_size=20).digest())
+            parent = keys[-1] if keys else allocation.namespace.to_bytes(8, "little")
+            keys.append(blake2b(parent + content, digest_size=20).digest())
         return keys[index]

@@ -25,7 +25,7 @@ class Sampler:
         greedy = in_model and not LATE and not getattr(drafts, "allow_advanced_sampling", False)
         return cls(not LATE and args.sampler_type == "TRTLLMSampler", in_model, greedy, vocab_size)
 
-    def request(self, id, prompt, parameters, room, reuse):
+    def request(self, id, prompt, parameters, room, salt):
         if parameters.logprobs is not None and self.in_model:
             raise RequestError("return_log_probs not implemented for MTPSampler")
         sampling, bias = self._sampling(parameters), Counter()
@@ -47,7 +47,7 @@ class Sampler:
             logit_bias=list(bias.items()),
             logprobs=True,
             top_n=0 if self.is_cpp else parameters.logprobs or 0,
-            reuse_prefix=reuse,
+            cache_namespace=0 if salt is None else hash(salt) % 2**64,
         )
 
     def logprobs(self, token, asked):

@@ -94,7 +94,7 @@ class Worker:
             room = self._longest - len(prompt)
             if room <= 0:
                 raise ValueError(f"`default_max_tokens` ({room}) must be greater than 0")
-            request = self._sampler.request(id, prompt, parameters, room, reuse=salt is None)
+            request = self._sampler.request(id, prompt, parameters, room, salt)
             self._engine.add(*self._guided(request, parameters.guided_decoding))
         except Exception as error:
             self._send({id: RequestError(str(error))})
