@@ -20,6 +20,8 @@ MIXED_WINDOWS = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
+# SmolLM3's default padding token is outside the small vocabulary.
+_NOPE = {"no_rope_layer_interval": 2, "pad_token_id": None}
 
 VARIANTS = {
     "llama": ("llama", {}),
@@ -52,6 +54,8 @@ VARIANTS = {
         "qwen3",
         {"head_dim": 32, "rope_scaling": _TRAINED | {"rope_type": "yarn", "factor": 16.0}},
     ),
+    "smollm3": ("smollm3", _NOPE | {"attention_bias": True, "mlp_bias": True}),
+    "smollm3-windowed": ("smollm3", _NOPE | {"use_sliding_window": True, "sliding_window": 20}),
 }
 
 

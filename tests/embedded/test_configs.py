@@ -77,6 +77,10 @@ def test_an_absent_setting_has_transformers_default(tmp_path, variant, absent):
         ({"is_causal": False}, "sets is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"model_type": "granite"}, "no native definition"),
+        (
+            {"model_type": "smollm3", "num_hidden_layers": 3} | MIXED_WINDOWS,
+            "use_sliding_window is False",
+        ),
     ],
 )
 def test_a_setting_that_the_layers_lack_is_named(changes, reason):

@@ -5,7 +5,7 @@ from typing import Any
 
 from tgi_trtllm._embedded.models.config_reader import ConfigReader, NotNative
 from tgi_trtllm._embedded.models.decoder import DecoderSpec
-from tgi_trtllm._embedded.models.families import llama, mistral, qwen
+from tgi_trtllm._embedded.models.families import llama, mistral, qwen, smollm
 from tgi_trtllm._model.config import read_config
 
 FAMILIES: dict[str, Callable[[ConfigReader], DecoderSpec]] = {
@@ -16,6 +16,7 @@ FAMILIES: dict[str, Callable[[ConfigReader], DecoderSpec]] = {
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
     "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": smollm.smollm3,
 }
 """By `model_type`."""
 
