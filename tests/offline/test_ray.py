@@ -87,6 +87,11 @@ def test_the_batch_command_outlives_a_replica(found, folder):
     assert_each_row_once(folder / "out.jsonl", FILE_ROWS)
 
 
+def test_nothing_outlives_a_killed_job_that_started_a_cluster(tmp_path, default_model):
+    ran = run_confined([sys.executable, "-m", "tests.offline.killed_on_ray"], tmp_path)
+    assert (ran.returncode, ran.stdout) == (0, ""), ran.stderr[-4000:]
+
+
 def test_each_replica_is_made_with_gpus_of_its_own(found):
     first, second = (set(devices.split(",")) for devices in found["devices"])
     assert (len(first), first | second) == (2, {"0", "1", "2", "3"})

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._jobs.reaper import reaping
 from tgi_trtllm._options import RuntimeOptions
 
 logger = logging.getLogger(__name__)
@@ -75,7 +76,8 @@ def cluster(
 
     with ExitStack() as stack:
         if address is None:
-            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tgi-trtllm-ray-")))
+            home = Path(tempfile.mkdtemp(prefix="tgi-trtllm-ray-"))
+            stack.enter_context(reaping(home))
             stack.callback(ray.shutdown)
             yield _start_local(options, replicas, home)
             return
