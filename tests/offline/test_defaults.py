@@ -1,8 +1,11 @@
 """A job's sampling defaults mean the same on every route of OpenAI's batch format."""
 
+from dataclasses import fields
+
 import pytest
 
 from tests.offline.jobs import read_jsonl, run_job, write_jsonl
+from tgi_trtllm import SamplingParams, UserError
 from tgi_trtllm._batch.defaults import CHAT, COMPLETIONS, RESPONSES, RouteDefaults
 from tgi_trtllm._options import RuntimeOptions
 
@@ -68,3 +71,22 @@ def test_what_asks_for_nothing_suits_every_route():
     idle = {"n": 1, "logprobs": False, "prompt_logprobs": False, "skip_special_tokens": True}
     for route, body in BODIES.items():
         assert RouteDefaults(idle).apply(route, body) == body | {"n": 1}
+
+
+def test_structured_outputs_bind_every_route(answer):
+    assert texts(answer(structured_outputs={"choice": ["q.q"]}, max_tokens=9)) == ["q.q"] * 3
+
+
+@pytest.mark.parametrize(
+    ("route", "schema"),
+    [(CHAT, "ChatRequest"), (COMPLETIONS, "CompletionRequest"), (RESPONSES, "ResponsesRequest")],
+)
+def test_no_default_is_sent_to_a_route_that_would_ignore_it(synthetic_server, route, schema):
+    schemas = synthetic_server.http.get("/api-doc/openapi.json").json()["components"]["schemas"]
+    for field in fields(SamplingParams):
+        try:
+            body = RouteDefaults({field.name: 2}).apply(route, {})
+        except UserError as refusal:
+            assert f"`{field.name}`" in str(refusal)
+        else:
+            assert body and body.keys() <= schemas[schema]["properties"].keys()

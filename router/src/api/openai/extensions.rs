@@ -10,7 +10,7 @@ use crate::api::structured::{Format, any_object, json_schema, one_of};
 
 /// One constraint on the answer.
 #[derive(Default, Deserialize, ToSchema)]
-pub(super) struct StructuredOutputs {
+pub(in crate::api) struct StructuredOutputs {
     /// A JSON Schema.
     pub(super) json: Option<Value>,
     pub(super) regex: Option<String>,
@@ -71,6 +71,20 @@ pub(super) fn constraint(
         "guided_grammar",
     ];
     found.extend(guided.constraints(names)?);
+    only_one(found)
+}
+
+/// For a route that has its own spelling of a format, and none of the older `guided_` fields.
+pub(in crate::api) fn constraint_beside(
+    format: Option<Constraint>,
+    structured_outputs: Option<StructuredOutputs>,
+) -> Result<Option<Constraint>, Error> {
+    let outputs = structured_outputs.unwrap_or_default();
+    let others = outputs.constraints(["structured_outputs"; 4])?;
+    only_one(format.into_iter().chain(others).collect())
+}
+
+fn only_one(mut found: Vec<Constraint>) -> Result<Option<Constraint>, Error> {
     if let [(_, first), (_, second), ..] = found[..] {
         let problem = format!("cannot be combined with `{first}`: an answer has one constraint");
         return Err(Error::invalid(second, problem));

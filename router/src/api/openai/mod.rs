@@ -4,7 +4,7 @@ mod chat;
 mod completions;
 mod envelope;
 mod error;
-mod extensions;
+pub(super) mod extensions;
 mod models;
 mod request;
 

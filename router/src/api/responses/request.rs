@@ -8,6 +8,7 @@ use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
 use utoipa::ToSchema;
 
 use super::input::ResponsesInput;
+use crate::api::openai::extensions::{StructuredOutputs, constraint_beside};
 use crate::api::sampling::sampling_request;
 use crate::api::structured::Format;
 use crate::api::tool_choice::keep_allowed;
@@ -30,6 +31,7 @@ sampling_request! {
         tool_choice: Option<ResponseToolChoice>,
         parallel_tool_calls: Option<bool>,
         text: Option<TextConfig>,
+        structured_outputs: Option<StructuredOutputs>,
         reasoning: Option<ReasoningConfig>,
         metadata: Option<Value>,
         /// Variables for the chat template, such as `enable_thinking`.
@@ -152,16 +154,19 @@ impl ResponsesRequest {
             variables,
             ..Conversation::default()
         };
+        let format = settings.grammar()?.map(|grammar| (grammar, FORMAT_FIELD));
+        let (grammar, grammar_field) = constraint_beside(format, self.structured_outputs)?.unzip();
+        let grammar_field = grammar_field.unwrap_or(FORMAT_FIELD);
         let options = Options {
             max_new_tokens: settings.max_output_tokens,
-            grammar: settings.grammar()?,
+            grammar,
             stop: Strings::list(self.stop),
             ..sampling
         };
         let prompt = Prompt {
             input: Input::Chat(Box::new(conversation)),
             options,
-            field_names: vec![("messages", "input"), ("grammar", FORMAT_FIELD)],
+            field_names: vec![("messages", "input"), ("grammar", grammar_field)],
         };
         Ok((prompt, settings))
     }
