@@ -52,6 +52,13 @@ class Router:
 
     def close(self) -> None: ...
 
+class TranscriptEncoder:
+    """The tokenizer and the templates alone. It takes the `config` of `Router`."""
+
+    def __init__(self, config: dict[str, Any]) -> None: ...
+    def encode(self, body: str) -> tuple[list[int], list[bool]]:
+        """The ids of a finished chat request, and for each whether the assistant wrote it."""
+
 class Inbox:
     def take(self, count: int, seconds: float) -> list[tuple[int, dict[str, Any]]]:
         """Every event so far, once there are `count` or `seconds` have passed."""
@@ -62,7 +69,7 @@ class Inbox:
 class Offline:
     """Runs a router for callers in this process."""
 
-    def __init__(self, router: Router) -> None: ...
+    def __init__(self, router: Router, watchdog_seconds: float) -> None: ...
     def submit(self, inbox: Inbox, tasks: list[tuple[int, Any]]) -> None: ...
     def close(self) -> None: ...
 

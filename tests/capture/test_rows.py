@@ -36,8 +36,12 @@ ENDS_LAST = TEMPLATE.replace(
 )
 IN_PARTS = TEMPLATE.replace("m.content", "m.content[0].text")
 CALL = {"type": "function", "function": {"name": "add", "arguments": "{}"}}
+TOOL = {"type": "function", "function": {"name": "add"}}
 CALLING = [CHAT[0], {"role": "assistant", "content": None, "tool_calls": [CALL]}]
-CALLS = "{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}"
+CALLS = (
+    "{% for call in m.tool_calls %}{{ call.function.name }}{{ call.function.arguments or '' }}"
+    "{% endfor %}"
+)
 
 
 def encode(model_id, row, template=None):
@@ -92,8 +96,69 @@ def test_the_mask_covers_the_assistants_turns(target, template, texts):
 )
 def test_a_call_without_content_is_only_the_call(target, content):
     template = "{{ tools }}" + TEMPLATE.replace("{{ m.content }}", content)
-    row = encode(target.folder, {"messages": CALLING, "tools": [CALL]}, template)
+    row = encode(target.folder, {"messages": CALLING, "tools": [TOOL]}, template)
     assert trained_texts(target.tokenizer, row) == ["add<|end|>"]
+
+
+ADD = {"name": "add", "parameters": {"type": "object", "properties": {"a": {"default": None}}}}
+TWO_CALLS = [
+    {"role": "user", "content": "Add twice"},
+    {"role": "assistant", "tool_calls": [CALL | {"id": "first"}, CALL | {"id": "second"}]},
+    {"role": "tool", "tool_call_id": "first", "content": "1"},
+    {"role": "tool", "tool_call_id": "second", "content": "2"},
+    {"role": "assistant", "content": "Done"},
+]
+
+
+def test_tools_that_the_template_does_not_print_are_worded_as_by_the_server(
+    default_model, synthetic_server
+):
+    from transformers import AutoTokenizer
+
+    chat = {"messages": TWO_CALLS, "tools": [{"type": "function", "function": ADD}]}
+    served = synthetic_server.http.post(
+        "/chat_tokenize", json=chat | {"add_generation_prompt": False}
+    ).json()
+    assert '"default": null' in served["templated_text"]
+    row = encode(DEFAULT_MODEL, chat)
+    assert row.ids.tolist() == [token["id"] for token in served["tokenize_response"]]
+    call = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
+    trained = trained_texts(AutoTokenizer.from_pretrained(default_model), row)
+    assert trained == [f"{call}\n\n{call}<|im_end|>", "Done<|im_end|>"]
+
+
+def test_calls_that_a_template_takes_one_at_a_time_are_a_turn_each(target):
+    one = "{% if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}"
+    template = TEMPLATE.replace("{{ m.content }}", one + "{{ m.content }}" + CALLS)
+    row = encode(target.folder, {"messages": TWO_CALLS}, template)
+    assert trained_texts(target.tokenizer, row) == ["add<|end|>", "add<|end|>", "Done<|end|>"]
+
+
+def test_bare_functions_and_thinking_as_in_transformers_data_sets(target):
+    printed = "{{ m.thinking }}" + CALLS
+    template = "{{ tools[0].function.name if tools }}" + TEMPLATE.replace(
+        "{{ m.content }}", "{{ m.content }}" + printed
+    )
+    answer = {"role": "assistant", "thinking": "hm ", "tool_calls": [CALL["function"]]}
+    row = encode(target.folder, {"messages": [CHAT[0], answer], "tools": [ADD]}, template)
+    assert trained_texts(target.tokenizer, row) == ["hm add<|end|>"]
+
+
+def test_generation_blocks_give_transformers_mask(default_model):
+    from transformers import AutoTokenizer
+
+    template = (
+        "{% for m in messages %}\n<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}\n"
+        "  {% generation %}\n{{ m.content }}<|im_end|>\n  {%- endgeneration %}\n\n"
+        "{% else %}\n{{ m.content }}<|im_end|>\n{% endif %}\n{% endfor %}"
+    )
+    chat = [*CHAT[:2], {"role": "user", "content": "¿Qué?"}, {"role": "assistant", "content": "Sí"}]
+    expected = AutoTokenizer.from_pretrained(default_model).apply_chat_template(
+        chat, chat_template=template, return_dict=True, return_assistant_tokens_mask=True
+    )
+    row = encode(DEFAULT_MODEL, {"messages": chat}, template)
+    assert row.ids.tolist() == expected["input_ids"]
+    assert row.loss_mask.tolist() == expected["assistant_masks"]
 
 
 def test_a_developer_is_the_system_unless_the_template_knows_it(target):
@@ -115,8 +180,6 @@ def test_a_developer_is_the_system_unless_the_template_knows_it(target):
         ({"messages": [{"content": "a"}]}, None, "needs a role"),
         ({"messages": [{"role": "user", "content": None}]}, None, "and text"),
         ({"messages": [{"role": "user", "content": {"text": "a"}}]}, None, "and text"),
-        ({"messages": CALLING}, None, "does not print tool calls"),
-        ({"messages": CHAT, "tools": [CALL]}, None, "does not print tools"),
         ({"messages": CHAT, "chat_template_kwargs": {"continue_final_message": 1}}, None, "kwargs"),
         ({"messages": CHAT}, "{{ raise_exception('no chats') }}", "no chats"),
         ({"messages": CHAT}, "{{ messages | length > 2 }}" + TEMPLATE, "rewrites earlier turns"),

@@ -9,6 +9,7 @@ mod offline;
 mod port;
 mod router;
 mod server;
+mod transcript;
 
 #[pymodule]
 mod _native {
@@ -22,6 +23,8 @@ mod _native {
     use crate::router::{Router, sampling_default_names};
     #[pymodule_export]
     use crate::server::{Server, flags};
+    #[pymodule_export]
+    use crate::transcript::TranscriptEncoder;
     #[pymodule_export]
     use crate::{logging::init_logging, logging::log};
 }

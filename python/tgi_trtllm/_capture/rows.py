@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from tgi_trtllm._capture.messages import BadRow
+from tgi_trtllm import _native
 from tgi_trtllm._capture.result import Skipped
-from tgi_trtllm._capture.turns import render_with_turns
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._jobs.files import jsonl
 from tgi_trtllm._jobs.files.row import Cell, ReadOptions, Row
 from tgi_trtllm._jobs.files.values import from_arrow, from_text
 from tgi_trtllm._jobs.input import JobInput
@@ -22,6 +23,10 @@ from tgi_trtllm._plain import plain
 RowSource = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 _KINDS = ("prompt", "messages", "input_ids", "prompt_token_ids")
 READ_OPTIONS = ReadOptions(_KINDS, ("tools", "chat_template_kwargs", "loss_mask"))
+
+
+class BadRow(Exception):
+    """Says why one row cannot be captured."""
 
 
 class TokenizedRow(NamedTuple):
@@ -51,9 +56,14 @@ class RowTokenizer:
     def __init__(self, description: Mapping[str, Any]) -> None:
         """`description` is what the router would be told, so the ids are the server's."""
         self._description = description
-        self._tokenizer = Tokenizer.from_str(description["tokenizer_json"])
-        ends = map(self._tokenizer.id_to_token, description["eos_token_ids"])
-        self._turn_ends = [text for text in ends if text]
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return Tokenizer.from_str(self._description["tokenizer_json"])
+
+    @cached_property
+    def _transcripts(self) -> _native.TranscriptEncoder:
+        return _native.TranscriptEncoder(dict(self._description))
 
     def encode(self, number: int, row: Row) -> TokenizedRow | Skipped:
         try:
@@ -74,7 +84,7 @@ class RowTokenizer:
         elif kinds == ["prompt"]:
             if not isinstance(value, str):
                 raise BadRow("prompt must be a string")
-            ids = self._tokenize(value, special_tokens=True).ids
+            ids = self._tokenizer.encode(_unicode(value)).ids
         elif isinstance(value, list) and all(type(id) is int and 0 <= id < 2**31 for id in value):
             ids = value
         else:
@@ -90,20 +100,55 @@ class RowTokenizer:
         return ids, given
 
     def _chat(self, row: dict[str, Any]) -> tuple[list[int], list[int]]:
-        text, turns = render_with_turns(row, self._description, self._turn_ends)
-        encoding = self._tokenize(text, special_tokens=False)
-        starts, ends = np.array(encoding.offsets, dtype=np.int64).reshape(-1, 2).T
-        mask = np.zeros(len(starts), dtype=np.int64)
-        for start, end in turns:
-            mask[(starts < end) & (ends > start)] = 1
-        return encoding.ids, mask.tolist()
-
-    def _tokenize(self, text: str, *, special_tokens: bool) -> Any:
+        if not self._description["chat_templates"]:
+            raise BadRow("the model has no chat template: pass --chat-template")
+        variables = row.get("chat_template_kwargs") or {}
+        if isinstance(variables, dict) and "continue_final_message" in variables:
+            raise BadRow("chat_template_kwargs cannot set continue_final_message")
+        request = {
+            "messages": _each(row["messages"], _as_openai_message),
+            "tools": _each(row.get("tools") or None, _as_function),
+            "chat_template_kwargs": variables,
+        }
+        body, transcripts = _unicode(jsonl.dumps(request)), self._transcripts
         try:
-            text.encode()
-        except UnicodeEncodeError:
-            raise BadRow("its text has a lone surrogate, which is not Unicode") from None
-        return self._tokenizer.encode(text, add_special_tokens=special_tokens)
+            ids, by_assistant = transcripts.encode(body)
+        except UserError as error:
+            if str(error).startswith("`messages["):
+                form = "Each message needs a role, and text or tool calls in OpenAI's form"
+                raise BadRow(f"{error}. {form}") from None
+            raise BadRow(str(error)) from None
+        return ids, list(map(int, by_assistant))
+
+
+def _unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise BadRow("its text has a lone surrogate, which is not Unicode") from None
+    return text
+
+
+def _each(items: Any, convert: Callable[[dict[str, Any]], dict[str, Any]]) -> Any:
+    """What is not a list of objects is left for the router to refuse."""
+    if not isinstance(items, list):
+        return items
+    return [convert(item) if isinstance(item, dict) else item for item in items]
+
+
+def _as_openai_message(message: dict[str, Any]) -> dict[str, Any]:
+    """Data sets that were made for transformers' templates have `thinking`, and bare functions."""
+    return message | {
+        "reasoning": message.get("reasoning") or message.get("thinking"),
+        "tool_calls": _each(message.get("tool_calls"), _as_function),
+    }
+
+
+def _as_function(item: dict[str, Any]) -> dict[str, Any]:
+    if "function" in item:
+        return item
+    outer = {"type": "function"} | {key: item[key] for key in ("type", "id") if key in item}
+    return outer | {"function": {key: item[key] for key in item if key not in outer}}
 
 
 def _values(row: Row) -> dict[str, Any]:

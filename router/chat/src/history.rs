@@ -13,7 +13,7 @@ use crate::{Content, Message, ToolCall};
 const NAME_CHARS: usize = 128;
 
 impl Content {
-    fn into_text(self) -> String {
+    pub(crate) fn into_text(self) -> String {
         match self {
             Self::Text(text) => text,
             Self::Parts(parts) => parts.concat(),

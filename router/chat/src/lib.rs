@@ -13,6 +13,7 @@ mod profile;
 mod schema;
 mod template;
 mod tools;
+mod transcript;
 
 use std::collections::BTreeMap;
 
@@ -23,6 +24,7 @@ pub use output::{Delta, OutputParser};
 use serde_json::{Map, Value};
 pub use template::ChatPrompt;
 use template::Template;
+pub use transcript::Transcript;
 
 /// A model's templates, by name.
 pub struct ChatTemplates(BTreeMap<String, Template>);

@@ -48,7 +48,7 @@ pub(super) async fn parse<T: DeserializeOwned + Send + 'static>(bytes: Bytes) ->
     PARSERS.run(bytes.len(), move || parse_now(&bytes)).await
 }
 
-fn parse_now<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
+pub(super) fn parse_now<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, Error> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     if !bytes.trim_ascii_start().starts_with(b"{") {
         let message = "the body must be a JSON object";

@@ -17,6 +17,7 @@ mod structured;
 mod tgi;
 mod tokenize;
 mod tool_choice;
+mod transcript;
 mod triton;
 mod turns;
 mod whole;

@@ -17,6 +17,8 @@ use self::error::{FUEL, explain, invalid, raise_exception};
 use crate::ChatError;
 
 const NAME: &str = "template";
+/// Where they are set, these are printed before and after each `{% generation %}` block.
+pub(crate) const GENERATION_VARIABLES: [&str; 2] = ["_generation_start", "_generation_end"];
 
 pub(crate) struct Jinja(Environment<'static>);
 
@@ -75,8 +77,12 @@ fn without_generation_tags(source: &str) -> String {
     let pieces = source.split("{%").enumerate().map(|(position, piece)| {
         let tag = piece.split_once("%}").map_or("", |(tag, _)| tag);
         match tag.trim_matches(['-', '+']).trim() {
-            "generation" | "endgeneration" if position > 0 => {
-                piece.replacen("generation", "with", 1)
+            name @ ("generation" | "endgeneration") if position > 0 => {
+                let variable = GENERATION_VARIABLES[usize::from(name == "endgeneration")];
+                let with = name.replace("generation", "with");
+                // Two tags, so that the whitespace control of each side stays outermost.
+                let tags = [&with, " %}{{ ", variable, " or '' }}{% ", &with].concat();
+                piece.replacen(name, &tags, 1)
             }
             _ => piece.to_owned(),
         }
