@@ -71,7 +71,8 @@ class Offline:
 
     def __init__(self, router: Router, watchdog_seconds: float) -> None: ...
     def submit(self, inbox: Inbox, tasks: list[tuple[int, Any]]) -> None: ...
-    def close(self) -> None: ...
+    def close(self) -> bool:
+        """True if the backend had died or hung."""
 
 class Server:
     """Binds at once and answers liveness probes. It takes over SIGTERM and SIGINT."""

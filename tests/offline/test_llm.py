@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 from tgi_trtllm import SamplingParams, UserError
-from tgi_trtllm._options import BackendOptions, EngineOptions, ModelOptions
+from tgi_trtllm._options import BackendOptions, EngineOptions, ModelOptions, RuntimeOptions
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0)
 SHORT = SamplingParams(max_tokens=4)
@@ -187,4 +187,5 @@ def test_progress_counts_prompts(echo, capsys):
 
 def test_every_typed_option_exists():
     real = {field.name for options in (ModelOptions, BackendOptions) for field in fields(options)}
+    real |= {field.name for field in fields(RuntimeOptions)} - {"backend"}
     assert set(EngineOptions.__annotations__) - real == {"backend"}

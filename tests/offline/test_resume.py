@@ -80,13 +80,18 @@ def test_a_killed_job_resumes_with_each_row_once(tmp_path):
     assert not journal.exists()
 
 
-def test_a_dying_backend_fails_the_job_and_no_row(tmp_path):
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("fail", "keeps failing"), ("hang", "--watchdog-timeout")]
+)
+def test_a_dying_backend_fails_the_job_and_no_row(tmp_path, fault, cause):
     source, target = write_jsonl(tmp_path / "in.jsonl", numbered_rows(ROWS)), tmp_path / "out.jsonl"
     engine = echo_engine(tmp_path / "engine", step_seconds=0.01)
     flags = ("--model-id", engine, "--backend", "executor", "--max-batch-size", 4)
+    flags += ("--watchdog-timeout", 3) if fault == "hang" else ()
     with under_way(source, target, flags, stand_in_environment()) as process:
-        set_fault(engine, "fail")
-        assert "the same command resumes" in process.stderr.read()
+        set_fault(engine, fault)
+        assert "the same command resumes" in (log := process.stderr.read())
+        assert cause in log
         assert process.wait() == 1
     _header, *answers = (tmp_path / "out.jsonl.progress").read_text().splitlines()
     assert {answer[0] for answer in answers} == {"+"}

@@ -29,8 +29,9 @@ type Fields<'py> = (String, String, Option<Bound<'py, PyAny>>, bool);
 #[pymethods]
 impl Offline {
     #[new]
-    fn new(py: Python<'_>, router: &Router) -> PyResult<Self> {
-        let router = InProcess::new(router.take_when_ready(py)?).map_err(runtime_error)?;
+    fn new(py: Python<'_>, router: &Router, watchdog_seconds: f64) -> PyResult<Self> {
+        let timeout = Duration::try_from_secs_f64(watchdog_seconds).map_err(user_error)?;
+        let router = InProcess::new(router.take_when_ready(py)?, timeout).map_err(runtime_error)?;
         Ok(Self(Mutex::new(Some(router))))
     }
 
@@ -58,10 +59,10 @@ impl Offline {
         Ok(())
     }
 
-    /// Tells the backend to stop, and ends every task.
-    fn close(&self) {
+    /// Tells the backend to stop, and ends every task. True if the backend had died or hung.
+    fn close(&self) -> bool {
         let router = lock(&self.0).take();
-        drop(router);
+        router.is_some_and(|router| router.has_failed())
     }
 }
 

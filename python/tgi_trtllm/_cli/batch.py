@@ -10,6 +10,7 @@ from click.exceptions import Exit
 from tgi_trtllm._cli import replica_flags
 from tgi_trtllm._cli.command import COUNT, PATH, command, option, options
 from tgi_trtllm._cli.model_flags import MODEL_FLAGS, runtime_options
+from tgi_trtllm._cli.server_flags import SERVER_FLAGS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.cluster import Replication
 
@@ -58,7 +59,7 @@ _INTERRUPTED = 130
 @option("--prompt-column", metavar="NAME", help="The column that holds the prompts.")
 @option("--encoding", metavar="NAME", help="The input's, if not UTF-8 or UTF-16.")
 @option("--overwrite", is_flag=True, help="Start afresh, and replace the output.")
-@options(MODEL_FLAGS.values())
+@options([*MODEL_FLAGS.values(), SERVER_FLAGS["watchdog_timeout"]])
 @replica_flags.replicas
 @replica_flags.ray_address
 def batch(

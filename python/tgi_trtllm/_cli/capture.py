@@ -23,7 +23,7 @@ _SOME_ROWS_SKIPPED = 3
     type=PATH,
     required=True,
     metavar="FILE",
-    help="JSON Lines, each with prompt, messages or input_ids.",
+    help="JSONL, CSV or Parquet with a prompt, messages or input_ids column.",
 )
 @option(
     "--output", required=True, metavar="PLACE", help=f"A folder, or {MOONCAKE}HOST:PORT/PREFIX."

@@ -5,8 +5,8 @@ import os
 import signal
 import sys
 import threading
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from collections.abc import Collection
+from typing import Any, NoReturn
 
 import click
 
@@ -14,18 +14,11 @@ from tgi_trtllm import _native
 from tgi_trtllm._cli import logs
 from tgi_trtllm._cli.command import command, options
 from tgi_trtllm._cli.model_flags import MODEL_FLAGS, runtime_options
-from tgi_trtllm._cli.server_flags import (
-    CPU_WATCHDOG_SECONDS,
-    SERVER_FLAGS,
-    ServerOptions,
-    server_options,
-)
+from tgi_trtllm._cli.server_flags import SERVER_FLAGS, ServerOptions, server_options
 from tgi_trtllm._cli.tgi_flags import TGI_FLAGS, tgi_notes
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import RuntimeOptions
-
-if TYPE_CHECKING:
-    from tgi_trtllm._backends.record import Backend
+from tgi_trtllm._options.watchdog import default_watchdog_seconds
 
 logger = logging.getLogger(__name__)
 
@@ -69,12 +62,12 @@ def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
     backends = possible_backends(asked.backend, is_engine=is_engine)
     server = None
     if not any(backend.ranks for backend in backends):
-        server = _listen(serving, _may_run_on_cpu(backends, asked.backend_options.device))
+        server = _listen(serving, asked, {kind for one in backends for kind in one.devices})
     planned = plan(asked)
     ranks = planned.backend.ranks
     if ranks and (status := ranks.run(planned.model, planned.options)) is not None:
         sys.exit(status)
-    server = server or _listen(serving, on_cpu=False)
+    server = server or _listen(serving, asked, planned.backend.devices)
 
     runtime = Runtime(planned, serving.router)
     try:
@@ -91,20 +84,13 @@ def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
         _exit_now(0)
 
 
-def _listen(serving: ServerOptions, on_cpu: bool) -> _native.Server:
-    defaults = {"watchdog_timeout": CPU_WATCHDOG_SECONDS} if on_cpu else {}
-    server = _native.Server(defaults | serving.server)
+def _listen(
+    serving: ServerOptions, asked: RuntimeOptions, devices: Collection[str]
+) -> _native.Server:
+    seconds = default_watchdog_seconds(devices, asked.backend_options.device)
+    server = _native.Server({"watchdog_timeout": seconds} | serving.server)
     _stop_at_signals()  # Binding puts Python's default handlers back.
     return server
-
-
-def _may_run_on_cpu(backends: list["Backend"], device: str | None) -> bool:
-    """Asks neither PyTorch nor the driver, which take seconds."""
-    if device is not None or not any("cpu" in backend.devices for backend in backends):
-        return device == "cpu"
-    return (
-        os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not Path("/dev/nvidiactl").exists()
-    )
 
 
 def _stop_at_signals() -> None:

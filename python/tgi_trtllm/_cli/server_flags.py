@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from tgi_trtllm import _native
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import Flag, checked, flags_of
+from tgi_trtllm._options.watchdog import CPU_WATCHDOG_SECONDS
 
-CPU_WATCHDOG_SECONDS = 600
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str, list)}
 
 

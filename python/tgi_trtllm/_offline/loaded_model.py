@@ -8,6 +8,7 @@ from tgi_trtllm import _native
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.tasks import Task
 from tgi_trtllm._options import RuntimeOptions
+from tgi_trtllm._options.watchdog import default_watchdog_seconds
 from tgi_trtllm._runtime import Runtime, RuntimePlan, plan
 
 # Callers bound their own work by `capacity`, so the router never has to refuse any.
@@ -15,16 +16,20 @@ _ROUTER = {"max_concurrent_requests": 2**32 - 1}
 _QUEUE_DEPTH_IN_BATCHES = 4
 _SMALLEST_CAPACITY = 256
 _CLOSE_SECONDS = 60
+_CLOSE_SECONDS_IF_FAILED = 4
 
 
 class LoadedModel:
     def __init__(self, options: RuntimeOptions) -> None:
         planned = plan(options)
         _require_one_rank(planned)
+        if (watchdog_seconds := options.watchdog_timeout) is None:
+            devices = planned.backend.devices
+            watchdog_seconds = default_watchdog_seconds(devices, planned.options.device)
         runtime = Runtime(planned, _ROUTER)
         try:
             self.limits = runtime.start()
-            self._router = _native.Offline(runtime.router)
+            self._router = _native.Offline(runtime.router, watchdog_seconds)
         except BaseException:
             runtime.close(timeout=0)
             raise
@@ -57,7 +62,7 @@ def _require_one_rank(planned: RuntimePlan) -> None:
 def _close(router: _native.Offline, runtime: Runtime, pid: int) -> None:
     if os.getpid() != pid:
         return
-    router.close()
+    failed = router.close()
     # The garbage collector may call this on the backend's own thread, which cannot be joined.
     with contextlib.suppress(RuntimeError):
-        runtime.close(_CLOSE_SECONDS)
+        runtime.close(_CLOSE_SECONDS_IF_FAILED if failed else _CLOSE_SECONDS)

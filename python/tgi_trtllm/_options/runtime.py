@@ -24,6 +24,8 @@ class RuntimeOptions:
         Flag("What runs the model.", BACKEND, default_text="`auto`"),
     ]
     backend_options: BackendOptions
+    # The router declares the flag of the same name.
+    watchdog_timeout: Annotated[float | None, Flag("", minimum=0)] = None
 
     @classmethod
     def of(cls, model_id: str | os.PathLike[str], /, **keywords: Any) -> "RuntimeOptions":
@@ -31,10 +33,12 @@ class RuntimeOptions:
         for name in keywords:
             if name not in KEYWORDS:
                 raise _unknown_keyword(name)
+        own = checked(flags_of(cls), keywords)
         return cls(
             ModelOptions(**checked(flags_of(ModelOptions), {**keywords, "model_id": model_id})),
-            checked(flags_of(cls), keywords).get("backend", "auto"),
+            own.get("backend", "auto"),
             BackendOptions(**checked(flags_of(BackendOptions), keywords)),
+            own.get("watchdog_timeout"),
         )
 
     def backend_flags_set(self) -> list[str]:
@@ -66,6 +70,7 @@ class EngineOptions(ModelKeywords, BackendKeywords, total=False):
     """Each means what the flag of the same name does."""
 
     backend: BackendChoice
+    watchdog_timeout: float
 
 
 def _unknown_keyword(name: str) -> UserError:

@@ -1,6 +1,7 @@
 //! The router for callers in this process: no socket and no signal.
 
 use std::num::NonZero;
+use std::time::Duration;
 
 use axum::body::{Body, to_bytes};
 use axum::http;
@@ -9,7 +10,7 @@ use tokio::runtime::Runtime;
 use tokio::task::AbortHandle;
 use tower::ServiceExt;
 
-use super::{Loading, SetupError};
+use super::{Loading, SetupError, watchdog};
 pub use crate::api::library::Request;
 use crate::api::library::{Chunk, Whole};
 use crate::telemetry::Telemetry;
@@ -61,7 +62,7 @@ pub struct InProcess {
 }
 
 impl InProcess {
-    pub fn new(router: Loading) -> Result<Self, SetupError> {
+    pub fn new(router: Loading, watchdog_timeout: Duration) -> Result<Self, SetupError> {
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get);
         let runtime = tokio::runtime::Builder::new_multi_thread()
             .worker_threads(threads.min(MOST_THREADS))
@@ -71,11 +72,17 @@ impl InProcess {
             .map_err(|error| SetupError(format!("Cannot start the router's threads: {error}")))?;
         let generator = router.run(runtime.handle(), Telemetry::default());
         let generator = generator.ok_or_else(|| SetupError("The backend is not ready.".into()))?;
+        let client = generator.client().clone();
+        runtime.spawn(watchdog::watch(client, watchdog_timeout));
         Ok(Self {
             routes: api::routes(generator.clone()),
             generator,
             runtime: Some(runtime),
         })
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.generator.client().status().fatal().is_some()
     }
 
     /// `send` is called on the router's threads. Aborting cancels the request.
