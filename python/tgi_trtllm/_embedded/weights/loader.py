@@ -78,19 +78,27 @@ class WeightLoader:
                 "The embedded engine cannot quantize a mixture of experts. Leave out --quantize."
             )
         share = self.parallel.share(name, intermediate)
-        if self.tensors.has(fused := f"{name}.gate_up_proj"):
-            shares = share, slice(intermediate + share.start, intermediate + share.stop)
-            shape = count, 2 * intermediate, hidden
-            halves = [self.tensor(fused, *shape, slices=(_ALL, half)) for half in shares]
-            shape = count, hidden, intermediate
-            down = self.tensor(f"{name}.down_proj", *shape, slices=(_ALL, _ALL, share))
-            return torch.cat(halves, dim=1), down
-        gate_ups, downs = [], []
+        size, like = share.stop - share.start, self.tensors
+        # Filled an expert at a time, so that neither host nor device holds a layer twice.
+        gate_up = torch.empty(count, 2, size, hidden, dtype=like.dtype, device=like.device)
+        down = gate_up.new_empty(count, hidden, size)
+        is_fused = self.tensors.has(f"{name}.gate_up_proj")
         for expert in range(count):
-            *inner, outer = (f"{name}.{expert}.{module}.weight" for module in projections)
-            gate_ups += [self.tensor(one, intermediate, hidden, slices=(share,)) for one in inner]
-            downs.append(self.tensor(outer, hidden, intermediate, slices=(_ALL, share)))
-        return torch.cat(gate_ups).view(count, -1, hidden), torch.stack(downs)
+            if is_fused:
+                one, shape = slice(expert, expert + 1), (count, 2 * intermediate, hidden)
+                for half, first in enumerate((share.start, intermediate + share.start)):
+                    slices = one, slice(first, first + size)
+                    gate_up[one, half] = self.tensor(f"{name}.gate_up_proj", *shape, slices=slices)
+                shape = count, hidden, intermediate
+                down[one] = self.tensor(f"{name}.down_proj", *shape, slices=(one, _ALL, share))
+            else:
+                *inner, outer = (f"{name}.{expert}.{module}.weight" for module in projections)
+                for half, weight in enumerate(inner):
+                    gate_up[expert, half] = self.tensor(
+                        weight, intermediate, hidden, slices=(share,)
+                    )
+                down[expert] = self.tensor(outer, hidden, intermediate, slices=(_ALL, share))
+        return gate_up.flatten(1, 2), down
 
     def cache_scale(self, attention: str, which: str) -> float:
         """The scale that the checkpoint calibrated for an FP8 cache of "k" or "v", or 1."""
