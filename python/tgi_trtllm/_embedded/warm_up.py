@@ -52,11 +52,12 @@ def warm_up(engine: Engine) -> None:
     for _ in range(config.slots):
         add(config.max_batched_tokens // config.slots)
     _drain(engine)
-    for length in (config.max_batched_tokens + 64, 3, 1):
+    kernel_sizes = engine.worker.capacity.kernel_sizes
+    for length in (config.max_batched_tokens + 64, 3, *kernel_sizes):
         add(length)
         _drain(engine)
     # One batch for each kernel, and beside it a sequence that joins late, with every option.
-    for size in engine.worker.capacity.kernel_sizes:
+    for size in kernel_sizes:
         for index in range(min(size + 1, config.slots)):
             add(200 if index == 1 else 8, every_option=index == 1)
         _drain(engine)

@@ -27,13 +27,13 @@ class LoadContext:
     max_positions: int
     attention: list[AttentionParams] = field(default_factory=list)
     """Every layer that has a KV cache, in the cache's order."""
-    capturable: bool = True
-    """A layer that waits for the device clears this, and then no CUDA graph is recorded."""
+    sublayer_sizes: set[int] = field(default_factory=set)
+    """A sublayer with kernels of its own adds the batch sizes from which another takes over."""
     _rope_tables: dict[Rope, Tensor] = field(default_factory=dict)
 
     @property
     def kernel_sizes(self) -> set[int]:
-        return {size for linear in self.weights.linear_types for size in linear.kernel_sizes}
+        return self.sublayer_sizes.union(*(one.kernel_sizes for one in self.weights.linear_types))
 
     def rope_table(self, rope: Rope) -> Tensor:
         if rope not in self._rope_tables:

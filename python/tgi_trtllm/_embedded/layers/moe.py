@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.moe.reference import route, run_experts
+from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
+from tgi_trtllm._embedded.kernels.moe import add_experts, route
+from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext
@@ -23,10 +26,20 @@ class Moe:
     parallel: Parallel
 
     def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
-        x = materialize(batch.gpu, x)
-        valid = batch.slots != batch.padding_slot
-        routing = route(self.router(x, batch), valid, self.top_k, self.renormalize)
-        stream.add(self.parallel.all_reduce(run_experts(x, routing, self.gate_up, self.down)))
+        gpu = batch.gpu
+        # GEMVs fuse the norm. Beyond them, the router and the experts share one.
+        if len(stream.value) > MAX_GEMV_TOKENS:
+            x = materialize(gpu, x)
+        logits = self.router(x, batch)
+        routing = route(
+            gpu, logits, batch.slots, batch.padding_slot, self.top_k, renormalize=self.renormalize
+        )
+        if self.parallel.size == 1:
+            add_experts(gpu, x, routing, self.gate_up, self.down, stream.settle())
+        else:
+            partial = torch.zeros_like(stream.value)
+            add_experts(gpu, x, routing, self.gate_up, self.down, partial)
+            stream.add(self.parallel.all_reduce(partial))
 
 
 @dataclass(frozen=True)
@@ -49,5 +62,5 @@ class MoeSpec:
             f"{name}.experts", self.projections, self.experts, hidden, self.intermediate_size
         )
         router = DenseLinear(weights.tensor(f"{name}.gate.weight", self.experts, hidden))
-        context.capturable = False
+        context.sublayer_sizes.update(kernel_sizes(self.experts, self.top_k))
         return Moe(router, gate_up, down, self.top_k, self.renormalize, weights.parallel)

@@ -56,6 +56,8 @@ class DecoderSpec:
 
 
 class Decoder:
+    capturable = True
+
     def __init__(self, spec: DecoderSpec, weights: WeightLoader) -> None:
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
         context = LoadContext(weights, spec.hidden_size, spec.norm_eps, spec.max_positions)
@@ -72,7 +74,6 @@ class Decoder:
             self.embedding if tied else weights.tensor("lm_head.weight", *vocabulary)
         )
         self.attention: Sequence[AttentionParams] = context.attention
-        self.capturable = context.capturable
         self.kernel_sizes: Set[int] = context.kernel_sizes
         limits = (linear.unrounded_tokens for linear in weights.linear_types)
         self.unrounded_tokens = min(filter(None, limits), default=None)

@@ -16,7 +16,7 @@ from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Normed
 
-_VECTOR = tl.constexpr(8)
+VECTOR = tl.constexpr(8)
 """Neighbouring columns for each thread. If weights and inputs differed in this, as FP8 and
 bfloat16 would by themselves, the inputs would have to pass through shared memory."""
 
@@ -57,7 +57,7 @@ def gemv(
     output = x.new_empty(tokens, outputs) if add_to is None else add_to
     tiling = _tiling(tokens, weight)
     columns = min(tiling.inputs, max(power_of_two(inputs), 16))
-    _gemv[(-(-len(weight) // tiling.outputs),)](
+    gemv_kernel[(-(-len(weight) // tiling.outputs),)](
         x, norm and norm.weight, weight, scale, bias, output,
         tokens, norm.eps if norm else 0.0, outputs, inputs, 1 if tokens == 1 else MAX_GEMV_TOKENS,
         tiling.outputs, columns, gated, add_to is not None,
@@ -67,7 +67,7 @@ def gemv(
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _gemv(
+def gemv_kernel(
     x, norm_weight, weight, scale, bias, output, tokens, eps,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
     PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
@@ -80,21 +80,21 @@ def _gemv(
         weight_rows = tl.minimum(lanes, OUTPUTS - 1)
     weights = weight + weight_rows.to(tl.int64)[None, :, None] * INPUTS
     inputs = x + tl.minimum(tl.arange(0, TOKENS), tokens - 1)[:, None, None] * INPUTS
-    columns = tl.max_contiguous(tl.arange(0, PASS), _VECTOR)[None, None, :]
+    columns = tl.max_contiguous(tl.arange(0, PASS), VECTOR)[None, None, :]
     # The first weights are on their way while the kernel before is still finishing.
-    w = _load(weights, columns, INPUTS, PASS, "evict_first")
+    w = load_columns(weights, columns, INPUTS, PASS, "evict_first")
     wait_for_inputs(PDL)
 
-    sums = tl.zeros([TOKENS, TILE, PASS // _VECTOR], tl.float32)
-    squares = tl.zeros([TOKENS, 1, PASS // _VECTOR], tl.float32)
+    sums = tl.zeros([TOKENS, TILE, PASS // VECTOR], tl.float32)
+    squares = tl.zeros([TOKENS, 1, PASS // VECTOR], tl.float32)
     for start in tl.static_range(0, INPUTS, PASS):
         if start > 0:
-            w = _load(weights, start + columns, INPUTS, PASS, "evict_first")
-        values = _load(inputs, start + columns, INPUTS, PASS, "").to(tl.float32)
+            w = load_columns(weights, start + columns, INPUTS, PASS, "evict_first")
+        values = load_columns(inputs, start + columns, INPUTS, PASS, "").to(tl.float32)
         if norm_weight is not None:
-            squares += _fold(values * values)
-            values *= _load(norm_weight, start + columns, INPUTS, PASS, "").to(tl.float32)
-        sums += _fold(w.to(tl.float32) * values)
+            squares += fold(values * values)
+            values *= load_columns(norm_weight, start + columns, INPUTS, PASS, "").to(tl.float32)
+        sums += fold(w.to(tl.float32) * values)
 
     y = tl.sum(sums, axis=2)
     if norm_weight is not None:
@@ -116,7 +116,7 @@ def _gemv(
 
 
 @triton.jit
-def _load(pointers, columns, INPUTS: tl.constexpr, PASS: tl.constexpr, EVICT: tl.constexpr):
+def load_columns(pointers, columns, INPUTS: tl.constexpr, PASS: tl.constexpr, EVICT: tl.constexpr):
     if INPUTS % PASS == 0:
         return tl.load(pointers + columns, eviction_policy=EVICT)
     else:
@@ -124,6 +124,6 @@ def _load(pointers, columns, INPUTS: tl.constexpr, PASS: tl.constexpr, EVICT: tl
 
 
 @triton.jit
-def _fold(x):
+def fold(x):
     """Sums the columns that a thread holds, which frees its registers."""
-    return tl.sum(tl.reshape(x, [x.shape[0], x.shape[1], x.shape[2] // _VECTOR, _VECTOR]), axis=3)
+    return tl.sum(tl.reshape(x, [x.shape[0], x.shape[1], x.shape[2] // VECTOR, VECTOR]), axis=3)

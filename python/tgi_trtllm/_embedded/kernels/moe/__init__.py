@@ -1,1 +1,10 @@
-"""A mixture of experts: routing, and each token's experts."""
+"""A mixture of experts: routing, and each token's experts.
+
+An assignment is one choice of one token, numbered `token * top_k + rank`.
+"""
+
+from tgi_trtllm._embedded.kernels.dispatch import dispatch
+from tgi_trtllm._embedded.kernels.moe import reference
+
+route = dispatch(reference.route)
+add_experts = dispatch(reference.add_experts)

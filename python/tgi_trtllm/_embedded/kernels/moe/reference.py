@@ -7,30 +7,38 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.norm_act.reference import materialize
-from tgi_trtllm._embedded.kernels.operands import Gated
+from tgi_trtllm._embedded.kernels.operands import Activations, Gated
 
 
 class Routing(NamedTuple):
-    """[tokens, top_k] each."""
+    """[tokens, top_k] each, best first."""
 
     experts: Tensor
-    """-1 for padding tokens, which no expert computes."""
+    """int32. -1 for padding tokens, which no expert computes."""
     weights: Tensor
+    """float32"""
 
 
-def route(logits: Tensor, valid: Tensor, top_k: int, renormalize: bool) -> Routing:
-    weights, experts = logits.float().softmax(dim=-1).topk(top_k, dim=-1)
+def route(
+    logits: Tensor, slots: Tensor, padding_slot: int, top_k: int, *, renormalize: bool
+) -> Routing:
+    """Softmax and top-k. Of equal logits, the first wins."""
+    experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
+    weights = logits.float().softmax(dim=-1).gather(1, experts)
     if renormalize:
         weights /= weights.sum(dim=-1, keepdim=True)
-    return Routing(experts.masked_fill_(~valid[:, None], -1), weights)
+    return Routing(experts.int().masked_fill_((slots == padding_slot)[:, None], -1), weights)
 
 
-def run_experts(x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor) -> Tensor:
-    """The weighted sum of each token's SwiGLU experts. It waits for the device."""
+def add_experts(
+    x: Activations, routing: Routing, gate_up: Tensor, down: Tensor, add_to: Tensor
+) -> None:
+    """Adds the weighted sum of each token's SwiGLU experts to `add_to`, which `x` may read."""
+    x = materialize(x)
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in routing.experts[routing.experts >= 0].unique().tolist():
-        tokens, choices = (routing.experts == expert).nonzero(as_tuple=True)
+        tokens, ranks = (routing.experts == expert).nonzero(as_tuple=True)
         inner = materialize(Gated(functional.linear(x[tokens], gate_up[expert])))
-        weights = routing.weights[tokens, choices, None]
+        weights = routing.weights[tokens, ranks, None]
         total.index_add_(0, tokens, functional.linear(inner, down[expert]) * weights)
-    return total.to(x.dtype)
+    add_to += total

@@ -1,0 +1,154 @@
+"""The experts of many tokens: a grouped GEMM, in which each expert multiplies its own tokens.
+
+The grid has room for the worst routing, and each program finds its tile from the experts' counts.
+An expert with no tokens is not read.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.matmul.fused_gemv import load_columns
+from tgi_trtllm._embedded.kernels.moe.reference import Routing
+from tgi_trtllm._embedded.kernels.moe.routing import Groups, group
+
+_COMBINED_COLUMNS = 1024
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    outputs: int
+    """Rows of the weight for each program, gates and ups both counted."""
+    input_bytes: int
+    """Of each row, for each pass."""
+    warps: int
+    stages: int
+
+
+_TILINGS = (
+    Tiling(16, 64, 256, 4, 4),
+    Tiling(32, 128, 256, 4, 3),
+    Tiling(64, 128, 128, 4, 4),
+    Tiling(128, 256, 128, 8, 4),
+)
+"""From each of `kernel_sizes`, as measured on Hopper GPUs."""
+
+
+def _tiling(gpu: Gpu, x: Tensor, level: int) -> Tiling:
+    # float32 has no tensor cores, and without them a large tile does not fit the registers.
+    if x.itemsize == 4:
+        return _TILINGS[0]
+    if gpu.large_shared_memory or level == 0:
+        return _TILINGS[level]
+    return Tiling(64, 128, 128, 4, 3)
+
+
+def add_experts(
+    gpu: Gpu, x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, add_to: Tensor, level: int
+) -> None:
+    """`level` indexes the last of `kernel_sizes` that the batch reaches."""
+    (tokens, hidden), top_k = x.shape, routing.experts.shape[1]
+    tiling = _tiling(gpu, x, level)
+    groups = group(gpu, routing, len(down), 1024 if level else 256)
+    activations = _gemm(gpu, x, gate_up, groups, top_k, tiling, gated=True)
+    outputs = _gemm(gpu, activations, down, groups, top_k, tiling, gated=False)
+    _combine[tokens, -(-hidden // _COMBINED_COLUMNS)](
+        outputs, *routing, add_to, top_k, hidden, _COMBINED_COLUMNS, **gpu.pdl
+    )
+
+
+def _gemm(
+    gpu: Gpu, x: Tensor, weight: Tensor, groups: Groups, top_k: int, tiling: Tiling, *, gated: bool
+) -> Tensor:
+    """The gated GEMM reads tokens and writes rows that are sorted by expert. The other one reads
+    those, and writes a row for each assignment."""
+    experts, weight_rows, inputs = weight.shape
+    tokens = groups.assignments.shape[1]
+    assignments = tokens * top_k
+    output = x.new_empty(assignments, weight_rows // 2 if gated else weight_rows)
+    # At worst, every expert that can have a token leaves its last tile all but empty.
+    tiles = (assignments + min(experts, assignments) * (tiling.tokens - 1)) // tiling.tokens
+    _grouped_gemm[(tiles * -(-weight_rows // tiling.outputs),)](
+        x, weight, *groups, output, tokens,
+        experts, power_of_two(experts), top_k, output.shape[1], inputs, gated,
+        tiling.tokens, tiling.outputs, tiling.input_bytes // x.itemsize,
+        num_warps=tiling.warps, num_stages=tiling.stages, **gpu.pdl,
+    )  # fmt: skip
+    return output
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_gemm(
+    x, weight, assignments, counts, output, tokens,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    PASS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    HALVES: tl.constexpr = 2 if GATED else 1
+    COLUMNS: tl.constexpr = TILE // HALVES
+    # For the second GEMM the groups are two kernels old, so it finds its tile before it waits.
+    if GATED:
+        wait_for_inputs(PDL)
+    sizes = tl.load(counts + tl.arange(0, BLOCK), tl.arange(0, BLOCK) < EXPERTS, 0)
+    programs = tl.cdiv(sizes, ROWS) * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
+    earlier = tl.cumsum(programs, 0) <= tl.program_id(0)
+    expert = tl.sum(earlier.to(tl.int32))
+    tile = tl.program_id(0) - tl.sum(tl.where(earlier, programs, 0))
+    first_sorted = tl.sum(tl.where(earlier, sizes, 0))
+    if not GATED:
+        wait_for_inputs(PDL)
+    if expert >= EXPERTS:
+        return
+
+    # Neighbouring programs share a tile of the weight, so it leaves memory once. Past the end,
+    # rows of either operand repeat the last one, and their results are not stored.
+    count = tl.load(counts + expert)
+    rows = tile % tl.cdiv(count, ROWS) * ROWS + tl.arange(0, ROWS)
+    first_column = tile // tl.cdiv(count, ROWS) * COLUMNS
+    assignment = tl.load(assignments + expert * tokens + tl.minimum(rows, count - 1))
+    sorted_rows = first_sorted + tl.minimum(rows, count - 1)
+    # Gates and ups alternate, which leaves each pair in one thread's registers.
+    lanes = tl.arange(0, TILE)
+    weight_rows = tl.minimum(first_column + lanes // HALVES, OUTPUTS - 1)
+    weight_rows += (expert * HALVES + lanes % HALVES) * OUTPUTS
+    weights = weight + weight_rows.to(tl.int64)[:, None] * INPUTS
+    values = x + (assignment // TOP_K if GATED else sorted_rows).to(tl.int64)[:, None] * INPUTS
+
+    y = tl.zeros([ROWS, TILE], tl.float32)
+    for start in range(0, INPUTS, PASS):
+        inputs = start + tl.arange(0, PASS)[None, :]
+        v = load_columns(values, inputs, INPUTS, PASS, "")
+        w = load_columns(weights, inputs, INPUTS, PASS, "evict_first" if ROWS <= 32 else "")
+        y = tl.dot(v, w.T, y, input_precision="ieee")
+    if GATED:
+        gate, up = tl.split(tl.reshape(y, [ROWS, COLUMNS, 2]))
+        y = tl.fdiv(gate * up, 1 + tl.exp(-gate))
+    columns = first_column + tl.arange(0, COLUMNS)[None, :]
+    targets = output + (sorted_rows if GATED else assignment).to(tl.int64)[:, None] * OUTPUTS
+    inside = (rows < count)[:, None] & (columns < OUTPUTS)
+    tl.store(targets + columns, y.to(output.dtype.element_ty), inside)
+
+
+@triton.jit
+def _combine(
+    outputs, experts, routing_weights, add_to,
+    TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Adds a token's experts in the order of their ranks, so every run gives the same sum."""
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    is_real = tl.load(experts + token * TOP_K) >= 0
+    wait_for_inputs(PDL)
+    if is_real:
+        inside = columns < WIDTH
+        targets = add_to + token * WIDTH + columns
+        total = tl.load(targets, inside).to(tl.float32)
+        for rank in tl.static_range(TOP_K):
+            assignment = token * TOP_K + rank
+            y = tl.load(outputs + assignment * WIDTH + columns, inside).to(tl.float32)
+            total += tl.load(routing_weights + assignment) * y
+        tl.store(targets, total.to(add_to.dtype.element_ty), inside)

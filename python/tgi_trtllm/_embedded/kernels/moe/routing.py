@@ -1,0 +1,104 @@
+"""Chooses each token's experts, and lists each expert's tokens."""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.moe.reference import Routing
+
+
+class Groups(NamedTuple):
+    assignments: Tensor
+    """int32 [experts, tokens]: each expert's, in order. The rest of its row is unset."""
+    counts: Tensor
+    """int32 [experts]"""
+
+
+def route(
+    gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, top_k: int, *, renormalize: bool
+) -> Routing:
+    tokens, experts = logits.shape
+    routing = Routing(
+        logits.new_empty(tokens, top_k, dtype=torch.int32),
+        logits.new_empty(tokens, top_k, dtype=torch.float32),
+    )
+    # Within one warp, the maximum of 32-bit integers is a single instruction.
+    _route[(tokens,)](
+        logits, slots, *routing, padding_slot,
+        experts, power_of_two(experts), top_k, power_of_two(top_k), renormalize,
+        num_warps=1, **gpu.pdl,
+    )  # fmt: skip
+    return routing
+
+
+@triton.jit(do_not_specialize=["padding_slot"])
+def _route(
+    logits, slots, experts, weights, padding_slot,
+    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
+    RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    token = tl.program_id(0)
+    logits += token * EXPERTS
+    lanes, ranks = tl.arange(0, BLOCK), tl.arange(0, RANKS)
+    is_padding = tl.load(slots + token) == padding_slot
+    wait_for_inputs(PDL)
+
+    # A key sorts as its logit does and ends in its expert's number, inverted. So keys differ,
+    # and even a row of NaN names experts that exist.
+    scores = tl.load(logits + lanes, lanes < EXPERTS, -float("inf")).to(tl.float32)
+    bits = scores.to(tl.int32, bitcast=True)
+    bits ^= (bits >> 31) & 0x7FFFFFFF
+    if logits.dtype.element_ty == tl.float32:
+        # Only a 16-bit logit leaves bits to spare.
+        bits = bits.to(tl.int64) << 32
+    lowest = tl.full([BLOCK], bits.dtype.get_int_min_value(), bits.dtype)
+    keys = tl.where(lanes < EXPERTS, (bits | (BLOCK - 1)) - lanes, lowest)
+    chosen = tl.zeros([RANKS], tl.int32)
+    for rank in tl.static_range(TOP_K):
+        best = tl.max(keys)
+        keys = tl.where(keys == best, lowest, keys)
+        chosen = tl.where(ranks == rank, ~best.to(tl.int32) & (BLOCK - 1), chosen)
+
+    top = tl.load(logits + chosen, ranks < TOP_K, -float("inf")).to(tl.float32)
+    highest = tl.max(top)
+    total = tl.sum(tl.exp((top if RENORMALIZE else scores) - highest))
+    tl.store(experts + token * TOP_K + ranks, tl.where(is_padding, -1, chosen), ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, tl.exp(top - highest) / total, ranks < TOP_K)
+
+
+def group(gpu: Gpu, routing: Routing, experts: int, tokens_per_pass: int) -> Groups:
+    chosen = routing.experts
+    tokens, top_k = chosen.shape
+    groups = Groups(chosen.new_empty(experts, tokens), chosen.new_empty(experts))
+    _group[(experts,)](
+        chosen, *groups, tokens, top_k, power_of_two(top_k), tokens_per_pass,
+        num_warps=max(tokens_per_pass // 128, 4), **gpu.pdl,
+    )  # fmt: skip
+    return groups
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _group(
+    experts, assignments, counts, tokens,
+    TOP_K: tl.constexpr, RANKS: tl.constexpr, PASS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Each program reads every token's choices, and keeps those of its own expert."""
+    expert = tl.program_id(0)
+    ranks = tl.arange(0, RANKS)[None, :]
+    wait_for_inputs(PDL)
+
+    count = 0
+    for start in range(0, tokens, PASS):
+        token = start + tl.arange(0, PASS)[:, None]
+        assignment = token * TOP_K + ranks
+        chosen = tl.load(experts + assignment, (token < tokens) & (ranks < TOP_K), -1)
+        found = tl.max(tl.where(chosen == expert, assignment, -1), axis=1)
+        hits = (found >= 0).to(tl.int32)
+        tl.store(assignments + expert * tokens + count + tl.cumsum(hits, 0) - 1, found, found >= 0)
+        count += tl.sum(hits)
+    tl.store(counts + expert, count)
