@@ -18,7 +18,7 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.h100 import baseline, capture, offline, served, speculation
+from benchmarks.h100 import baseline, capture, moe, offline, served, speculation
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
 
@@ -32,13 +32,14 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "speculation": speculation.measure_step_cost,
     "back-off": speculation.measure_backing_off,
     "capture": capture.measure_capture,
+    "moe": moe.measure_moe,
 }
 
 
 def run_part(name: str, model: Path, output: Path) -> list[Figure]:
     kernels = model.parent / "kernels"
     os.environ["TRITON_CACHE_DIR"] = str(kernels)
-    if name in ("bf16", "fp8"):  # These time a cold start.
+    if name in ("bf16", "fp8", "moe"):  # These time a cold start.
         shutil.rmtree(kernels, ignore_errors=True)
     arguments = (model, output / "latency-throughput.png") if name == "curve" else (model,)
     figures = []

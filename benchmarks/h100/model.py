@@ -1,9 +1,10 @@
-"""Folders with Llama-3.1-8B's shape and no weights: speed depends on the shape alone."""
+"""Folders with a shape, by default Llama-3.1-8B's, and no weights: speed needs only the shape."""
 
 import json
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
+from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
@@ -33,12 +34,12 @@ CONFIG = {
 _EOS = "<|end|>"
 
 
-def save_model(folder: Path) -> Path:
+def save_model(folder: Path, config: dict[str, Any] = CONFIG) -> Path:
     """Every id decodes to text, so the router does the work that a real tokenizer gives it."""
-    _save_config(folder, CONFIG)
+    _save_config(folder, config)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
-    pieces = [*alphabet, *islice(words, VOCAB_SIZE - len(alphabet) - 1)]
+    pieces = [*alphabet, *islice(words, config["vocab_size"] - len(alphabet) - 1)]
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()

@@ -13,6 +13,7 @@ import torch
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.operands import FP8
+from tgi_trtllm._embedded.layers.moe import MoeSpec
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.models.config_reader import NotNative
 from tgi_trtllm._embedded.models.decoder import Decoder
@@ -35,6 +36,10 @@ from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.files import read_json
 
 _log = logging.getLogger(__name__)
+
+_RANDOM_EMBEDDING_GAIN = 2048
+"""Random attention makes a sequence's tokens alike, so they would all choose the same experts and
+flatter a benchmark. An embedding that outweighs the layers keeps the routing even."""
 
 
 @torch.inference_mode()
@@ -107,7 +112,11 @@ def _load_model(
     except NotNative as error:
         reason = str(error)
     else:
-        return Decoder(spec, _weights(folder, saved, config, parallel))
+        decoder = Decoder(spec, _weights(folder, saved, config, parallel))
+        has_experts = any(isinstance(block.feed_forward, MoeSpec) for block in spec.blocks)
+        if config.random_weights and has_experts:
+            decoder.embedding *= _RANDOM_EMBEDDING_GAIN
+        return decoder
     from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
 
     if parallel.size > 1:
