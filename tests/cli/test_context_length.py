@@ -20,6 +20,7 @@ LINEAR = {"type": "linear", "factor": 4.0}
     ("config", "length"),
     [
         (QWEN, 32768),
+        (QWEN | {"max_position_embeddings": 32768.0}, 32768),
         (QWEN | {"rope_scaling": YARN | ORIGINAL}, 131072),
         (QWEN | {"rope_parameters": YARN}, 131072),
         (QWEN | {"rope_scaling": YARN | ORIGINAL, "max_position_embeddings": 131072}, 131072),

@@ -4,6 +4,7 @@ import json
 
 SHAPE = {
     "vocab_size": 211,
+    "pad_token_id": None,
     "hidden_size": 96,
     "intermediate_size": 160,
     "num_hidden_layers": 3,
@@ -20,8 +21,7 @@ MIXED_WINDOWS = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
-# SmolLM3's default padding token is outside the small vocabulary.
-_NOPE = {"no_rope_layer_interval": 2, "pad_token_id": None}
+_NOPE = {"no_rope_layer_interval": 2}
 
 VARIANTS = {
     "llama": ("llama", {}),

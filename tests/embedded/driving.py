@@ -102,5 +102,5 @@ def assert_same(actual, expected):
 def assert_greedy(model, request, answer, tolerance=2e-4):
     assert (len(answer.tokens), answer.end) == (request.max_new_tokens, "length")
     misreported, below_best = greedy_errors(model, request.prompt, answer)
-    assert misreported.max() < tolerance
-    assert below_best.max() < tolerance
+    assert misreported.max() < tolerance, f"log probabilities are off by {misreported.tolist()}"
+    assert below_best.max() < tolerance, f"tokens trail transformers' best by {below_best.tolist()}"

@@ -16,6 +16,7 @@ from tests.embedded.driving import (
 )
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.models.decoder import Decoder
+from tgi_trtllm._embedded.models.registry import native_spec
 
 CRAMPED = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 24, "max_batch_size": 8}
 
@@ -24,6 +25,7 @@ CRAMPED = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 24, "max_b
 def test_every_architecture(variant, tmp_path):
     reference = save_random(tmp_path, variant)
     request = Request(1, random_prompt(100), 12)
+    native_spec(reference.config.to_dict())  # If it is not native, this says why.
     engine = load(tmp_path, max_batch_prefill_tokens=40)
     assert isinstance(engine.worker.model, Decoder)
     assert_greedy(reference, request, answer_all(engine, [request])[0])

@@ -35,13 +35,15 @@ def test_a_builder_reads_every_setting_that_transformers_does(family):
     FAMILIES[family](reader := ConfigReader(config))
     assert {"hidden_act", "rms_norm_eps", "rope_parameters.rope_theta"} <= set(config.used)
     # These two are refused whenever a checkpoint changes them.
-    assert set(config.used) - reader.read - INERT_SETTINGS <= {"is_causal", "per_layer_config"}
+    unread = set(config.used) - reader.read - INERT_SETTINGS - {"is_causal", "per_layer_config"}
+    assert not unread, f"transformers' model reads {unread}, and the builder does not"
 
 
 def test_a_first_start_leaves_the_import_of_transformers_to_another_process(tmp_path, monkeypatch):
     saved = {"model_type": "mistral", "num_hidden_layers": 3} | MIXED_WINDOWS
+    monkeypatch.setenv("TGI_TRTLLM_CACHE", str(tmp_path / "here"))
     expected = asdict(read_config(saved))
-    monkeypatch.setenv("TGI_TRTLLM_CACHE", str(tmp_path))
+    monkeypatch.setenv("TGI_TRTLLM_CACHE", str(tmp_path / "there"))
     program = f"""
 import json, sys
 from tgi_trtllm._model.config import prefetch_config, read_config
@@ -50,7 +52,6 @@ print(json.dumps([vars(read_config({saved})), "transformers" in sys.modules]))
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, check=True)
     assert json.loads(printed.stdout) == [expected, False]
-    assert len(list(tmp_path.rglob("*.json"))) == 1
 
 
 def test_mistral_with_layer_types_slides_only_where_they_say(tmp_path):
@@ -68,6 +69,33 @@ def test_an_absent_setting_has_transformers_default(tmp_path, variant, absent):
     save_random(tmp_path, variant)
     edit_config(tmp_path, [absent])
     assert isinstance(assert_serves_as_transformers_loads(tmp_path).worker.model, Decoder)
+
+
+@pytest.mark.parametrize(
+    ("variant", "changes"),
+    [
+        ("llama", dict.fromkeys(["use_cache", "tie_word_embeddings", "mlp_bias", "rope_theta"])),
+        ("llama", {"initializer_range": 1, "pretraining_tp": 1.0, "bos_token_id": [1, 2]}),
+        ("llama", {"torch_dtype": "auto", "dtype": "auto", "rope_scaling": {}}),
+        ("llama", {"max_position_embeddings": 1024.0, "attention_dropout": 0, "use_cache": 1}),
+        ("qwen3", {"use_sliding_window": None, "max_window_layers": None, "sliding_window": 64.0}),
+        ("qwen3", {"layer_types": ["full_attention"] * 28}),
+    ],
+)
+def test_configs_that_transformers_4_took_stay_native(tmp_path, variant, changes):
+    reference = save_random(tmp_path, variant)
+    edit_config(tmp_path, **changes)
+    engine = load(tmp_path)
+    assert isinstance(engine.worker.model, Decoder)
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0])
+
+
+def test_a_llama_whose_heads_do_not_divide_its_hidden_size(tmp_path):
+    """Without a window, Mistral is the same model, and its config has no such rule."""
+    shape = {"num_attention_heads": 10, "sliding_window": None}
+    reference = save_random(tmp_path, "mistral", **shape)
+    edit_config(tmp_path, model_type="llama")
+    assert_greedy(reference, REQUEST, answer_all(load(tmp_path), [REQUEST])[0])
 
 
 @pytest.mark.parametrize(

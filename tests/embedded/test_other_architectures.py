@@ -140,7 +140,7 @@ def scratch_modules(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path / "code")
 
 
-def test_own_code_runs_when_trusted_and_must_pass_the_trial(tmp_path, scratch_modules):
+def test_own_code_runs_when_trusted_and_must_pass_the_self_check(tmp_path, scratch_modules):
     reference = save_with_own_code(folder := tmp_path / "doubling", HOOK.format("2 * output"))
     with pytest.raises(UserError, match="--trust-remote-code"):
         load(folder)
@@ -151,7 +151,7 @@ def test_own_code_runs_when_trusted_and_must_pass_the_trial(tmp_path, scratch_mo
     )
 
     save_with_own_code(folder := tmp_path / "mixing", HOOK.format("output.cumsum(dim=1)"))
-    with pytest.raises(UserError, match="trial batch"):
+    with pytest.raises(UserError, match="in the self-check its logits were"):
         load(folder, trust_remote_code=True)
 
     own_attention = "layer.self_attn.config = PhiConfig(attn_implementation='eager')"

@@ -79,6 +79,8 @@ def audit(scheduler):
     free = [*pool._blank, *pool._reusable]
     assert sorted([*held, *free]) == list(range(1, pool.size + 1))
     assert all(pool._holders[page] == held[page] for page in range(1, pool.size + 1))
+    for one in (sequence.allocation for sequence in running):
+        assert one.owned == sum(table.end - max(table.first, one.shared) for table in one.tables)
     slots = [sequence.slot for sequence in running] + scheduler._free_slots
     assert sorted(slots) == list(range(scheduler.capacity.slots))
 
@@ -96,7 +98,7 @@ def simulate(rng, overlap, windows):
     fewest = next(pages for pages in range(99) if longest_sequence(groups, pages, 80) == 80)
     pages = rng.randint(fewest, 3 * fewest + 1)
     rows = rng.randint(5, 50)
-    capacity = Capacity(5, rows, pages, 80, windows, 0, 3, rng.randint(4, rows))
+    capacity = Capacity(5, rows, pages, 80, windows, rng.randint(0, 1), 3, rng.randint(4, rows))
     scheduler, device, totals = Scheduler(capacity), Device(rng, windows), Counter()
     stems = [[rng.randrange(3) for _ in range(60)] for _ in range(2)]
     arrivals, live, in_flight = list(range(25)), {}, []

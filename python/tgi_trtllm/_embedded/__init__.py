@@ -2,6 +2,6 @@
 
 Imports run one way, along two chains:
 
-    engine -> scheduling -> cache                                  no torch
+    engine -> scheduling -> cache
     engine -> worker -> models -> layers -> weights -> kernels
 """

@@ -1,20 +1,44 @@
-"""The user's options, resolved against the machine."""
+"""The user's options, resolved against the machine.
+
+The command reads `SUPPORTED_FLAGS` before it downloads anything, so PyTorch is imported only later.
+"""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-
-from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.operands import FP8
-from tgi_trtllm._embedded.weights.detect import QUANTIZERS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
 
-_GIB = 2**30
-_FP8_CAPABILITY = (8, 9)
+if TYPE_CHECKING:
+    import torch
+
+    from tgi_trtllm._embedded.kernels.dispatch import Gpu
+
+SUPPORTED_FLAGS = (
+    "cuda_graphs",
+    "cuda_memory_fraction",
+    "device",
+    "draft_model_id",
+    "dtype",
+    "kv_cache_dtype",
+    "max_batch_prefill_tokens",
+    "max_batch_size",
+    "max_batch_total_tokens",
+    "max_input_tokens",
+    "max_total_tokens",
+    "num_shard",
+    "prefix_caching",
+    "quantize",
+    "random_weights",
+    "speculate",
+    "trust_remote_code",
+)
+
+_LARGE_GPU_BYTES = 60 * 2**30
 _MAX_DRAFTS = 15
 _GRAPH_SIZES = (
     *(1, 2, 4, 8, 16, 24),
@@ -63,40 +87,30 @@ class EngineConfig:
     @cached_property
     def gpu(self) -> Gpu | None:
         """None runs the reference kernels."""
+        from tgi_trtllm._embedded.kernels.dispatch import Gpu
+
         return Gpu.of(self.device) if self.device.type == "cuda" else None
 
 
 def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
+    from tgi_trtllm._embedded.device import choose_hardware
+
     _refuse_unsupported(options)
-    device, note = _device(options.device)
-    on_gpu = device.type == "cuda"
-    slots, max_batched_tokens, processors, has_fp8 = 32, 512, 1, False
-    dtype = torch.float32
-    if on_gpu:
-        gpu = torch.cuda.get_device_properties(device)
-        capability = (gpu.major, gpu.minor)
-        processors, has_fp8 = gpu.multi_processor_count, capability >= _FP8_CAPABILITY
-        slots, max_batched_tokens = (1024, 4096) if gpu.total_memory > 60 * _GIB else (256, 2048)
-        saved_as_fp16 = (config.get("dtype") or config.get("torch_dtype")) == "float16"
-        dtype = torch.float16 if saved_as_fp16 or gpu.major < 8 else torch.bfloat16
-        if not has_fp8 and (options.quantize or options.kv_cache_dtype):
-            raise UserError(
-                f"FP8 needs a GPU of compute capability 8.9 or more (L4, L40S, H100 and later), "
-                f"and the {gpu.name} has {gpu.major}.{gpu.minor}. Leave out --quantize and "
-                "--kv-cache-dtype."
-            )
-    if options.dtype:
-        dtype = getattr(torch, options.dtype)
+    hardware = choose_hardware(options, config.get("dtype") or config.get("torch_dtype"))
+    on_gpu = hardware.device.type == "cuda"
+    slots, max_batched_tokens = (256, 2048) if on_gpu else (32, 512)
+    if hardware.memory_bytes > _LARGE_GPU_BYTES:
+        slots, max_batched_tokens = 1024, 4096
     slots = options.max_batch_size or min(slots, options.max_batch_prefill_tokens or slots)
     max_batched_tokens = max(options.max_batch_prefill_tokens or max_batched_tokens, slots)
     graph_sizes = tuple(size for size in _GRAPH_SIZES if size <= max_batched_tokens)
     return EngineConfig(
-        device=device,
-        device_note=note,
-        processors=processors,
-        has_fp8=has_fp8,
-        dtype=dtype,
-        cache_dtype=FP8 if options.kv_cache_dtype else dtype,
+        device=hardware.device,
+        device_note=hardware.note,
+        processors=hardware.processors,
+        has_fp8=hardware.has_fp8,
+        dtype=hardware.dtype,
+        cache_dtype=hardware.cache_dtype,
         quantize=options.quantize,
         random_weights=options.random_weights,
         trust_remote_code=options.trust_remote_code,
@@ -120,36 +134,7 @@ def _refuse_unsupported(options: BackendOptions) -> None:
             f"The embedded engine runs on one GPU, and --num-shard is {options.num_shard}. Run one "
             "replica for each GPU, or use a TensorRT-LLM backend."
         )
-    if options.quantize not in (None, *QUANTIZERS):
-        raise UserError(
-            f"The embedded engine has no --quantize {options.quantize}. Use "
-            f"{', '.join(QUANTIZERS)}, or a TensorRT-LLM backend."
-        )
-    if options.kv_cache_dtype not in (None, "fp8"):
-        raise UserError(
-            f"The embedded engine has no --kv-cache-dtype {options.kv_cache_dtype}. Use fp8."
-        )
     if not 0 <= options.speculate <= _MAX_DRAFTS:
         raise UserError(
             f"--speculate is {options.speculate}. Use 0 to {_MAX_DRAFTS}; 3 suits most."
         )
-    if options.llmapi_options:
-        raise UserError("--llmapi-options configures --backend llmapi, not the embedded engine.")
-
-
-def _device(name: str | None) -> tuple[torch.device, str]:
-    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
-    if name == "cpu" or (name is None and not gpus):
-        return torch.device("cpu"), f"the CPU, {'as asked' if name else 'as there is no CUDA GPU'}"
-    kind, _, number = (name or "cuda").partition(":")
-    if kind != "cuda" or not (number or "0").isdecimal():
-        raise UserError(f"--device is {name!r}. Use cpu, cuda or cuda:N.")
-    if (index := int(number or 0)) >= gpus:
-        raise UserError(
-            f"--device is {name}, but PyTorch sees {gpus} CUDA GPUs. Check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, give a container --gpus all, or use --device cpu."
-        )
-    reason = "as asked" if name else "the first GPU"
-    return torch.device(
-        "cuda", index
-    ), f"cuda:{index} ({torch.cuda.get_device_name(index)}), {reason}"

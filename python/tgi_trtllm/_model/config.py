@@ -29,6 +29,9 @@ _SIZES = (
     "num_hidden_layers",
     "vocab_size",
 )
+_IRRELEVANT = {"dtype", "torch_dtype", "quantization_config", "pretraining_tp", "initializer_range"}
+"""They describe the stored weights or training. Whoever needs one reads it from the file."""
+_NULL_IS_ABSENT = {"rope_scaling", "rope_parameters", "rope_theta", "max_window_layers"}
 _READ_FOR_EVERY_MODEL = {"is_causal", "per_layer_config"}
 """By transformers' shared code, and so not named in a family's own file."""
 _ATTRIBUTE = re.compile(r'\bconfig\.([a-z]\w*)|attr\([\w.]*config, "([a-z]\w*)"')
@@ -91,6 +94,7 @@ def transformers_config(saved: dict[str, Any]) -> Any:
 
 
 def require_size(key: str, value: object) -> int:
+    value = _whole(value)
     if not isinstance(value, int) or isinstance(value, bool) or value <= 0:
         raise UserError(
             f'config.json needs "{key}" to be a positive whole number, but it is {value!r}. '
@@ -112,10 +116,8 @@ def _cache_path(saved: dict[str, Any]) -> Path:
 
 
 def _read(saved: dict[str, Any]) -> ModelConfig:
-    # Whoever loads the weights reads this, and can say better what is wrong with it.
-    saved = {key: value for key, value in saved.items() if key != "quantization_config"}
     try:
-        config = transformers_config(saved)
+        config = transformers_config(_tidy(saved))
         settings, defaults = _settings(config), _settings(type(config)())
     except UserError:
         raise
@@ -126,10 +128,46 @@ def _read(saved: dict[str, Any]) -> ModelConfig:
             f"transformers cannot read config.json ({' '.join(str(error).split())}). Restore the "
             "file that came with the weights."
         ) from error
+    if saved.get("hidden_size"):  # `_tidy` may have changed it.
+        settings["hidden_size"] = saved["hidden_size"]
     values, default_values = _flatten(settings), _flatten(defaults)
-    used = sorted(_used_by_model(config) & values.keys())
+    used = sorted(values.keys() & (_used_by_model(config) or values.keys()))
     changed = [key for key in used if values[key] != default_values.get(key)]
     return ModelConfig(config.model_type, settings, used, changed)
+
+
+def _tidy(saved: dict[str, Any]) -> dict[str, Any]:
+    """transformers 5 refuses much that 4 took, and that published checkpoints have."""
+    from transformers import CONFIG_MAPPING
+
+    defaults, tidy = CONFIG_MAPPING[saved["model_type"]]().to_dict(), {}
+    for key, value in saved.items():
+        default = defaults.get(key)
+        if (
+            key in _IRRELEVANT
+            or key.endswith("_token_id")
+            or (value in (None, {}) and key in _NULL_IS_ABSENT)
+        ):
+            continue
+        if isinstance(default, bool) and value in (None, 0, 1):
+            value = bool(value)
+        elif isinstance(default, float) and isinstance(value, int):
+            value = float(value)
+        elif not isinstance(default, float):
+            value = _whole(value)
+        tidy[key] = value
+    # Pruned models and drafts keep the whole model's list.
+    if isinstance(tidy.get("layer_types"), list):
+        tidy["layer_types"] = tidy["layer_types"][: tidy.get("num_hidden_layers")]
+    # Llama's config wants its heads to divide the hidden size, even where `head_dim` is given.
+    heads, head_dim = tidy.get("num_attention_heads"), tidy.get("head_dim")
+    if heads and head_dim and tidy.get("hidden_size", 0) % heads:
+        tidy["hidden_size"] = heads * head_dim
+    return tidy
+
+
+def _whole(value: object) -> object:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _settings(config: Any) -> dict[str, Any]:
@@ -148,10 +186,12 @@ def _flatten(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _used_by_model(config: Any) -> set[str]:
-    """From the model's source text, which spares importing it."""
+    """From the model's source text, which spares importing it. Empty if there is none."""
     path = Path(inspect.getfile(type(config)))
     modeling = path.with_name(path.name.replace("configuration_", "modeling_"))
-    source = modeling.read_text("utf-8") if modeling.exists() else ""
+    if not modeling.exists():
+        return set()
+    source = modeling.read_text("utf-8")
     rope_source = source + (path.parents[2] / "modeling_rope_utils.py").read_text("utf-8")
     attributes = {"".join(groups) for groups in _ATTRIBUTE.findall(source)}
     rope_keys = {f"rope_parameters.{key}" for key in re.findall(r'"(\w+)"', rope_source)}

@@ -24,6 +24,13 @@ def stated_length(config: dict[str, Any]) -> int | None:
 
 
 def context_length(config: dict[str, Any]) -> int | None:
+    # A linear factor usually extends the stated length, but Gemma 3's already includes it.
+    is_extended = str(config.get("model_type")).startswith("gemma3")
+    return stated_length(config) if is_extended else scaled_length(config)
+
+
+def scaled_length(config: dict[str, Any]) -> int | None:
+    """What the RoPE settings alone imply."""
     if (length := stated_length(config)) is None:
         return None
     rope = rope_parameters(_language_model(config))
@@ -34,10 +41,7 @@ def context_length(config: dict[str, Any]) -> int | None:
             return max(length, int((rope.get(_ORIGINAL) or length) * factor))
     except (TypeError, ValueError) as error:
         raise incomplete_rope(error) from error
-    # Gemma 3 alone states the length that its linear scaling has already extended.
-    is_extended = str(config.get("model_type")).startswith("gemma3")
-    scales = rope["rope_type"] in ("linear", "dynamic") and not is_extended
-    return math.ceil(length * factor) if scales else length
+    return math.ceil(length * factor) if rope["rope_type"] in ("linear", "dynamic") else length
 
 
 def static_length(config: dict[str, Any]) -> int | None:

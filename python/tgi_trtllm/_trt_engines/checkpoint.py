@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.context import context_length, stated_length
+from tgi_trtllm._model.context import context_length, scaled_length, stated_length
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._model.rope import for_transformers_4, rope_parameters
 from tgi_trtllm._trt_engines.release import installed_version
@@ -18,9 +18,9 @@ _BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def default_length(model: Model) -> int | None:
-    """What an engine is built for unless asked. A YaRN factor alone does not raise it, since it is
-    part of the key that cached engines are found by."""
-    return stated_length(model.config) if _yarn(model.config) else context_length(model.config)
+    """What an engine is built for unless asked. It is part of the key that cached engines are
+    found by, so it must not change: a YaRN factor alone does not raise it."""
+    return stated_length(model.config) if _yarn(model.config) else scaled_length(model.config)
 
 
 def _yarn(config: dict[str, Any]) -> bool:

@@ -168,7 +168,7 @@ def _check_quantized_weights(model: Model, quantize: str | None) -> None:
 
 def _total_tokens(model: Model, recipe: Recipe, notes: list[str]) -> int:
     context, asked = context_length(model.config), recipe.max_total_tokens
-    if asked and context and asked > context:
+    if asked and context and asked > max(context, default_length(model) or 0):
         raise UserError(f"--max-total-tokens is {asked}, and {model.id} allows {context}.")
     if asked:
         return asked

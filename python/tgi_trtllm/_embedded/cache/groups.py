@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import inf
 from typing import Protocol
 
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, pages_for
@@ -21,8 +22,14 @@ class CacheGroup(Protocol):
     def pages_held(self, length: int) -> int:
         """The most pages that a sequence needs while it decodes up to this length."""
 
+    @property
+    def full_length(self) -> float:
+        """From this length on, a sequence frees a page for each that it takes."""
+
 
 class FullGroup:
+    full_length = inf
+
     def first_needed(self, position: int) -> int:
         return 0
 
@@ -44,6 +51,11 @@ class WindowGroup:
     lead: int
     """The most tokens that are scheduled beyond the last one known: two steps, with drafts."""
 
+    @property
+    def full_length(self) -> int:
+        # The window may start and end inside a page.
+        return (pages_for(self.window + self.lead - 1) + 1) * PAGE_SIZE
+
     def first_needed(self, position: int) -> int:
         return max(position + 1 - self.window, 0) // PAGE_SIZE
 
@@ -60,8 +72,7 @@ class WindowGroup:
         return 0
 
     def pages_held(self, length: int) -> int:
-        # The window may start and end inside a page.
-        return min(pages_for(length), pages_for(self.window + self.lead - 1) + 1)
+        return pages_for(min(length, self.full_length))
 
 
 def group_for(window: int | None, drafts: int) -> CacheGroup:

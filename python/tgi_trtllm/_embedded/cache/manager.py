@@ -8,6 +8,9 @@ from functools import partial
 from hashlib import blake2b
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tgi_trtllm._embedded.cache.groups import CacheGroup
 from tgi_trtllm._embedded.cache.pages import PagePool
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, pages_for
@@ -42,6 +45,8 @@ class Allocation:
     """Every group has pages up to this many tokens."""
     shared: int = 0
     """Its prefix-cache hit, in pages."""
+    owned: int = 0
+    """The pages that it holds besides, which its end would free for certain."""
     cached: int = 0
     """How many of its pages have been offered to the prefix cache."""
     keys: list[bytes] = field(default_factory=list)
@@ -142,31 +147,26 @@ class CacheManager:
             if (behind := group.first_needed(computed) - table.first) > 0:
                 self.pool.release(table.pages[:behind])
                 del table.pages[:behind]
+                allocation.owned -= min(behind, max(table.first + behind - allocation.shared, 0))
                 table.first += behind
 
     def release(self, allocation: Allocation) -> None:
         for table in allocation.tables:
             self.pool.release(table.pages)
-        allocation.tables, allocation.length = [], 0
+        allocation.tables, allocation.length, allocation.owned = [], 0, 0
 
-    def owned_pages(self, allocation: Allocation) -> int:
-        """Those that its end would free for certain."""
-        owned = 0
-        for table in allocation.tables:
-            owned += table.end - max(table.first, allocation.shared)
-        return owned
-
-    def growing_groups(self, length: int) -> int:
-        """How many groups take more pages as a sequence of this length goes on."""
-        growing = 0
+    def growing_groups(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """How many groups take more pages as a sequence of each length goes on."""
+        growing = np.zeros_like(lengths)
         for group in self._groups:
-            growing += group.pages_held(length + PAGE_SIZE) > group.pages_held(length)
+            growing += lengths < group.full_length
         return growing
 
     def _extend(self, allocation: Allocation, number: int, length: int) -> None:
         table = allocation.tables[number]
         for index in range(table.end, pages_for(length)):
             table.pages.append(page := self.pool.allocate())
+            allocation.owned += 1
             self._new_pages.append((number, allocation.slot, index, page))
 
     def _key(self, allocation: Allocation, index: int) -> bytes:

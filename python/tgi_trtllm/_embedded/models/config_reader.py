@@ -46,18 +46,27 @@ class ConfigReader:
     def layers(self) -> int:
         return self.size("num_hidden_layers")
 
+    def per_layer(self, key: str) -> list[Any]:
+        values = self.get(key)
+        if not isinstance(values, list) or len(values) < self.layers:
+            raise UserError(
+                f'config.json needs "{key}" to have an entry for each of its {self.layers} layers. '
+                "Restore the file that came with the weights."
+            )
+        return values[: self.layers]
+
     def window(self) -> int | None:
         return None if self.get("sliding_window") is None else self.size("sliding_window")
 
     def windows(self) -> list[int | None]:
         """Each layer's, from `layer_types`."""
         by_type = {"full_attention": None, "sliding_attention": self.window()}
-        types = self.get("layer_types")
+        types = self.per_layer("layer_types")
         if others := set(types) - by_type.keys():
             raise NotNative(f"layer_types has {min(others)}")
-        return [by_type[kind] for kind in types[: self.layers]]
+        return [by_type[kind] for kind in types]
 
-    def attention(self, **features: Any) -> AttentionSpec:
+    def attention(self, *, rope: bool = True, **features: Any) -> AttentionSpec:
         """The config's heads and RoPE. `features` are further fields of the spec."""
         heads = self.size("num_attention_heads")
         kv_heads = self.size("num_key_value_heads", heads)
@@ -66,7 +75,8 @@ class ConfigReader:
                 f"config.json has {heads} attention heads, which its {kv_heads} key-value heads do "
                 "not divide. Restore the file that came with the weights."
             )
-        return replace(AttentionSpec(heads, kv_heads, self._head_dim, self._rope), **features)
+        rotation = self._rope if rope else None
+        return replace(AttentionSpec(heads, kv_heads, self._head_dim, rotation), **features)
 
     def mlp(self, *, bias: bool = False) -> MlpSpec:
         return MlpSpec(self.size("intermediate_size"), bias)

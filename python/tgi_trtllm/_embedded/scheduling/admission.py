@@ -3,6 +3,7 @@
 from collections.abc import Collection
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tgi_trtllm._embedded.cache.manager import CacheManager, Hit
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
@@ -18,8 +19,8 @@ class AdmissionEstimate:
 
     def __init__(self, cache: CacheManager, running: Collection[Sequence], horizon: int) -> None:
         self._cache, self._running, self._horizon = cache, running, horizon
-        self._sequences: list[tuple[int, int, int]] = []
-        """Each one's steps left, groups that grow, and pages of its own."""
+        self._table: NDArray[np.int64] | None = None
+        """For each sequence: its steps left, groups that grow, and pages of its own."""
 
     def admits(self, sequence: Sequence, hit: Hit) -> bool:
         """After True, the caller adds the sequence to `running`."""
@@ -27,20 +28,21 @@ class AdmissionEstimate:
             return False
         # If nothing were ever freed and all still fitted, the exact peak would not matter.
         most_growth = (len(self._running) + 1) * self._horizon
-        if not self._sequences and most_growth <= self._cache.tokens_in(hit.free_pages):
+        if self._table is None and most_growth <= self._cache.tokens_in(hit.free_pages):
             return True
-        sequences = self._sequences or [
-            self._describe(one, self._cache.owned_pages(one.allocation)) for one in self._running
-        ]
-        self._sequences = [*sequences, self._describe(sequence, hit.owned_pages)]
+        if self._table is None:
+            self._table = self._describe(self._running)
+        candidate = self._describe([sequence])
+        candidate[2] = hit.owned_pages
+        table = np.concatenate([self._table, candidate], axis=1)
         # Use peaks just before a sequence ends, when those with more steps left are still there.
-        table = np.array(self._sequences)
-        steps, rates, owned = table[table[:, 0].argsort()].T
+        steps, rates, owned = self._table = table[:, table[0].argsort(kind="stable")]
         growth = steps * rates[::-1].cumsum()[::-1]
         freed = (owned.cumsum() - owned) * PAGE_SIZE
         return bool((growth - freed).max() <= hit.free_pages * PAGE_SIZE)
 
-    def _describe(self, sequence: Sequence, owned_pages: int) -> tuple[int, int, int]:
-        length = len(sequence.tokens)
-        steps = min(sequence.limit - length, self._horizon)
-        return steps, self._cache.growing_groups(length), owned_pages
+    def _describe(self, sequences: Collection[Sequence]) -> NDArray[np.int64]:
+        lengths = np.array([len(one.tokens) for one in sequences])
+        steps = np.array([one.limit for one in sequences]) - lengths
+        owned = [one.allocation.owned for one in sequences]
+        return np.array([steps.clip(max=self._horizon), self._cache.growing_groups(lengths), owned])

@@ -11,7 +11,7 @@ from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 from tgi_trtllm._embedded.step import PrefillChunk, SampleInput, SlotSetup, StepInput
 
 
-class Chunk(NamedTuple):
+class ScheduledChunk(NamedTuple):
     """A prefill of `sequence.tokens[start:end]`."""
 
     sequence: Sequence
@@ -34,7 +34,7 @@ class Schedule:
     drafts: int = 0
     speculating: list[Sequence] = field(default_factory=list)
     decoding: list[Sequence] = field(default_factory=list)
-    chunks: list[Chunk] = field(default_factory=list)
+    chunks: list[ScheduledChunk] = field(default_factory=list)
     admitted: list[SlotSetup] = field(default_factory=list)
     new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)
     sampling: list[Sequence] = field(default_factory=list)
@@ -92,7 +92,7 @@ class Schedule:
         return SampleInput(skipped, {sequence.slot: masks[sequence.id] for sequence in masked})
 
 
-def _prefill_chunk(chunk: Chunk) -> PrefillChunk:
+def _prefill_chunk(chunk: ScheduledChunk) -> PrefillChunk:
     sequence, start, end = chunk
     tokens = np.array(sequence.tokens[start:end], np.int32)
     next_token = None if chunk.is_last else sequence.tokens[end]

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from tgi_trtllm._embedded.cache.groups import group_for
 from tgi_trtllm._embedded.cache.manager import CacheManager, Hit
 from tgi_trtllm._embedded.scheduling.admission import AdmissionEstimate
-from tgi_trtllm._embedded.scheduling.schedule import Chunk, Schedule
+from tgi_trtllm._embedded.scheduling.schedule import Schedule, ScheduledChunk
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 from tgi_trtllm._embedded.step import Capacity
 
@@ -25,7 +25,7 @@ class Scheduler:
         self.preemptions = 0
         self._free_slots = list(reversed(range(capacity.slots)))
         self._horizon = min(_MAX_HORIZON, capacity.pages // len(groups))
-        self._last_chunks: list[Chunk] = []
+        self._last_chunks: list[ScheduledChunk] = []
 
     def add(self, sequence: Sequence) -> None:
         self.waiting[sequence.id] = sequence
@@ -132,7 +132,7 @@ class Scheduler:
         start, allocation = sequence.num_computed, sequence.allocation
         end = self.cache.affordable(allocation, min(start + room, sequence.prefill_end))
         self.cache.extend(allocation, end)
-        schedule.chunks.append(chunk := Chunk(sequence, start, end))
+        schedule.chunks.append(chunk := ScheduledChunk(sequence, start, end))
         sequence.num_computed = end
         if chunk.is_last:
             sequence.in_flight = 1

@@ -51,9 +51,12 @@ def size_cache(
     asked = config.cache_tokens
     if config.device.type == "cuda":
         activations = _profile(model, layout, aux_layers, config, parallel)
-        step = _step_bytes(model, aux_layers, config, length, activations)
-        tables = config.slots * (length + len(groups) * pages_for(length)) * 4
-        spare = parallel.least(spare_bytes(config) - step - tables, config.device)
+        spare = parallel.least(spare_bytes(config), config.device)
+        # Some buffers grow with the longest sequence, which even the whole of that memory limits.
+        reach = longest_sequence(groups, pages_for(spare // token_bytes) * len(groups), length)
+        tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
+        spare -= tables + _step_bytes(model, aux_layers, config, reach, activations)
+        spare = parallel.least(spare, config.device)
         if (affordable := spare // token_bytes) < max(asked or 0, 2 * PAGE_SIZE):
             raise UserError(
                 f"After the weights, the GPU has room to cache {max(affordable, 0)} tokens"

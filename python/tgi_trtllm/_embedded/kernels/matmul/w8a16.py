@@ -24,19 +24,19 @@ _CACHE_LINE = tl.constexpr(128)
 _PREFETCHED_LINES = tl.constexpr(4)
 
 
-class Tiling(NamedTuple):
+class GemmTiling(NamedTuple):
     splits: int
     inputs: int
     """Columns of the weight for each pass."""
     stages: int
 
 
-def _tiling(gpu: Gpu, tiles: int) -> Tiling:
+def _tiling(gpu: Gpu, tiles: int) -> GemmTiling:
     """Measured on Hopper GPUs."""
     splits = min(max(_PROGRAMS // tiles, 1), _MAX_SPLITS)
     if not gpu.large_shared_memory:
-        return Tiling(splits, 128, 3)
-    return Tiling(splits, 128 if splits == 1 else 256, 4)
+        return GemmTiling(splits, 128, 3)
+    return GemmTiling(splits, 128 if splits == 1 else 256, 4)
 
 
 def split_k_sums(gpu: Gpu, x: Tensor, weight: Tensor) -> Tensor:

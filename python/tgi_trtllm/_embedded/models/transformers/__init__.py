@@ -8,8 +8,8 @@ from tgi_trtllm._errors import UserError
 
 
 class Unservable(UserError):
-    def __init__(self, model_type: object, reason: str, cure: str = "") -> None:
-        cure = cure or "Try --backend llmapi, or another model."
+    def __init__(self, model_type: object, reason: str, hint: str = "") -> None:
+        hint = hint or "Try --backend llmapi, or another model."
         super().__init__(
-            f"The embedded engine cannot serve this {model_type} model: {reason}. {cure}"
+            f"The embedded engine cannot serve this {model_type} model: {reason}. {hint}"
         )

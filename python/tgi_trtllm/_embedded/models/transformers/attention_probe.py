@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.models.transformers import Unservable
-from tgi_trtllm._embedded.models.transformers.interface import Call, MaskRule
+from tgi_trtllm._embedded.models.transformers.interface import AttentionCall, MaskRule
 
 _HARMLESS_TENSORS = {"position_ids", "cache_position"}
 _FEATURES = {"s_aux": "attention sinks", "alibi": "ALiBi position biases"}
@@ -22,7 +22,7 @@ class AttentionProbe:
     configured_window: int | None
     layers: list[AttentionParams] = field(default_factory=list)
 
-    def __call__(self, call: Call) -> Tensor:
+    def __call__(self, call: AttentionCall) -> Tensor:
         for name, value in call.options.items():
             if isinstance(value, Tensor) and name not in _HARMLESS_TENSORS:
                 feature = _FEATURES.get(name, f"a further input to attention ({name})")
@@ -45,7 +45,7 @@ class AttentionProbe:
         self.layers.append(layer)
         return call.values.new_zeros(1, tokens, heads, value_size)
 
-    def _window(self, call: Call) -> int:
+    def _window(self, call: AttentionCall) -> int:
         """The mask decides, as it does in the model's own attention."""
         if isinstance(call.mask, MaskRule):
             return self._window_of(call.mask, call.queries.device)

@@ -27,7 +27,7 @@ class MaskRule:
     local_size: int | None
 
 
-class Call(NamedTuple):
+class AttentionCall(NamedTuple):
     """What a layer asks for. The tensors are [1, heads, tokens, size]."""
 
     module: torch.nn.Module
@@ -38,7 +38,7 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
 
-Handler = Callable[[Call], Tensor]
+Handler = Callable[[AttentionCall], Tensor]
 """Returns [1, tokens, heads, size]."""
 
 # Not every model hands keyword arguments down to its layers.
@@ -57,7 +57,7 @@ def attending_with(handler: Handler) -> Iterator[None]:
 def paged(layers: Iterator[AttentionParams], batch: Batch) -> Handler:
     """Each call takes the next layer's cache, since a module may attend more than once."""
 
-    def handle(call: Call) -> Tensor:
+    def handle(call: AttentionCall) -> Tensor:
         layer = next(layers)
         parts = [_pad(part[0].transpose(0, 1), layer.head_dim) for part in call[1:4]]
         qkv = torch.cat(parts, dim=1).flatten(1).to(call.values.dtype).contiguous()
@@ -81,7 +81,7 @@ def _attention(
     attention_mask: MaskRule | Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    return _handler.get()(Call(module, query, key, value, attention_mask, options)), None
+    return _handler.get()(AttentionCall(module, query, key, value, attention_mask, options)), None
 
 
 def _mask(*, mask_function: Any, local_size: int | None = None, **_: Any) -> MaskRule:

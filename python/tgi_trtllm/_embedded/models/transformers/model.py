@@ -147,7 +147,7 @@ class TransformersModel:
             return
         raise Unservable(
             self._kind,
-            f"in a trial batch {fault}, so something other than plain attention carries its "
+            f"in the self-check {fault}, so something other than plain attention carries its "
             "context or its positions",
         )
 

@@ -53,9 +53,6 @@ def _read(saved: dict[str, Any], folder: Path, target_layers: int) -> EagleConfi
     )
     if not (is_eagle3 and one_layer and eagle.get("use_aux_hidden_state", True)):
         raise not_a_draft
-    # A draft's config may keep the whole model's list, which transformers would refuse.
-    if layer.get("layer_types"):
-        layer["layer_types"] = layer["layer_types"][:1]
     try:
         decoder = native_spec(layer)
     except NotNative as error:
@@ -64,7 +61,9 @@ def _read(saved: dict[str, Any], folder: Path, target_layers: int) -> EagleConfi
     if not isinstance(attention, AttentionSpec) or not isinstance(mlp, MlpSpec):
         raise not_a_draft
     # speculators trains with a window even in a Llama layer, which otherwise has none.
-    if layer.get("layer_types") == ["sliding_attention"] and layer.get("sliding_window"):
+    if (layer.get("layer_types") or [])[:1] == ["sliding_attention"] and layer.get(
+        "sliding_window"
+    ):
         attention = replace(attention, window=int(layer["sliding_window"]))
     flags = ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output")
     return EagleConfig(

@@ -1,0 +1,72 @@
+"""Chooses the device, and the number types that suit it."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tgi_trtllm._embedded.kernels.operands import FP8
+from tgi_trtllm._embedded.weights.detect import QUANTIZERS
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import BackendOptions
+
+_FP8_CAPABILITY = (8, 9)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    note: str
+    """Which device, and why, for the log."""
+    dtype: torch.dtype
+    cache_dtype: torch.dtype
+    processors: int = 1
+    has_fp8: bool = False
+    memory_bytes: int = 0
+    """A GPU's."""
+
+
+def choose_hardware(options: BackendOptions, saved_dtype: object) -> Hardware:
+    if options.quantize not in (None, *QUANTIZERS):
+        raise UserError(
+            f"The embedded engine has no --quantize {options.quantize}. Use "
+            f"{', '.join(QUANTIZERS)}, or a TensorRT-LLM backend."
+        )
+    if options.kv_cache_dtype not in (None, "fp8"):
+        raise UserError(
+            f"The embedded engine has no --kv-cache-dtype {options.kv_cache_dtype}. Use fp8."
+        )
+    device, note = _device(options.device)
+
+    def dtypes(default: str) -> tuple[torch.dtype, torch.dtype]:
+        dtype = getattr(torch, options.dtype or default)
+        return dtype, FP8 if options.kv_cache_dtype else dtype
+
+    if device.type == "cpu":
+        return Hardware(device, note, *dtypes("float32"))
+    gpu = torch.cuda.get_device_properties(device)
+    has_fp8 = (gpu.major, gpu.minor) >= _FP8_CAPABILITY
+    if not has_fp8 and (options.quantize or options.kv_cache_dtype):
+        raise UserError(
+            f"FP8 needs a GPU of compute capability 8.9 or more (L4, L40S, H100 and later), "
+            f"and the {gpu.name} has {gpu.major}.{gpu.minor}. Leave out --quantize and "
+            "--kv-cache-dtype."
+        )
+    types = dtypes("float16" if saved_dtype == "float16" or gpu.major < 8 else "bfloat16")
+    return Hardware(device, note, *types, gpu.multi_processor_count, has_fp8, gpu.total_memory)
+
+
+def _device(name: str | None) -> tuple[torch.device, str]:
+    gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
+    if name == "cpu" or (name is None and not gpus):
+        return torch.device("cpu"), f"the CPU, {'as asked' if name else 'as there is no CUDA GPU'}"
+    kind, _, number = (name or "cuda").partition(":")
+    if kind != "cuda" or not (number or "0").isdecimal():
+        raise UserError(f"--device is {name!r}. Use cpu, cuda or cuda:N.")
+    if (index := int(number or 0)) >= gpus:
+        raise UserError(
+            f"--device is {name}, but PyTorch sees {gpus} CUDA GPUs. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, give a container --gpus all, or use --device cpu."
+        )
+    reason = "as asked" if name else "the first GPU"
+    note = f"cuda:{index} ({torch.cuda.get_device_name(index)}), {reason}"
+    return torch.device("cuda", index), note
