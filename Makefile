@@ -7,7 +7,7 @@
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
 #   make soak [ARGS=--real-model]                     a million requests, or ten minutes
-#   make fuzz [EXAMPLES=20000]                        fuzz the readers of tables and progress files
+#   make fuzz [EXAMPLES=20000]                        fuzz the router's parsers, and the readers of job files
 #   make wheel                                        build dist/*.whl
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -46,7 +46,7 @@ serve: build
 test: cpp-tools test-rust test-cpp test-python
 
 test-rust: build .venv/dev.stamp
-	cargo test $(CARGO_FLAGS)
+	PROPTEST_RNG_SEED=0 cargo test $(CARGO_FLAGS)
 
 test-cpp: cpp-tools .venv/dev.stamp
 	$(CPP) test
@@ -76,6 +76,7 @@ soak: build .venv/dev.stamp
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 fuzz: build .venv/dev.stamp
+	PROPTEST_CASES=$(or $(EXAMPLES),20000) cargo test $(CARGO_FLAGS)
 	FUZZ_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest --timeout 0 tests/offline/test_fuzz.py $(ARGS)
 
 wheel: rust-tools | $(BIN)/uv
