@@ -77,9 +77,10 @@ impl TritonRequest {
             None | Some(Value::Null) => Map::new(),
             Some(_) => return Err(Error::invalid("parameters", "must be an object")),
         };
-        // Clients write an empty string for an input that they do not use.
+        // Clients write an empty string for an input that they do not use. An empty salt is kept,
+        // because dropping it would put the request in the common cache.
         let is_given = |(name, value): &(String, Value)| {
-            !value.is_null() && (value != "" || name == "text_input")
+            !value.is_null() && (value != "" || name == "text_input" || name == "cache_salt")
         };
         let all = parameters.into_iter().chain(fields);
         let mut fields: Map<_, _> = all
