@@ -7,12 +7,11 @@ import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
-from tgi_trtllm._embedded.kernels.moe import add_experts, route
+from tgi_trtllm._embedded.kernels.moe import add_experts, route, router_logits
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.moe import Moe
 from tgi_trtllm._embedded.parallel import ONE_RANK
-from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 
 pytestmark = needs_kernels
 
@@ -32,6 +31,14 @@ def slots_for(bench, tokens):
 def weights_for(bench, experts, hidden, inner):
     gate_up = bench.random(experts, 2 * inner, hidden, scale=hidden**-0.5)
     return gate_up, bench.random(experts, hidden, inner, scale=inner**-0.5)
+
+
+@pytest.mark.parametrize("tokens", sizes([1, 7, 65], [4, 5, 64]))
+@pytest.mark.parametrize(("experts", "hidden"), sizes([(5, 136)], [(128, 2048), (60, 2880)]))
+def test_router_logits(bench, tokens, experts, hidden):
+    x, weight = bench.random(tokens, hidden), bench.random(experts, hidden)
+    expected = router_logits(None, x.float(), weight.float())
+    assert_near(router_logits(bench.gpu, x, weight), expected, TOLERANCE[bench.dtype])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -121,7 +128,7 @@ def test_a_layer(bench, tokens, ranks):
     bench = bench._replace(dtype=torch.float32)
     experts, top_k, hidden, inner = SPARSE
     parallel = ONE_RANK if ranks == 1 else SimpleNamespace(size=2, all_reduce=lambda x: 2 * x)
-    router = DenseLinear(bench.random(experts, hidden, scale=0.3))
+    router = bench.random(experts, hidden, scale=0.3)
     layer = Moe(router, *weights_for(bench, experts, hidden, inner), top_k, False, parallel)
     value, pending = bench.random(tokens, hidden), bench.random(tokens, hidden)
     norm = Norm(1 + bench.random(hidden, scale=0.2), 1e-5)

@@ -7,18 +7,17 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
-from tgi_trtllm._embedded.kernels.moe import add_experts, route
+from tgi_trtllm._embedded.kernels.moe import add_experts, route, router_logits
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.parallel import Parallel
-from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 
 
 @dataclass(frozen=True, slots=True)
 class Moe:
-    router: DenseLinear
+    router: Tensor
     gate_up: Tensor
     down: Tensor
     top_k: int
@@ -30,7 +29,7 @@ class Moe:
         # GEMVs fuse the norm. Beyond them, the router and the experts share one.
         if len(stream.value) > MAX_GEMV_TOKENS:
             x = materialize(gpu, x)
-        logits = self.router(x, batch)
+        logits = router_logits(gpu, x, self.router)
         routing = route(
             gpu, logits, batch.slots, batch.padding_slot, self.top_k, renormalize=self.renormalize
         )
@@ -61,6 +60,6 @@ class MoeSpec:
         gate_up, down = weights.experts(
             f"{name}.experts", self.projections, self.experts, hidden, self.intermediate_size
         )
-        router = DenseLinear(weights.tensor(f"{name}.gate.weight", self.experts, hidden))
+        router = weights.tensor(f"{name}.gate.weight", self.experts, hidden)
         context.sublayer_sizes.update(kernel_sizes(self.experts, self.top_k))
         return Moe(router, gate_up, down, self.top_k, self.renormalize, weights.parallel)

@@ -41,6 +41,10 @@ def _tiling(tokens: int, weight: Tensor) -> Tiling:
     return Tiling(4, 1024, 2) if inputs > 8192 else Tiling(8, 1024, 4)
 
 
+def pass_columns(inputs: int, limit: int) -> int:
+    return max(min(power_of_two(inputs), limit), 16)
+
+
 def gemv(
     gpu: Gpu,
     x: Activations,
@@ -56,7 +60,7 @@ def gemv(
     outputs = len(weight) // 2 if gated else len(weight)
     output = x.new_empty(tokens, outputs) if add_to is None else add_to
     tiling = _tiling(tokens, weight)
-    columns = min(tiling.inputs, max(power_of_two(inputs), 16))
+    columns = pass_columns(inputs, tiling.inputs)
     gemv_kernel[(-(-len(weight) // tiling.outputs),)](
         x, norm and norm.weight, weight, scale, bias, output,
         tokens, norm.eps if norm else 0.0, outputs, inputs, 1 if tokens == 1 else MAX_GEMV_TOKENS,

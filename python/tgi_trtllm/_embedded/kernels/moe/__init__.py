@@ -6,5 +6,6 @@ An assignment is one choice of one token, numbered `token * top_k + rank`.
 from tgi_trtllm._embedded.kernels.dispatch import dispatch
 from tgi_trtllm._embedded.kernels.moe import reference
 
+router_logits = dispatch(reference.router_logits)
 route = dispatch(reference.route)
 add_experts = dispatch(reference.add_experts)

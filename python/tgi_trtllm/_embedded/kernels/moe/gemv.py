@@ -12,6 +12,7 @@ from tgi_trtllm._embedded.kernels.matmul.fused_gemv import (
     fold,
     gemv_kernel,
     load_columns,
+    pass_columns,
 )
 from tgi_trtllm._embedded.kernels.moe.reference import Routing
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
@@ -32,19 +33,15 @@ def add_experts(
     activations = x.new_empty(tokens * top_k, inner)
     _gate_up[-(-2 * inner // _GATE_UP.outputs), tokens * top_k](
         x, norm and norm.weight, gate_up, routing.experts, activations, norm.eps if norm else 0.0,
-        top_k, inner, hidden, _GATE_UP.outputs, _pass(hidden, _GATE_UP.inputs),
+        top_k, inner, hidden, _GATE_UP.outputs, pass_columns(hidden, _GATE_UP.inputs),
         num_warps=_GATE_UP.warps, **gpu.pdl,
     )  # fmt: skip
     ranks = power_of_two(top_k)
     _down[-(-hidden // _DOWN.outputs), tokens](
         activations, down, *routing, add_to,
-        top_k, ranks, hidden, inner, _DOWN.outputs, _pass(inner, _DOWN.inputs // ranks),
+        top_k, ranks, hidden, inner, _DOWN.outputs, pass_columns(inner, _DOWN.inputs // ranks),
         num_warps=_DOWN.warps, **gpu.pdl,
     )  # fmt: skip
-
-
-def _pass(inputs: int, limit: int) -> int:
-    return max(min(power_of_two(inputs), limit), 16)
 
 
 @triton.jit

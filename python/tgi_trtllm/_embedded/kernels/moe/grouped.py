@@ -38,10 +38,12 @@ _TILINGS = (
 """From each of `kernel_sizes`, as measured on Hopper GPUs."""
 
 
-def _tiling(gpu: Gpu, x: Tensor, level: int) -> Tiling:
+def _tiling(gpu: Gpu, x: Tensor, level: int, gated: bool) -> Tiling:
     # float32 has no tensor cores, and without them a large tile does not fit the registers.
     if x.itemsize == 4:
         return _TILINGS[0]
+    if gated and level == 0:
+        return Tiling(16, 64, 512, 4, 3)
     if gpu.large_shared_memory or level == 0:
         return _TILINGS[level]
     return Tiling(64, 128, 128, 4, 3)
@@ -52,17 +54,16 @@ def add_experts(
 ) -> None:
     """`level` indexes the last of `kernel_sizes` that the batch reaches."""
     (tokens, hidden), top_k = x.shape, routing.experts.shape[1]
-    tiling = _tiling(gpu, x, level)
     groups = group(gpu, routing, len(down), 1024 if level else 256)
-    activations = _gemm(gpu, x, gate_up, groups, top_k, tiling, gated=True)
-    outputs = _gemm(gpu, activations, down, groups, top_k, tiling, gated=False)
+    activations = _gemm(gpu, x, gate_up, groups, top_k, level, gated=True)
+    outputs = _gemm(gpu, activations, down, groups, top_k, level, gated=False)
     _combine[tokens, -(-hidden // _COMBINED_COLUMNS)](
         outputs, *routing, add_to, top_k, hidden, _COMBINED_COLUMNS, **gpu.pdl
     )
 
 
 def _gemm(
-    gpu: Gpu, x: Tensor, weight: Tensor, groups: Groups, top_k: int, tiling: Tiling, *, gated: bool
+    gpu: Gpu, x: Tensor, weight: Tensor, groups: Groups, top_k: int, level: int, *, gated: bool
 ) -> Tensor:
     """The gated GEMM reads tokens and writes rows that are sorted by expert. The other one reads
     those, and writes a row for each assignment."""
@@ -70,6 +71,7 @@ def _gemm(
     tokens = groups.assignments.shape[1]
     assignments = tokens * top_k
     output = x.new_empty(assignments, weight_rows // 2 if gated else weight_rows)
+    tiling = _tiling(gpu, x, level, gated)
     # At worst, every expert that can have a token leaves its last tile all but empty.
     tiles = (assignments + min(experts, assignments) * (tiling.tokens - 1)) // tiling.tokens
     _grouped_gemm[(tiles * -(-weight_rows // tiling.outputs),)](

@@ -19,6 +19,10 @@ class Routing(NamedTuple):
     """float32"""
 
 
+def router_logits(x: Activations, weight: Tensor) -> Tensor:
+    return functional.linear(materialize(x), weight)
+
+
 def route(
     logits: Tensor, slots: Tensor, padding_slot: int, top_k: int, *, renormalize: bool
 ) -> Routing:

@@ -6,10 +6,19 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.matmul.fused_gemv import Tiling, gemv, gemv_kernel, pass_columns
+from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
 from tgi_trtllm._embedded.kernels.moe.reference import Routing
+from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
+from tgi_trtllm._embedded.kernels.operands import Activations, source_of
+
+# Measured on Hopper GPUs.
+_MAX_ROUTER_TOKENS = 64
+_ROUTER = Tiling(4, 2048, 4)
 
 
 class Groups(NamedTuple):
@@ -17,6 +26,35 @@ class Groups(NamedTuple):
     """int32 [experts, tokens]: each expert's, in order. The rest of its row is unset."""
     counts: Tensor
     """int32 [experts]"""
+
+
+def router_logits(gpu: Gpu, x: Activations, weight: Tensor) -> Tensor:
+    """So small a matmul is all latency, and GEMVs side by side have less of it than cuBLAS."""
+    tokens, (experts, hidden) = len(source_of(x)), weight.shape
+    if tokens <= MAX_GEMV_TOKENS:
+        return gemv(gpu, x, weight, None)
+    x = materialize(gpu, x)
+    if tokens > _MAX_ROUTER_TOKENS:
+        return functional.linear(x, weight)
+    logits = x.new_empty(tokens, experts)
+    _router_logits[-(-experts // _ROUTER.outputs), -(-tokens // MAX_GEMV_TOKENS)](
+        x, weight, logits, tokens, experts, hidden, MAX_GEMV_TOKENS, _ROUTER.outputs,
+        pass_columns(hidden, _ROUTER.inputs), num_warps=_ROUTER.warps, **gpu.pdl,
+    )  # fmt: skip
+    return logits
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _router_logits(
+    x, weight, logits, tokens,
+    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
+    PASS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    first = tl.program_id(1) * TOKENS
+    gemv_kernel(
+        x + first * INPUTS, None, weight, None, None, logits + first * EXPERTS, tokens - first, 0.0,
+        EXPERTS, INPUTS, TOKENS, TILE, PASS, GATED=False, ADD=False, PDL=PDL,
+    )  # fmt: skip
 
 
 def route(

@@ -7,12 +7,12 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.moe import gemv, grouped
 from tgi_trtllm._embedded.kernels.moe.reference import Routing
-from tgi_trtllm._embedded.kernels.moe.routing import route
+from tgi_trtllm._embedded.kernels.moe.routing import route, router_logits
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations
 
-__all__ = ["add_experts", "route"]
+__all__ = ["add_experts", "route", "router_logits"]
 
 
 def add_experts(
