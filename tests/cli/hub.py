@@ -26,6 +26,8 @@ class Hub(ThreadingHTTPServer):
         self.downloads = []
         self.lists_folders = True
         self.on_download = lambda name: None
+        self.fault = lambda method, path: None
+        """May answer a request with a status and headers."""
         self.branches = {}
         """Branches that have moved, each to another of the revisions."""
         self.url = f"http://127.0.0.1:{self.server_port}"
@@ -33,6 +35,8 @@ class Hub(ThreadingHTTPServer):
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
+        if fault := self.server.fault(self.command, self.path):
+            return self._reply(*fault)
         route = _ROUTE.match(self.path)
         revisions = route and self.server.repositories.get(route["repo"])
         if not revisions:

@@ -3,15 +3,16 @@
 import socket
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants, file_download, snapshot_download
+from huggingface_hub import constants, file_download, scan_cache_dir, snapshot_download
 
 from tests.cli.folders import model_files
 from tests.cli.hub import Hub, commit_of
 from tests.support.models import model_folder
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._model.hub import _listing
+from tgi_trtllm._model.hub import _listings, faults
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import plan
 
@@ -64,11 +65,11 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         yield hub
         hub.shutdown()
-    _listing.cache_clear()
+    _listings.clear()
 
 
 def start(model_id, backend="embedded", **options):
-    _listing.cache_clear()
+    _listings.clear()
     return plan(RuntimeOptions.of(model_id, backend=backend, **options))
 
 
@@ -182,3 +183,89 @@ def test_without_the_hub_the_cache_is_used(hub, monkeypatch, why):
     assert start("team/model").model == online
     with pytest.raises(UserError, match=f"team/draft is neither a folder nor in the cache.*{why}"):
         start("team/draft")
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """Our pauses between tries, which take no time."""
+    waits = []
+    clock = SimpleNamespace(sleep=waits.append, monotonic=lambda: sum(waits))
+    monkeypatch.setattr(faults, "time", clock)
+    return waits
+
+
+def failing(part_of_path, status, headers=None, times=10**6, method=None):
+    left = iter(range(times))
+
+    def fault(asked, path):
+        if part_of_path in path and method in (None, asked) and next(left, None) is not None:
+            return status, headers or {}
+
+    return fault
+
+
+@pytest.mark.parametrize("status", [401, 403, 404, 429, 500, 503])
+def test_a_whole_cache_starts_whatever_the_hub_answers(hub, waits, caplog, status):
+    online = start("team/model").model
+    hub.fault = failing("", status, {"Retry-After": 200})
+    assert start("team/model").model == online
+    assert f"cached copy of team/model, because the Hub answers with status {status}" in caplog.text
+    assert waits == []
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [
+        (429, {"RateLimit": '"api";r=0;t=55'}, [55, 55]),
+        (429, {"RateLimit": '"api";r=40;t=55'}, [1, 2]),
+        (429, {"Retry-After": 7}, [7, 7]),
+        (503, {}, [1, 2]),
+    ],
+)
+def test_a_passing_fault_is_waited_out(hub, waits, status, headers, expected):
+    hub.fault = failing("/api/", status, headers, times=2)
+    assert start("team/model").model.revision == commit_of("main")
+    assert waits == expected
+
+
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 429), ("HEAD", 503), ("GET", 502)])
+def test_a_passing_fault_in_a_download_is_waited_out(hub, waits, method, status):
+    hub.fault = failing("model-2", status, times=1, method=method)
+    assert (start("team/model").model.folder / "model-2.safetensors").read_text() == "2"
+
+
+@pytest.mark.parametrize(
+    ("status", "message"), [(503, "answers with status 503"), (403, "forbids access")]
+)
+def test_a_lasting_fault_is_named(hub, waits, status, message):
+    hub.fault = failing("", status)
+    with pytest.raises(UserError, match=message):
+        start("team/model")
+    assert sum(waits) <= 20
+
+
+@pytest.mark.parametrize("revision", [None, commit_of("main")])
+@pytest.mark.parametrize("lost", ["tokenizer_config.json", "model-2.safetensors"])
+def test_a_download_that_was_cut_short_is_never_served(hub, lost, revision):
+    hub.fault = failing(lost, 400)
+    with pytest.raises(UserError, match=f"Could not download {lost}"):
+        start("team/model", revision=revision)
+    hub.fault = failing("", 400)
+    with pytest.raises(UserError, match=f"cached copy of team/model lacks {lost}"):
+        start("team/model", revision=revision)
+
+    hub.fault = failing("", 400, times=0)
+    options = RuntimeOptions.of("team/model", backend="embedded", revision=revision)
+    assert (plan(options).model.folder / lost).exists()
+    assert scan_cache_dir(constants.HF_HUB_CACHE).warnings == []
+
+
+@pytest.mark.parametrize("lost", ["tokenizer_config.json", "model.safetensors"])
+def test_a_new_commit_replaces_the_cached_one_only_when_it_is_whole(hub, monkeypatch, lost):
+    before = start("team/moving").model
+    hub.branches.update(main="pushed")
+    hub.fault = failing(f"{commit_of('pushed')}/{lost}", 403)
+    assert start("team/moving").model == before
+    start("team/moving", random_weights=True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert start("team/moving").model == before

@@ -108,6 +108,8 @@ def test_chat_template_flag_takes_a_file_a_name_or_the_text(tmp_path):
         ({"config_json": None, "step-9/config.json": {}}, "subfolder step-9"),
         ({"config_json": {"eos_token_id": "</s>"}}, 'eos_token_id = "</s>"'),
         ({"generation_config_json": {"top_p": "0.9"}}, 'top_p = "0.9"'),
+        ({"generation_config_json": '{"top_k": NaN}'}, "top_k = NaN. It must be a whole number"),
+        ({"generation_config_json": {"top_k": 1e30}}, "top_k = 1e.30. It must be a whole number"),
         ({"tokenizer_config_json": "{"}, r"tokenizer_config\.json is not valid JSON"),
         ({"tokenizer_config_json": {"eos_token": 2}}, "eos_token = 2"),
         ({"tokenizer_config_json": {"chat_template": [1]}}, "`chat_template` in"),
@@ -136,6 +138,12 @@ def test_a_damaged_folder_names_the_cause(tmp_path, files, message):
 def test_unusable_weights_name_the_cause(tmp_path, files, message):
     with pytest.raises(UserError, match=message):
         resolve_with_weights(write_model(tmp_path, **files))
+
+
+def test_a_gguf_file_is_refused_as_one(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").touch()
+    with pytest.raises(UserError, match=r"is a GGUF file.*checkpoint that it was made from"):
+        resolve_with_weights(tmp_path / "model-Q4_K_M.gguf")
 
 
 def test_pickled_weights_are_allowed_when_trusted(tmp_path):

@@ -101,7 +101,7 @@ def test_a_branch_that_moved_is_refused(scene, tmp_path, monkeypatch):
     (repository / "refs" / "main").write_text("a" * 40)
     scene.run_half()
     (repository / "refs" / "main").write_text("b" * 40)
-    hub._listing.cache_clear()  # A process looks a branch up once, and resuming takes a new one.
+    hub._listings.clear()  # A process looks a branch up once, and resuming takes a new one.
     with pytest.raises(UserError, match=f'differs in the weights .* "commit {"a" * 40}"'):
         scene.run()
 

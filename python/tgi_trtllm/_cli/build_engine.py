@@ -34,7 +34,9 @@ def build_engine(output: Path, dry_run: bool, **values: Any) -> None:
     source = runtime_options(values).model
     recipe = Recipe(**checked(_RECIPE_FLAGS, values))
 
+    from tgi_trtllm._model.repository import Repository
     from tgi_trtllm._model.resolve import resolve_checkpoint
+    from tgi_trtllm._model.weights import fetch_weights
     from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
     from tgi_trtllm._trt_engines.locate import holds_engine
     from tgi_trtllm._trt_engines.plan import make_plan
@@ -57,7 +59,7 @@ def build_engine(output: Path, dry_run: bool, **values: Any) -> None:
     if is_built(manifest, output):
         click.echo(f"{output} holds this engine already.")
     else:
-        resolve_checkpoint(source, weights=True, trust_remote_code=trust)
+        fetch_weights(Repository.find(source.model_id, source.revision), allow_pickles=trust)
         build(plan, manifest, output)
         click.echo(f"Built {output}.")
     click.echo(f"Serve it with: tgi-trtllm --model-id {output}")

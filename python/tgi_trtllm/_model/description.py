@@ -53,10 +53,11 @@ def _sampling_defaults(model: Model) -> dict[str, float]:
         value = model.generation_config.get(key)
         if value is None:
             continue
-        if type(value) not in (int, float):
+        # The router warns of a number that is out of range, but cannot be given these.
+        if type(value) not in (int, float) or (key == "top_k" and not abs(value) < 2**63):
             raise UserError(
                 f"generation_config.json of {model.id} has {key} = {json.dumps(value)}. "
-                "It must be a number."
+                f"It must be a {'whole ' if key == 'top_k' else ''}number."
             )
         defaults[key] = int(value) if key == "top_k" else value
     return defaults

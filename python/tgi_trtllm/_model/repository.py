@@ -7,6 +7,8 @@ from pathlib import Path
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model import hub
 
+GGUF_HINT = "That format is not supported: use the checkpoint that it was made from."
+
 
 @dataclass(frozen=True)
 class Repository:
@@ -20,6 +22,8 @@ class Repository:
         path = Path(name).expanduser()
         if path.is_dir():
             return cls(name, revision, _snapshot_in(path, revision) or path)
+        if path.suffix.lower() == ".gguf":
+            raise UserError(f"{name} is a GGUF file. {GGUF_HINT}")
         if path.exists():
             raise UserError(f"{name} is a file. Give the folder that holds the model's files.")
         if "://" in name:
@@ -37,6 +41,11 @@ class Repository:
     def fetch(self, patterns: Iterable[str]) -> Path:
         """A folder that holds every matching file."""
         return self.folder or hub.download(self.name, self.revision, patterns)
+
+    def keep(self) -> None:
+        """Says that what was fetched is whole, so that it may replace an older commit offline."""
+        if self.folder is None:
+            hub.keep(self.name, self.revision)
 
 
 def _snapshot_in(folder: Path, revision: str | None) -> Path | None:

@@ -4,8 +4,9 @@ from pathlib import Path
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json, read_json_if_present
+from tgi_trtllm._model.hub import or_last_whole_copy
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._model.repository import Repository
+from tgi_trtllm._model.repository import GGUF_HINT, Repository
 from tgi_trtllm._model.tokenizer import fetch_tokenizer
 from tgi_trtllm._model.weights import fetch_weights
 from tgi_trtllm._options import ModelOptions
@@ -19,6 +20,7 @@ _CONFIG_FILES = (
 )
 
 
+@or_last_whole_copy
 def resolve_checkpoint(options: ModelOptions, *, weights: bool, trust_remote_code: bool) -> Model:
     """Downloads what is missing. The weights come last, so that any mistake shows before them."""
     repository = Repository.find(options.model_id, options.revision)
@@ -38,6 +40,7 @@ def resolve_checkpoint(options: ModelOptions, *, weights: bool, trust_remote_cod
     return model
 
 
+@or_last_whole_copy
 def resolve_draft_model(name: str, *, weights: bool, trust_remote_code: bool) -> Path:
     repository = Repository.find(name, None)
     folder = _fetch_configs(repository, trust_remote_code)
@@ -53,7 +56,10 @@ def named_tokenizer(options: ModelOptions, trust_remote_code: bool) -> Path | No
     # A folder has no revisions, so beside one --revision means the tokenizer's, as in TGI.
     is_folder = "://" in options.model_id or Path(options.model_id).expanduser().is_dir()
     revision = options.revision if is_folder or name == options.model_id else None
-    return fetch_tokenizer(name, revision, code=trust_remote_code)
+    folder = fetch_tokenizer(name, revision, code=trust_remote_code)
+    if name != options.model_id:
+        Repository.find(name, revision).keep()
+    return folder
 
 
 def _fetch_configs(repository: Repository, code: bool) -> Path:
@@ -62,7 +68,7 @@ def _fetch_configs(repository: Repository, code: bool) -> Path:
     if repository.files(["adapter_config.json"]):
         hint = "It is a LoRA adapter: merge it into its base model, and serve the result."
     elif repository.files(["*.gguf"]):
-        hint = "It holds GGUF files, which are not supported: use the original checkpoint."
+        hint = f"It holds GGUF files. {GGUF_HINT}"
     elif inner := repository.files(["*/config.json"]):
         hint = f"Its subfolder {Path(inner[0]).parent} has one: give that folder."
     else:

@@ -16,6 +16,7 @@ def fetch_weights(repository: Repository, *, allow_pickles: bool) -> None:
                 f"{repository.name} lacks {name}, which its index lists. Fetch it again."
             )
         refuse_lfs_pointer(folder / name)
+    repository.keep()
 
 
 def weight_files(folder: Path, *, allow_pickles: bool) -> list[Path]:

@@ -7,6 +7,7 @@ from pathlib import Path, PurePosixPath
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import visible_gpus
 from tgi_trtllm._model.files import read_json, read_json_if_present
+from tgi_trtllm._model.hub import or_last_whole_copy
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._model.repository import Repository
 from tgi_trtllm._model.resolve import named_tokenizer
@@ -38,6 +39,7 @@ def holds_engine(model_id: str, revision: str | None = None) -> bool:
     return bool(_engine_places(Repository.find(model_id, revision)))
 
 
+@or_last_whole_copy
 def resolve_engine(options: ModelOptions, *, trust_remote_code: bool) -> Model | None:
     """The engine with its tokenizer. None means that the model is no engine."""
     engine = find_engine(options.model_id, options.revision)
@@ -67,6 +69,7 @@ def find_engine(model_id: str, revision: str | None = None) -> EngineSource | No
     if (found := _fetch(model_id, source)) is None:
         return None
     root, place = found
+    source.keep()
     return EngineSource(root / place, None if source.folder else root.name)
 
 
