@@ -1,12 +1,15 @@
 //! What the router needs to know of a model and of the operator's limits.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tgi_trtllm_bridge::{SamplingOptions, TokenId};
 
 use crate::flags::flags;
+
+pub(crate) const TEMPERATURES: RangeInclusive<f32> = 0.0..=1000.0;
 
 /// Plain data: finding and reading the model's files is the caller's work.
 #[derive(Clone, Debug, Default, Deserialize)]

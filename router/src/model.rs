@@ -2,8 +2,10 @@
 
 use std::mem::take;
 
+use tgi_trtllm_bridge::{PARAMETERS, SamplingOptions};
 use tgi_trtllm_chat::ChatTemplates;
 
+use crate::config::TEMPERATURES;
 use crate::{Config, Error, Tokenizer};
 
 pub struct Model {
@@ -20,6 +22,7 @@ impl Model {
             Some(summary) => tracing::info!("Chat template loaded; {summary}"),
             None => tracing::info!("The model has no chat template, so chats will be refused"),
         }
+        warn_of_unusable(&config.sampling_defaults);
         Ok(Self {
             tokenizer: Tokenizer::from_json(&take(&mut config.tokenizer_json))?,
             templates,
@@ -35,5 +38,22 @@ impl Model {
 
     pub fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
+    }
+}
+
+/// Validation passes over these, since no client asked for them.
+fn warn_of_unusable(defaults: &SamplingOptions) {
+    let parameters = PARAMETERS.iter();
+    let parameters = parameters.map(|row| (row.name, (row.get)(defaults), &row.range));
+    let temperature = ("temperature", defaults.temperature, &TEMPERATURES);
+    for (name, value, range) in parameters.chain([temperature]) {
+        if let Some(value) = value.filter(|value| !range.contains(value)) {
+            tracing::warn!(
+                "generation_config.json has {name} = {value}, which is ignored: it must be from \
+                 {:?} to {:?}",
+                range.start(),
+                range.end()
+            );
+        }
     }
 }

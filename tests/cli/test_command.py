@@ -81,6 +81,15 @@ def test_an_empty_key_starts_no_server(folder, flags, variables):
     assert "listening" not in result.stderr.lower()
 
 
+def test_a_sampling_default_that_is_out_of_range_is_named(tmp_path):
+    write_model(tmp_path, generation_config_json='{"top_p": 95, "temperature": NaN, "min_p": 0.1}')
+    with Server("--model-id", tmp_path, "--backend", "synthetic") as server:
+        ignored = re.findall(
+            r"generation_config.json has (\w+ = \w+), which is ignored", server.log
+        )
+    assert ignored == ["top_p = 95", "temperature = NaN"]
+
+
 def test_a_port_in_use(folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

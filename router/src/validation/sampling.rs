@@ -6,6 +6,7 @@ use tgi_trtllm_bridge::{
 
 use super::checks::{in_range, needs};
 use crate::Error;
+use crate::config::TEMPERATURES;
 
 /// Dividing logits by less than this overflows, and the sample is the likeliest token anyway.
 const GREEDY_BELOW: f32 = 1e-5;
@@ -57,10 +58,11 @@ fn temperature(
     defaults: &SamplingOptions,
     can: &Capabilities,
 ) -> Result<f32, Error> {
-    let range = 0.0..=1000.0;
-    let default = defaults.temperature.filter(|value| range.contains(value));
+    let default = defaults
+        .temperature
+        .filter(|value| TEMPERATURES.contains(value));
     let temperature = asked.temperature.or(default).unwrap_or(1.0);
-    in_range("temperature", temperature, &range)?;
+    in_range("temperature", temperature, &TEMPERATURES)?;
     if temperature < GREEDY_BELOW || asked.top_p == Some(0.0) || asked.top_k == Some(1) {
         return Ok(0.0);
     }
