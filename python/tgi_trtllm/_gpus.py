@@ -36,6 +36,18 @@ def visible_gpus() -> list[GpuInfo]:
         return []
 
 
+def driver_fault() -> str | None:
+    """Why an installed driver does not work. None if it does, or if there is none."""
+    try:
+        pynvml.nvmlInit()
+        pynvml.nvmlShutdown()
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        return None
+    except pynvml.NVMLError as error:
+        return f"NVIDIA's driver does not work ({error})"
+    return None
+
+
 def number_gpus_by_bus() -> None:
     """Makes CUDA count GPUs as `visible_gpus` does. By default it puts the fastest first."""
     os.environ.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
@@ -43,6 +55,8 @@ def number_gpus_by_bus() -> None:
 
 def shortage(needed: int, gpus: list[GpuInfo]) -> str | None:
     """The error message if there are too few GPUs, else None."""
+    if not gpus and (fault := driver_fault()):
+        return f"{fault}. Check `nvidia-smi`. After an upgrade of the driver, reboot."
     if not gpus:
         return (
             "No GPU is visible. Start the container with `--gpus all`, and check `nvidia-smi` "

@@ -13,6 +13,7 @@ from torch.nn.functional import max_pool2d
 
 from tests.embedded.checkpoints import edit_config, random_model, save_random
 from tests.embedded.driving import answer_all, assert_greedy, greedy_errors, load, random_prompt
+from tests.embedded.other_checkpoints import save_other
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.kernels.operands import FP8
@@ -66,6 +67,21 @@ def test_a_missing_head_is_an_error_unless_it_is_tied(tmp_path):
     edit_config(tmp_path, tie_word_embeddings=False)
     with pytest.raises(UserError, match=r"no tensor lm_head\.weight"):
         load(tmp_path)
+
+
+def test_a_decoder_that_was_saved_for_embeddings_is_refused_as_such(tmp_path):
+    random_model("llama").model.save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="An embedding model or a classifier has none"):
+        load(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral", "phi"])
+def test_a_loaded_model_does_not_follow_its_file(tmp_path, family):
+    reference = save_other(tmp_path, family)
+    engine = load(tmp_path)
+    with (file := tmp_path / "model.safetensors").open("r+b") as in_place:
+        in_place.write(bytes(file.stat().st_size))
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0])
 
 
 def test_pickled_weights_need_trust(copy, tiny):

@@ -178,6 +178,8 @@ def test_a_leak_that_bfloat16_would_hide_is_refused(tmp_path, scratch_modules):
         ("gemma3_text", {"use_bidirectional_attention": True}, "bidirectional"),
         ("t5", {}, "not a causal"),
         ("bert", {"architectures": ["BertForMaskedLM"]}, "not a causal"),
+        ("bert", {"architectures": ["BertModel"]}, "an embedding model"),
+        ("xlm-roberta", {"architectures": ["XLMRobertaModel"]}, "an embedding model"),
         ("phi", {"quantization_config": {"quant_method": "awq"}}, "unquantized"),
     ],
 )

@@ -88,6 +88,7 @@ def test_the_server_takes_the_arguments_and_answers_the_probes():
     manifests = render({"gpus": 0, "args": ["--backend", "synthetic"]})
     [container] = manifests["Deployment"]["spec"]["template"]["spec"]["containers"]
     assert "limits" not in container["resources"]
+    assert "--device=cpu" in container["args"]
     on_loopback = ["--hostname=127.0.0.1", "--port=0", "--prometheus-port=0"]
     with Server(*container["args"][1:], *on_loopback) as server:
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):

@@ -283,6 +283,15 @@ def test_a_gpu_that_this_process_may_not_use_is_not_counted(use_gpus, monkeypatc
     assert [gpu.name for gpu in visible_gpus()] == ["NVIDIA H100 80GB HBM3"]
 
 
+def test_a_broken_driver_is_not_taken_for_a_missing_gpu(built, use_gpus):
+    use_gpus("mismatch")
+    with pytest.raises(UserError, match=r"driver does not work \(.*version mismatch.*reboot"):
+        check(built)
+    use_gpus()
+    with pytest.raises(UserError, match="No GPU is visible"):
+        check(built)
+
+
 def test_the_nvml_stand_in_has_the_librarys_signatures():
     names = [name for name in vars(nvml_stand_in) if name.startswith("nvml")]
     assert names

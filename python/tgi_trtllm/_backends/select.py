@@ -6,7 +6,7 @@ from typing import NamedTuple, get_args
 
 from tgi_trtllm._backends.record import Backend
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._gpus import visible_gpus
+from tgi_trtllm._gpus import driver_fault, visible_gpus
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import (
     BackendChoice,
@@ -78,7 +78,8 @@ def _auto(options: BackendOptions, is_engine: bool) -> tuple[BackendName, str]:
     if version is None:
         return "embedded", "TensorRT-LLM is not installed"
     if not visible_gpus():
-        return "embedded", f"TensorRT-LLM {version} is installed, but no GPU is visible"
+        fault = driver_fault() or "no GPU is visible"
+        return "embedded", f"TensorRT-LLM {version} is installed, but {fault}"
     return "llmapi", f"TensorRT-LLM {version} and a GPU are present"
 
 

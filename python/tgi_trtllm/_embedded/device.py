@@ -7,6 +7,7 @@ import torch
 from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.weights.detect import QUANTIZERS
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._gpus import driver_fault
 from tgi_trtllm._options import BackendOptions
 
 _FP8_CAPABILITY = (8, 9)
@@ -58,14 +59,16 @@ def choose_hardware(options: BackendOptions, saved_dtype: object) -> Hardware:
 def _device(name: str | None) -> tuple[torch.device, str]:
     gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name is None and not gpus):
-        return torch.device("cpu"), f"the CPU, {'as asked' if name else 'as there is no CUDA GPU'}"
+        reason = "asked" if name else driver_fault() or "there is no CUDA GPU"
+        return torch.device("cpu"), f"the CPU, as {reason}"
     kind, _, number = (name or "cuda").partition(":")
     if kind != "cuda" or not (number or "0").isdecimal():
         raise UserError(f"--device is {name!r}. Use cpu, cuda or cuda:N.")
     if (index := int(number or 0)) >= gpus:
+        fault = driver_fault() or f"PyTorch sees {gpus} CUDA GPUs"
         raise UserError(
-            f"--device is {name}, but PyTorch sees {gpus} CUDA GPUs. Check nvidia-smi and "
-            "CUDA_VISIBLE_DEVICES, give a container --gpus all, or use --device cpu."
+            f"--device is {name}, but {fault}. Check nvidia-smi and CUDA_VISIBLE_DEVICES, give a "
+            "container --gpus all, or use --device cpu."
         )
     reason = "as asked" if name else "the first GPU"
     note = f"cuda:{index} ({torch.cuda.get_device_name(index)}), {reason}"

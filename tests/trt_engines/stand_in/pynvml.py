@@ -1,5 +1,6 @@
 """Stands in for nvidia-ml-py. STAND_IN_GPUS lists compute capabilities; "denied" has no handle.
 
+"mismatch" is a driver that was upgraded without a reboot.
 Each GPU has one MIG instance, in the second of its seven places.
 """
 
@@ -20,6 +21,14 @@ class NVMLError(Exception):
     pass
 
 
+class NVMLError_LibraryNotFound(NVMLError):
+    pass
+
+
+class NVMLError_DriverNotLoaded(NVMLError):
+    pass
+
+
 class _Device(NamedTuple):
     number: int
     architecture: str
@@ -34,7 +43,9 @@ def _architectures():
 
 def nvmlInit():
     if not (architectures := os.environ.get("STAND_IN_GPUS", "").split()):
-        raise NVMLError("Driver Not Loaded")
+        raise NVMLError_DriverNotLoaded("Driver Not Loaded")
+    if architectures == ["mismatch"]:
+        raise NVMLError("RM has detected an NVML/RM version mismatch.")
     _sessions.append(architectures)
 
 

@@ -56,6 +56,8 @@ spec:
             {{- end }}
             {{- if gt $gpus 1 }}
             - --num-shard={{ $gpus }}
+            {{- else if eq $gpus 0 }}
+            - --device=cpu
             {{- end }}
             - --hostname=0.0.0.0
             - --port=3000

@@ -20,6 +20,18 @@ class Unreadable(UserError):
         )
 
 
+class MissingTensor(UserError):
+    def __init__(self, name: str) -> None:
+        headless = (
+            " An embedding model or a classifier has none, and cannot generate text. If this "
+            'model\'s is tied, set "tie_word_embeddings": true.'
+        )
+        super().__init__(
+            f"The checkpoint has no tensor {name}, which config.json calls for. Check that every "
+            f"weight file is there and belongs to this config.{headless * ('lm_head' in name)}"
+        )
+
+
 class Part(NamedTuple):
     """A rank's share of one saved tensor."""
 
@@ -53,17 +65,14 @@ class Tensors:
         if self.saved is None:
             return random_tensor(name, shape, self.dtype, self.device)[slices].contiguous()
         if (tensor := self.find(name)) is None:
-            tied = ' If it is tied, set "tie_word_embeddings": true.' if "lm_head" in name else ""
-            raise UserError(
-                f"The checkpoint has no tensor {name}, which config.json calls for. Check that "
-                f"every weight file is there and belongs to this config.{tied}"
-            )
+            raise MissingTensor(name)
         if tensor.shape != shape or not tensor.is_floating_point():
             raise UserError(
                 f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, but config.json "
                 f"calls for floating point {list(shape)}. Use the weights' own config."
             )
-        return tensor[slices].contiguous().to(self.device)
+        # A view of the mapped file would change when the file does.
+        return tensor[slices].to(self.device, copy=True, memory_format=torch.contiguous_format)
 
 
 def stack(parts: list[Tensor]) -> Tensor:

@@ -5,7 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import transformers
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+)
 
 from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._model.config import transformers_config
@@ -57,6 +62,8 @@ def _refuse_by_name(config: Any) -> None:
     kind, text = config.model_type, config.get_text_config()
     if config.is_encoder_decoder or any(map(_OTHER_TASKS.search, config.architectures or ())):
         raise Unservable(kind, *_NOT_CAUSAL)
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False):
+        raise Unservable(kind, "it is an encoder, such as an embedding model", _NOT_CAUSAL[1])
     if kind in ("bloom", "mpt") or getattr(text, "alibi", False):
         raise Unservable(kind, "it uses ALiBi position biases")
     others = set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS

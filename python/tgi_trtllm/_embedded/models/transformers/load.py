@@ -11,6 +11,7 @@ from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._embedded.models.transformers.config import longest_sequence, read_config
 from tgi_trtllm._embedded.models.transformers.model import TransformersModel
 from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
+from tgi_trtllm._embedded.weights.tensors import MissingTensor
 from tgi_trtllm._errors import UserError
 
 _LARGEST_GPU_HEAD = 256
@@ -77,8 +78,8 @@ def _load_modules(folder: Path, config: Any, own_code: bool, settings: EngineCon
     )
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
-        raise UserError(
-            f"The checkpoint has no tensor {missing[0]}, which config.json calls for. Check that "
-            "every weight file is there and belongs to this config."
-        )
+        raise MissingTensor(missing[0])
+    if device.type == "cpu":  # The tensors may be views of mapped files, and change when they do.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
     return model.to(device).eval()

@@ -102,7 +102,7 @@ class Fp8Format:
             )
         rows, columns = part.shape
         if scale.is_floating_point():
-            scale = scale.to(tensors.device, torch.float32)
+            scale = scale.to(tensors.device, torch.float32, copy=True)
             if self.block is not None:
                 height, width = self.block
                 down, across = -(-rows // height), -(-columns // width)
