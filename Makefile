@@ -7,7 +7,7 @@
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
 #   make soak [ARGS=--real-model]                     a million requests, or ten minutes
-#   make fuzz [EXAMPLES=20000]                        fuzz the router's parsers, and the readers of job files
+#   make fuzz [EXAMPLES=20000]                        fuzz the router's parsers, and the readers of job and engine files
 #   make wheel                                        build dist/*.whl
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
@@ -77,7 +77,7 @@ soak: build .venv/dev.stamp
 
 fuzz: build .venv/dev.stamp
 	PROPTEST_CASES=$(or $(EXAMPLES),20000) cargo test $(CARGO_FLAGS)
-	FUZZ_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest --timeout 0 tests/offline/test_fuzz.py $(ARGS)
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest --timeout 0 tests/offline/test_fuzz.py tests/trt_engines/test_fuzz.py $(ARGS)
 
 wheel: rust-tools | $(BIN)/uv
 	$(BIN)/uv build --python $(BIN)/python --wheel --out-dir dist

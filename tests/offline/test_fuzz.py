@@ -1,15 +1,15 @@
-"""Fuzzes the readers of tables and progress files. `make fuzz` runs more examples, unseeded."""
+"""Fuzzes the readers of tables and progress files."""
 
 import json
-import os
 import re
 from contextlib import closing, suppress
 from itertools import count, takewhile
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.fuzzing import JSON, fuzz
 from tgi_trtllm import UserError
 from tgi_trtllm._batch.columns import read_options
 from tgi_trtllm._batch.journal import Journal
@@ -20,24 +20,8 @@ from tgi_trtllm._jobs.files import csv
 from tgi_trtllm._jobs.files.reading import read_rows
 from tgi_trtllm._jobs.files.row import Cell
 
-fuzz = settings(
-    max_examples=int(os.environ.get("FUZZ_EXAMPLES", 200)),
-    derandomize="FUZZ_EXAMPLES" not in os.environ,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-
 WORD = "WORD"
 SYNTAX = [*",,,;\t|\n\n\n\r \"'", '""', "\r\n", "\ufeff", "```", "sep=;", "prompt", "Messages"]
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers(0, 3) | st.floats() | st.text(max_size=3),
-    lambda inner: (
-        st.lists(inner, max_size=3)
-        | st.dictionaries(st.sampled_from(["version", "settings", "prompt", "a"]), inner)
-    ),
-    max_leaves=6,
-)
 RISKY = [*"'\"=+-@ \t\r\n,;/.%07e\0\ufeff", "true", "Mar", "prompt"]
 TEXTS = st.lists(st.sampled_from(RISKY) | st.text(max_size=2), max_size=6).map("".join)
 

@@ -9,6 +9,7 @@ from tgi_trtllm._model.files import read_json
 from tgi_trtllm._trt_engines.manifest import Manifest
 
 NO_SPECULATION = 1
+_MOST_RANKS = 4096
 _RECURRENT = ("MambaForCausalLM", "RecurrentGemmaForCausalLM")
 
 
@@ -60,7 +61,7 @@ class TrtEngine:
         manifest = Manifest.read(folder)
         try:
             return _parse(folder, config, manifest)
-        except (AttributeError, KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError, ValueError) as error:
             raise UserError(
                 f"{path} is not the configuration of a TensorRT-LLM engine "
                 f"({type(error).__name__}: {error}). Copy the engine's folder again, or build one "
@@ -75,6 +76,8 @@ def _parse(folder: Path, config: dict[str, Any], manifest: Manifest | None) -> T
     mapping, plugins = model.get("mapping") or {}, build.get("plugin_config") or {}
     quantization = model.get("quantization") or {}
     tp, pp, cp = (int(mapping.get(key, 1)) for key in ("tp_size", "pp_size", "cp_size"))
+    if min(tp, pp, cp) < 1 or tp * pp * cp > _MOST_RANKS:
+        raise ValueError(f"its mapping has {tp} x {pp} x {cp} ranks")
 
     sequence = int(build.get("max_seq_len") or build["max_input_len"] + build["max_output_len"])
     step = int(build.get("max_num_tokens") or sequence)

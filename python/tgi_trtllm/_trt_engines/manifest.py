@@ -1,9 +1,9 @@
 """What `build-engine` records beside an engine, since TensorRT-LLM records too little."""
 
 import json
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import GpuInfo
@@ -65,4 +65,8 @@ class Manifest:
 
 
 def _known(content: dict[str, Any], kind: Any) -> dict[str, Any]:
-    return {field.name: content[field.name] for field in fields(kind) if field.name in content}
+    types = {name: hint for name, hint in get_type_hints(kind).items() if name in content}
+    for name, hint in types.items():
+        if not isinstance(content[name], hint):
+            raise TypeError(f"{name} is {json.dumps(content[name])}")
+    return {name: content[name] for name in types}
