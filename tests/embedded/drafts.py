@@ -11,7 +11,7 @@ from transformers.models.llama import modeling_llama as llama
 
 
 class Draft(nn.Module):
-    def __init__(self, target_config, draft_vocab_size, taps, flags):
+    def __init__(self, target_config, draft_vocab_size, aux_layers, flags):
         super().__init__()
         self.config = config = LlamaConfig(
             vocab_size=target_config.vocab_size,
@@ -22,7 +22,7 @@ class Draft(nn.Module):
             num_key_value_heads=target_config.num_key_value_heads,
             attn_implementation="eager",
         )
-        self.taps, self.flags, width = taps, flags, config.hidden_size
+        self.aux_layers, self.flags, width = aux_layers, flags, config.hidden_size
         self.fc = nn.Linear(3 * width, width, bias=False)
         self.midlayer = layer = llama.LlamaDecoderLayer(config, 0)
         layer.hidden_norm = llama.LlamaRMSNorm(width)
@@ -32,7 +32,7 @@ class Draft(nn.Module):
         if "norm_before_fc" in flags:
             self.input_norm = llama.LlamaRMSNorm(3 * width)
         if "fc_norm" in flags:
-            self.fc_norm = nn.ModuleList(llama.LlamaRMSNorm(width) for _ in taps)
+            self.fc_norm = nn.ModuleList(llama.LlamaRMSNorm(width) for _ in aux_layers)
         self.norm = llama.LlamaRMSNorm(width)
         self.lm_head = nn.Linear(width, draft_vocab_size, bias=False)
         kept = torch.randperm(config.vocab_size)[:draft_vocab_size].sort().values
@@ -44,7 +44,7 @@ class Draft(nn.Module):
     def propose(self, target, tokens, count):
         """The drafts after `tokens`, recomputed from the start with no cache."""
         states = target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states
-        states = [states[tap] for tap in self.taps]
+        states = [states[layer] for layer in self.aux_layers]
         if "fc_norm" in self.flags:
             states = [norm(state) for norm, state in zip(self.fc_norm, states, strict=True)]
         states = torch.cat(states, dim=-1)
@@ -70,11 +70,11 @@ class Draft(nn.Module):
         return stream + layer.mlp(layer.post_attention_layernorm(stream))
 
 
-def save_draft(folder, target_config, *, speculators=False, taps=None, flags=()):
-    """In float16, unlike any target here. `taps` are layers that a state enters."""
+def save_draft(folder, target_config, *, speculators=False, aux_layers=None, flags=()):
+    """In float16, unlike any target here. `aux_layers` are layers that a state enters."""
     torch.manual_seed(1)
     layers = target_config.num_hidden_layers
-    draft = Draft(target_config, 100, sorted(taps or (2, layers // 2, layers - 3)), flags)
+    draft = Draft(target_config, 100, sorted(aux_layers or (2, layers // 2, layers - 3)), flags)
     tensors = {
         name.replace("midlayer.", "layers.0.") if speculators else name: (
             tensor.half() if tensor.is_floating_point() else tensor
@@ -87,10 +87,12 @@ def save_draft(folder, target_config, *, speculators=False, taps=None, flags=())
         config |= {
             "speculators_model_type": "eagle3",
             "transformer_layer_config": decoder,
-            key: taps,
+            key: aux_layers,
         }
     else:
-        config |= decoder | {"eagle_config": {key: taps and [tap - 1 for tap in taps]}}
+        config |= decoder | {
+            "eagle_config": {key: aux_layers and [layer - 1 for layer in aux_layers]}
+        }
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))

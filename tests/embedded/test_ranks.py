@@ -50,7 +50,9 @@ def test_a_crowd_is_answered_as_in_this_process(request, tmp_path, where, drafte
     reference = save_random(tmp_path, "qwen2")
     options = CRAMPED | {"speculate": 3 if drafter else 0}
     if drafter == "eagle":
-        options["draft_model"] = save_draft(tmp_path / "d", reference.config, taps=[0, 1, 2]).folder
+        options["draft_model"] = save_draft(
+            tmp_path / "d", reference.config, aux_layers=[0, 1, 2]
+        ).folder
     requests = [*crowd(4), *(Request(10 + id, random_prompt(5, id), 50) for id in range(4))]
     sampling = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.2, seed=3)
     requests[1] = replace(requests[1], sampling=sampling, logit_bias=[(3, 2.0)], top_n=2)

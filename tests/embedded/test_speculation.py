@@ -78,10 +78,10 @@ def test_speculation_reaches_the_last_position(tiny):
     "saved",
     [
         {},
-        {"taps": [15, 2, 9], "flags": ["fc_norm", "norm_output"]},
+        {"aux_layers": [15, 2, 9], "flags": ["fc_norm", "norm_output"]},
         {
             "speculators": True,
-            "taps": [2, 9, 15],
+            "aux_layers": [2, 9, 15],
             "flags": ["norm_before_residual", "norm_before_fc"],
         },
     ],
@@ -102,7 +102,7 @@ def test_eagle_drafts_are_those_of_the_reference(deep, tmp_path, monkeypatch, sa
 def test_eagle_keeps_up_while_speculation_is_off(tmp_path, monkeypatch, settings, streams, pause):
     """The streams end at different steps, and the others take over their pages."""
     target = save_random(tmp_path, "llama", num_hidden_layers=4)
-    draft = save_draft(tmp_path / "draft", target.config, taps=[1, 2, 3])
+    draft = save_draft(tmp_path / "draft", target.config, aux_layers=[1, 2, 3])
     settings = settings | {"draft_schedule": (False,) * pause + (True,)}
     engine = load(
         tmp_path, settings, speculate=3, draft_model=draft.folder, max_batch_total_tokens=400
@@ -117,7 +117,7 @@ def test_eagle_keeps_up_while_speculation_is_off(tmp_path, monkeypatch, settings
 def test_eagle_drafts_survive_preemption_and_prefix_reuse(tmp_path, monkeypatch, variant, prefix):
     """The draft's entry for a page's last token depends on the token after that page."""
     target = save_random(tmp_path, variant, num_hidden_layers=4)
-    draft = save_draft(tmp_path / "draft", target.config, taps=[1, 2, 3])
+    draft = save_draft(tmp_path / "draft", target.config, aux_layers=[1, 2, 3])
     engine = load(tmp_path, LIKE_A_GPU, speculate=3, draft_model=draft.folder, **CRAMPED)
     shared = random_prompt(prefix, seed=99)
     requests = [Request(id, shared + random_prompt(3, id), 30) for id in range(6)]
@@ -187,7 +187,7 @@ def test_drafts_beside_a_short_prompt_do_not_round_to_fp8(tiny):
 
 
 def test_a_draft_for_another_model_is_refused(deep, tiny, tmp_path):
-    draft = save_draft(tmp_path / "draft", deep[1].config, taps=[2, 9, 15])
+    draft = save_draft(tmp_path / "draft", deep[1].config, aux_layers=[2, 9, 15])
     with pytest.raises(UserError, match="the model has 3 layers"):
         load(tiny.folder, speculate=3, draft_model=draft.folder)
     with pytest.raises(UserError, match="not an EAGLE-3 draft"):

@@ -15,7 +15,7 @@ def command(source, target, *flags):
 
 
 def run_job(source, target, *, chat=False, overwrite=False, options=None, **defaults):
-    work = job.Batch(source, target, {"max_tokens": 3} | defaults, chat, None, overwrite)
+    work = job.BatchJob(source, target, {"max_tokens": 3} | defaults, chat, None, overwrite)
     options = options or RuntimeOptions.of(model_folder(), backend="synthetic")
     return job.run(work, options, Replication())
 

@@ -133,7 +133,7 @@ def test_memory_stays_flat_at_ten_times_the_rows(tmp_path, monkeypatch):
         rows = ({"prompt": "a", "padding": "x" * 2000} for _ in range(count))
         source = write_jsonl(tmp_path / "in.jsonl", rows)
         try:
-            work = job.Batch(source, tmp_path / "out.csv", {"max_tokens": 1}, False, None, True)
+            work = job.BatchJob(source, tmp_path / "out.csv", {"max_tokens": 1}, False, None, True)
             assert job.run(work, options, Replication()).done == count
             return tracemalloc.get_traced_memory()[1]
         finally:

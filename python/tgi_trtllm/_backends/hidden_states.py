@@ -1,6 +1,6 @@
 """How a backend gives out a model's hidden states, for `capture`."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
@@ -16,8 +16,7 @@ class Prompt(NamedTuple):
 class HiddenStates(NamedTuple):
     number: int
     states: "Tensor"
-    """[tokens, layers, hidden size] on the host, valid once `wait` has returned."""
-    wait: Callable[[], None] = lambda: None
+    """[tokens, layers, hidden size] on the host."""
 
 
 class Failure(NamedTuple):

@@ -31,7 +31,7 @@ Layout = OpenAiLayout | ColumnLayout
 
 
 @dataclass(frozen=True)
-class Batch:
+class BatchJob:
     source: Path
     target: Path
     defaults: dict[str, Any]
@@ -46,7 +46,7 @@ class Batch:
         return self.target.with_name(self.target.name + ".progress")
 
 
-def run(batch: Batch, options: RuntimeOptions, replication: Replication) -> Counts:
+def run(batch: BatchJob, options: RuntimeOptions, replication: Replication) -> Counts:
     _check_target(batch)
     columns = InputColumns(batch.source, batch.prompt_column)
     reading = read_options(batch.encoding, batch.prompt_column)
@@ -70,7 +70,7 @@ def run(batch: Batch, options: RuntimeOptions, replication: Replication) -> Coun
 class _BatchJob:
     make_runner = RetryingRunner
 
-    def __init__(self, batch: Batch, layout: Layout, journal: Journal) -> None:
+    def __init__(self, batch: BatchJob, layout: Layout, journal: Journal) -> None:
         self._source, self._layout, self._journal = batch.source, layout, journal
         self.resumes = journal.resumes
 
@@ -87,7 +87,7 @@ class _BatchJob:
         return [f"{self._source}, {place} failed: {error}" for place, error in failed]
 
 
-def _check_target(batch: Batch) -> None:
+def _check_target(batch: BatchJob) -> None:
     target = batch.target
     if target.is_dir() or target.suffix.lower() not in FORMATS:
         raise UserError(f"--output must be a file that ends in one of {', '.join(FORMATS)}.")
@@ -97,7 +97,7 @@ def _check_target(batch: Batch) -> None:
         raise UserError(f"{target} exists. Give another --output, or pass --overwrite.")
 
 
-def _layout(batch: Batch, columns: InputColumns) -> Layout:
+def _layout(batch: BatchJob, columns: InputColumns) -> Layout:
     if not columns.are_openais():
         return ColumnLayout(batch.defaults, batch.chat, columns.kinds, batch.prompt_column)
     if FORMATS[batch.target.suffix.lower()] != "jsonl":
@@ -108,14 +108,14 @@ def _layout(batch: Batch, columns: InputColumns) -> Layout:
 
 
 def _open_journal(
-    batch: Batch, rows: JobInput, model: ModelSettings, options: RuntimeOptions
+    batch: BatchJob, rows: JobInput, model: ModelSettings, options: RuntimeOptions
 ) -> Journal:
     settings = {"the input file": rows.digest, **_own_settings(batch), **model.values}
     version_1 = partial(_as_version_1, batch, rows, options)
     return Journal(batch.journal, settings, afresh=batch.overwrite, version_1=version_1)
 
 
-def _own_settings(batch: Batch) -> dict[str, Any]:
+def _own_settings(batch: BatchJob) -> dict[str, Any]:
     return {
         "the sampling parameters": batch.defaults,
         "--chat": batch.chat,
@@ -124,7 +124,7 @@ def _own_settings(batch: Batch) -> dict[str, Any]:
 
 
 def _as_version_1(
-    batch: Batch, rows: JobInput, options: RuntimeOptions
+    batch: BatchJob, rows: JobInput, options: RuntimeOptions
 ) -> tuple[Settings, Iterable[bytes]]:
     logger.warning(
         "%s is from release 0.1.0, which could not tell if the model's files or precision changed, "
@@ -149,7 +149,7 @@ def _as_version_1(
 
 
 def _write(
-    batch: Batch,
+    batch: BatchJob,
     columns: InputColumns,
     layout: Layout,
     answered: Iterable[tuple[Row, dict[str, Any]]],

@@ -32,7 +32,7 @@ class StateReader:
             if isinstance(outcome, Failure):
                 yield Skipped(row.number, outcome.reason)
             else:
-                yield Sample(row, outcome.states, outcome.wait)
+                yield Sample(row, outcome.states)
 
     def close(self) -> None:
         self._reader.close()
@@ -41,7 +41,7 @@ class StateReader:
 def open_reader(plan: RuntimePlan, spec: Spec) -> StateReader:
     if plan.backend.capture is None:
         raise cannot_capture()
-    return StateReader(plan.backend.capture(plan.model, plan.options, spec.taps, spec.depth))
+    return StateReader(plan.backend.capture(plan.model, plan.options, spec.kept_layers, spec.depth))
 
 
 def cannot_capture() -> UserError:

@@ -22,7 +22,7 @@ class Spec:
     """The model's number of layers."""
 
     @property
-    def taps(self) -> tuple[int, ...]:
+    def kept_layers(self) -> tuple[int, ...]:
         """`depth` is the last layer's output, and one more is that after the final norm."""
         final = self.depth + (self.format != "speculators")
         return (*self.layers, final) if self.final_layer else self.layers

@@ -112,7 +112,6 @@ def _within_limits(
 
 
 def _write(store: Store, sample: Sample) -> Captured:
-    sample.wait()
     store.put(sample)
     row = sample.row
     return Captured(row.number, len(row.ids), store.names(row.number))

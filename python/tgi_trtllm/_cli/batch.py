@@ -82,11 +82,11 @@ def batch(
     """
     asked, replication = runtime_options(values), Replication(replicas, ray_address)
 
-    from tgi_trtllm._batch.job import Batch, run
+    from tgi_trtllm._batch.job import BatchJob, run
 
     defaults = _defaults(sampling_params, max_tokens=max_tokens, temperature=temperature)
     files = source.expanduser(), target.expanduser()
-    job = Batch(*files, defaults, chat, encoding, overwrite, prompt_column)
+    job = BatchJob(*files, defaults, chat, encoding, overwrite, prompt_column)
     try:
         counts = run(job, asked, replication)
     except KeyboardInterrupt:
