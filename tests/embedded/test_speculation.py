@@ -116,6 +116,8 @@ def test_eagle_keeps_up_while_speculation_is_off(tmp_path, monkeypatch, settings
 @pytest.mark.parametrize("prefix", [20, 32, 33])
 def test_eagle_drafts_survive_preemption_and_prefix_reuse(tmp_path, monkeypatch, variant, prefix):
     """The draft's entry for a page's last token depends on the token after that page."""
+    # Admission then expects no growth, so the cache runs out whatever the prefix.
+    monkeypatch.setattr("tgi_trtllm._embedded.scheduling.scheduler._MAX_HORIZON", 1)
     target = save_random(tmp_path, variant, num_hidden_layers=4)
     draft = save_draft(tmp_path / "draft", target.config, aux_layers=[1, 2, 3])
     engine = load(tmp_path, LIKE_A_GPU, speculate=3, draft_model=draft.folder, **CRAMPED)
