@@ -133,7 +133,7 @@ def _look_up(repo_id: str, revision: str | None) -> _Listing:
 
 def _cached_listing(repo_id: str, revision: str | None, why: str) -> _Listing | None:
     snapshot = cache.snapshot(repo_id, revision)
-    return snapshot and _Listing(snapshot.name, cache.listing(repo_id, snapshot), why)
+    return _Listing(snapshot.name, cache.listing(repo_id, snapshot), why) if snapshot else None
 
 
 def _warn(repo_id: str, cached: _Listing) -> None:
