@@ -2,33 +2,72 @@
 //! hundreds once it is parsed and copied into a chat template, so a limit on bytes is not enough.
 
 /// A context of a million tokens holds about 200,000 values as tools, and fewer as messages.
-pub(crate) const MAX_JSON_VALUES: usize = 1 << 18;
+const MAX_VALUES: usize = 1 << 18;
+
+/// Past a count that is always allowed, each one needs so many bytes of text. That keeps the
+/// parsed form in proportion to the text. Real tools and messages are far less dense.
+struct Density {
+    always: usize,
+    bytes_each: usize,
+}
+
+const VALUES: Density = Density {
+    always: 1 << 16,
+    bytes_each: 16,
+};
+const CONTAINERS: Density = Density {
+    always: 1 << 15,
+    bytes_each: 48,
+};
 
 /// Fields of a request that hold token ids by the million, and store them compactly.
 const ID_FIELDS: [&[u8]; 2] = [b"prompt", b"logit_bias"];
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct JsonValues {
+    bytes: usize,
     /// Arrays and objects.
-    pub(crate) containers: usize,
+    containers: usize,
     /// The containers, and each item after the first in one.
     pub(crate) all: usize,
 }
 
 impl JsonValues {
-    /// Takes any bytes: a parser builds values until it meets a mistake.
-    pub(crate) fn in_text(json: &[u8]) -> Self {
-        Self::count(json, &[])
-    }
-
-    /// As `in_text`, but the items of a request's own `prompt` and `logit_bias` are free.
+    /// The items of a request's own `prompt` and `logit_bias` are free.
     pub(crate) fn in_request(json: &[u8]) -> Self {
-        Self::count(json, &ID_FIELDS)
+        let mut values = Self::default();
+        values.add(json, &ID_FIELDS);
+        values
     }
 
-    fn count(mut json: &[u8], free_fields: &[&[u8]]) -> Self {
-        let (mut found, mut depth) = (Self::default(), 0_usize);
-        let (mut string, mut is_free) = (&json[..0], false);
+    /// Takes any text: a parser builds values until it meets a mistake.
+    pub(crate) fn add_text(&mut self, json: &str) {
+        self.add(json.as_bytes(), &[]);
+    }
+
+    /// The error completes "The body has ...".
+    pub(crate) fn check(self) -> Result<(), String> {
+        let Self { bytes, all, .. } = self;
+        if all > MAX_VALUES {
+            return Err(format!("{all} JSON values, and the limit is {MAX_VALUES}"));
+        }
+        for (count, what, Density { always, bytes_each }) in [
+            (all, "JSON values", VALUES),
+            (self.containers, "arrays and objects", CONTAINERS),
+        ] {
+            if count > always.max(bytes / bytes_each) {
+                return Err(format!(
+                    "{count} {what} in {bytes} bytes, and the limit is {always}, \
+                     or one for each {bytes_each} bytes if that is more"
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    fn add(&mut self, mut json: &[u8], free_fields: &[&[u8]]) {
+        self.bytes += json.len();
+        let (mut string, mut is_free, mut depth) = (&json[..0], false, 0_usize);
         while let Some((byte, rest)) = json.split_first() {
             json = rest;
             match byte {
@@ -36,15 +75,14 @@ impl JsonValues {
                 b':' if depth == 1 => is_free = free_fields.contains(&string),
                 b'[' | b'{' => {
                     depth += 1;
-                    found.containers += 1;
+                    self.containers += 1;
+                    self.all += 1;
                 }
                 b']' | b'}' => depth = depth.saturating_sub(1),
-                b',' if depth == 1 || !is_free => found.all += 1,
+                b',' if depth == 1 || !is_free => self.all += 1,
                 _ => {}
             }
         }
-        found.all += found.containers;
-        found
     }
 }
 
@@ -75,8 +113,10 @@ mod tests {
             (r#"]]{"a": [0, "\"#, 2, 3),
         ] {
             let found = JsonValues::in_request(json.as_bytes());
-            assert_eq!(found, JsonValues { containers, all }, "{json}");
+            assert_eq!((found.containers, found.all), (containers, all), "{json}");
         }
-        assert_eq!(JsonValues::in_text(br#"{"prompt": [1, 2]}"#).all, 3);
+        let mut found = JsonValues::default();
+        found.add_text(r#"{"prompt": [1, 2]}"#);
+        assert_eq!(found.all, 3);
     }
 }

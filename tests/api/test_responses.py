@@ -45,6 +45,13 @@ def test_reasoning_text_and_calls_are_items(scripted):
         assert response.status == "completed"
 
 
+def test_the_tools_of_an_indented_body_come_back_on_one_line(scripted):
+    body = json.dumps({"input": SCRIPT, "tools": TOOLS, "stream": True}, indent=2)
+    lines = scripted.http.post("/v1/responses", content=body).text.splitlines()
+    tools = json.loads(lines[1].removeprefix("data: "))["response"]["tools"]
+    assert [tool["parameters"] for tool in tools] == [tool["parameters"] for tool in TOOLS]
+
+
 def test_events_fit_the_clients_types_and_add_up(scripted):
     body = {"input": SCRIPT, "tools": TOOLS}
     Response.model_validate(scripted.http.post("/v1/responses", json=body).json())

@@ -67,6 +67,9 @@ def nested(depth):
         (CHAT, lambda: CHAT.body(1, chat_template_kwargs=nested(128)), "127"),
         (CHAT, lambda: CHAT.body(1, guided_json=json.dumps([[]] * VALUE_LIMIT)), "262144"),
         (CHAT, lambda: large_requests.many_arguments(VALUE_LIMIT + 2), "262144"),
+        (CHAT, lambda: large_requests.many_arguments(70_000), "limit is 65536"),
+        (CHAT, lambda: CHAT.body(1, guided_json=json.dumps([[]] * 32_768)), "limit is 32768"),
+        (GENERATE, lambda: GENERATE.body(1, "a" * 300_000), "limit is 262144"),
         (
             GENERATE,
             lambda: GENERATE.body(1, grammar={"type": "regex", "value": "a" * 65_537}),
@@ -86,6 +89,27 @@ def test_a_body_of_too_many_values_is_refused_in_the_apis_format(roomy, route):
     response = roomy.http.post(route.path, json=route.body(1, user=[0] * VALUE_LIMIT))
     assert response.status_code == 413
     assert f"limit is {VALUE_LIMIT}" in route.ending(413, response.text)
+
+
+@pytest.mark.parametrize(
+    ("item", "count", "bytes_each", "limit"),
+    [(0, 70_000, 16, 65_536), ([[[[]]]], 8_200, 4 * 48, 32_768)],
+)
+def test_many_values_need_a_body_in_proportion(roomy, item, count, bytes_each, limit):
+    body = json.dumps(CHAT.body(1, unread=[item] * count), separators=(",", ":"))
+    response = roomy.http.post(CHAT.path, content=body)
+    assert response.status_code == 413
+    assert f"limit is {limit}" in CHAT.ending(413, response.text)
+    spacious = body.ljust((count + 20) * bytes_each)
+    assert roomy.http.post(CHAT.path, content=spacious).status_code == 200
+
+
+@pytest.mark.parametrize("words", [0, 511, 512, 513, 2000])
+def test_a_long_reply_of_tokens_is_whole(roomy, words):
+    tokens = roomy.http.post("/tokenize", json={"inputs": " the" * words}).json()
+    assert [(token["text"], token["start"]) for token in tokens] == [
+        (" the", 4 * index) for index in range(words)
+    ]
 
 
 def test_token_ids_do_not_count_as_values(roomy):
@@ -128,8 +152,9 @@ def test_a_large_body_is_not_worked_on_by_the_threads_that_serve_streams(start_s
         return sum(map(cpu_ticks, streaming)), cpu_ticks(process)
 
     before = ticks()
-    grammar = {"type": "json", "value": json.dumps({"enum": [0] * 2_000_000})}
-    assert "1048576" in ask(server, GENERATE, grammar=grammar)
+    grammar = {"type": "json", "value": json.dumps({"enum": ["x" * 20] * 250_000})}
+    for _ in range(4):
+        assert "1048576" in ask(server, GENERATE, grammar=grammar)
     theirs, total = (now - then for now, then in zip(ticks(), before, strict=True))
     assert theirs < total / 2
 

@@ -67,7 +67,8 @@ pub struct Tool {
     /// The JSON Schema of the arguments.
     pub parameters: Option<Value>,
     /// The whole tool, if the client wrote it in OpenAI's chat shape. Templates print it as it is,
-    /// so its key order and extra keys are part of the prompt.
+    /// so its key order and extra keys are part of the prompt. A null holds the place of
+    /// `parameters`, which can be too large to keep twice.
     pub as_sent: Option<Value>,
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
 use crate::jinja::dumps;
@@ -134,7 +135,9 @@ fn calls_as_text(message: &mut Message, format: CallFormat) {
         _ => HERMES,
     };
     for call in std::mem::take(&mut message.tool_calls) {
-        let call = dumps(&json!({ "name": call.name, "arguments": parsed(&call.arguments) }));
+        let call = dumps(Serde(
+            json!({ "name": call.name, "arguments": parsed(&call.arguments) }),
+        ));
         message.append(&format!("{}{call}{}", tags.open, tags.close));
     }
 }
@@ -204,7 +207,7 @@ fn content_json(content: &Content, shape: ContentShape) -> Value {
 fn call_json(call: &ToolCall, shape: CallShape, profile: &Profile) -> Value {
     let arguments = match &call.arguments {
         Value::String(_) if shape.arguments_as_text => call.arguments.clone(),
-        other if shape.arguments_as_text => dumps(other).into(),
+        other if shape.arguments_as_text => dumps(Serde(other)).into(),
         other => parsed(other),
     };
     let mut fields = Map::new();

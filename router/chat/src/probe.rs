@@ -142,14 +142,11 @@ impl Probe<'_> {
         let mut variables = self.special_tokens.clone();
         variables.extend([
             ("messages".into(), history::to_json(messages, &self.profile)),
-            (
-                "tools".into(),
-                with_tools.then(|| vec![tool.definition()]).into(),
-            ),
             ("documents".into(), Value::Null),
             ("add_generation_prompt".into(), true.into()),
         ]);
-        self.jinja.render(&variables).ok()
+        let tools = with_tools.then_some(tool);
+        self.jinja.render(&variables, tools.as_slice()).ok()
     }
 }
 

@@ -78,7 +78,7 @@ impl Template {
         variables.insert("messages".into(), history::to_json(&messages, profile));
         let add_prompt = chat.add_generation_prompt.unwrap_or(continued.is_none());
         variables.insert("add_generation_prompt".into(), add_prompt.into());
-        let mut text = self.render(variables, &mut chat.tools)?;
+        let mut text = self.render(&variables, &mut chat.tools)?;
         if continued.is_some() {
             cut_for_continuation(&mut text)?;
         }
@@ -126,21 +126,15 @@ impl Template {
     /// Some templates fail on a tool with no description or parameters, so those get a second try.
     fn render(
         &self,
-        mut variables: Map<String, Value>,
+        variables: &Map<String, Value>,
         tools: &mut [Tool],
     ) -> Result<String, ChatError> {
-        let mut attempt = |tools: &[Tool]| {
-            let definitions: Vec<_> = tools.iter().map(Tool::definition).collect();
-            let definitions = Some(definitions).filter(|list| !list.is_empty());
-            variables.insert("tools".into(), definitions.into());
-            self.jinja.render(&variables)
-        };
-        attempt(tools).or_else(|error| {
+        self.jinja.render(variables, tools).or_else(|error| {
             match tools
                 .iter_mut()
                 .fold(false, |any, tool| tool.complete() | any)
             {
-                true => attempt(tools),
+                true => self.jinja.render(variables, tools),
                 false => Err(error),
             }
         })

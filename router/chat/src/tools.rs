@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use minijinja::Value as TemplateValue;
+use minijinja::value::Serde;
 use serde_json::{Value, json};
 
 use crate::jinja::dumps;
@@ -41,20 +43,35 @@ pub(crate) fn check(tools: &[Tool], choice: &ToolChoice) -> Result<(), ChatError
 
 impl Tool {
     /// The tool as templates expect it.
-    pub(crate) fn definition(&self) -> Value {
-        let as_sent = self.as_sent.clone();
-        as_sent.unwrap_or_else(|| json!({ "type": "function", "function": self.function() }))
+    pub(crate) fn definition(&self) -> TemplateValue {
+        let Some(as_sent) = &self.as_sent else {
+            return TemplateValue::from_pairs([
+                ("type", "function".into()),
+                ("function", self.function()),
+            ]);
+        };
+        let parameters = Serde(&self.parameters).into();
+        let function = replace(&as_sent["function"], "parameters", &parameters);
+        replace(as_sent, "function", &function)
     }
 
-    fn function(&self) -> Value {
-        let mut function = json!({ "name": self.name });
-        if let Some(description) = &self.description {
-            function["description"] = description.as_str().into();
-        }
-        if let Some(parameters) = &self.parameters {
-            function["parameters"] = parameters.clone();
-        }
-        function
+    fn function(&self) -> TemplateValue {
+        let fields = [
+            ("name", Some(self.name.as_str().into())),
+            (
+                "description",
+                self.description.as_deref().map(TemplateValue::from),
+            ),
+            (
+                "parameters",
+                self.parameters.as_ref().map(|schema| Serde(schema).into()),
+            ),
+        ];
+        TemplateValue::from_pairs(
+            fields
+                .into_iter()
+                .filter_map(|(key, value)| Some((key, value?))),
+        )
     }
 
     /// Fills in what the APIs let a client omit, and says whether anything was missing.
@@ -76,10 +93,19 @@ impl Tool {
     }
 }
 
+/// The object, with a new value for `key` if it has that key.
+fn replace(object: &Value, key: &str, new: &TemplateValue) -> TemplateValue {
+    let fields = object.as_object().into_iter().flatten();
+    TemplateValue::from_pairs(fields.map(|(name, value)| match name == key {
+        true => (name.as_str(), new.clone()),
+        false => (name.as_str(), Serde(value).into()),
+    }))
+}
+
 /// Tells a model of the tools, when its template would not.
 pub(crate) fn instructions(tools: &[Tool], choice: &ToolChoice, constrained: bool) -> String {
     const CALL: &str = r#"{"name": <the tool's name>, "arguments": <an object>}"#;
-    let list: Vec<_> = tools.iter().map(|tool| dumps(&tool.function())).collect();
+    let list: Vec<_> = tools.iter().map(|tool| dumps(tool.function())).collect();
     let how = match choice {
         ToolChoice::Named(name) => format!("Call the tool {name} by writing {CALL}."),
         ToolChoice::Required => format!("Answer by calling a tool. A call is written {CALL}."),

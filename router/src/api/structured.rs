@@ -6,7 +6,7 @@ use tgi_trtllm_bridge::Grammar;
 use utoipa::ToSchema;
 
 use crate::Error;
-use crate::json_values::{JsonValues, MAX_JSON_VALUES};
+use crate::json_values::JsonValues;
 
 /// OpenAI's `response_format` and TGI's `grammar`. Each route takes the spellings of both.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -81,14 +81,13 @@ pub(crate) fn any_object() -> Grammar {
 pub(crate) fn json_schema(schema: Value, field: &'static str) -> Result<Grammar, Error> {
     let not_json = |cause| Error::invalid(field, format!("has a schema that is not JSON: {cause}"));
     let schema = match schema {
-        Value::String(text)
-            if JsonValues::in_text(text.as_bytes()).containers > MAX_JSON_VALUES =>
-        {
-            let problem =
-                format!("has more arrays and objects than the limit of {MAX_JSON_VALUES}");
-            return Err(Error::invalid(field, problem));
+        Value::String(text) => {
+            let mut values = JsonValues::default();
+            values.add_text(&text);
+            let too_many = |excess| Error::invalid(field, format!("has {excess}"));
+            values.check().map_err(too_many)?;
+            serde_json::from_str(&text).map_err(not_json)?
         }
-        Value::String(text) => serde_json::from_str(&text).map_err(not_json)?,
         schema => schema,
     };
     match schema {

@@ -2,11 +2,15 @@
 
 use std::borrow::Cow;
 
+use axum::Router;
+use axum::body::Body;
 use axum::extract::State;
-use axum::response::IntoResponse;
+use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use axum::{Json, Router};
+use futures_util::stream;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use utoipa::{OpenApi, ToSchema};
 
 use super::openai::ChatRequest;
@@ -14,6 +18,8 @@ use super::tgi::{Tgi, TgiError};
 use super::{JsonBody, Reply};
 use crate::tokenizer::Span;
 use crate::{Error, Generator, Model};
+
+const TOKENS_PER_FRAME: usize = 512;
 
 #[derive(OpenApi)]
 #[openapi(paths(tokenize, chat_tokenize))]
@@ -41,7 +47,8 @@ struct TextToken<'a> {
     stop: usize,
 }
 
-#[derive(Serialize, ToSchema)]
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "describes the reply, which is written in parts")]
 struct ChatTokenizeResponse<'a> {
     tokenize_response: Vec<TextToken<'a>>,
     templated_text: &'a str,
@@ -58,7 +65,7 @@ async fn tokenize(
 ) -> Reply<Tgi> {
     let add_special_tokens = request.add_special_tokens.unwrap_or(true);
     let respond = move |model: &Model, text: String| {
-        Ok(Json(tokens(model, &text, add_special_tokens)?).into_response())
+        Ok(Tokens::of(model, text, add_special_tokens)?.respond("", String::new()))
     };
     Ok(generator.tokenizing(request.inputs, respond).await?)
 }
@@ -76,29 +83,59 @@ async fn chat_tokenize(
     let text = generator.render(conversation, options.grammar.as_ref());
     let add_special_tokens = options.add_special_tokens.unwrap_or(false);
     let respond = move |model: &Model, text: String| {
-        let response = ChatTokenizeResponse {
-            tokenize_response: tokens(model, &text, add_special_tokens)?,
-            templated_text: &text,
-        };
-        Ok(Json(response).into_response())
+        let after = format!(r#","templated_text":{}}}"#, Value::from(text.as_str()));
+        let tokens = Tokens::of(model, text, add_special_tokens)?;
+        Ok(tokens.respond(r#"{"tokenize_response":"#, after))
     };
     Ok(generator.tokenizing(text.await?, respond).await?)
 }
 
-fn tokens<'a>(
-    model: &Model,
-    text: &'a str,
-    add_special_tokens: bool,
-) -> Result<Vec<TextToken<'a>>, Error> {
-    let token = |Span { id, start, stop }| {
-        let bytes = text.as_bytes().get(start..stop).unwrap_or_default();
-        TextToken {
-            id,
-            text: String::from_utf8_lossy(bytes),
-            start,
-            stop,
+/// A text's tokens, kept small: as JSON they can take fifty times the text's size.
+struct Tokens {
+    text: String,
+    /// Id, start and stop. The limit on the text keeps offsets within 32 bits.
+    spans: Vec<[u32; 3]>,
+}
+
+impl Tokens {
+    fn of(model: &Model, text: String, add_special_tokens: bool) -> Result<Self, Error> {
+        let pack = |Span { id, start, stop }| [id, start as u32, stop as u32];
+        let spans = (model.tokenizer()).map_spans(&text, add_special_tokens, pack)?;
+        Ok(Self { text, spans })
+    }
+
+    /// The tokens as a JSON array between two texts, written as the client reads it.
+    fn respond(self, before: &'static str, after: String) -> Response {
+        let starts = (0..self.spans.len()).step_by(TOKENS_PER_FRAME);
+        let frames = starts.map(move |start| self.frame(start));
+        let whole = [before, "["].map(|text| Ok(text.into())).into_iter();
+        let whole = whole
+            .chain(frames)
+            .chain([Ok("]".into()), Ok(after.into())]);
+        let body = Body::from_stream(stream::iter(whole));
+        ([(CONTENT_TYPE, "application/json")], body).into_response()
+    }
+
+    fn frame(&self, first: usize) -> serde_json::Result<Vec<u8>> {
+        let mut frame = Vec::new();
+        let spans = self.spans[first..].iter().take(TOKENS_PER_FRAME);
+        for (index, &[id, start, stop]) in (first..).zip(spans) {
+            if index > 0 {
+                frame.push(b',');
+            }
+            let (start, stop) = (start as usize, stop as usize);
+            let bytes = self.text.as_bytes().get(start..stop).unwrap_or_default();
+            let text = String::from_utf8_lossy(bytes);
+            serde_json::to_writer(
+                &mut frame,
+                &TextToken {
+                    id,
+                    text,
+                    start,
+                    stop,
+                },
+            )?;
         }
-    };
-    let spans = model.tokenizer().spans(text, add_special_tokens)?;
-    Ok(spans.into_iter().map(token).collect())
+        Ok(frame)
+    }
 }

@@ -43,8 +43,17 @@ impl Tokenizer {
     }
 
     pub(crate) fn spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Span>, Error> {
+        self.map_spans(text, add_special_tokens, |span| span)
+    }
+
+    pub(crate) fn map_spans<T>(
+        &self,
+        text: &str,
+        add_special_tokens: bool,
+        keep: impl Fn(Span) -> T,
+    ) -> Result<Vec<T>, Error> {
         let encode = |text: &str, special| self.inner.encode(text, special);
-        let spans = Slicing::USUAL.encode(text, add_special_tokens, encode, |span| span);
+        let spans = Slicing::USUAL.encode(text, add_special_tokens, encode, keep);
         spans.map_err(cannot_encode)
     }
 

@@ -23,12 +23,15 @@ pub(super) struct Slicing {
     pub(super) bytes: usize,
     /// The least text that is looked at on each side of a cut. Far more than a token holds.
     pub(super) context: usize,
+    /// A text that would need a longer slice is refused.
+    pub(super) longest: usize,
 }
 
 impl Slicing {
     pub(super) const USUAL: Self = Self {
         bytes: 32 << 10,
         context: 256,
+        longest: 256 << 10,
     };
 }
 
@@ -50,8 +53,17 @@ impl Slicing {
         encode: impl Fn(&str, bool) -> Result<Encoding>,
         keep: impl Fn(Span) -> T,
     ) -> Result<Vec<T>> {
+        let encode_slice = |slice: &str, special| match slice.len() {
+            bytes if bytes > self.longest => Err(format!(
+                "it has {bytes} bytes in a row with almost no break between words, \
+                 and the limit is {}",
+                self.longest
+            )
+            .into()),
+            _ => encode(slice, special),
+        };
         if text.len() > 2 * self.bytes
-            && let Some(tokens) = self.sliced(text, add_special_tokens, &encode, &keep)?
+            && let Some(tokens) = self.sliced(text, add_special_tokens, &encode_slice, &keep)?
         {
             return Ok(tokens);
         }
@@ -161,6 +173,7 @@ mod tests {
     const SMALL: Slicing = Slicing {
         bytes: 24,
         context: 12,
+        longest: usize::MAX,
     };
 
     /// Merges that span words, marks and digits, behind each usual way to split a text.

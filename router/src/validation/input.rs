@@ -6,8 +6,8 @@ use tgi_trtllm_chat::{
     AnswerFormat, ChatPrompt, Content, Conversation, Message, OutputParser, Tool, ToolCall,
 };
 
-use super::checks::{at_most, check_ids};
-use crate::json_values::{JsonValues, MAX_JSON_VALUES};
+use super::checks::check_ids;
+use crate::json_values::JsonValues;
 use crate::{Error, ErrorKind, Input, Model, Options, RawPrompt, Tokenizer};
 
 /// What a template is taken to add around a tool, a call or a variable.
@@ -52,9 +52,8 @@ pub(super) fn chat_size(conversation: &Conversation) -> usize {
     };
     let tool = |tool: &Tool| {
         let description = tool.description.as_ref().map_or(0, String::len);
-        let parts =
-            || tool.name.len() + description + tool.parameters.as_ref().map_or(0, json_size);
-        STRUCTURE_BYTES + tool.as_sent.as_ref().map_or_else(parts, json_size)
+        let rest = (tool.as_sent.as_ref()).map_or(tool.name.len() + description, json_size);
+        STRUCTURE_BYTES + rest + tool.parameters.as_ref().map_or(0, json_size)
     };
     let variable = |value| STRUCTURE_BYTES + json_size(value);
     let messages = conversation.messages.iter().map(size);
@@ -82,15 +81,10 @@ pub(super) fn render(model: &Model, conversation: Conversation) -> Result<ChatPr
         .iter()
         .flat_map(|message| &message.tool_calls);
     let texts = calls.filter_map(|call| call.arguments.as_str());
-    let values = texts
-        .map(|text| JsonValues::in_text(text.as_bytes()).all)
-        .sum();
-    at_most(
-        "input",
-        values,
-        MAX_JSON_VALUES,
-        "JSON values in tool calls",
-    )?;
+    let mut values = JsonValues::default();
+    texts.for_each(|text| values.add_text(text));
+    let too_many = |excess| Error::invalid("input", format!("has tool calls with {excess}"));
+    values.check().map_err(too_many)?;
     Ok(model.templates.render(conversation)?)
 }
 

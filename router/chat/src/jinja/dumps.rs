@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use minijinja::value::{Kwargs, Serde, ValueKind};
+use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
 use super::error::invalid;
@@ -21,7 +21,8 @@ struct Style {
 }
 
 /// JSON with Python's spacing, which is what models have seen.
-pub(crate) fn dumps(value: &serde_json::Value) -> String {
+pub(crate) fn dumps(value: impl Into<Value>) -> String {
+    let value = value.into();
     let style = Style {
         ensure_ascii: false,
         indent: None,
@@ -30,7 +31,7 @@ pub(crate) fn dumps(value: &serde_json::Value) -> String {
         sort_keys: false,
     };
     let mut out = String::new();
-    match style.write(&mut out, &Value::from(Serde(value)), 0) {
+    match style.write(&mut out, &value, 0) {
         Ok(()) => out,
         Err(_) => value.to_string(),
     }

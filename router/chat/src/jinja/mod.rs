@@ -14,7 +14,7 @@ use serde_json::Map;
 pub(crate) use dumps::dumps;
 
 use self::error::{FUEL, explain, invalid, raise_exception};
-use crate::ChatError;
+use crate::{ChatError, Tool};
 
 const NAME: &str = "template";
 /// Where they are set, these are printed before and after each `{% generation %}` block.
@@ -57,10 +57,16 @@ impl Jinja {
     pub(crate) fn render(
         &self,
         variables: &Map<String, serde_json::Value>,
+        tools: &[Tool],
     ) -> Result<String, ChatError> {
+        let tools =
+            (!tools.is_empty()).then(|| Value::from_iter(tools.iter().map(Tool::definition)));
+        let variables =
+            (variables.iter()).map(|(name, value)| (name.as_str(), Serde(value).into()));
+        let context = Value::from_pairs(variables.chain([("tools", Value::from(tools))]));
         self.0
             .get_template(NAME)
-            .and_then(|template| template.render(Serde(variables)))
+            .and_then(|template| template.render(context))
             .map_err(|error| ChatError::Template(explain(&error)))
     }
 }

@@ -1,7 +1,8 @@
 //! A Responses request, and the prompt it stands for.
 
-use serde::de::IgnoredAny;
-use serde::{Deserialize, Serialize};
+use serde::de::{self, IgnoredAny};
+use serde::{Deserialize, Deserializer, Serialize};
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value};
 use tgi_trtllm_bridge::Grammar;
 use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
@@ -74,8 +75,18 @@ struct ResponseTool {
     r#type: String,
     name: Option<String>,
     description: Option<String>,
-    parameters: Option<Value>,
+    #[serde(default, deserialize_with = "as_compact_text")]
+    #[schema(value_type = Option<Value>)]
+    parameters: Option<Box<RawValue>>,
     strict: Option<bool>,
+}
+
+/// The response repeats each schema, which is far smaller as text. The client's own text will not
+/// do: a line break in it would split a server-sent event.
+fn as_compact_text<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Box<RawValue>>, D::Error> {
+    let schema = Option::<Value>::deserialize(json)?;
+    let text = schema.as_ref().map(to_raw_value).transpose();
+    text.map_err(de::Error::custom)
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -250,10 +261,12 @@ impl ResponseTool {
             let problem = format!("holds `{:.40}`, but only functions work here", self.r#type);
             return Err(Error::invalid("tools", problem));
         }
+        let parameters = (self.parameters.as_ref()).map(|text| serde_json::from_str(text.get()));
+        let wrong = |cause| Error::invalid("tools", format!("holds a wrong schema: {cause}"));
         Ok(Tool {
             name: self.name.clone().unwrap_or_default(),
             description: self.description.clone(),
-            parameters: self.parameters.clone(),
+            parameters: parameters.transpose().map_err(wrong)?,
             as_sent: None,
         })
     }

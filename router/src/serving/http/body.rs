@@ -10,7 +10,7 @@ use http_body::Body as _;
 use http_body_util::BodyExt;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-use crate::json_values::{JsonValues, MAX_JSON_VALUES};
+use crate::json_values::JsonValues;
 use crate::serving::ServerConfig;
 use crate::{Error, ErrorKind};
 
@@ -117,13 +117,11 @@ impl BodyReader {
 }
 
 async fn count_values(body: Bytes) -> Result<usize, Error> {
-    let count = tokio::task::spawn_blocking(move || JsonValues::in_request(&body).all).await;
-    let count = count.map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
-    if count <= MAX_JSON_VALUES {
-        return Ok(count);
-    }
-    let message = format!("The body has {count} JSON values, and the limit is {MAX_JSON_VALUES}");
-    Err(Error::new(ErrorKind::TooLarge, message))
+    let values = tokio::task::spawn_blocking(move || JsonValues::in_request(&body)).await;
+    let values = values.map_err(|cause| Error::new(ErrorKind::Internal, cause.to_string()))?;
+    let too_many = |excess| Error::new(ErrorKind::TooLarge, format!("The body has {excess}"));
+    values.check().map_err(too_many)?;
+    Ok(values.all)
 }
 
 #[cfg(test)]
@@ -141,7 +139,7 @@ mod tests {
         assert!(read(SMALL_BODY).await.is_ok());
         drop(held);
         assert!(read(2 * SMALL_BODY).await.is_ok());
-        let values = reader.read(Request::new(vec![b','; 2 * SMALL_BODY].into()));
+        let values = reader.read(Request::new(b",   ".repeat(SMALL_BODY / 2).into()));
         assert_eq!(values.await.unwrap_err().kind(), ErrorKind::Overloaded);
     }
 }

@@ -1,6 +1,7 @@
 //! OpenAI's `tools` and `tool_choice`.
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::Value;
 use tgi_trtllm_chat::{Tool, ToolChoice};
 use utoipa::ToSchema;
@@ -26,9 +27,11 @@ struct FunctionDefinition {
     name: String,
     description: Option<String>,
     /// The JSON Schema of the arguments.
-    parameters: Option<Value>,
+    #[schema(value_type = Option<Value>)]
+    parameters: Option<IgnoredAny>,
     /// TGI's older name for `parameters`.
-    arguments: Option<Value>,
+    #[schema(value_type = Option<Value>)]
+    arguments: Option<IgnoredAny>,
 }
 
 impl ChatTool {
@@ -49,10 +52,14 @@ impl ChatTool {
             fields.retain(|_, value| !value.is_null());
         }
         let standard = kind.is_some() && function.arguments.is_none();
+        let schema = match function.parameters {
+            Some(_) => "/function/parameters",
+            None => "/function/arguments",
+        };
         Ok(Tool {
             name: function.name,
             description: function.description,
-            parameters: function.parameters.or(function.arguments),
+            parameters: self.0.pointer_mut(schema).map(Value::take),
             as_sent: standard.then_some(self.0),
         })
     }
