@@ -25,6 +25,7 @@ def measure_capture(model: Path) -> Iterator[Figure]:
     from tgi_trtllm._capture.rows import TokenizedRow
     from tgi_trtllm._capture.spec import Spec, choose_layers
     from tgi_trtllm._capture.stores.folder import Folder
+    from tgi_trtllm._capture.watchdog import WatchedReader
     from tgi_trtllm._capture.worker import capture_rows
     from tgi_trtllm._contract import Request
     from tgi_trtllm._embedded.engine import Engine
@@ -40,7 +41,9 @@ def measure_capture(model: Path) -> Iterator[Figure]:
     spec = Spec("", "speculators", choose_layers(None, _LAYERS), final_layer=True, depth=_LAYERS)
     engine, source = (
         Engine.load(model, options),
-        StateReader(EmbeddedReader.load(model, options, spec.taps)),
+        StateReader(
+            WatchedReader(lambda: EmbeddedReader.load(model, options, spec.kept_layers), 60)
+        ),
     )
 
     def prefill() -> int:

@@ -4,8 +4,9 @@ import sys
 
 import pytest
 
-from tests.capture.target import id_rows
+from tests.capture.target import id_rows, write_rows
 from tests.llmapi.environment import set_fault, stand_in_environment
+from tests.support.server import run_cli
 from tests.trt_engines.machine import enter_machine
 from tgi_trtllm import UserError
 
@@ -38,3 +39,12 @@ def test_limits_and_failures(target, library, tmp_path):
     set_fault(library, "fail")
     with pytest.raises(UserError, match=r"failed on row 0.*illegal memory access"):
         target.capture(id_rows(1), tmp_path / "c", **LLMAPI)
+
+
+def test_a_hung_library_ends_the_command(target, library, tmp_path):
+    set_fault(library, "hang")
+    files = ["--input", write_rows(tmp_path / "rows.jsonl", id_rows(1)), "--output", tmp_path / "a"]
+    flags = ["--model-id", target.folder, "--backend", "llmapi", "--watchdog-timeout", 1]
+    result = run_cli("capture", *files, *flags, env=library)
+    assert result.returncode == 1
+    assert "no step in 1 s (--watchdog-timeout)" in result.stderr

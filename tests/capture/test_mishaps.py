@@ -1,6 +1,7 @@
 """Interruptions, edits of the input and a full disk, in a seeded order."""
 
 import random
+import threading
 from contextlib import suppress
 from itertools import count
 from unittest import mock
@@ -11,6 +12,7 @@ from tests.capture.target import files_limited_to, id_rows, write_rows
 from tgi_trtllm import UserError
 from tgi_trtllm._capture.stores.folder import Folder
 from tgi_trtllm._capture.worker import CaptureRunner
+from tgi_trtllm._embedded.engine import Engine
 
 MISHAPS = ("interrupt", "full disk", "edit", "edit and interrupt", "edit in between")
 
@@ -58,3 +60,23 @@ def test_a_result_means_each_row_once_with_its_own_states(
             else:
                 capture_through(mishap)
     assert any(sample.resumed for sample in capture(rows).samples)
+
+
+def test_a_hung_step_stops_the_capture_and_it_resumes(target, tmp_path):
+    rows, released, steps, step = id_rows(12), threading.Event(), count(), Engine.step
+
+    def step_or_hang(engine):
+        if next(steps) == 12:
+            released.wait(120)
+            raise RuntimeError("released")
+        return step(engine)
+
+    with (
+        mock.patch.object(Engine, "step", step_or_hang),
+        pytest.raises(UserError, match=r"no step in 5 s \(--watchdog-timeout\).\s.*resumes"),
+    ):
+        target.capture(rows, tmp_path, watchdog_timeout=5)
+    released.set()
+    result = target.capture(rows, tmp_path)
+    target.assert_samples(result, rows, "speculators", tmp_path)
+    assert 0 < sum(sample.resumed for sample in result.samples) < len(rows)

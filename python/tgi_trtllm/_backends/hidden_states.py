@@ -24,6 +24,10 @@ class Failure(NamedTuple):
     reason: str
 
 
+Step = list[HiddenStates | Failure]
+"""The prompts that one step of the model has finished, which may be none."""
+
+
 class HiddenStateReader(Protocol):
     """A loaded model that keeps the states of some layers.
 
@@ -34,7 +38,7 @@ class HiddenStateReader(Protocol):
     max_tokens: int
     vocab_size: int
 
-    def read(self, prompts: Iterable[Prompt]) -> Iterator[HiddenStates | Failure]:
-        """One for each prompt, in any order. The prompts are within the two limits."""
+    def read(self, prompts: Iterable[Prompt]) -> Iterator[Step]:
+        """Finishes each prompt once, in any order. The prompts are within the two limits."""
 
     def close(self) -> None: ...

@@ -119,8 +119,6 @@ def _refuse_unsupported(asked: RuntimeOptions, replicas: int | None) -> None:
         raise cannot_capture()
     if asked.backend_options.speculate:
         raise UserError("Capture generates nothing. Leave out --speculate and --draft-model-id.")
-    if asked.watchdog_timeout:
-        raise UserError("Capture has no watchdog. Leave out `watchdog_timeout`.")
     if replicas is not None and (type(replicas) is not int or replicas < 1):
         raise UserError(f"--replicas must be 1 or more, not {replicas!r}.")
 

@@ -1,6 +1,8 @@
 """Runs rows through a backend, for their hidden states."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import chain
 
 from tgi_trtllm._backends.hidden_states import Failure, HiddenStateReader, Prompt
 from tgi_trtllm._backends.select import all_backends
@@ -8,8 +10,11 @@ from tgi_trtllm._capture.result import Skipped
 from tgi_trtllm._capture.rows import TokenizedRow
 from tgi_trtllm._capture.sample import Sample
 from tgi_trtllm._capture.spec import Spec
+from tgi_trtllm._capture.watchdog import WatchedReader
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._runtime import RuntimePlan
+from tgi_trtllm._options import RuntimeOptions
+from tgi_trtllm._options.watchdog import watchdog_seconds
+from tgi_trtllm._runtime import plan
 
 
 class StateReader:
@@ -27,7 +32,7 @@ class StateReader:
                 in_flight[row.number] = row
                 yield Prompt(row.number, row.ids.tolist())
 
-        for outcome in self._reader.read(prompts()):
+        for outcome in chain.from_iterable(self._reader.read(prompts())):
             row = in_flight.pop(outcome.number)
             if isinstance(outcome, Failure):
                 yield Skipped(row.number, outcome.reason)
@@ -38,10 +43,13 @@ class StateReader:
         self._reader.close()
 
 
-def open_reader(plan: RuntimePlan, spec: Spec) -> StateReader:
-    if plan.backend.capture is None:
+def open_reader(options: RuntimeOptions, spec: Spec) -> StateReader:
+    planned = plan(options)
+    backend = planned.backend
+    if backend.capture is None:
         raise cannot_capture()
-    return StateReader(plan.backend.capture(plan.model, plan.options, spec.kept_layers, spec.depth))
+    load = partial(backend.capture, planned.model, planned.options, spec.kept_layers, spec.depth)
+    return StateReader(WatchedReader(load, watchdog_seconds(options, backend.devices)))
 
 
 def cannot_capture() -> UserError:

@@ -15,7 +15,6 @@ from tgi_trtllm._capture.stores import Store, open_store
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.runner import PATIENCE_SECONDS
 from tgi_trtllm._options import RuntimeOptions
-from tgi_trtllm._runtime import plan
 
 _WRITERS = 4
 _UNWRITTEN_BYTES = 2**30
@@ -37,7 +36,7 @@ class CaptureRunner:
                 raise UserError(
                     f"A replica cannot see {spec.output}. Use a folder that all nodes share."
                 )
-            self._reader = stack.enter_context(closing(open_reader(plan(options), spec)))
+            self._reader = stack.enter_context(closing(open_reader(options, spec)))
             self._resources = stack.pop_all()
         self._waiting: deque[TokenizedRow] = deque()
         self._keys: dict[int, int] = {}

@@ -11,6 +11,7 @@ from tgi_trtllm._capture.spec import FORMATS, MOONCAKE
 from tgi_trtllm._cli import replica_flags
 from tgi_trtllm._cli.command import PATH, command, option, options
 from tgi_trtllm._cli.model_flags import MODEL_FLAGS, runtime_options
+from tgi_trtllm._cli.server_flags import SERVER_FLAGS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.cluster import Replication
 
@@ -36,7 +37,7 @@ _SOME_ROWS_SKIPPED = 3
     help="Keep the states that enter these.",
 )
 @option("--final-layer/--no-final-layer", default=True, help="Also keep the last layer's output.")
-@options(MODEL_FLAGS.values())
+@options([*MODEL_FLAGS.values(), SERVER_FLAGS["watchdog_timeout"]])
 @replica_flags.replicas
 @replica_flags.ray_address
 def capture(

@@ -18,7 +18,7 @@ from tgi_trtllm._cli.server_flags import SERVER_FLAGS, ServerOptions, server_opt
 from tgi_trtllm._cli.tgi_flags import TGI_FLAGS, tgi_notes
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import RuntimeOptions
-from tgi_trtllm._options.watchdog import default_watchdog_seconds
+from tgi_trtllm._options.watchdog import watchdog_seconds
 
 logger = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
 def _listen(
     serving: ServerOptions, asked: RuntimeOptions, devices: Collection[str]
 ) -> _native.Server:
-    seconds = default_watchdog_seconds(devices, asked.backend_options.device)
+    seconds = watchdog_seconds(asked, devices)
     server = _native.Server({"watchdog_timeout": seconds} | serving.server)
     _stop_at_signals()  # Binding puts Python's default handlers back.
     return server

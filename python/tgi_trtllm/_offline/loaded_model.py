@@ -8,7 +8,7 @@ from tgi_trtllm import _native
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.tasks import Task
 from tgi_trtllm._options import RuntimeOptions
-from tgi_trtllm._options.watchdog import default_watchdog_seconds
+from tgi_trtllm._options.watchdog import watchdog_seconds
 from tgi_trtllm._runtime import Runtime, RuntimePlan, plan
 
 # Callers bound their own work by `capacity`, so the router never has to refuse any.
@@ -23,13 +23,11 @@ class LoadedModel:
     def __init__(self, options: RuntimeOptions) -> None:
         planned = plan(options)
         _require_one_rank(planned)
-        if (watchdog_seconds := options.watchdog_timeout) is None:
-            devices = planned.backend.devices
-            watchdog_seconds = default_watchdog_seconds(devices, planned.options.device)
+        seconds = watchdog_seconds(options, planned.backend.devices)
         runtime = Runtime(planned, _ROUTER)
         try:
             self.limits = runtime.start()
-            self._router = _native.Offline(runtime.router, watchdog_seconds)
+            self._router = _native.Offline(runtime.router, seconds)
         except BaseException:
             runtime.close(timeout=0)
             raise

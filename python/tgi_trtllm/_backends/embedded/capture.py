@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt
+from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt, Step
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._errors import UserError
@@ -38,7 +38,7 @@ class EmbeddedReader:
         self.vocab_size = engine.limits.vocab_size
         self._engine = engine
 
-    def read(self, prompts: Iterable[Prompt]) -> Iterator[HiddenStates | Failure]:
+    def read(self, prompts: Iterable[Prompt]) -> Iterator[Step]:
         engine, waiting = self._engine, iter(prompts)
         budget = _STEPS_AHEAD * engine.config.max_batched_tokens
         lengths: dict[int, int] = {}
@@ -51,11 +51,14 @@ class EmbeddedReader:
                 budget -= len(ids)
             if not lengths:
                 return
+            step: Step = []
             for update in engine.step().as_updates():
                 if update.end:
                     budget += lengths.pop(update.id)
                     outcome = HiddenStates(update.id, states.pop(update.id))
-                    yield Failure(update.id, update.error) if update.end == "failed" else outcome
+                    failed = update.end == "failed"
+                    step.append(Failure(update.id, update.error) if failed else outcome)
+            yield step
 
     def close(self) -> None:
         self._engine.close()

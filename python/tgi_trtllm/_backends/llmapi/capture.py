@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt
+from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt, Step
 from tgi_trtllm._backends.llmapi.arguments import (
     Arguments,
     check_precision,
@@ -73,7 +73,7 @@ class LlmApiReader:
             stack.callback(self._llm.shutdown)
             self._resources = stack.pop_all()
 
-    def read(self, prompts: Iterable[Prompt]) -> Iterator[HiddenStates | Failure]:
+    def read(self, prompts: Iterable[Prompt]) -> Iterator[Step]:
         for row in prompts:
             try:
                 self._loop.run_until_complete(self._prefill(row))
@@ -84,14 +84,14 @@ class LlmApiReader:
             by_layer = dict(zip(self._inner, inner, strict=True))
             states = torch.stack([by_layer.get(n, saved["hidden_state"]) for n in self._layers], 1)
             if not states.isfinite().all():
-                yield Failure(row.number, "its states are not finite")
+                yield [Failure(row.number, "its states are not finite")]
             elif not states.flatten(2).any(dim=2).any(dim=0).all():
                 raise UserError(
                     "TensorRT-LLM left the states empty, as it does for an architecture that "
                     "cannot capture them. Use --backend embedded."
                 )
             else:
-                yield HiddenStates(row.number, states)
+                yield [HiddenStates(row.number, states)]
 
     def close(self) -> None:
         self._resources.close()

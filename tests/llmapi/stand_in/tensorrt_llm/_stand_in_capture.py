@@ -23,6 +23,8 @@ class SavingWorker:
 
     def submit(self, prompt, parameters, salt):
         result = RequestOutput(parameters, abort=None)
+        if fault() == "hang":
+            return result
         response = Response(tokens=[0], finish_reason="length")
         if fault() or len(prompt) >= self._longest:
             response = RequestError("CUDA error: an illegal memory access")
