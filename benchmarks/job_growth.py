@@ -55,6 +55,8 @@ def main() -> None:
         "`batch`, Parquet": (lambda folder, count: batch(folder, count, "parquet"), usual),
         "`capture`": (capture, usual // 10),
     }
+    with tempfile.TemporaryDirectory() as folder:
+        batch(Path(folder), 1, "jsonl")  # A model's first job also fills the caches.
     print("| Job | Few rows | Usual | Ten times that |\n| --- | --- | --- | --- |")
     for name, (run, rows) in jobs.items():
         cells = []
