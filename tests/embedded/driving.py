@@ -78,6 +78,11 @@ def crowd(count=14, longest=90, **fields):
     ]
 
 
+def burst():
+    """A sliding window frees its pages, so only many sequences together can fill its cache."""
+    return [Request(id, random_prompt(9, id), 40) for id in range(300, 364)]
+
+
 def reference_logits(model, tokens):
     """A row for each position."""
     with torch.no_grad():

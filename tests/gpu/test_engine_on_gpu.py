@@ -17,6 +17,7 @@ from tests.embedded.driving import (
     answer,
     answer_all,
     assert_greedy,
+    burst,
     crowd,
     greedy_errors,
     load,
@@ -56,12 +57,12 @@ def requests(**fields):
     return [*crowd(24, longest=200, **fields), long, *growing]
 
 
-def run_crowded(engine):
-    answers = answer_all(engine, requests())
+def run_crowded(engine, more=()):
+    answers = answer_all(engine, asked := [*requests(), *more])
     assert engine.stats.preemptions > 0
     assert any(answered.prefill.cached_tokens for answered in answers)
     alone = Request(1, random_prompt(70), 30)
-    return list(zip([*requests(), alone], answers + answer_all(engine, [alone]), strict=True))
+    return list(zip([*asked, alone], answers + answer_all(engine, [alone]), strict=True))
 
 
 def both_widths(model):
@@ -94,7 +95,7 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, variant, s
     model, narrow = both_widths(save_random(tmp_path, variant, **shape))
     engine = load(tmp_path, speculate=speculate, **CRAMPED)
     ours, theirs, below_best = [], [], []
-    for request, answered in run_crowded(engine):
+    for request, answered in run_crowded(engine, burst() if variant == "mistral" else ()):
         misreported, below = greedy_errors(model, request.prompt, answered)
         ours.append(misreported)
         theirs.append(drift(model, narrow, request, answered))

@@ -8,6 +8,7 @@ import torch
 
 from tests.embedded.driving import (
     answer_all,
+    burst,
     crowd,
     greedy_errors,
     load,
@@ -28,7 +29,7 @@ def test_a_crowd_agrees_with_transformers(tmp_path, family):
     engine = load(tmp_path, device="cuda", max_batch_total_tokens=768, max_batch_prefill_tokens=200)
     warm_up(engine)
     growing = [Request(200 + id, random_prompt(9, id), 120) for id in range(8)]
-    requests = [*growing, *crowd(12, longest=200), Request(100, random_prompt(500), 8)]
+    requests = [*growing, *crowd(12, longest=200), Request(100, random_prompt(500), 8), *burst()]
     answers = answer_all(engine, requests)
     assert engine.stats.preemptions > 0
     assert any(answered.prefill.cached_tokens for answered in answers)
