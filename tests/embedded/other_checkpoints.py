@@ -1,6 +1,7 @@
 """Small random checkpoints with experts, or of families that run through transformers."""
 
 import copy
+from importlib.metadata import version
 
 import torch
 
@@ -23,7 +24,6 @@ OTHERS = {
     "phi3": {"sliding_window": 20},
     "mixtral": {"num_local_experts": 4, "sliding_window": 20},
     "qwen3_moe": _EXPERTS | {"num_experts": 4},
-    "olmoe": {"num_experts": 4, "num_experts_per_tok": 2},
     "granite": {"logits_scaling": 4.0, "attention_multiplier": 0.1, "embedding_multiplier": 3.0},
     "deepseek_v3": _EXPERTS
     | {
@@ -39,6 +39,9 @@ OTHERS = {
         "v_head_dim": 16,
     },
 }
+# In transformers 4 its layers bypass the attention interface, so it is refused there.
+if not version("transformers").startswith("4."):
+    OTHERS["olmoe"] = {"num_experts": 4, "num_experts_per_tok": 2}
 
 
 def small_config(family, **overrides):

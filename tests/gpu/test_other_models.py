@@ -15,14 +15,16 @@ from tests.embedded.driving import (
     random_prompt,
     reference_logits,
 )
-from tests.embedded.other_checkpoints import save_other
+from tests.embedded.other_checkpoints import OTHERS, save_other
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.warm_up import warm_up
 
 pytestmark = pytest.mark.gpu
 
 
-@pytest.mark.parametrize("family", ["gemma2", "phi", "mixtral", "olmoe", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "family", ["gemma2", "phi", "mixtral", "deepseek_v3", *OTHERS.keys() & {"olmoe"}]
+)
 def test_a_crowd_agrees_with_transformers(tmp_path, family):
     exact = save_other(tmp_path, family, initializer_range=0.08).cuda()
     rounded = copy.deepcopy(exact).bfloat16()

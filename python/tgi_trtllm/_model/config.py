@@ -194,5 +194,7 @@ def _used_by_model(config: Any) -> set[str]:
     source = modeling.read_text("utf-8")
     rope_source = source + (path.parents[2] / "modeling_rope_utils.py").read_text("utf-8")
     attributes = {"".join(groups) for groups in _ATTRIBUTE.findall(source)}
-    rope_keys = {f"rope_parameters.{key}" for key in re.findall(r'"(\w+)"', rope_source)}
+    # transformers 4 has some of these as attributes of the config.
+    rope_names = re.findall(r'(?:"|\bconfig\.)(\w+)', rope_source)
+    rope_keys = {f"rope_parameters.{key}" for key in rope_names}
     return attributes | rope_keys | _READ_FOR_EVERY_MODEL
