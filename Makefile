@@ -108,6 +108,7 @@ $(BIN)/uv:
 
 .venv/dev.stamp: .venv/runtime.stamp
 	$(INSTALL) -r pyproject.toml --group dev
+	$(INSTALL) --no-deps --group templates
 	@touch $@
 
 # An editable install, by hand: maturin's own would compile the Rust a second time.
