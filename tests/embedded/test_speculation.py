@@ -20,6 +20,7 @@ from tests.embedded.driving import (
 )
 from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._embedded.scheduling.backoff import Backoff
+from tgi_trtllm._embedded.warm_up import warm_up
 from tgi_trtllm._embedded.worker.drafters.eagle import EagleDrafter
 from tgi_trtllm._embedded.worker.drafters.eagle_config import read_eagle_config
 from tgi_trtllm._errors import UserError
@@ -66,6 +67,12 @@ def test_nothing_accepted_past_the_end_is_delivered(default_model, reference):
     assert answered.accepted >= 3
     stopped = answer(engine, prompt, 20, stop_token_ids=[expected[2]])
     assert (stopped.ids, stopped.end) == (expected[:3], "stop_token")
+
+
+def test_the_warm_up_does_not_decide_whether_speculation_pays(tiny):
+    engine = load(tiny.folder, {"draft_schedule": ()}, speculate=3)
+    warm_up(engine)
+    assert answer(engine, [3] * 9, 12, logit_bias=[(3, 100.0)]).accepted
 
 
 def test_speculation_reaches_the_last_position(tiny):

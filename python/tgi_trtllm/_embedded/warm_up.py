@@ -24,6 +24,11 @@ class _Anything:
 
 
 def warm_up(engine: Engine) -> None:
+    _take_every_path(engine)
+    engine.forget_step_times()
+
+
+def _take_every_path(engine: Engine) -> None:
     limits, config = engine.limits, engine.config
     # The bridge counts requests up from 1.
     ids = count(-1, -1)
@@ -61,7 +66,6 @@ def warm_up(engine: Engine) -> None:
         for index in range(min(size + 1, config.slots)):
             add(200 if index == 1 else 8, every_option=index == 1)
         _drain(engine)
-    engine.forget_step_times()
 
 
 def _drain(engine: Engine) -> None:
