@@ -15,6 +15,8 @@ pub(crate) struct ValidRequest {
     pub(crate) rules: TextRules,
     pub(crate) parser: Option<OutputParser>,
     pub(crate) reasoning_limit: Option<ReasoningLimit>,
+    /// Under this, a call of a `strict` tool that does not fit its schema is written again.
+    pub(crate) strict_grammar: Option<Grammar>,
 }
 
 /// How many sequences a request becomes.
@@ -44,6 +46,8 @@ pub(crate) struct TextRules {
     pub(crate) keep_special_tokens: bool,
     /// `max_new_tokens` was 0.
     pub(crate) score_only: bool,
+    /// The text is a chat's answer, and so is decoded without the prompt before it.
+    pub(crate) starts_answer: bool,
 }
 
 impl TextRules {
@@ -53,6 +57,7 @@ impl TextRules {
             keep_stop: options.keep_stop,
             keep_special_tokens: options.keep_special_tokens,
             score_only: options.max_new_tokens == Some(0),
+            starts_answer: false,
         }
     }
 }
@@ -62,8 +67,8 @@ pub(crate) struct ReasoningLimit {
     pub(crate) tokens: u32,
     /// What the model would have written to end its reasoning.
     pub(crate) closing: Arc<[TokenId]>,
-    /// The white space at the end of `closing`, which a grammar would not let the model write.
-    pub(crate) spacing: Arc<[TokenId]>,
+    /// The part of `closing` after the marker, which a grammar would not let the model write.
+    pub(crate) after_marker: Arc<[TokenId]>,
     /// Applies from the end of the reasoning, and is not in the request until then.
     pub(crate) grammar: Option<Grammar>,
 }

@@ -107,6 +107,12 @@ impl StopMatcher {
         text.push_str(&std::mem::take(&mut self.held));
     }
 
+    /// Forgets the text so far, and returns what was held of it.
+    pub(crate) fn restart(&mut self) -> String {
+        self.matched.fill(0);
+        std::mem::take(&mut self.held)
+    }
+
     /// Where in `text` the first match ends, and its string.
     fn search(&mut self, text: &str, armed: bool) -> Option<(usize, String)> {
         for (index, byte) in text.bytes().enumerate() {

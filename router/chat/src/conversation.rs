@@ -70,6 +70,8 @@ pub struct Tool {
     /// so its key order and extra keys are part of the prompt. A null holds the place of
     /// `parameters`, which can be too large to keep twice.
     pub as_sent: Option<Value>,
+    /// Its arguments must fit `parameters` even if the model is free not to call it.
+    pub strict: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -20,7 +20,7 @@ use std::collections::BTreeMap;
 pub use conversation::{AnswerFormat, Content, Conversation, Message, Tool, ToolCall, ToolChoice};
 pub use error::ChatError;
 use output::format::CallFormat;
-pub use output::{Delta, OutputParser};
+pub use output::{Delta, EndOfReasoning, OutputParser};
 use serde_json::{Map, Value};
 pub use template::ChatPrompt;
 use template::Template;
@@ -85,14 +85,15 @@ impl ChatTemplates {
                 "described in the prompt, as the template has none".into()
             }
             CallFormat::TaggedJson(tags) => format!("JSON in {}", tags.open),
-            CallFormat::QwenXml => "Qwen XML".into(),
+            CallFormat::Marked(syntax) => syntax.name.into(),
+            CallFormat::Harmony => "Harmony".into(),
             CallFormat::Llama3 => "Llama 3 JSON".into(),
             CallFormat::Mistral => "Mistral".into(),
             CallFormat::Generic | CallFormat::Constrained => {
                 "format not recognised, so only required and named tools are reliable".into()
             }
         };
-        let reasoning = profile.reasoning.map_or("none", |tags| tags.open);
+        let reasoning = profile.reasoning.map_or("none", |tags| tags.open.trim());
         Some(format!("tool calls: {calls}; reasoning: {reasoning}"))
     }
 

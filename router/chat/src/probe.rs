@@ -5,8 +5,9 @@ use serde_json::{Map, Value, json};
 use crate::history;
 use crate::jinja::Jinja;
 use crate::output::format::{
-    CallFormat, HERMES, JSON_CALL_TAGS, MISTRAL_CALLS, REASONING_TAGS, Tags, XML_FUNCTION,
+    Body, CallFormat, FUNCTIONS, HERMES, JSON_CALL_TAGS, MISTRAL_CALLS, SYNTAXES, Syntax, Tags,
 };
+use crate::output::reasoning::{REASONING, Reasoning};
 use crate::profile::{CallShape, ContentShape, NoContent, Profile, ROLES};
 use crate::{Content, Message, Tool, ToolCall};
 
@@ -25,8 +26,7 @@ impl Profile {
             calls: None,
             one_call_a_turn: false,
             format: CallFormat::Generic,
-            reasoning: (REASONING_TAGS.into_iter())
-                .find(|tags| source.contains(tags.open) || source.contains(tags.close)),
+            reasoning: None,
             content: [ContentShape::Either; 4],
         };
         let mut probe = Probe {
@@ -38,6 +38,7 @@ impl Profile {
         probe.content_of("assistant");
         probe.profile.prints_system = probe.content_of("system");
         probe.tools();
+        probe.profile.reasoning = probe.reasoning(source);
         probe.profile
     }
 }
@@ -64,6 +65,17 @@ impl Probe<'_> {
         self.profile.prints_results = knows_tools && self.content_of("tool");
         self.profile.one_call_a_turn =
             self.profile.calls.is_some() && self.render(&tool_turn(2), true).is_none();
+    }
+
+    fn reasoning(&self, source: &str) -> Option<Reasoning> {
+        let prompt = self.render(&[Message::new("user", "Hi")], false);
+        let prompt = prompt.unwrap_or_default();
+        // The marker that ends a channel ends other messages too, and in other templates.
+        let closes = |tags: &Reasoning| tags.channels.is_none() && source.contains(tags.close);
+        let opens = |tags: &Reasoning| source.contains(tags.open) || prompt.ends_with(tags.open);
+        REASONING
+            .into_iter()
+            .find(|tags| opens(tags) || closes(tags))
     }
 
     /// Finds the shape in which the template prints a call, and returns that prompt.
@@ -137,7 +149,7 @@ impl Probe<'_> {
                 "properties": { "key": { "type": "string", "description": "A key." } },
                 "required": ["key"],
             })),
-            as_sent: None,
+            ..Tool::default()
         };
         let mut variables = self.special_tokens.clone();
         variables.extend([
@@ -185,10 +197,25 @@ fn recognise(listing: &str, with_call: &str) -> CallFormat {
             .iter()
             .any(|json| shows(&(tags.open.to_owned() + json)))
     };
+    let starts_call = |syntax: &&Syntax| {
+        let mut starts = syntax.around.iter().flat_map(|tags| {
+            (syntax.before_name.iter()).map(|prefix| squeezed(&[tags.open, prefix].concat()))
+        });
+        match &syntax.body {
+            Body::Xml(tags) if syntax.before_name == [""] => shows(tags.key.open),
+            Body::Xml(_) => starts.any(|start| shows(&start)),
+            Body::Keywords => starts.any(|start| {
+                shows(&format!("{start}{TOOL}(")) || shows(&format!("{start}[{TOOL}("))
+            }),
+            Body::Object(_) => starts.any(|start| start != HERMES.open && shows(&start)),
+        }
+    };
     if shows(MISTRAL_CALLS) {
         CallFormat::Mistral
-    } else if shows(&format!("{}{XML_FUNCTION}", HERMES.open)) {
-        CallFormat::QwenXml
+    } else if shows(&format!("to={FUNCTIONS}{TOOL}<|channel|>")) {
+        CallFormat::Harmony
+    } else if let Some(syntax) = SYNTAXES.iter().find(starts_call) {
+        CallFormat::Marked(syntax)
     } else if let Some(tags) = JSON_CALL_TAGS.into_iter().find(opens_json) {
         CallFormat::TaggedJson(tags)
     } else if with_call.contains(&format!(r#""name":"{TOOL}","parameters":{{"key""#)) {

@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::output::format::{CallFormat, Tags};
+use crate::output::format::CallFormat;
+use crate::output::reasoning::Reasoning;
 
 pub(crate) const ROLES: [&str; 4] = ["system", "user", "assistant", "tool"];
 
@@ -17,7 +18,7 @@ pub(crate) struct Profile {
     /// It refuses a message with two calls.
     pub(crate) one_call_a_turn: bool,
     pub(crate) format: CallFormat,
-    pub(crate) reasoning: Option<Tags>,
+    pub(crate) reasoning: Option<Reasoning>,
     /// For each of `ROLES`.
     pub(crate) content: [ContentShape; 4],
 }

@@ -47,7 +47,7 @@ pub(crate) fn call_schema(tools: &[&Tool], arguments_key: &str, admit: Admit) ->
 }
 
 /// Arguments are an object. A function that lists its arguments takes no others.
-fn arguments_schema(tool: &Tool) -> Value {
+pub(crate) fn arguments_schema(tool: &Tool) -> Value {
     let given = tool.parameters.as_ref().and_then(Value::as_object);
     let mut schema = given.cloned().unwrap_or_default();
     let composed = ["$ref", "allOf", "anyOf", "oneOf", "enum", "const"];

@@ -3,7 +3,8 @@
 use serde_json::{Map, Value};
 
 use crate::jinja::Jinja;
-use crate::output::format::{CallFormat, Tags};
+use crate::output::format::CallFormat;
+use crate::output::reasoning::Reasoning;
 use crate::output::{Expected, OutputParser, Start};
 use crate::profile::Profile;
 use crate::schema::{Admit, call_schema};
@@ -15,11 +16,22 @@ use crate::{
 /// template trims.
 const END_OF_TEXT: &str = "END_OF_THE_TEXT_TO_CONTINUE ";
 
+const THINKING_VARIABLES: [&str; 4] = [
+    "enable_thinking",
+    "reasoning_effort",
+    "reasoning_content",
+    "thinking is",
+];
+
 pub struct ChatPrompt {
     /// Holds its own special tokens, so encode it without adding any.
     pub text: String,
     /// A JSON Schema to enforce in place of the request's own grammar.
     pub schema: Option<String>,
+    /// The JSON Schema under which a call of a `strict` tool is written again, if it does not fit.
+    pub strict_schema: Option<String>,
+    /// The answer is a new text, rather than more of the prompt's.
+    pub starts_answer: bool,
     /// `None` if the whole answer is content.
     pub parser: Option<OutputParser>,
     /// The prompt ends inside reasoning, and the grammar must wait until that is closed.
@@ -29,7 +41,8 @@ pub struct ChatPrompt {
 pub(crate) struct Template {
     jinja: Jinja,
     special_tokens: Map<String, Value>,
-    reads_enable_thinking: bool,
+    /// Its model is known to reason when asked to.
+    can_think: bool,
     pub(crate) profile: Profile,
 }
 
@@ -42,7 +55,7 @@ impl Template {
         Ok(Self {
             profile: Profile::of(&jinja, source, special_tokens),
             special_tokens: special_tokens.clone(),
-            reads_enable_thinking: source.contains("enable_thinking"),
+            can_think: THINKING_VARIABLES.iter().any(|name| source.contains(name)),
             jinja,
         })
     }
@@ -69,10 +82,9 @@ impl Template {
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);
         // Under a grammar the model reasons only if the request asks for that.
-        let asks_to_think = chat.variables.get("enable_thinking") == Some(&Value::Bool(true));
-        let effort = chat.variables.get("reasoning_effort");
-        if constrained || effort.is_some_and(|effort| effort == "none") {
-            variables.insert("enable_thinking".into(), false.into());
+        let thinks = asks_to_think(&chat.variables);
+        if constrained || thinks == Some(false) {
+            variables.insert("enable_thinking".into(), (thinks == Some(true)).into());
         }
         variables.extend(chat.variables);
         variables.insert("messages".into(), history::to_json(&messages, profile));
@@ -84,22 +96,26 @@ impl Template {
         }
 
         let mut start = start_of_answer(&text, continued.as_deref(), profile.reasoning);
+        let thinks = thinks == Some(true);
         if constrained && let Some(tags) = profile.reasoning {
-            let is_closed = text.trim_end().ends_with(tags.close);
-            let may_open = self.reads_enable_thinking && add_prompt && !is_closed;
-            match (start, asks_to_think) {
-                (Start::NewReasoning, false) => text.push_str(&tags.closing()),
+            let header = tags.channels.map(|channels| channels.answer);
+            let is_closed = text.trim_end().ends_with(header.unwrap_or(tags.close));
+            match start {
+                Start::NewReasoning if !thinks => text.push_str(&tags.end(false).closing),
+                Start::NewAnswer if is_closed || !add_prompt => {}
                 // Left to itself, the model might skip its reasoning and answer with no grammar.
-                (Start::NewAnswer, true) if may_open => {
-                    text.extend([tags.open, "\n"]);
+                Start::NewAnswer if thinks && self.can_think => {
+                    text.push_str(&tags.opening());
                     start = Start::NewReasoning;
                 }
+                Start::NewAnswer => text.extend(header),
                 _ => {}
             }
         }
         let in_reasoning = matches!(start, Start::NewReasoning | Start::MidReasoning);
-        let defers_grammar = constrained && asks_to_think && in_reasoning;
+        let defers_grammar = constrained && thinks && in_reasoning;
         let answers_at_once = constrained && !defers_grammar;
+        let strict_schema = self.strict_schema(&chat.tools).filter(|_| !constrained);
         let parser = OutputParser::new(Expected {
             calls: match schema {
                 Some(_) => Some(CallFormat::Constrained),
@@ -118,6 +134,8 @@ impl Template {
         Ok(ChatPrompt {
             text,
             schema,
+            strict_schema,
+            starts_answer: add_prompt || continued.is_some_and(|text| text.is_empty()),
             parser,
             defers_grammar,
         })
@@ -138,6 +156,12 @@ impl Template {
                 false => Err(error),
             }
         })
+    }
+
+    fn strict_schema(&self, tools: &[Tool]) -> Option<String> {
+        let strict: Vec<&Tool> = tools.iter().filter(|tool| tool.strict).collect();
+        let key = self.profile.format.arguments_key();
+        (!strict.is_empty()).then(|| call_schema(&strict, key, Admit::OneCall).to_string())
     }
 
     fn call_schema(&self, chat: &Conversation) -> Result<Option<String>, ChatError> {
@@ -165,6 +189,15 @@ impl Template {
         let schema = call_schema(&tools, self.profile.format.arguments_key(), admit);
         Ok(Some(schema.to_string()))
     }
+}
+
+/// What the request says of reasoning, by a template's own switch or else by an effort.
+fn asks_to_think(variables: &Map<String, Value>) -> Option<bool> {
+    let switch = |name| variables.get(name)?.as_bool();
+    let effort = variables
+        .get("reasoning_effort")
+        .filter(|effort| !effort.is_null());
+    (switch("enable_thinking").or(switch("thinking"))).or(effort.map(|effort| effort != "none"))
 }
 
 /// If the final message is to be continued, marks its end and returns its text.
@@ -213,8 +246,8 @@ fn cut_for_continuation(prompt: &mut String) -> Result<(), ChatError> {
     Ok(())
 }
 
-fn start_of_answer(prompt: &str, continued: Option<&str>, reasoning: Option<Tags>) -> Start {
-    let left_open = |text: &str, tags: Tags| text.rfind(tags.open) > text.rfind(tags.close);
+fn start_of_answer(prompt: &str, continued: Option<&str>, reasoning: Option<Reasoning>) -> Start {
+    let left_open = |text: &str, tags: Reasoning| text.rfind(tags.open) > text.rfind(tags.close);
     match (reasoning, continued) {
         (Some(tags), _) if prompt.trim_end().ends_with(tags.open) => Start::NewReasoning,
         (Some(tags), Some(text)) if left_open(text, tags) => Start::MidReasoning,

@@ -42,6 +42,10 @@ pub(crate) fn check(tools: &[Tool], choice: &ToolChoice) -> Result<(), ChatError
 }
 
 impl Tool {
+    pub(crate) fn schema(&self) -> &Value {
+        self.parameters.as_ref().unwrap_or(&Value::Null)
+    }
+
     /// The tool as templates expect it.
     pub(crate) fn definition(&self) -> TemplateValue {
         let Some(as_sent) = &self.as_sent else {

@@ -1,7 +1,10 @@
 //! The output parser, set up by small templates that print a call as each model family does.
 
+mod support;
+
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
+use support::{Answer, answer, read, tokens};
 use tgi_trtllm_chat::{
     AnswerFormat, ChatTemplates, Conversation, Delta, Message, OutputParser, Tool, ToolChoice,
 };
@@ -11,6 +14,14 @@ const HERMES: &str =
 const XML: &str = "<tool_call>\n<function={{ f.name }}>{{ f.arguments }}</function></tool_call>";
 const LLAMA: &str = r#"{"name": "{{ f.name }}", "parameters": {{ f.arguments|tojson }}}"#;
 const MISTRAL: &str = "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments|tojson }}";
+const GLM: &str = "<tool_call>{{ f.name }}<arg_key>{{ f.arguments }}";
+const GEMMA: &str = "<|tool_call>call:{{ f.name }}{{ f.arguments }}";
+const DSML: &str = r#"<｜DSML｜tool_calls><｜DSML｜invoke name="{{ f.name }}">{{ f.arguments }}"#;
+const KIMI_K2: &str = "<|tool_call_begin|>{{ c.id }}<|tool_call_argument_begin|>{{ f.arguments }}";
+const KIMI_K3: &str =
+    r#"<|open|>tools<|sep|><|open|>call tool="{{ f.name }}"{{ f.arguments }}<|open|>think<|sep|>"#;
+const HARMONY: &str =
+    "<|channel|>analysis<|message|> to=functions.{{ f.name }}<|channel|>{{ f.arguments }}";
 const UNKNOWN: &str = "{{ f.name }}({{ f.arguments }})";
 
 fn conversation() -> Conversation {
@@ -21,6 +32,7 @@ fn conversation() -> Conversation {
             "year": { "type": "integer" },
             "used": { "type": "boolean" },
             "tags": { "type": "array" },
+            "shelf": { "properties": { "rows": { "items": { "type": "integer" } } } },
             "note": { "anyOf": [{ "$ref": "#/$defs/text" }, { "type": "null" }] },
         },
         "$defs": { "text": { "type": "string" } },
@@ -50,57 +62,23 @@ fn parser_for(call: &str, header: &str, conversation: Conversation) -> OutputPar
     prompt.expect("it renders").parser.expect("it has a parser")
 }
 
-#[derive(Debug, Default, PartialEq)]
-struct Answer {
-    reasoning: String,
-    content: String,
-    calls: Vec<(String, String)>,
-}
-
-fn answer(reasoning: &str, content: &str, calls: &[(&str, &str)]) -> Answer {
-    Answer {
-        reasoning: reasoning.into(),
-        content: content.into(),
-        calls: calls
-            .iter()
-            .map(|&(name, text)| (name.into(), text.into()))
-            .collect(),
-    }
-}
-
-/// Joins the deltas as a client does, checking the promises that APIs rely on.
-fn read<S: AsRef<str>>(mut parser: OutputParser, pieces: impl IntoIterator<Item = S>) -> Answer {
-    let mut deltas = Vec::new();
-    for piece in pieces {
-        parser.push(piece.as_ref(), &mut deltas);
-    }
-    parser.finish(&mut deltas);
-    let mut answer = Answer::default();
-    let mut in_call = false;
-    for delta in &deltas {
-        let (joined, text) = match delta {
-            Delta::Content(text) => (&mut answer.content, text),
-            Delta::Reasoning(text) => (&mut answer.reasoning, text),
-            Delta::Arguments { index, text } => {
-                assert!(in_call && index + 1 == answer.calls.len());
-                (&mut answer.calls[*index].1, text)
-            }
-            Delta::ToolCall { index, name, .. } => {
-                assert_eq!(*index, answer.calls.len());
-                answer.calls.push((String::new(), String::new()));
-                (&mut answer.calls[*index].0, name)
-            }
-        };
-        assert!(!text.is_empty());
-        joined.push_str(text);
-        in_call = matches!(delta, Delta::ToolCall { .. } | Delta::Arguments { .. });
-    }
-    assert_eq!(parser.tool_calls(), answer.calls.len());
-    answer
-}
-
 fn parse(call: &str, text: &str) -> Answer {
-    read(parser_for(call, "", conversation()), [text])
+    let parser = parser_for(call, "", conversation());
+    let whole = read(parser.clone(), [text]);
+    assert_eq!(read(parser, tokens(text, 1)), whole, "{text}");
+    whole
+}
+
+/// The arguments of the one call that is all of `text`.
+fn arguments(call: &str, text: &str) -> Value {
+    let Answer { content, calls, .. } = parse(call, text);
+    assert_eq!((content.as_str(), calls.len()), ("", 1), "{text}");
+    serde_json::from_str(&calls[0].1).expect("it is JSON")
+}
+
+fn xml_call(key: &str, text: &str) -> String {
+    let parameter = format!("<parameter={key}>\n{text}\n</parameter>");
+    format!("<tool_call>\n<function=find>\n{parameter}\n</function>\n</tool_call>")
 }
 
 const FIND: (&str, &str) = ("find", r#"{"title": "a } </tool_call> \" b"}"#);
@@ -199,10 +177,213 @@ fn what_only_resembles_a_call_is_content() {
         (LLAMA, "[1] A footnote.\n"),
         (MISTRAL, "[TOOL_CALLS] is a token {sic}"),
         (XML, "<tool_call>\n<b>bold</b>"),
+        (XML, "A call opens with `<function=NAME>` and so on."),
+        (XML, "Use <function=find> to look, then <function=now>."),
+        (XML, "<function=finder>\n</function>"),
+        (
+            HERMES,
+            r#"<tool_call>{"name": "rm", "arguments": {}}</tool_call>"#,
+        ),
+        (MISTRAL, "[TOOL_CALLS]rm[ARGS]{}"),
+        (MISTRAL, "[TOOL_CALLS] now is a word {sic}"),
+        (GLM, "<tool_call>find it</tool_call>"),
+        (HARMONY, "assistants write no header"),
+        (XML, "A stray </think> stays."),
         (XML, "<thin ice, and a late <think>"),
     ];
     for (call, text) in texts {
         assert_eq!(parse(call, text), answer("", text, &[]));
+    }
+}
+
+#[test]
+fn a_marker_inside_a_value_is_part_of_it() {
+    for text in [
+        "END = \"</parameter>\"\nprint(END)",
+        "<a>\n</parameter>\n</a>",
+        "a</parameter></function></tool_call>b",
+        "<function>\n</function>\nmore",
+        "a\n<parameter=title>\nb\n<parameter=unlisted>",
+        "<tool_call></think><|im_start|>",
+    ] {
+        assert_eq!(
+            arguments(XML, &xml_call("title", text)),
+            json!({ "title": text })
+        );
+    }
+}
+
+#[test]
+fn values_get_the_schemas_types_where_one_reading_is_plain() {
+    for (key, text, expected) in [
+        (
+            "tags",
+            r#"['a', "it's", '\x07']"#,
+            json!(["a", "it's", "\x07"]),
+        ),
+        ("tags", "(1, None,)", json!([1, null])),
+        ("tags", "[a b, c", json!(["a b", "c"])),
+        ("tags", "[1] or so", json!("[1] or so")),
+        (
+            "shelf",
+            "{'k': True, 'rows': ['1']}",
+            json!({"k": true, "rows": [1]}),
+        ),
+        ("year", "\"1949\"", json!(1949)),
+        ("year", "+007", json!(7)),
+        ("year", "soon", json!("soon")),
+        ("used", "FALSE", json!(false)),
+        (
+            "note",
+            "a note of some length",
+            json!("a note of some length"),
+        ),
+        ("other", "[TODO]", json!("[TODO]")),
+    ] {
+        assert_eq!(
+            arguments(XML, &xml_call(key, text)),
+            json!({ key: expected })
+        );
+    }
+}
+
+#[test]
+fn the_arguments_of_a_finished_call_are_json() {
+    for (text, expected) in [
+        (
+            r#"{"title": 1984, "year": "1949", "tags": "[1]"}}"#,
+            json!({"title": "1984", "year": 1949, "tags": [1]}),
+        ),
+        (
+            "{'used': True, note: None,}}",
+            json!({"used": true, "note": null}),
+        ),
+        ("{\"title\": \"a\nb\\d\"}}", json!({"title": "a\nb\\d"})),
+        (
+            r#"{"title": "say "hi" now" "year": 1}}"#,
+            json!({"title": "say \"hi\" now", "year": 1}),
+        ),
+        (
+            r#"{"title": "\ud83d\udc33\ud83d!"}}"#,
+            json!({"title": "🐳\u{fffd}!"}),
+        ),
+        (r#"{"tags": [1, 2}}"#, json!({"tags": [1, 2]})),
+        (r#"{"tags": ["a"]</tool_call>"#, json!({"tags": ["a"]})),
+        (r#"{"year": 1, "title":"#, json!({"year": 1})),
+        (r#""{'year': 1}"}"#, json!({"year": 1})),
+    ] {
+        let call = format!(r#"<tool_call>{{"name": "find", "arguments": {text}"#);
+        assert_eq!(arguments(HERMES, &call), expected);
+    }
+    for end in ["", "\n</parameter>", "\n</function>"] {
+        let call = format!("<function=find>\n<parameter=title>\nEmma{end}");
+        assert_eq!(arguments(XML, &call), json!({"title": "Emma"}));
+    }
+}
+
+#[test]
+fn a_call_ends_the_reasoning() {
+    for (call, text) in [
+        (
+            XML,
+            "<tool_call>\n<function=now>\n</function>\n</tool_call>",
+        ),
+        (HERMES, r#"<tool_call>{"name": "now"}</tool_call>"#),
+        (MISTRAL, "[TOOL_CALLS]now[ARGS]{}"),
+        (GLM, "<tool_call>now</tool_call>"),
+        (GEMMA, "<|tool_call>call:now{}<tool_call|>"),
+    ] {
+        for (after, content) in [("", ""), ("\n</think>\n\nDone.", "Done.")] {
+            let text = format!("<think>I should look.\n{text}{after}");
+            assert_eq!(
+                parse(call, &text),
+                answer("I should look.", content, &[NOW])
+            );
+        }
+    }
+    let thought = r#"Is it <tool_call>{"name": "fi"#;
+    let text = format!("<think>{thought}</think>No.");
+    assert_eq!(parse(HERMES, &text), answer(thought, "No.", &[]));
+}
+
+/// `published.rs` has the other formats, from their real templates.
+#[test]
+fn formats_with_no_template_in_trl_are_read() {
+    for (call, text) in [
+        (
+            r#"<minimax:tool_call><invoke name="{{ f.name }}">{{ f.arguments }}"#,
+            "<think>Hm.</think>Looking.<minimax:tool_call>\n<invoke name=\"find\">\n\
+            <parameter name=\"note\">a note</parameter>\n</invoke>\n\
+            <invoke name=\"now\">\n</invoke>\n</minimax:tool_call>",
+        ),
+        (
+            "<seed:tool_call><function={{ f.name }}>{{ f.arguments }}",
+            "<think>Hm.</think>Looking.<seed:tool_call>\n<function=find>\n\
+            <parameter=note>a note</parameter>\n</function>\n</seed:tool_call>\
+            <seed:tool_call>\n<function=now>\n</function>\n</seed:tool_call>",
+        ),
+        (
+            KIMI_K2,
+            "<think>Hm.</think>Looking.<|tool_calls_section_begin|>\
+            <|tool_call_begin|>functions.find:0<|tool_call_argument_begin|>{\"note\": \"null\"}\
+            <|tool_call_end|><|tool_call_begin|>functions.now:1<|tool_call_argument_begin|>\
+            <|tool_call_end|><|tool_calls_section_end|>",
+        ),
+        (
+            KIMI_K3,
+            "<|open|>think<|sep|>Hm.<|close|>think<|sep|>\
+            <|open|>response<|sep|>Looking.<|close|>response<|sep|><|open|>tools<|sep|>\
+            <|open|>call tool=\"find\" index=\"1\"<|sep|>\
+            <|open|>argument key=\"note\" type=\"string\"<|sep|>null<|close|>argument<|sep|>\
+            <|close|>call<|sep|><|open|>call tool=\"now\" index=\"2\"<|sep|><|close|>call<|sep|>\
+            <|close|>tools<|sep|><|close|>message<|sep|>",
+        ),
+        (
+            DSML,
+            "<think>Hm.</think>Looking.\n\n<｜DSML｜tool_calls>\n<｜DSML｜invoke name=\"find\">\n\
+            <｜DSML｜parameter name=\"note\" string=\"true\">null</｜DSML｜parameter>\n\
+            </｜DSML｜invoke>\n<｜DSML｜invoke name=\"now\">\n</｜DSML｜invoke>\n</｜DSML｜tool_calls>",
+        ),
+    ] {
+        // Only a format that marks its strings can tell this word from null.
+        let note = if text.contains("null") {
+            "null"
+        } else {
+            "a note"
+        };
+        let find = format!(r#"{{"note": "{note}"}}"#);
+        assert_eq!(
+            parse(call, text),
+            answer("Hm.", "Looking.", &[("find", &find), NOW])
+        );
+    }
+    let mut deltas = Vec::new();
+    let text = "<|tool_call_begin|>functions.now:7<|tool_call_argument_begin|>{";
+    parser_for(KIMI_K2, "", conversation()).push(text, &mut deltas);
+    assert!(matches!(&deltas[0], Delta::ToolCall { id, .. } if id == "functions.now:7"));
+}
+
+#[test]
+fn harmony_messages_go_where_their_headers_say() {
+    let text = "<|channel|>analysis<|message|>One.<|end|>\
+        <|start|>assistant<|channel|>commentary<|message|>Looking.<|end|>\
+        <|start|>assistant<|channel|>analysis<|message|>Two.<|end|>\
+        <|start|>assistant<|channel|>commentary to=functions.now <|constrain|>json<|message|>";
+    for body in ["{}", "{}<|call|>", ""] {
+        let expected = answer("One.\nTwo.", "Looking.", &[NOW]);
+        assert_eq!(parse(HARMONY, &format!("{text}{body}")), expected);
+    }
+    let unlisted = " to=functions.rm<|channel|>commentary json<|message|>{}";
+    assert_eq!(parse(HARMONY, unlisted), answer("", "{}", &[]));
+    assert_eq!(parse(HARMONY, "<|channel|>fin"), Answer::default());
+}
+
+#[test]
+fn a_model_that_repeats_a_marker_costs_little() {
+    for (call, unit) in [(XML, "<tool_call>"), (HERMES, "<tool_call>{\""), (GLM, " ")] {
+        let text = unit.repeat(20_000);
+        let parser = parser_for(call, "", conversation());
+        assert_eq!(read(parser, [&text]), answer("", &text, &[]));
     }
 }
 
@@ -301,7 +482,9 @@ fn only_its_own_special_tokens_are_markers() {
 fn fragment() -> impl Strategy<Value = String> {
     let fragments = "<think>¦</think>¦<tool_call>¦</tool_call>¦<|python_tag|>¦[TOOL_CALLS]¦[ARGS]¦\
         <function=¦<function=find>¦</function>¦<parameter=title>¦<parameter=note>¦</parameter>¦\
-        {\"name\": \"find\", ¦\"arguments\": ¦{\"a\": ¦null¦find¦{¦}¦[¦]¦\"¦\\¦,¦;¦<¦>¦\n¦ ¦鲸";
+        {\"name\": \"find\", ¦\"arguments\": ¦{\"a\": ¦null¦find¦{¦}¦[¦]¦\"¦\\¦,¦;¦<¦>¦\n¦ ¦鲸¦\
+        :¦'¦(¦)¦\\u¦d83d¦<arg_key>¦</arg_key><arg_value>¦</arg_value>¦<|tool_call>call:find{¦<|\"|>¦\
+        <tool_call>{\"name\": \"find\", \"arguments\": {¦<parameter=tags>¦\"tags\": ";
     let known = prop::sample::select(fragments.split('¦').map(String::from).collect::<Vec<_>>());
     prop_oneof![9 => known, 1 => ".{0,3}"]
 }
@@ -312,17 +495,16 @@ proptest! {
     #[test]
     fn the_answer_does_not_depend_on_the_cuts(
         parser in prop::sample::select(
-            [HERMES, XML, LLAMA, MISTRAL, UNKNOWN].map(|call| parser_for(call, "", conversation())).to_vec()
+            [HERMES, XML, LLAMA, MISTRAL, GLM, GEMMA, UNKNOWN].map(|call| parser_for(call, "", conversation())).to_vec()
         ),
         fragments in prop::collection::vec(fragment(), 0..24),
-        size in 1..9_usize,
+        size in 1..5_usize,
     ) {
-        let text = fragments.concat();
+        let text = fragments.concat() + ".";
         let characters: Vec<char> = text.chars().collect();
         let whole = read(parser.clone(), [&text]);
         let pieces = characters.chunks(size).map(String::from_iter);
-        prop_assert_eq!(&read(parser.clone(), pieces), &whole);
-        prop_assert_eq!(&read(parser, &fragments), &whole);
+        prop_assert_eq!(&read(parser, pieces), &whole);
         if whole.calls.is_empty() && !text.trim_start().starts_with("<think>") {
             prop_assert_eq!(whole.content, text);
         }

@@ -55,7 +55,7 @@ impl Budget {
     pub(super) fn close(mut self, still_reasoning: bool) -> (Update, Option<Updates>) {
         let closing = match still_reasoning {
             true => &self.limit.closing,
-            false => &self.limit.spacing,
+            false => &self.limit.after_marker,
         };
         self.generated.extend_from_slice(closing);
         let (mut request, spent) = (self.request, self.generated.len() as u32);

@@ -2,6 +2,7 @@
 
 mod answer;
 mod budget;
+mod retry;
 mod sequence;
 mod step;
 mod stream;

@@ -8,6 +8,7 @@ use futures_util::Stream;
 use tgi_trtllm_bridge::{self as bridge, Client, Request, TokenId, Update, Updates};
 
 use super::budget::Budget;
+use super::retry::Retry;
 use super::text::TextReader;
 use super::{End, Finish, Prefill, Step, Token};
 use crate::admission::Permit;
@@ -16,6 +17,12 @@ use crate::{Error, ErrorKind};
 
 /// Empty once it has ended, so that its slot is free and the backend told before the client reads.
 pub(super) struct Sequence(Option<Box<Running>>);
+
+/// The reasons for which a sequence may be submitted again.
+pub(super) struct Resubmissions {
+    pub(super) budget: Option<Box<Budget>>,
+    pub(super) retry: Option<Box<Retry>>,
+}
 
 struct Running {
     choice: usize,
@@ -28,6 +35,7 @@ struct Running {
     started: bool,
     text: TextReader,
     budget: Option<Box<Budget>>,
+    retry: Option<Box<Retry>>,
     observer: SequenceObserver,
     _slot: Permit,
 }
@@ -38,12 +46,12 @@ impl Sequence {
         request: Request,
         choice: usize,
         mut text: TextReader,
-        budget: Option<Budget>,
+        Resubmissions { budget, retry }: Resubmissions,
         slot: Permit,
         observer: &Observer,
     ) -> Self {
         let sampling = request.sampling;
-        text.awaits_grammar = budget.as_ref().is_some_and(Budget::holds_grammar);
+        text.awaits_grammar = budget.as_deref().is_some_and(Budget::holds_grammar);
         Self(Some(Box::new(Running {
             choice,
             seed: (!sampling.is_greedy()).then_some(sampling.seed),
@@ -51,7 +59,8 @@ impl Sequence {
             scored_prompt: request.prompt_logprobs.then(|| request.prompt.clone()),
             started: false,
             text,
-            budget: budget.map(Box::new),
+            budget,
+            retry,
             observer: observer.sequence(&request),
             updates: client.submit(request),
             _slot: slot,
@@ -126,6 +135,10 @@ impl Running {
             }
             None => Some(self.text.finish(last.unwrap_or_default(), &mut step.deltas)),
         };
+        let finish = match self.retry {
+            Some(_) => self.retry_if_rejected(step.token.as_ref(), finish),
+            None => finish,
+        };
         step.end = finish.map(|finish| Box::new(self.end(finish)));
         if let (Some(token), None) = (&step.token, &step.end)
             && let Some(budget) = self.budget.take_if(|budget| budget.spend(token))
@@ -133,6 +146,28 @@ impl Running {
             self.end_reasoning(*budget, token.reasoning);
         }
         Ok(step)
+    }
+
+    /// Returns how the sequence ends here, if it still does.
+    fn retry_if_rejected(
+        &mut self,
+        token: Option<&Token>,
+        finish: Option<Finish>,
+    ) -> Option<Finish> {
+        let rejected = self.text.has_rejected_call();
+        if let (Some(retry), Some(token)) = (&mut self.retry, token) {
+            retry.note(token.id, rejected || self.text.is_reading_call());
+        }
+        let Some(retry) = self.retry.take_if(|_| rejected) else {
+            return finish;
+        };
+        let Some(updates) = retry.submit() else {
+            return Some(Finish::Length);
+        };
+        self.text.expect_constrained_call();
+        self.observer.count_drafts();
+        (self.updates, self.update, self.budget) = (updates, Update::default(), None);
+        None
     }
 
     fn end_reasoning(&mut self, budget: Budget, still_reasoning: bool) {

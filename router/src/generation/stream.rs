@@ -9,7 +9,8 @@ use futures_util::{Stream, StreamExt};
 use tgi_trtllm_bridge::{Client, TokenId};
 
 use super::budget::Budget;
-use super::sequence::Sequence;
+use super::retry::Retry;
+use super::sequence::{Resubmissions, Sequence};
 use super::text::TextReader;
 use super::{Step, Usage};
 use crate::admission::Permit;
@@ -52,8 +53,14 @@ impl Generation {
                 let slot = permit.split_one();
                 let limit = valid.reasoning_limit.as_ref();
                 let budget = limit.and_then(|limit| Budget::new(limit, client, &request));
+                let eos = &text.model.config.eos_token_ids;
+                let retry = |grammar| Box::new(Retry::new(grammar, client, &request, eos));
+                let again = Resubmissions {
+                    budget: budget.map(Box::new),
+                    retry: valid.strict_grammar.as_ref().map(retry),
+                };
                 let sequence =
-                    Sequence::submit(client, request, choice, text, budget, slot, observer);
+                    Sequence::submit(client, request, choice, text, again, slot, observer);
                 sequences.push(sequence);
             }
         }

@@ -1,4 +1,4 @@
-//! One sequence's tokens to its text: decoding, then stop strings, then tool calls and reasoning.
+//! One sequence's tokens to its text: decoding, then reasoning, stop strings and tool calls.
 
 use std::sync::Arc;
 
@@ -34,8 +34,13 @@ impl TextReader {
     ) -> Self {
         let tokenizer = &model.tokenizer;
         let shown = |id| rules.keep_special_tokens || !tokenizer.is_special(id);
+        let context = if rules.starts_answer {
+            &[]
+        } else {
+            &request.prompt[..]
+        };
         Self {
-            decoder: Decoder::new(tokenizer, &request.prompt, shown),
+            decoder: Decoder::new(tokenizer, context, shown),
             stops: StopMatcher::new(rules.stop.clone(), rules.keep_stop),
             generated: 0,
             awaits_grammar: false,
@@ -77,12 +82,17 @@ impl TextReader {
             false => text.clone(),
         };
 
+        self.take_reasoning(&mut text, finish.is_some(), deltas);
+        let bytes = text.len();
         let matched = self.stops.push(&mut text, self.may_stop());
         if self.rules.keep_stop && !token.hidden {
-            token.text.truncate(text.len());
+            let after_stop = bytes - text.len();
+            token
+                .text
+                .truncate(token.text.len().saturating_sub(after_stop));
         }
         let finish = matched.map(Finish::StopString).or(finish);
-        token.reasoning = self.release(text, finish.is_some(), deltas);
+        token.reasoning = self.release(text, finish.as_ref(), deltas);
         finish
     }
 
@@ -90,9 +100,31 @@ impl TextReader {
     pub(super) fn finish(&mut self, finish: Finish, deltas: &mut Vec<Delta>) -> Finish {
         let mut text = String::new();
         self.decoder.finish(&self.model.tokenizer, &mut text);
+        self.take_reasoning(&mut text, true, deltas);
         let matched = self.stops.push(&mut text, self.may_stop());
-        self.release(text, true, deltas);
-        matched.map_or(finish, Finish::StopString)
+        let finish = matched.map_or(finish, Finish::StopString);
+        self.release(text, Some(&finish), deltas);
+        finish
+    }
+
+    pub(super) fn is_reading_call(&self) -> bool {
+        self.parser
+            .as_ref()
+            .is_some_and(OutputParser::is_reading_call)
+    }
+
+    pub(super) fn has_rejected_call(&self) -> bool {
+        self.parser
+            .as_ref()
+            .is_some_and(OutputParser::has_rejected_call)
+    }
+
+    pub(super) fn expect_constrained_call(&mut self) {
+        self.stops.restart();
+        self.decoder = Decoder::new(&self.model.tokenizer, &[], |_| true);
+        if let Some(parser) = &mut self.parser {
+            parser.expect_constrained_call();
+        }
     }
 
     /// Whether the answer has tool calls, and `finish` cut none of them short.
@@ -146,9 +178,30 @@ impl TextReader {
         Some(Finish::StopString(self.rules.stop.find(bytes)?.into()))
     }
 
+    /// Stop strings apply only to the answer, so the parser gets what comes before that directly.
+    fn take_reasoning(&mut self, text: &mut String, last: bool, deltas: &mut Vec<Delta>) {
+        if let Some(parser) = self
+            .parser
+            .as_mut()
+            .filter(|parser| parser.precedes_answer())
+        {
+            text.insert_str(0, &self.stops.restart());
+            parser.push_up_to_answer(text, last, deltas);
+        }
+        if self.awaits_grammar {
+            // A token may run past the closing marker, and no grammar has checked that part.
+            text.clear();
+        }
+    }
+
     /// Returns whether the text belongs to the model's reasoning.
-    fn release(&mut self, mut text: String, last: bool, deltas: &mut Vec<Delta>) -> bool {
-        if last {
+    fn release(
+        &mut self,
+        mut text: String,
+        finish: Option<&Finish>,
+        deltas: &mut Vec<Delta>,
+    ) -> bool {
+        if finish.is_some() {
             self.stops.finish(&mut text);
         }
         let Some(parser) = &mut self.parser else {
@@ -157,19 +210,12 @@ impl TextReader {
             }
             return false;
         };
-        if self.awaits_grammar {
-            // A token may run past the closing marker, and no grammar has checked that part.
-            for letter in text.split_inclusive(|_| true) {
-                if parser.is_reasoning() {
-                    parser.push(letter, deltas);
-                }
-            }
-        } else {
-            parser.push(&text, deltas);
-        }
+        parser.push(&text, deltas);
         let reasoning = parser.is_reasoning();
-        if last {
-            parser.finish(deltas);
+        match finish {
+            Some(Finish::Eos) => parser.finish(deltas),
+            Some(_) => parser.cut(deltas),
+            None => {}
         }
         reasoning
     }

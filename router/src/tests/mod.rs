@@ -7,5 +7,6 @@ mod options;
 mod reasoning;
 mod sampling;
 mod streaming;
+mod strict;
 mod text;
 mod vocabularies;

@@ -116,6 +116,70 @@ fn a_grammar_starts_where_reasoning_that_was_asked_for_ends() {
 }
 
 #[test]
+fn an_effort_or_a_templates_own_switch_asks_for_reasoning_too() {
+    let effort = |effort| merged(&structured(json!({})), json!({"reasoning_effort": effort}));
+    for (request, reasoning) in [
+        (effort("low"), json!("Hm.")),
+        (structured(json!({"thinking": true})), json!("Hm.")),
+        (effort("none"), Value::Null),
+    ] {
+        let harness = thinker(SWITCHES, "Hm.</think>Not JSON", ANSWER);
+        let message = &harness.whole(CHAT, &request)["choices"][0]["message"];
+        assert_eq!(message["reasoning"], reasoning, "{request}");
+        assert_eq!(message["content"], ANSWER);
+    }
+}
+
+const HARMONY: &str = "{# <|channel|>analysis<|message|> reasoning_effort #}<|start|>assistant";
+
+#[test]
+fn the_router_writes_the_header_of_a_grammars_answer() {
+    let harness = thinker(HARMONY, "Hm.<|end|><|start|>Not JSON", ANSWER);
+    let answer = harness.whole(CHAT, &structured(json!({"reasoning_effort": "low"})));
+    let message = &answer["choices"][0]["message"];
+    assert_eq!(
+        [&message["reasoning"], &message["content"]],
+        ["Hm.", ANSWER]
+    );
+    let prompt = "<|start|>assistant<|channel|>analysis<|message|>Hm.<|end|>\
+        <|start|>assistant<|channel|>final<|message|>";
+    assert_eq!(*harness.submitted()[1].prompt, bytes(prompt));
+}
+
+#[test]
+fn stop_strings_apply_only_to_the_answer() {
+    let channels = "<|channel|>analysis<|message|>The Question: is easy.<|end|>\
+        <|start|>assistant<|channel|>final<|message|>Four.Question: Why?";
+    let thought = json!("The Question: is easy.");
+    for (template, text, reasoning, content) in [
+        (
+            OPENS,
+            "The Question: is easy.</think>\n\nFour.\nMore",
+            &thought,
+            "Four.",
+        ),
+        (
+            SWITCHES,
+            "\n<think>The Question: is easy.</think>Four.<",
+            &thought,
+            "Four.",
+        ),
+        (HARMONY, channels, &thought, "Four."),
+        (SWITCHES, " <thin ice", &Value::Null, " "),
+    ] {
+        let harness = thinker(template, text, "");
+        let request = body(CHAT, json!({"stop": ["Question:", "\n", "<"]}));
+        let message = &harness.whole(CHAT, &request)["choices"][0]["message"];
+        assert_eq!(
+            (&message["reasoning"], &message["content"]),
+            (reasoning, &json!(content))
+        );
+        let events = harness.events(CHAT, &request);
+        assert_eq!(joined(&events, "/choices/0/delta/content"), content);
+    }
+}
+
+#[test]
 fn a_grammar_applies_at_once_unless_the_request_and_the_template_have_reasoning() {
     let only_mentions = "{{ messages[0].content | replace('<think>', '') }}";
     for (template, thinks) in [

@@ -146,7 +146,7 @@ fn streamed_and_whole_answers_are_the_decoded_tokens_up_to_the_first_stop() {
             let after_go = expected(&case, &bytes("go"), &reference);
             check_tgi(&harness, count, &after_go);
             let request = body(CHAT, json!({"max_tokens": count}));
-            check_openai(&harness, CHAT, request, &after_go);
+            check_openai(&harness, CHAT, request, &expected(&case, &[], &reference));
 
             let prompt = [BOS, word(" The"), word(" at"), BOS];
             let request = json!({"prompt": prompt, "max_tokens": count});

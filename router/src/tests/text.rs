@@ -60,6 +60,22 @@ fn sentencepiece_keeps_the_first_space_unless_the_text_starts_there() {
 }
 
 #[test]
+fn a_chat_answer_has_no_first_space_unless_it_continues_a_message() {
+    let prefill = json!([{"role": "user", "content": "go"}, {"role": "assistant", "content": "A"}]);
+    for kind in [Kind::ByteFallback, Kind::Metaspace] {
+        let harness = Harness::new(kind);
+        harness.says([word(" ferry"), word(" leaves"), EOS]);
+        for (options, text) in [
+            (json!({}), "ferry leaves"),
+            (json!({"messages": prefill}), " ferry leaves"),
+        ] {
+            let events = harness.events(CHAT, &body(CHAT, options));
+            assert_eq!(joined(&events, "/choices/0/delta/content"), text);
+        }
+    }
+}
+
+#[test]
 fn only_what_could_begin_a_stop_string_is_held_back() {
     let harness = Harness::new(Kind::ByteFallback);
     let (newline, next) = (bytes("\n")[0], word("Next"));

@@ -93,6 +93,8 @@ pub(super) struct Encoded {
     pub(super) prompts: Vec<Vec<TokenId>>,
     /// The schema that a forced tool call must fit, which replaces the request's own grammar.
     pub(super) tool_schema: Option<String>,
+    pub(super) strict_schema: Option<String>,
+    pub(super) starts_answer: bool,
     pub(super) parser: Option<OutputParser>,
     pub(super) defers_grammar: bool,
 }
@@ -132,6 +134,8 @@ impl Encoder {
                 Ok(Encoded {
                     prompts: vec![self.tokenize(&model.tokenizer, &chat.text, false)?],
                     tool_schema: chat.schema,
+                    strict_schema: chat.strict_schema,
+                    starts_answer: chat.starts_answer,
                     parser: chat.parser,
                     defers_grammar: chat.defers_grammar,
                 })

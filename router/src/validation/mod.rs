@@ -49,7 +49,7 @@ impl Validator {
     ) -> Result<ValidRequest, Error> {
         let Prompt { input, options, .. } = prompt;
         let shared = options::shared_request(&options, fanout, &self.model, &self.backend)?;
-        let rules = TextRules::new(&options);
+        let mut rules = TextRules::new(&options);
         if let Some(grammar) = &options.grammar {
             self.grammars.check(grammar, "grammar").await?;
         }
@@ -69,16 +69,21 @@ impl Validator {
         if grammar.is_some() {
             options::check_may_end(&options)?;
         }
+        let strict_grammar = (encoded.strict_schema).map(|text| Grammar::JsonSchema(text.into()));
+        if let Some(grammar) = &strict_grammar {
+            self.grammars.check(grammar, "tools").await?;
+        }
+        rules.starts_answer = encoded.starts_answer;
         let parser = encoded.parser.as_ref();
         let closing = parser.and_then(OutputParser::end_of_reasoning);
         let is_limited = options.max_reasoning_tokens.is_some() || encoded.defers_grammar;
         let reasoning_limit = match closing.filter(|_| is_limited) {
-            Some(closing) => {
+            Some(end) => {
                 let encode = |text| self.model.tokenizer.encode(text, false);
                 Some(ReasoningLimit {
                     tokens: options.max_reasoning_tokens.unwrap_or(u32::MAX),
-                    closing: encode(&closing)?.into(),
-                    spacing: encode(&closing[closing.trim_end().len()..])?.into(),
+                    closing: encode(&end.closing)?.into(),
+                    after_marker: encode(&end.after_marker)?.into(),
                     grammar: grammar.take_if(|_| encoded.defers_grammar),
                 })
             }
@@ -101,6 +106,7 @@ impl Validator {
             rules,
             parser: encoded.parser,
             reasoning_limit,
+            strict_grammar,
         })
     }
 

@@ -1,11 +1,11 @@
 //! Calls written in JSON, read a character at a time so that their arguments stream.
 
+use super::arguments::Arguments;
 use super::deltas::Deltas;
+use super::rules::Rules;
 use super::step::Step;
-use crate::Tool;
 
-/// Longer than any name, with Mistral's call id.
-const MAX_HEADER_BYTES: usize = 512;
+const ARGUMENT_KEYS: [&str; 3] = ["arguments", "parameters", "args"];
 
 /// Finds the end of a JSON object, array or string without checking what is inside.
 #[derive(Clone, Debug, Default)]
@@ -45,10 +45,10 @@ pub(super) struct JsonCall {
     key: String,
     /// The key or value being read, unless it streams.
     text: String,
-    name: Option<String>,
-    /// Arguments that came before the name.
+    tool: Option<usize>,
+    /// Arguments that came before the name, or in a string.
     arguments: Option<String>,
-    pub(super) started: bool,
+    has_ended: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -60,7 +60,7 @@ enum Place {
     Value(Skim),
     /// A number, a boolean or null.
     Scalar,
-    Streaming(Skim),
+    Streaming(Box<Arguments>),
 }
 
 impl JsonCall {
@@ -71,36 +71,44 @@ impl JsonCall {
         }
     }
 
-    pub(super) fn feed(&mut self, c: char, tools: &[Tool], out: &mut Deltas) -> Step {
-        let at_arguments = matches!(self.key.as_str(), "arguments" | "parameters");
+    /// Whether the call has been given out whole, and only the rest of its object is left.
+    pub(super) fn has_ended(&self) -> bool {
+        self.has_ended
+    }
+
+    pub(super) fn feed(&mut self, c: char, rules: &Rules, out: &mut Deltas) -> Step {
         match (&mut self.place, c) {
+            (Place::Streaming(arguments), _) => {
+                if arguments.feed(c, rules, out) == Step::Done {
+                    (self.place, self.has_ended) = (Place::BeforeKey, true);
+                }
+            }
             (Place::BeforeKey | Place::BeforeValue, _) if c.is_whitespace() => {}
             (Place::BeforeKey, ',') | (Place::BeforeValue, ':') => {}
-            (Place::BeforeKey, '}') => return self.close(out),
-            (Place::BeforeKey, '"') => return self.enter(Place::Key, c, tools, out),
-            (Place::BeforeValue, '{') if at_arguments && self.name.is_some() => {
-                self.start(out);
-                return self.enter(Place::Streaming, c, tools, out);
+            (Place::BeforeKey, '}') => return self.end_object(rules, out),
+            (Place::BeforeKey, '"') => {
+                return self.enter(Place::Key(Skim::default()), c, rules, out);
             }
             (Place::BeforeValue, '{' | '[' | '"') => {
-                return self.enter(Place::Value, c, tools, out);
+                let streams = c == '{' && self.is_at_arguments();
+                let place = match self.tool.take_if(|_| streams) {
+                    Some(tool) => {
+                        out.start_call(&rules.tools[tool], None);
+                        Place::Streaming(Arguments::new(tool).into())
+                    }
+                    None => Place::Value(Skim::default()),
+                };
+                return self.enter(place, c, rules, out);
             }
             (Place::BeforeValue | Place::Scalar, '-' | '.' | '0'..='9' | 'a'..='z') => {
                 self.place = Place::Scalar;
             }
-            (Place::Scalar, _) => {
-                self.place = Place::BeforeKey;
-                return self.feed(c, tools, out);
-            }
+            (Place::Scalar, _) => return self.enter(Place::BeforeKey, c, rules, out),
             (Place::BeforeKey | Place::BeforeValue, _) => return Step::Refused,
-            (Place::Streaming(skim), _) => match stream(skim, c, out) {
-                Step::Done => self.place = Place::BeforeKey,
-                step => return step,
-            },
             (Place::Key(skim) | Place::Value(skim), _) => {
                 self.text.push(c);
                 match skim.feed(c) {
-                    Step::Done if self.accept_text(at_arguments, tools, out) => {}
+                    Step::Done if self.accept_text(rules, out) => {}
                     Step::More => {}
                     _ => return Step::Refused,
                 }
@@ -109,99 +117,65 @@ impl JsonCall {
         Step::More
     }
 
-    fn enter(
-        &mut self,
-        place: fn(Skim) -> Place,
-        c: char,
-        tools: &[Tool],
-        out: &mut Deltas,
-    ) -> Step {
-        self.place = place(Skim::default());
-        self.feed(c, tools, out)
+    /// The model has ended its answer inside the object.
+    pub(super) fn close(&mut self, rules: &Rules, out: &mut Deltas) {
+        if let Place::Streaming(arguments) = &mut self.place {
+            arguments.close(rules, out);
+        }
+    }
+
+    fn enter(&mut self, place: Place, c: char, rules: &Rules, out: &mut Deltas) -> Step {
+        self.place = place;
+        self.feed(c, rules, out)
+    }
+
+    fn is_at_arguments(&self) -> bool {
+        ARGUMENT_KEYS.contains(&self.key.as_str())
     }
 
     /// Takes a whole key or value, and says whether this can still be a call.
-    fn accept_text(&mut self, at_arguments: bool, tools: &[Tool], out: &mut Deltas) -> bool {
+    fn accept_text(&mut self, rules: &Rules, out: &mut Deltas) -> bool {
         let raw = std::mem::take(&mut self.text);
         let string = serde_json::from_str::<String>(&raw).ok();
         if let Place::Key(_) = std::mem::take(&mut self.place) {
             self.place = Place::BeforeValue;
             self.key = string.unwrap_or_default();
-            let usual = ["name", "arguments", "parameters", "type", "id"];
-            return !self.bare || self.started || usual.contains(&self.key.as_str());
+            let is_usual = matches!(&*self.key, "name" | "type" | "id") || self.is_at_arguments();
+            return !self.bare || self.has_ended || is_usual;
         }
-        if self.started {
+        if self.has_ended {
             return true;
         }
         if self.key == "name" {
-            let listed = |name: &String| tools.iter().any(|tool| tool.name == *name);
-            self.name = string.filter(|name| !name.is_empty() && (!self.bare || listed(name)));
-            if self.name.is_none() {
+            self.tool = string.and_then(|name| rules.tool_named(&name));
+            if self.tool.is_none() {
                 return false;
             }
-        } else if at_arguments {
+        } else if self.is_at_arguments() {
             // Some models write the arguments as a string that holds JSON.
-            self.arguments = Some(string.unwrap_or(raw)).filter(|text| !text.is_empty());
+            match string.as_ref().unwrap_or(&raw).trim() {
+                "" | "[]" => {}
+                text if text.starts_with('{') => self.arguments = Some(text.into()),
+                _ => return false,
+            }
         }
-        if self.arguments.is_some() && self.start(out) {
-            out.arguments(&self.arguments.take().unwrap_or_default());
+        if let (Some(tool), Some(text)) = (self.tool, &self.arguments) {
+            out.start_call(&rules.tools[tool], None);
+            let mut arguments = Arguments::new(tool);
+            if !(text.chars()).any(|c| arguments.feed(c, rules, out) == Step::Done) {
+                arguments.close(rules, out);
+            }
+            (self.tool, self.has_ended) = (None, true);
         }
         true
     }
 
-    /// Announces the call, if its name is known and that has not been done.
-    fn start(&mut self, out: &mut Deltas) -> bool {
-        let Some(name) = self.name.take() else {
-            return false;
-        };
-        out.start_call(&name);
-        self.started = true;
-        true
-    }
-
-    fn close(&mut self, out: &mut Deltas) -> Step {
-        if !self.bare && self.start(out) {
-            out.arguments("{}");
+    fn end_object(&mut self, rules: &Rules, out: &mut Deltas) -> Step {
+        match self.tool {
+            _ if self.has_ended => {}
+            Some(tool) if !self.bare => out.call_without_arguments(&rules.tools[tool], None),
+            _ => return Step::Refused,
         }
-        if self.started {
-            Step::Done
-        } else {
-            Step::Refused
-        }
-    }
-}
-
-fn stream(skim: &mut Skim, c: char, out: &mut Deltas) -> Step {
-    let step = skim.feed(c);
-    if step != Step::Refused {
-        out.arguments(c.encode_utf8(&mut [0; 4]));
-    }
-    step
-}
-
-/// Mistral's `NAME[CALL_ID]ID[ARGS]{..}`, where both markers may be absent.
-#[derive(Clone, Debug, Default)]
-pub(super) struct NamedCall {
-    header: String,
-    arguments: Skim,
-    pub(super) started: bool,
-}
-
-impl NamedCall {
-    pub(super) fn feed(&mut self, c: char, out: &mut Deltas) -> Step {
-        if !self.started {
-            if c != '{' {
-                self.header.push(c);
-                let fits = self.header.len() <= MAX_HEADER_BYTES;
-                return if fits { Step::More } else { Step::Refused };
-            }
-            let name = self.header.split('[').next().unwrap_or_default().trim();
-            if name.is_empty() || name.contains(char::is_whitespace) {
-                return Step::Refused;
-            }
-            out.start_call(name);
-            self.started = true;
-        }
-        stream(&mut self.arguments, c, out)
+        Step::Done
     }
 }

@@ -15,6 +15,12 @@ impl MarkerScan {
         markers: &[&'static str],
         mut release: impl FnMut(char),
     ) -> Option<&'static str> {
+        let first_byte = c.encode_utf8(&mut [0; 4]).bytes().next();
+        let may_start = |marker: &&str| marker.bytes().next() == first_byte;
+        if self.held.is_empty() && !markers.iter().any(may_start) {
+            release(c);
+            return None;
+        }
         self.held.push(c);
         while !markers.iter().any(|marker| marker.starts_with(&self.held)) {
             release(self.held.chars().next()?);
@@ -23,6 +29,10 @@ impl MarkerScan {
         let found = markers.iter().find(|marker| **marker == self.held)?;
         self.held.clear();
         Some(found)
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.held.is_empty()
     }
 
     pub(super) fn take(&mut self) -> String {

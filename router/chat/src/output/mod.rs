@@ -1,23 +1,38 @@
 //! Splits a model's text into content, reasoning and tool calls as it arrives.
 //!
-//! The parser takes one character at a time and never rereads more than a marker's length, so
-//! its time is linear and its result does not depend on where the text was cut.
+//! The parser takes one character at a time, so its result does not depend on where the text was
+//! cut. It reads again only what looked like the start of a call or a header and was none.
 
+mod arguments;
 mod block;
 mod deltas;
 pub(crate) mod format;
+mod header;
 mod json;
+mod literal;
 mod markers;
+mod name;
+mod named;
+mod quoted;
+pub(crate) mod reasoning;
+mod rules;
+mod states;
 mod step;
+mod strict;
+mod types;
+mod values;
 mod xml;
 
 use std::sync::Arc;
 
-use block::Block;
 pub use deltas::Delta;
 use deltas::{Deltas, Prose};
-use format::{CallFormat, Tags, XML_FUNCTION};
+use format::CallFormat;
 use markers::MarkerScan;
+pub use reasoning::EndOfReasoning;
+use reasoning::Reasoning;
+use rules::Rules;
+use states::State;
 
 use crate::Tool;
 
@@ -27,7 +42,7 @@ pub(crate) struct Expected {
     pub(crate) tools: Vec<Tool>,
     pub(crate) single_call: bool,
     pub(crate) short_ids: bool,
-    pub(crate) reasoning: Option<Tags>,
+    pub(crate) reasoning: Option<Reasoning>,
     pub(crate) start: Start,
 }
 
@@ -43,89 +58,106 @@ pub(crate) enum Start {
 /// Reads one answer. Clone it before the first `push` for each further sample.
 #[derive(Clone, Debug)]
 pub struct OutputParser {
-    format: Option<CallFormat>,
-    tools: Arc<[Tool]>,
-    reasoning: Option<Tags>,
-    /// The markers that mean something in content.
-    markers: Vec<&'static str>,
+    rules: Arc<Rules>,
     state: State,
     scan: MarkerScan,
     out: Deltas,
-    ended_in_call: bool,
-}
-
-#[derive(Clone, Debug)]
-enum State {
-    /// Nothing but white space and this much of the tag that opens reasoning.
-    BeforeReasoning(Tags, usize),
-    Reasoning(Tags),
-    /// Nothing but white space since the start or the reasoning.
-    BeforeContent,
-    Content,
-    Calls(Box<Block>),
+    /// A call ended the reasoning, whose closing tag may still come.
+    left_reasoning_open: bool,
 }
 
 impl OutputParser {
     /// `None` if the answer can only be content.
     pub(crate) fn new(expected: Expected) -> Option<Self> {
-        let state = match (expected.start, expected.reasoning) {
-            (Start::MidContent, _) => expected.calls.map(|_| State::Content)?,
-            (_, None) => expected.calls.map(|_| State::BeforeContent)?,
-            (Start::NewAnswer, Some(tags)) => State::BeforeReasoning(tags, 0),
-            (_, Some(tags)) => State::Reasoning(tags),
+        let rules = Rules::new(expected.calls, expected.tools, expected.reasoning);
+        let state = match (expected.start, rules.reasoning, rules.channels()) {
+            (Start::MidContent, _, Some(_)) => State::Prose(Prose::Content),
+            (Start::MidContent, ..) => rules.format.map(|_| State::Prose(Prose::Content))?,
+            (_, None, _) => rules.format.map(|_| State::BeforeContent)?,
+            (Start::NewAnswer, _, Some(channels)) => State::Header(channels, String::new()),
+            (Start::NewAnswer, Some(tags), _) => State::BeforeReasoning(tags.open, String::new()),
+            _ => State::Prose(Prose::Reasoning),
         };
         let mut out = Deltas::default();
         out.short_ids = expected.short_ids;
         out.single_call = expected.single_call;
+        out.checks_calls = rules.format != Some(CallFormat::Constrained);
         if expected.start == Start::NewReasoning {
             out.marker();
         }
         Some(Self {
-            format: expected.calls,
-            tools: expected.tools.into(),
-            reasoning: expected.reasoning,
-            markers: expected.calls.map(CallFormat::openers).unwrap_or_default(),
+            rules: Arc::new(rules),
             state,
             scan: MarkerScan::default(),
             out,
-            ended_in_call: false,
+            left_reasoning_open: false,
         })
     }
 
-    /// Whether the parser needs this special token's text, which decoding would otherwise skip.
+    /// Whether the parser needs this special token's text, which decoding would otherwise skip:
+    /// it is part of a marker, or of a call's arguments.
     pub fn is_marker(&self, token: &str) -> bool {
-        let of_calls = |format: CallFormat| {
-            self.markers.contains(&token)
-                || format.closer() == Some(token)
-                || format.separators().contains(&token)
-        };
-        self.format.is_some_and(of_calls)
-            || (self.reasoning).is_some_and(|tags| token == tags.open || token == tags.close)
+        self.out.in_call || self.rules.is_in_marker(token)
     }
 
     /// Reads more text, and appends what is now certain to `deltas`.
     pub fn push(&mut self, text: &str, deltas: &mut Vec<Delta>) {
-        text.chars().for_each(|c| self.feed(c));
+        self.read(text);
         deltas.append(&mut self.out.ready);
     }
 
-    /// Ends the answer, and appends what was held back.
-    pub fn finish(&mut self, deltas: &mut Vec<Delta>) {
-        let kind = match self.state {
-            State::Reasoning(_) => Prose::Reasoning,
-            _ => Prose::Content,
-        };
-        match std::mem::replace(&mut self.state, State::Content) {
-            State::BeforeReasoning(tags, read) => self.out.content(&tags.open[..read]),
-            State::Calls(mut block) => {
-                self.ended_in_call = block.is_in_call();
-                block.end(&mut self.out);
+    /// Whether the next text may be reasoning, a header or the layout after one.
+    pub fn precedes_answer(&self) -> bool {
+        self.is_reasoning()
+            || matches!(
+                self.state,
+                State::BeforeReasoning(..) | State::Header(..) | State::AfterMarker
+            )
+    }
+
+    /// Reads as far as the answer, and leaves in `text` what the caller must still `push`. That
+    /// may start with earlier text, which has only now proved to be part of the answer.
+    pub fn push_up_to_answer(&mut self, text: &mut String, last: bool, deltas: &mut Vec<Delta>) {
+        let mut read = 0;
+        while self.precedes_answer() {
+            let again = match text[read..].chars().next() {
+                Some(c) => {
+                    read += c.len_utf8();
+                    self.feed(c)
+                }
+                None => match last.then(|| self.give_up()).flatten() {
+                    None => break,
+                    again => again,
+                },
+            };
+            if let Some(again) = again {
+                text.replace_range(..std::mem::take(&mut read), &again);
             }
-            _ => {}
         }
-        for c in self.scan.take().chars() {
-            self.out.prose(kind, c);
+        text.drain(..read);
+        deltas.append(&mut self.out.ready);
+    }
+
+    /// The model has ended its answer. Appends what was held back, and closes an open call.
+    pub fn finish(&mut self, deltas: &mut Vec<Delta>) {
+        if let State::Calls(calls) = &mut self.state
+            && !self.out.rejected
+        {
+            calls.block.close(&self.rules, &mut self.out);
         }
+        self.cut(deltas);
+    }
+
+    /// The answer was cut short. An open call's JSON stays open, since arguments may be missing.
+    pub fn cut(&mut self, deltas: &mut Vec<Delta>) {
+        while let Some(again) = self.give_up() {
+            self.read(&again);
+        }
+        let kind = match self.is_reasoning() {
+            true => Prose::Reasoning,
+            false => Prose::Content,
+        };
+        self.out.text(kind, &self.scan.take());
         self.out.finish(kind);
         deltas.append(&mut self.out.ready);
     }
@@ -135,83 +167,51 @@ impl OutputParser {
         self.out.calls
     }
 
-    /// After `finish`: whether the text broke off inside a call.
+    /// After `cut`: whether the text broke off inside a call.
     pub fn ended_in_call(&self) -> bool {
-        self.ended_in_call
+        self.out.has_open_call()
     }
 
-    /// The text that would end the model's reasoning; `None` if this answer can have none.
-    pub fn end_of_reasoning(&self) -> Option<String> {
-        self.reasoning.map(Tags::closing)
+    /// `None` if this answer can have no reasoning.
+    pub fn end_of_reasoning(&self) -> Option<EndOfReasoning> {
+        let may_call = (self.rules.format).is_some_and(|format| format != CallFormat::Constrained);
+        self.rules.reasoning.map(|tags| tags.end(may_call))
     }
 
     pub fn is_reasoning(&self) -> bool {
-        matches!(self.state, State::Reasoning(_))
-    }
-
-    fn feed(&mut self, c: char) {
-        match &mut self.state {
-            State::BeforeReasoning(_, 0) | State::BeforeContent if c.is_whitespace() => {
-                self.out.prose(Prose::Content, c);
-            }
-            &mut State::BeforeReasoning(tags, read) => self.feed_before_reasoning(c, tags, read),
-            State::Reasoning(tags) => {
-                let release = |c| self.out.prose(Prose::Reasoning, c);
-                if self.scan.feed(c, &[tags.close], release).is_some() {
-                    self.out.marker();
-                    self.state = State::BeforeContent;
-                }
-            }
-            State::BeforeContent => {
-                self.state = match self.format {
-                    Some(format) if format.allows_bare_json() && matches!(c, '{' | '[') => {
-                        State::Calls(Box::new(Block::new(format, "")))
-                    }
-                    _ => State::Content,
-                };
-                self.feed(c);
-            }
-            State::Content => self.feed_content(c),
-            State::Calls(block) => {
-                if !block.feed(c, &self.tools, &mut self.out) {
-                    block.end(&mut self.out);
-                    self.state = State::Content;
-                    // The tag that closes calls counts as a marker only once there has been a call.
-                    let closer = self.format.and_then(CallFormat::closer);
-                    let is_new =
-                        |closer: &&str| self.out.calls > 0 && !self.markers.contains(closer);
-                    self.markers.extend(closer.filter(is_new));
-                    self.feed(c);
-                }
-            }
+        match &self.state {
+            State::Prose(kind) => *kind == Prose::Reasoning,
+            State::Calls(calls) => calls.inside == Prose::Reasoning && !calls.block.has_calls,
+            _ => false,
         }
     }
 
-    fn feed_before_reasoning(&mut self, c: char, tags: Tags, read: usize) {
-        match tags.open[read..].strip_prefix(c) {
-            Some("") => {
-                self.out.marker();
-                self.state = State::Reasoning(tags);
-            }
-            Some(_) => self.state = State::BeforeReasoning(tags, read + c.len_utf8()),
-            None => {
-                self.state = State::BeforeContent;
-                (tags.open[..read].chars().chain([c])).for_each(|c| self.feed(c));
-            }
+    /// Whether the latest text is part of a call, or may prove to be.
+    pub fn is_reading_call(&self) -> bool {
+        match &self.state {
+            State::Calls(calls) => calls.block.is_reading_call(),
+            _ => !self.scan.is_empty(),
         }
     }
 
-    fn feed_content(&mut self, c: char) {
-        let release = |c| self.out.prose(Prose::Content, c);
-        let (Some(marker), Some(format)) = (self.scan.feed(c, &self.markers, release), self.format)
-        else {
-            return;
-        };
-        if marker == XML_FUNCTION {
-            self.state = State::Calls(Box::new(Block::new(format, "")));
-            marker.chars().for_each(|c| self.feed(c));
-        } else if Some(marker) != format.closer() {
-            self.state = State::Calls(Box::new(Block::new(format, marker)));
+    /// Whether a call of a `strict` tool was withheld. All text after it is ignored.
+    pub fn has_rejected_call(&self) -> bool {
+        self.out.rejected
+    }
+
+    /// The rejected call will be written again, under [`crate::ChatPrompt::strict_schema`].
+    pub fn expect_constrained_call(&mut self) {
+        let tools = self.rules.tools.clone();
+        self.rules = Arc::new(Rules::new(Some(CallFormat::Constrained), tools, None));
+        (self.out.rejected, self.out.checks_calls) = (false, false);
+        self.state = State::BeforeContent;
+    }
+
+    fn read(&mut self, text: &str) {
+        for c in text.chars() {
+            if let Some(again) = self.feed(c) {
+                self.read(&again);
+            }
         }
     }
 }

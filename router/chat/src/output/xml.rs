@@ -1,191 +1,294 @@
-//! Qwen's XML calls, turned into JSON as they arrive. Values are plain text, typed by the schema.
+//! Calls with a tag for each argument, turned into JSON as they arrive. Values are plain text,
+//! typed by the schema. Nothing in them is escaped, so a closing tag ends a value only if what
+//! follows it continues the call.
 
 use serde_json::Value;
 
 use super::deltas::Deltas;
-use super::format::{HERMES, XML_FUNCTION};
-use super::markers::MarkerScan;
+use super::format::{Syntax, XmlTags};
+use super::name::{Name, Named};
+use super::quoted::push_escaped;
+use super::rules::Rules;
 use super::step::Step;
-use crate::Tool;
+use super::types::{Part, Types};
+use super::values::from_text;
 
-const MAX_NAME_BYTES: usize = 512;
-const BETWEEN_PARAMETERS: [&str; 3] = ["<parameter=", "</function>", HERMES.close];
-/// The last two end a value whose closing tag the model forgot.
-const AFTER_VALUE: [&str; 4] = [
-    "\n</parameter>",
-    "</parameter>",
-    "\n<parameter=",
-    "\n</function>",
-];
+/// The most that is held of one tag, or of the tags and white space that may end a value.
+const MAX_TAG_BYTES: usize = 256;
+/// A value longer than this is no spelling of null.
+const MAX_NULL_BYTES: usize = 8;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(super) struct XmlCall {
+    syntax: &'static Syntax,
+    tags: &'static XmlTags,
     place: Place,
-    scan: MarkerScan,
-    /// The tag or value being read, unless it streams.
-    text: String,
-    tool: Option<usize>,
-    /// The JSON types that the value being read may have; empty for any.
-    types: Vec<String>,
-    has_parameters: bool,
-    pub(super) started: bool,
+    tool: usize,
+    /// The tag being read, or the part of a value that may be its end.
+    tag: String,
+    /// The keys so far. The last is that of the value being read.
+    keys: Vec<String>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Debug)]
 enum Place {
-    #[default]
-    FunctionTag,
-    Between,
+    Name(Name),
+    AfterName,
+    BeforeArguments,
     Key,
-    BeforeValue,
-    Value,
+    Value(XmlValue),
+}
+
+#[derive(Clone, Debug)]
+struct XmlValue {
+    types: Types,
+    /// What has not been given out: JSON if the value streams, and else its text.
+    text: String,
+    streams: bool,
+    /// Whether it began with a line break; `None` until that is known.
+    padded: Option<bool>,
+}
+
+/// What a tag turns out to be.
+#[derive(Clone, Copy, PartialEq)]
+enum Tag {
+    Unfinished,
+    Text,
+    /// A key starts at this offset.
+    Key(usize),
+    CallEnd,
 }
 
 impl XmlCall {
-    pub(super) fn feed(&mut self, c: char, tools: &[Tool], out: &mut Deltas) -> Step {
+    pub(super) fn new(syntax: &'static Syntax, tags: &'static XmlTags) -> Self {
+        Self {
+            syntax,
+            tags,
+            place: Place::Name(Name::default()),
+            tool: 0,
+            tag: String::new(),
+            keys: Vec::new(),
+        }
+    }
+
+    pub(super) fn feed(&mut self, c: char, rules: &Rules, out: &mut Deltas) -> Step {
+        match &mut self.place {
+            Place::Value(_) => return self.feed_value(c, rules, out),
+            Place::Name(name) => {
+                (self.tool, self.place) = match name.feed(c, self.syntax, rules) {
+                    Named::More => return Step::More,
+                    Named::Unknown => return Step::Refused,
+                    Named::Tool(tool) if self.tags.name_end.is_empty() => {
+                        (tool, Place::BeforeArguments)
+                    }
+                    Named::Tool(tool) => (tool, Place::AfterName),
+                };
+                return self.feed(c, rules, out);
+            }
+            _ => self.tag.push(c),
+        }
+        let too_long = self.tag.len() > MAX_TAG_BYTES;
         match self.place {
-            Place::FunctionTag | Place::Key if c != '>' => {
-                self.text.push(c);
-                let fits = self.place == Place::Key
-                    || XML_FUNCTION.starts_with(&self.text)
-                    || self.text.starts_with(XML_FUNCTION);
-                if !fits || c == '\n' || self.text.len() > MAX_NAME_BYTES {
-                    return Step::Refused;
-                }
+            Place::Key if too_long => return self.end(rules, out),
+            Place::Key => self.read_key(rules, out),
+            _ if too_long => return Step::Refused,
+            Place::AfterName if c == '\n' => return Step::Refused,
+            Place::AfterName if self.tag.ends_with(self.tags.name_end) => {
+                self.tag.clear();
+                self.place = Place::BeforeArguments;
             }
-            Place::FunctionTag => {
-                let tag = std::mem::take(&mut self.text);
-                let name = tag.strip_prefix(XML_FUNCTION).unwrap_or_default().trim();
-                if name.is_empty() {
-                    return Step::Refused;
+            Place::AfterName => {}
+            // Only now is it a call, rather than prose that quotes a tag.
+            _ => match self.next_tag(self.tag.trim_start(), rules) {
+                Tag::Unfinished => {}
+                Tag::Text => return Step::Refused,
+                tag => {
+                    out.start_call(&rules.tools[self.tool], None);
+                    out.arguments("{");
+                    return self.follow(tag, rules, out);
                 }
-                self.tool = tools.iter().position(|tool| tool.name == name);
-                out.start_call(name);
-                out.arguments("{");
-                self.started = true;
-                self.place = Place::Between;
-            }
-            Place::Between => {
-                if let Some(marker) = self.scan.feed(c, &BETWEEN_PARAMETERS, |_| {}) {
-                    return self.follow(marker, out);
-                }
-            }
-            Place::Key => self.start_value(tools, out),
-            Place::BeforeValue => {
-                self.place = Place::Value;
-                if c != '\n' {
-                    return self.feed(c, tools, out);
-                }
-            }
-            Place::Value => {
-                let marker = self.scan.feed(c, &AFTER_VALUE, |c| self.text.push(c));
-                self.release_value(marker.is_some(), out);
-                if let Some(marker) = marker {
-                    return self.follow(marker, out);
-                }
-            }
+            },
         }
         Step::More
     }
 
-    /// The answer has ended inside the call. Its JSON stays open, since arguments may be missing.
-    pub(super) fn finish(&mut self, out: &mut Deltas) {
-        if self.place == Place::Value {
-            self.text.push_str(&self.scan.take());
-            self.release_value(false, out);
+    /// The model has ended its answer inside the call.
+    pub(super) fn close(&mut self, rules: &Rules, out: &mut Deltas) {
+        if !out.in_call {
+            return;
+        }
+        if let Place::Value(value) = &mut self.place {
+            let ends = [self.tags.value.close, self.tags.call_end];
+            let tag = self.tag.trim_start();
+            if !tag.is_empty() && !ends.iter().any(|end| tag.starts_with(end)) {
+                self.tag.chars().for_each(|c| value.push(c));
+            }
+            self.end_value(rules, out);
+        }
+        self.end(rules, out);
+    }
+
+    fn end(&mut self, rules: &Rules, out: &mut Deltas) -> Step {
+        out.arguments("}");
+        out.end_call(&rules.tools[self.tool]);
+        Step::Done
+    }
+
+    fn follow(&mut self, tag: Tag, rules: &Rules, out: &mut Deltas) -> Step {
+        let Tag::Key(start) = tag else {
+            return self.end(rules, out);
+        };
+        self.tag.drain(..start);
+        self.place = Place::Key;
+        self.read_key(rules, out);
+        Step::More
+    }
+
+    /// What `text`, the end of `self.tag`, is where an argument or the call's end must come.
+    fn next_tag(&self, text: &str, rules: &Rules) -> Tag {
+        let mut ends = rules.closers.iter().chain([&self.tags.call_end]);
+        if text == self.tags.key.open {
+            Tag::Key(self.tag.len())
+        } else if ends.clone().any(|end| *end == text) {
+            Tag::CallEnd
+        } else if self.tags.key.open.starts_with(text) || ends.any(|end| end.starts_with(text)) {
+            Tag::Unfinished
+        } else {
+            Tag::Text
         }
     }
 
-    fn follow(&mut self, marker: &str, out: &mut Deltas) -> Step {
-        self.place = match marker.trim_start() {
-            "</parameter>" => Place::Between,
-            "<parameter=" => Place::Key,
-            _ => {
-                out.arguments("}");
-                return Step::Done;
+    fn read_key(&mut self, rules: &Rules, out: &mut Deltas) {
+        if !self.tag.ends_with(self.tags.value.open) {
+            return;
+        }
+        let tag = std::mem::take(&mut self.tag);
+        let (key, attributes) = (tag.split_once(self.tags.key.close))
+            .unwrap_or((&tag[..tag.len() - self.tags.value.open.len()], ""));
+        let key = key.trim();
+        let mut types = Types::at(&[Part::Key(key.into())], rules.tools[self.tool].schema());
+        // DeepSeek and Kimi say whether the value is a string.
+        if let Some((_, said)) = attributes.split_once("=\"") {
+            types = types.narrowed(said.starts_with("true") || said.starts_with("string"));
+        }
+        let comma = if self.keys.is_empty() { "" } else { ", " };
+        let streams = types == Types::STRING;
+        let quote = if streams { "\"" } else { "" };
+        out.arguments(&format!("{comma}{}: {quote}", Value::from(key)));
+        self.keys.push(key.into());
+        self.place = Place::Value(XmlValue {
+            types,
+            text: String::new(),
+            streams,
+            padded: (!self.tags.padded).then_some(false),
+        });
+    }
+
+    fn feed_value(&mut self, c: char, rules: &Rules, out: &mut Deltas) -> Step {
+        let Place::Value(value) = &mut self.place else {
+            return Step::Refused;
+        };
+        if value.padded.is_none() && *value.padded.insert(c == '\n') {
+            return Step::More;
+        }
+        let padded = value.padded == Some(true);
+        self.tag.push(c);
+        let mut text_bytes = 0;
+        let tag = loop {
+            let rest = &self.tag[text_bytes..];
+            match (self.end_of_value(rest, padded, rules), rest.chars().next()) {
+                (Tag::Text, Some(first)) => text_bytes += first.len_utf8(),
+                (tag, _) => break tag,
             }
         };
-        Step::More
-    }
-
-    fn start_value(&mut self, tools: &[Tool], out: &mut Deltas) {
-        let key = std::mem::take(&mut self.text);
-        let key = key.trim();
-        self.types.clear();
-        if let Some(root) = self.tool.and_then(|tool| tools[tool].parameters.as_ref()) {
-            collect_types(&root["properties"][key], root, &mut 64, &mut self.types);
+        if let Place::Value(value) = &mut self.place {
+            self.tag[..text_bytes].chars().for_each(|c| value.push(c));
+            value.release(out);
         }
-        let comma = if self.has_parameters { ", " } else { "" };
-        let quote = if self.streams() { "\"" } else { "" };
-        out.arguments(&format!("{comma}{}: {quote}", Value::from(key)));
-        self.has_parameters = true;
-        self.place = Place::BeforeValue;
-    }
-
-    fn streams(&self) -> bool {
-        !self.types.is_empty() && self.types.iter().all(|kind| kind == "string")
-    }
-
-    fn release_value(&mut self, complete: bool, out: &mut Deltas) {
-        if self.streams() {
-            let quoted = Value::from(std::mem::take(&mut self.text)).to_string();
-            out.arguments(&quoted[1..quoted.len() - usize::from(!complete)]);
-        } else if complete {
-            out.arguments(&typed(&std::mem::take(&mut self.text), &self.types));
+        if let Tag::Unfinished | Tag::Text = tag {
+            self.tag.drain(..text_bytes);
+            return Step::More;
         }
+        self.end_value(rules, out);
+        self.follow(tag, rules, out)
+    }
+
+    /// What `text`, the end of `self.tag`, is inside a value.
+    fn end_of_value(&self, text: &str, padded: bool, rules: &Rules) -> Tag {
+        if !text.starts_with(['<', '\n']) || text.len() > MAX_TAG_BYTES {
+            return Tag::Text;
+        }
+        let on_new_line = text.strip_prefix('\n').filter(|_| self.tags.padded);
+        let tags = on_new_line.unwrap_or(text);
+        if let Some(after) = tags.strip_prefix(self.tags.value.close) {
+            let is_inline = padded && !after.is_empty() && !text.contains('\n');
+            return match is_inline && after.starts_with('<') {
+                true => Tag::Text,
+                false => self.next_tag(after.trim_start(), rules),
+            };
+        }
+        match on_new_line {
+            _ if self.tags.value.close.starts_with(tags) => Tag::Unfinished,
+            Some(tags) => self.after_unclosed_value(tags, rules),
+            None => Tag::Text,
+        }
+    }
+
+    /// Models forget a value's closing tag. Without it, only a key that the tool still lacks, or
+    /// both the tags that end a call, show that the value is over.
+    fn after_unclosed_value(&self, text: &str, rules: &Rules) -> Tag {
+        let (key, call_end) = (self.tags.key, self.tags.call_end);
+        if let Some(after) = text.strip_prefix(call_end) {
+            return match self.next_tag(after.trim_start(), rules) {
+                Tag::Key(_) => Tag::Text,
+                tag => tag,
+            };
+        }
+        let Some(rest) = text.strip_prefix(key.open) else {
+            return match key.open.starts_with(text) || call_end.starts_with(text) {
+                true => Tag::Unfinished,
+                false => Tag::Text,
+            };
+        };
+        let listed = &rules.tools[self.tool].schema()["properties"];
+        let is_missing = |name| listed.get(name).is_some() && !self.keys.iter().any(|k| k == name);
+        match rest.strip_suffix(key.close) {
+            Some(name) if is_missing(name) => Tag::Key(self.tag.len() - rest.len()),
+            None if !rest.contains(['\n', '<']) => Tag::Unfinished,
+            _ => Tag::Text,
+        }
+    }
+
+    fn end_value(&mut self, rules: &Rules, out: &mut Deltas) {
+        let (Place::Value(value), Some(key)) = (&mut self.place, self.keys.last()) else {
+            return;
+        };
+        if value.streams {
+            value.text.push('"');
+            return value.release(out);
+        }
+        let (path, schema) = ([Part::Key(key.clone())], rules.tools[self.tool].schema());
+        out.arguments(&from_text(&value.text, value.types, &path, schema));
     }
 }
 
-/// The JSON for a value. Templates print Python's `True` and `None`, so models write them too.
-fn typed(text: &str, types: &[String]) -> String {
-    let json = match text.trim() {
-        "True" => "true",
-        "False" => "false",
-        "None" => "null",
-        other => other,
-    };
-    let allows = |kind: &str| types.iter().any(|allowed| allowed == kind);
-    match serde_json::from_str::<Value>(json) {
-        Ok(Value::Number(_)) if allows("integer") => json.to_owned(),
-        Ok(value) if !value.is_string() && (!allows("string") || allows(type_of(&value))) => {
-            json.to_owned()
+impl XmlValue {
+    fn push(&mut self, c: char) {
+        if self.streams {
+            return push_escaped(c, &mut self.text);
         }
-        _ => Value::from(text).to_string(),
-    }
-}
-
-fn type_of(value: &Value) -> &'static str {
-    match value {
-        Value::Null => "null",
-        Value::Bool(_) => "boolean",
-        Value::Number(_) => "number",
-        Value::String(_) => "string",
-        Value::Array(_) => "array",
-        Value::Object(_) => "object",
-    }
-}
-
-/// `visits` bounds the walk, because references may form a cycle.
-fn collect_types(schema: &Value, root: &Value, visits: &mut usize, types: &mut Vec<String>) {
-    let Some(left) = visits.checked_sub(1) else {
-        return;
-    };
-    *visits = left;
-    let list = |key: &str| schema[key].as_array().into_iter().flatten();
-    let named = list("type").chain([&schema["type"]]);
-    let values = list("enum").chain(schema.get("const"));
-    let value_types: Vec<&str> = values.map(type_of).collect();
-    for kind in named.filter_map(Value::as_str).chain(value_types) {
-        if types.len() < 8 && !types.iter().any(|known| known == kind) {
-            types.push(kind.to_owned());
+        self.text.push(c);
+        if self.types == Types::STRING | Types::NULL && self.text.len() > MAX_NULL_BYTES {
+            self.streams = true;
+            let text = std::mem::replace(&mut self.text, "\"".into());
+            text.chars().for_each(|c| self.push(c));
         }
     }
-    let target = (schema["$ref"].as_str()).and_then(|path| root.pointer(path.strip_prefix('#')?));
-    for branch in ["anyOf", "oneOf", "allOf"]
-        .into_iter()
-        .flat_map(list)
-        .chain(target)
-    {
-        collect_types(branch, root, visits, types);
+
+    fn release(&mut self, out: &mut Deltas) {
+        if self.streams {
+            out.arguments(&self.text);
+            self.text.clear();
+        }
     }
 }

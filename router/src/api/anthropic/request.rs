@@ -44,6 +44,8 @@ struct MessageTool {
     name: String,
     description: Option<String>,
     input_schema: Option<Value>,
+    /// The input fits `input_schema` under `tool_choice: auto` too.
+    strict: Option<bool>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -170,6 +172,7 @@ impl MessageTool {
             description: self.description,
             parameters: self.input_schema,
             as_sent: None,
+            strict: self.strict == Some(true),
         })
     }
 }

@@ -268,6 +268,7 @@ impl ResponseTool {
             description: self.description.clone(),
             parameters: parameters.transpose().map_err(wrong)?,
             as_sent: None,
+            strict: self.strict == Some(true),
         })
     }
 }

@@ -32,6 +32,8 @@ struct FunctionDefinition {
     /// TGI's older name for `parameters`.
     #[schema(value_type = Option<Value>)]
     arguments: Option<IgnoredAny>,
+    /// The arguments fit `parameters` under `tool_choice: auto` too.
+    strict: Option<bool>,
 }
 
 impl ChatTool {
@@ -60,6 +62,7 @@ impl ChatTool {
             name: function.name,
             description: function.description,
             parameters: self.0.pointer_mut(schema).map(Value::take),
+            strict: function.strict == Some(true),
             as_sent: standard.then_some(self.0),
         })
     }
