@@ -97,6 +97,22 @@ def test_required_gives_a_real_call(server):
         jsonschema.validate(arguments, BOOK)
 
 
+def test_a_strict_tool_is_held_to_its_schema_under_auto(server):
+    # Earlier turns teach the small model to call, with a title that the schema does not allow.
+    function = {"name": "find_book", "arguments": '{"title": "Dune"}'}
+    question = {"role": "user", "content": "Find Dune."}
+    call = {"role": "assistant", "tool_calls": [{"id": "c", "function": function}]}
+    options = request("", max_tokens=120) | {"messages": [question, call] * 2 + [question]}
+    titles = {}
+    for strict in (False, True):
+        options["tools"] = [{"type": "function", "function": FIND_BOOK | {"strict": strict}}]
+        (choice,) = completions(server).create(**options).choices
+        assert choice.finish_reason == "tool_calls"
+        titles[strict] = arguments_of(choice.message)[0]["title"]
+    assert titles[False] == "Dune"
+    assert titles[True] in BOOK["properties"]["title"]["enum"]
+
+
 @pytest.mark.parametrize("name", ["plant", "switch", "now"])
 def test_a_named_tool_is_called_with_its_own_definitions(server, name):
     named = {"type": "function", "function": {"name": name}}

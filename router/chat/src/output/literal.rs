@@ -7,9 +7,9 @@ use serde_json::Value;
 
 use super::format::GEMMA_QUOTE;
 use super::quoted::{Quoted, push_escaped};
+use super::scalars::{from_word, loose_scalar, scalar};
 use super::step::Step;
 use super::types::{Part, Types};
-use super::values::{from_text, from_word, scalar};
 
 /// Longer than any marker that follows arguments, and than any word that is a scalar.
 const MAX_WORD_BYTES: usize = 48;
@@ -26,7 +26,7 @@ pub(super) struct Literal {
     /// The word, key or string being read, unless it streams.
     text: String,
     /// The text was neither JSON nor Python.
-    pub(super) guessed: bool,
+    guessed: bool,
 }
 
 /// What has been read since the last value. It is given out only if another value follows.
@@ -57,7 +57,7 @@ struct Text {
 }
 
 impl Literal {
-    pub(super) fn at(path: &[Part]) -> Self {
+    fn at(path: &[Part]) -> Self {
         Self {
             path: path.to_vec(),
             ..Self::default()
@@ -294,4 +294,41 @@ impl Literal {
         out.push_str(&from_text(&string, types, &self.path, schema));
         self.end_value();
     }
+}
+
+/// The text between XML tags, or a string where the schema allows none.
+pub(super) fn from_text(text: &str, types: Types, path: &[Part], schema: &Value) -> String {
+    let word = text.trim();
+    let may_be_string = types.has(Types::STRING);
+    let reading = match scalar(word) {
+        Some((json, kind)) => Some((json.to_owned(), kind)),
+        None if word.starts_with(['{', '[']) => container(word, may_be_string, path, schema),
+        None if may_be_string => None,
+        None if word.starts_with('(') => container(word, false, path, schema),
+        None => loose_scalar(word),
+    };
+    match reading {
+        Some((json, kind)) if types.admits(kind) => json,
+        _ => Value::from(text).to_string(),
+    }
+}
+
+/// If the text `may_be_string`, only JSON and Python's literals are anything else.
+fn container(
+    text: &str,
+    may_be_string: bool,
+    path: &[Part],
+    schema: &Value,
+) -> Option<(String, Types)> {
+    let (mut literal, mut json) = (Literal::at(path), String::new());
+    let mut letters = text.chars();
+    if !letters.any(|c| literal.feed(c, schema, &mut json) == Step::Done) {
+        literal.close(schema, &mut json);
+    }
+    let kind = match json.starts_with('{') {
+        true => Types::OBJECT,
+        false => Types::ARRAY,
+    };
+    let is_plain = letters.as_str().is_empty() && !(literal.guessed && may_be_string);
+    is_plain.then_some((json, kind))
 }

@@ -10,17 +10,17 @@ pub(crate) mod format;
 mod header;
 mod json;
 mod literal;
+mod machine;
 mod markers;
 mod name;
 mod named;
 mod quoted;
 pub(crate) mod reasoning;
 mod rules;
-mod states;
+mod scalars;
 mod step;
 mod strict;
 mod types;
-mod values;
 mod xml;
 
 use std::sync::Arc;
@@ -28,11 +28,10 @@ use std::sync::Arc;
 pub use deltas::Delta;
 use deltas::{Deltas, Prose};
 use format::CallFormat;
-use markers::MarkerScan;
+use machine::{Machine, State};
 pub use reasoning::EndOfReasoning;
 use reasoning::Reasoning;
 use rules::Rules;
-use states::State;
 
 use crate::Tool;
 
@@ -57,14 +56,7 @@ pub(crate) enum Start {
 
 /// Reads one answer. Clone it before the first `push` for each further sample.
 #[derive(Clone, Debug)]
-pub struct OutputParser {
-    rules: Arc<Rules>,
-    state: State,
-    scan: MarkerScan,
-    out: Deltas,
-    /// A call ended the reasoning, whose closing tag may still come.
-    left_reasoning_open: bool,
-}
+pub struct OutputParser(Machine);
 
 impl OutputParser {
     /// `None` if the answer can only be content.
@@ -85,32 +77,26 @@ impl OutputParser {
         if expected.start == Start::NewReasoning {
             out.marker();
         }
-        Some(Self {
-            rules: Arc::new(rules),
-            state,
-            scan: MarkerScan::default(),
-            out,
-            left_reasoning_open: false,
-        })
+        Some(Self(Machine::new(rules, state, out)))
     }
 
     /// Whether the parser needs this special token's text, which decoding would otherwise skip:
     /// it is part of a marker, or of a call's arguments.
     pub fn is_marker(&self, token: &str) -> bool {
-        self.out.in_call || self.rules.is_in_marker(token)
+        self.0.out.in_call || self.0.rules.is_in_marker(token)
     }
 
     /// Reads more text, and appends what is now certain to `deltas`.
     pub fn push(&mut self, text: &str, deltas: &mut Vec<Delta>) {
-        self.read(text);
-        deltas.append(&mut self.out.ready);
+        self.0.read(text);
+        deltas.append(&mut self.0.out.ready);
     }
 
     /// Whether the next text may be reasoning, a header or the layout after one.
     pub fn precedes_answer(&self) -> bool {
         self.is_reasoning()
             || matches!(
-                self.state,
+                self.0.state,
                 State::BeforeReasoning(..) | State::Header(..) | State::AfterMarker
             )
     }
@@ -123,9 +109,9 @@ impl OutputParser {
             let again = match text[read..].chars().next() {
                 Some(c) => {
                     read += c.len_utf8();
-                    self.feed(c)
+                    self.0.feed(c)
                 }
-                None => match last.then(|| self.give_up()).flatten() {
+                None => match last.then(|| self.0.give_up()).flatten() {
                     None => break,
                     again => again,
                 },
@@ -135,51 +121,52 @@ impl OutputParser {
             }
         }
         text.drain(..read);
-        deltas.append(&mut self.out.ready);
+        deltas.append(&mut self.0.out.ready);
     }
 
     /// The model has ended its answer. Appends what was held back, and closes an open call.
     pub fn finish(&mut self, deltas: &mut Vec<Delta>) {
-        if let State::Calls(calls) = &mut self.state
-            && !self.out.rejected
+        if let State::Calls(calls) = &mut self.0.state
+            && !self.0.out.rejected
         {
-            calls.block.close(&self.rules, &mut self.out);
+            calls.block.close(&self.0.rules, &mut self.0.out);
         }
         self.cut(deltas);
     }
 
     /// The answer was cut short. An open call's JSON stays open, since arguments may be missing.
     pub fn cut(&mut self, deltas: &mut Vec<Delta>) {
-        while let Some(again) = self.give_up() {
-            self.read(&again);
+        while let Some(again) = self.0.give_up() {
+            self.0.read(&again);
         }
         let kind = match self.is_reasoning() {
             true => Prose::Reasoning,
             false => Prose::Content,
         };
-        self.out.text(kind, &self.scan.take());
-        self.out.finish(kind);
-        deltas.append(&mut self.out.ready);
+        self.0.out.text(kind, &self.0.scan.take());
+        self.0.out.finish(kind);
+        deltas.append(&mut self.0.out.ready);
     }
 
     /// How many calls have begun.
     pub fn tool_calls(&self) -> usize {
-        self.out.calls
+        self.0.out.calls
     }
 
     /// After `cut`: whether the text broke off inside a call.
     pub fn ended_in_call(&self) -> bool {
-        self.out.has_open_call()
+        self.0.out.has_open_call()
     }
 
     /// `None` if this answer can have no reasoning.
     pub fn end_of_reasoning(&self) -> Option<EndOfReasoning> {
-        let may_call = (self.rules.format).is_some_and(|format| format != CallFormat::Constrained);
-        self.rules.reasoning.map(|tags| tags.end(may_call))
+        let may_call =
+            (self.0.rules.format).is_some_and(|format| format != CallFormat::Constrained);
+        self.0.rules.reasoning.map(|tags| tags.end(may_call))
     }
 
     pub fn is_reasoning(&self) -> bool {
-        match &self.state {
+        match &self.0.state {
             State::Prose(kind) => *kind == Prose::Reasoning,
             State::Calls(calls) => calls.inside == Prose::Reasoning && !calls.block.has_calls,
             _ => false,
@@ -188,30 +175,22 @@ impl OutputParser {
 
     /// Whether the latest text is part of a call, or may prove to be.
     pub fn is_reading_call(&self) -> bool {
-        match &self.state {
+        match &self.0.state {
             State::Calls(calls) => calls.block.is_reading_call(),
-            _ => !self.scan.is_empty(),
+            _ => !self.0.scan.is_empty(),
         }
     }
 
     /// Whether a call of a `strict` tool was withheld. All text after it is ignored.
     pub fn has_rejected_call(&self) -> bool {
-        self.out.rejected
+        self.0.out.rejected
     }
 
     /// The rejected call will be written again, under [`crate::ChatPrompt::strict_schema`].
     pub fn expect_constrained_call(&mut self) {
-        let tools = self.rules.tools.clone();
-        self.rules = Arc::new(Rules::new(Some(CallFormat::Constrained), tools, None));
-        (self.out.rejected, self.out.checks_calls) = (false, false);
-        self.state = State::BeforeContent;
-    }
-
-    fn read(&mut self, text: &str) {
-        for c in text.chars() {
-            if let Some(again) = self.feed(c) {
-                self.read(&again);
-            }
-        }
+        let tools = self.0.rules.tools.clone();
+        self.0.rules = Arc::new(Rules::new(Some(CallFormat::Constrained), tools, None));
+        (self.0.out.rejected, self.0.out.checks_calls) = (false, false);
+        self.0.state = State::BeforeContent;
     }
 }

@@ -6,12 +6,12 @@ use serde_json::Value;
 
 use super::deltas::Deltas;
 use super::format::{Syntax, XmlTags};
+use super::literal::from_text;
 use super::name::{Name, Named};
 use super::quoted::push_escaped;
 use super::rules::Rules;
 use super::step::Step;
 use super::types::{Part, Types};
-use super::values::from_text;
 
 /// The most that is held of one tag, or of the tags and white space that may end a value.
 const MAX_TAG_BYTES: usize = 256;

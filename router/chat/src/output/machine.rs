@@ -1,10 +1,13 @@
 //! The parser's states, and what a character does in each.
 
-use super::OutputParser;
+use std::sync::Arc;
+
 use super::block::Block;
-use super::deltas::Prose;
+use super::deltas::{Deltas, Prose};
 use super::header::{Header, is_cut_header};
+use super::markers::MarkerScan;
 use super::reasoning::Channels;
+use super::rules::Rules;
 
 /// More than the white space and the tag with which a model opens its reasoning.
 const MAX_LEAD_BYTES: usize = 64;
@@ -30,7 +33,35 @@ pub(super) struct Calls {
     opener: &'static str,
 }
 
-impl OutputParser {
+#[derive(Clone, Debug)]
+pub(super) struct Machine {
+    pub(super) rules: Arc<Rules>,
+    pub(super) state: State,
+    pub(super) scan: MarkerScan,
+    pub(super) out: Deltas,
+    /// A call ended the reasoning, whose closing tag may still come.
+    left_reasoning_open: bool,
+}
+
+impl Machine {
+    pub(super) fn new(rules: Rules, state: State, out: Deltas) -> Self {
+        Self {
+            rules: Arc::new(rules),
+            state,
+            scan: MarkerScan::default(),
+            out,
+            left_reasoning_open: false,
+        }
+    }
+
+    pub(super) fn read(&mut self, text: &str) {
+        for c in text.chars() {
+            if let Some(again) = self.feed(c) {
+                self.read(&again);
+            }
+        }
+    }
+
     /// Returns text that must be read again, in the new state.
     pub(super) fn feed(&mut self, c: char) -> Option<String> {
         match &mut self.state {
