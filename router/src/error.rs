@@ -55,7 +55,8 @@ pub type FieldNames = Vec<(&'static str, &'static str)>;
 pub struct Error {
     kind: ErrorKind,
     field: Option<Cow<'static, str>>,
-    /// With a field, the rest of a sentence that starts with its name.
+    /// With a field, the rest of a sentence that starts with its name. Text from the request goes
+    /// after a colon or in double quotes, where logs cut the message.
     message: String,
 }
 

@@ -70,12 +70,9 @@ impl Generator {
         let field_names = std::mem::take(&mut prompt.field_names);
         let started = self.submit(prompt, streamed, &observer).await;
         started.map_err(|error| {
-            observer.failed(match error.kind() {
-                ErrorKind::Template => "template",
-                ErrorKind::Unavailable => "draining",
-                kind => kind.name(),
-            });
-            error.renamed(&field_names)
+            let error = error.renamed(&field_names);
+            observer.refused(&error);
+            error
         })
     }
 

@@ -5,6 +5,7 @@ import re
 
 import pytest
 
+from tests.operations.clients import metrics
 from tests.operations.routes import CHAT_STREAM, GENERATE
 
 
@@ -45,3 +46,29 @@ def test_a_missing_or_unsafe_id_is_replaced(scripted, given):
     request_id = response.headers["x-request-id"]
     assert re.fullmatch("[0-9a-f]{32}", request_id)
     assert line_of(scripted, request_id)["outcome"] == "validation"
+
+
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,Rosebud"}}
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "reason"),
+    [
+        ("/v1/chat/completions", {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
+        ("/v1/completions", {"prompt": "Rosebud", "top_p": 7}, "`top_p` must"),
+        ("/v1/messages", {"messages": "Rosebud"}, "`messages` is wrong"),
+        ("/v1/responses", {"input": "Rosebud", "background": True}, "`background`"),
+        ("/v2/models/ensemble/generate", ["Rosebud"], "JSON object"),
+        ("/generate_stream", {"inputs": "One", "parameters": {"seed": "Rosebud"}}, "seed"),
+        ("/v1/messages/count_tokens", {"messages": "Rosebud"}, "`messages` is wrong"),
+    ],
+)
+def test_a_refusal_is_logged_without_its_text_and_counted(scripted, path, body, reason):
+    before = metrics(scripted)
+    request_id = scripted.http.post(path, json=body).headers["x-request-id"]
+    line = line_of(scripted, request_id)
+    assert line["outcome"] == "validation" and reason in line["reason"]
+    assert scripted.log.count(request_id) == 1 and "Rosebud" not in scripted.log
+    after, generating = metrics(scripted), "count_tokens" not in path
+    for name in ("tgi_request_count", 'tgi_request_failure{err="validation"}'):
+        assert after[name] - before[name] == generating

@@ -2,9 +2,9 @@
 
 use std::marker::PhantomData;
 
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use serde::Serialize;
 
 use crate::{Error, ErrorKind};
@@ -19,8 +19,10 @@ pub(crate) trait Api: Send + Sync + 'static {
 
     fn error_body(error: &Error) -> impl Serialize;
 
+    /// The response carries the error, so that the serving layer can report it.
     fn error_response(error: &Error) -> Response {
-        (Self::status(error.kind()), Json(Self::error_body(error))).into_response()
+        let (status, body) = (Self::status(error.kind()), Json(Self::error_body(error)));
+        (status, Extension(error.clone()), body).into_response()
     }
 }
 

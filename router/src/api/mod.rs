@@ -44,6 +44,20 @@ pub(crate) fn routes(generator: Generator) -> Router {
         .with_state(generator)
 }
 
+/// Whether a POST to this route asks the model for an answer.
+pub(crate) fn generates(route: &str) -> bool {
+    let last = route.rsplit('/').next().unwrap_or_default();
+    matches!(
+        last,
+        "" | "generate"
+            | "generate_stream"
+            | "invocations"
+            | "completions"
+            | "responses"
+            | "messages"
+    )
+}
+
 /// The error as a client of this path expects it.
 pub(crate) fn error_response(path: &str, error: &Error) -> Response {
     if path.starts_with("/v1/messages") {

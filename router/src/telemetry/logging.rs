@@ -90,6 +90,7 @@ pub(super) fn log_request(
                 first_token_ms = first_token.map(milliseconds),
                 total_ms = milliseconds(timings.total),
                 trace_id = trace_id.map(tracing::field::display),
+                reason = summary.reason.as_deref(),
                 error = summary.backend_error.as_deref(),
                 "Request"
             )

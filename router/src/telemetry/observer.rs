@@ -1,12 +1,14 @@
 //! Follows one request from arrival to its end, and reports it exactly once, when it is dropped.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use tgi_trtllm_bridge::{End, Request, Update};
 
 use super::summary::{CANCELLED, Summary, Timings};
-use super::{Origin, Telemetry};
+use super::{Origin, Telemetry, refusal};
+use crate::Error;
 
 #[derive(Clone)]
 pub(crate) struct Observer(Arc<Record>);
@@ -21,17 +23,23 @@ struct Record {
 impl Observer {
     /// Starts the record of one generating request. Call it in the task that handles the request.
     pub(crate) fn new(telemetry: Telemetry) -> Self {
+        Self::of(telemetry, Origin::current())
+    }
+
+    pub(super) fn of(telemetry: Telemetry, origin: Arc<Origin>) -> Self {
         telemetry.metrics().requests.count.inc();
+        origin.observed.store(true, Relaxed);
         Self(Arc::new(Record {
             telemetry,
-            origin: Origin::current(),
+            origin,
             summary: Mutex::default(),
         }))
     }
 
-    /// `kind` becomes the `err` label of `tgi_request_failure`. The first one stands.
-    pub(crate) fn failed(&self, kind: &'static str) {
-        self.summary().failure.get_or_insert(kind);
+    pub(crate) fn refused(&self, error: &Error) {
+        let mut summary = self.summary();
+        summary.failure = Some(refusal::label(error.kind()));
+        summary.reason = Some(refusal::reason(error));
     }
 
     /// Call just before submitting `request`.

@@ -1,6 +1,7 @@
 //! Where a request came from: its id, its route and the trace that it continues.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Instant;
 
 use axum::extract::{MatchedPath, Request};
@@ -18,6 +19,8 @@ pub(crate) struct Origin {
     route: Option<MatchedPath>,
     pub(super) arrived: Instant,
     pub(super) trace: Context,
+    /// Set once an observer has taken on reporting the request.
+    pub(super) observed: AtomicBool,
 }
 
 impl Origin {
@@ -30,6 +33,7 @@ impl Origin {
             route: request.extensions().get().cloned(),
             arrived: Instant::now(),
             trace,
+            observed: false.into(),
         })
     }
 
@@ -46,6 +50,7 @@ impl Origin {
                 route: None,
                 arrived: Instant::now(),
                 trace: Context::new(),
+                observed: false.into(),
             })
         })
     }

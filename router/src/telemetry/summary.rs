@@ -9,7 +9,8 @@ pub(super) const CANCELLED: &str = "cancelled";
 #[derive(Default)]
 pub(super) struct Summary {
     pub(super) failure: Option<&'static str>,
-    /// The backend's error message. A validation error's is left out: it may quote the prompt.
+    /// Why the request was refused, without any of its text.
+    pub(super) reason: Option<String>,
     pub(super) backend_error: Option<Box<str>>,
     pub(super) finish_reason: Option<&'static str>,
     pub(super) sequences: u32,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request, State};
-use axum::http::{HeaderValue, Method, StatusCode, Uri, header};
+use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, Uri, header};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::Response;
 use futures_util::FutureExt;
@@ -18,7 +18,7 @@ use super::body::{BodyReader, Share};
 use super::probes;
 use super::state::{AppState, closing};
 use crate::admission::Refusal;
-use crate::api::error_response;
+use crate::api::{error_response, generates};
 use crate::serving::{ServerConfig, SetupError};
 use crate::telemetry::Origin;
 use crate::{Error, ErrorKind};
@@ -113,14 +113,19 @@ async fn guard(
     result.unwrap_or_else(|error| error_response(uri.path(), &error))
 }
 
-/// Gives the request its id, and counts its response.
+/// Gives the request its id, and reports its response.
 async fn identify(State(app): State<Arc<AppState>>, request: Request, next: Next) -> Response {
     let traces = app.telemetry().traces();
     let trace = traces.map(|traces| traces.parent(request.headers()));
     let origin = Origin::of(&request, trace.unwrap_or_default());
+    let is_post = request.method() == Method::POST;
     let mut response = origin.clone().scope(next.run(request)).await;
     let status = response.status();
     let (request_id, route) = (origin.id(), origin.route());
+    if let Some(error) = response.extensions().get() {
+        let generating = is_post && generates(route) && app.generator().is_some();
+        app.telemetry().report_refusal(&origin, error, generating);
+    }
     app.telemetry()
         .metrics()
         .count_response(route, status.as_str());
@@ -147,8 +152,11 @@ async fn no_route(uri: Uri) -> Response {
     error_response(uri.path(), &error)
 }
 
-async fn wrong_method(method: Method, uri: Uri) -> Response {
-    let message = format!("This route does not take {method}");
+async fn wrong_method(method: Method, uri: Uri, headers: HeaderMap) -> Response {
+    let message = match headers.contains_key(header::SEC_WEBSOCKET_KEY) {
+        true => "WebSocket is not supported. Send a POST with `stream` set".into(),
+        false => format!("This route does not take {method}"),
+    };
     error_response(
         uri.path(),
         &Error::new(ErrorKind::MethodNotAllowed, message),
