@@ -36,6 +36,8 @@ struct AssistantMessage<'a> {
     role: &'static str,
     /// Null if there are tool calls and no text.
     content: Option<&'a str>,
+    /// Always null.
+    refusal: Option<&'static str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning: Option<&'a str>,
     /// The same as `reasoning`; clients read one or the other.
@@ -85,6 +87,7 @@ impl<'a> ChatChoice<'a> {
             message: AssistantMessage {
                 role: "assistant",
                 content: (!only_calls).then_some(&choice.text),
+                refusal: None,
                 reasoning,
                 reasoning_content: reasoning,
                 tool_calls: choice.tool_calls.iter().map(call).collect(),
@@ -102,6 +105,8 @@ impl<'a> ChatChoice<'a> {
 pub(super) struct ChatLogprobs<'a> {
     /// One for each generated token, EOS included.
     content: Vec<ChosenLogprob<'a>>,
+    /// Always null.
+    refusal: Option<Vec<ChosenLogprob<'a>>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -134,6 +139,7 @@ impl<'a> ChatLogprobs<'a> {
         };
         Self {
             content: tokens.iter().map(chosen).collect(),
+            refusal: None,
         }
     }
 }
