@@ -5,6 +5,7 @@ mod blocks;
 mod body;
 mod failure;
 mod headers;
+mod hosted;
 pub(crate) mod library;
 mod openai;
 mod openapi;
@@ -31,12 +32,12 @@ use self::stamps::{unique_id, unix_time};
 use crate::{Error, Generator};
 
 /// Every API route and the API's documentation.
-pub(crate) fn routes(generator: Generator) -> Router {
+pub(crate) fn routes(generator: Generator, response_store_bytes: usize) -> Router {
     Router::new()
         .merge(tgi::routes())
         .merge(tokenize::routes())
         .merge(openai::routes())
-        .merge(responses::routes())
+        .merge(responses::routes(response_store_bytes))
         .merge(anthropic::routes())
         .merge(triton::routes())
         .merge(sagemaker::routes())

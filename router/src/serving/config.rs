@@ -34,6 +34,9 @@ flags! {
         /// The largest request body, in bytes.
         #[flag(section = "Limits", metavar = "BYTES")]
         pub payload_limit: usize = 16 << 20,
+        /// Memory for what `/v1/responses` stores, in bytes. 0 stores nothing.
+        #[flag(section = "Limits", metavar = "BYTES", minimum = 0)]
+        pub response_store_size: usize = 256 << 20,
 
         /// For running requests after SIGTERM.
         #[flag(section = TIMEOUTS, aliases = ["-g"], minimum = 0)]

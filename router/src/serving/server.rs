@@ -82,7 +82,8 @@ impl Server {
         let signal = first_signal().map_err(|error| Failure(error.to_string()))?;
         let client = generator.client().clone();
         tokio::spawn(watchdog::watch(client, self.config.watchdog_timeout));
-        let routes = self.middleware.wrap(api::routes(generator.clone()));
+        let routes = api::routes(generator.clone(), self.config.response_store_size);
+        let routes = self.middleware.wrap(routes);
         self.app.open(generator.clone(), routes);
         let limit = generator.admission().limit();
         tracing::info!(

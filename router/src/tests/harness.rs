@@ -71,7 +71,7 @@ impl Harness {
         let (admission, telemetry) = (Admission::new(16), Telemetry::default());
         let generator = Generator::new(Model::load(config).unwrap(), client, admission, telemetry);
         Self {
-            routes: api::routes(generator.clone()),
+            routes: api::routes(generator.clone(), 0),
             runtime,
             generator,
             script,

@@ -29,6 +29,9 @@ impl Api for OpenAi {
         use ErrorKind::*;
         let (kind, code) = match error.kind() {
             ContextLength => ("invalid_request_error", Some("context_length_exceeded")),
+            Invalid if error.field() == Some("previous_response_id") => {
+                ("invalid_request_error", Some("previous_response_not_found"))
+            }
             Unauthorized => ("invalid_request_error", Some("invalid_api_key")),
             Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
             Generation | Unavailable | Internal => ("server_error", None),

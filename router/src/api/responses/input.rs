@@ -1,12 +1,15 @@
-//! A request's `input`, as chat messages.
+//! A request's `input`, as items.
 
 use serde::Deserialize;
 use serde_json::Value;
-use tgi_trtllm_chat::{Message, ToolCall};
 use utoipa::ToSchema;
 
+use super::custom_input;
+use super::item::Item;
+use super::store::Recall;
+use super::tools::{self, Function, ResponseTool, TOOL_SEARCH, qualified};
 use crate::Error;
-use crate::api::turns::{TextOrParts, Turns, only_text};
+use crate::api::turns::{TextOrParts, only_text};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(
@@ -20,65 +23,111 @@ pub(super) enum ResponsesInput {
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct InputItem {
-    /// `message` (the default), `function_call`, `function_call_output` or `reasoning`.
+    /// `message` (the default), `reasoning`, `item_reference`, `additional_tools`, or a call or
+    /// output of a function, a custom tool or a tool search.
     r#type: Option<String>,
+    /// Of the stored item that an `item_reference` stands for.
+    id: Option<String>,
     role: Option<String>,
     content: Option<TextOrParts>,
     call_id: Option<String>,
+    namespace: Option<String>,
     name: Option<String>,
     arguments: Option<Value>,
+    input: Option<String>,
     output: Option<TextOrParts>,
+    tools: Option<Vec<ResponseTool>>,
 }
 
 impl ResponsesInput {
-    pub(super) fn into_messages(self, instructions: Option<&str>) -> Result<Vec<Message>, Error> {
-        let mut turns = Turns::default();
-        let instructions = instructions.filter(|text| !text.is_empty());
-        turns
-            .0
-            .extend(instructions.map(|text| Message::new("system", text)));
-        match self {
-            Self::Text(text) => turns.say("user", "", text),
-            Self::Items(items) => {
-                for (index, item) in items.into_iter().enumerate() {
-                    item.add_to(&mut turns, index)?;
-                }
+    pub(super) fn into_items(self, recall: &mut Recall<'_>) -> Result<Vec<Item>, Error> {
+        let given = match self {
+            Self::Text(text) => {
+                return Ok(vec![Item::Message {
+                    role: "user".into(),
+                    text,
+                }]);
             }
+            Self::Items(given) => given,
+        };
+        let mut items = Vec::with_capacity(given.len());
+        for (index, item) in given.into_iter().enumerate() {
+            item.add_to(&mut items, index, recall)?;
         }
-        Ok(turns.0)
+        Ok(items)
     }
 }
 
 impl InputItem {
-    fn add_to(self, turns: &mut Turns, index: usize) -> Result<(), Error> {
+    fn add_to(
+        self,
+        items: &mut Vec<Item>,
+        index: usize,
+        recall: &mut Recall<'_>,
+    ) -> Result<(), Error> {
         let field = || format!("input[{index}]");
         let missing = |name| Error::invalid(format!("{}.{name}", field()), "is required");
         let text =
             |value: Option<TextOrParts>| value.map(|value| value.join("", field)).transpose();
-        match self.r#type.as_deref().unwrap_or("message") {
-            "message" => {
-                let role = self.role.ok_or_else(|| missing("role"))?;
-                let text = text(self.content)?.ok_or_else(|| missing("content"))?;
-                let after_system = matches!(&turns.0[..], [only] if only.role == "system");
-                match role.as_str() {
-                    // Many templates take one system message and no more.
-                    "system" | "developer" if after_system => turns.say("system", "\n\n", text),
-                    // Its reasoning, text and calls are separate items, but one turn.
-                    "assistant" => turns.say("assistant", "\n", text),
-                    _ => turns.0.push(Message::new(role, text)),
+        let name = || match &self.name {
+            Some(name) => Ok(qualified(self.namespace.as_deref(), name)),
+            None => Err(missing("name")),
+        };
+        let functions = |tools: Option<_>| {
+            let offered = tools::offer(tools.ok_or_else(|| missing("tools"))?);
+            Ok::<_, Error>(tools::functions(
+                &offered.map_err(|error| error.about(field()))?,
+            ))
+        };
+        let arguments = self.arguments.map(|arguments| match arguments {
+            Value::String(text) => text,
+            object => object.to_string(),
+        });
+        let only_id = self.id.is_some() && self.role.is_none() && self.content.is_none();
+        let default = if only_id { "item_reference" } else { "message" };
+        let call_id = self.call_id;
+        let item = match self.r#type.as_deref().unwrap_or(default) {
+            "message" => Item::Message {
+                role: self.role.ok_or_else(|| missing("role"))?,
+                text: text(self.content)?.ok_or_else(|| missing("content"))?,
+            },
+            "reasoning" => Item::Reasoning(text(self.content)?.unwrap_or_default()),
+            "item_reference" => {
+                let item = recall.item(&self.id.ok_or_else(|| missing("id"))?);
+                item.map_err(|error| error.about(format!("{}.id", field())))?
+            }
+            "function_call" => Item::Call {
+                id: call_id,
+                name: name()?,
+                arguments,
+            },
+            "custom_tool_call" => Item::Call {
+                id: call_id,
+                name: name()?,
+                arguments: Some(custom_input::to_arguments(&self.input.unwrap_or_default())),
+            },
+            "tool_search_call" => Item::Call {
+                id: call_id,
+                name: TOOL_SEARCH.into(),
+                arguments,
+            },
+            "function_call_output" | "custom_tool_call_output" => Item::Output {
+                call_id,
+                text: text(self.output)?.unwrap_or_default(),
+            },
+            "tool_search_output" => {
+                let found = functions(self.tools)?;
+                let names: Value = found.iter().map(Function::name).collect();
+                items.push(Item::Tools(found));
+                Item::Output {
+                    call_id,
+                    text: format!("Tools found: {names}"),
                 }
             }
-            "reasoning" => turns.reason(&text(self.content)?.unwrap_or_default()),
-            "function_call" => turns.of("assistant").tool_calls.push(ToolCall {
-                id: self.call_id,
-                name: self.name.ok_or_else(|| missing("name"))?,
-                arguments: self.arguments.unwrap_or_default(),
-            }),
-            "function_call_output" => {
-                turns.result(self.call_id, text(self.output)?.unwrap_or_default());
-            }
+            "additional_tools" => Item::Tools(functions(self.tools)?),
             kind => return Err(only_text(field(), kind)),
-        }
+        };
+        items.push(item);
         Ok(())
     }
 }

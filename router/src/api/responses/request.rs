@@ -1,28 +1,30 @@
 //! A Responses request, and the prompt it stands for.
 
-use serde::de::{self, IgnoredAny};
-use serde::{Deserialize, Deserializer, Serialize};
-use serde_json::value::{RawValue, to_raw_value};
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use serde::de::IgnoredAny;
 use serde_json::{Map, Value};
-use tgi_trtllm_bridge::Grammar;
-use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
-use utoipa::ToSchema;
+use tgi_trtllm_chat::Conversation;
 
 use super::input::ResponsesInput;
+use super::item::to_messages;
+use super::response::Head;
+use super::settings::{FIXED, FORMAT_FIELD, ReasoningConfig, ResponseSettings, TextConfig};
+use super::store::{Draft, Store};
+use super::tool_choice::ResponseToolChoice;
+use super::tools::{self, Function, ResponseTool};
 use crate::api::openai::extensions::{StructuredOutputs, constraint_beside};
 use crate::api::sampling::sampling_request;
-use crate::api::structured::Format;
-use crate::api::tool_choice::keep_allowed;
 use crate::api::{Count, Strings};
-use crate::{Error, Input, Options, Prompt};
-
-const FORMAT_FIELD: &str = "text.format";
+use crate::{Error, Input, Model, Options, Prompt};
 
 sampling_request! {
     /// `model` may be any name: the server has one model.
     #[schema(examples(json!({"input": "Name a river.", "max_output_tokens": 50})))]
     pub(super) struct ResponsesRequest {
-        input: ResponsesInput,
+        /// Required, unless `previous_response_id` is given.
+        input: Option<ResponsesInput>,
         instructions: Option<String>,
         /// By default, and at most, the room left in the context.
         max_output_tokens: Option<Count>,
@@ -42,8 +44,12 @@ sampling_request! {
         include: Option<Vec<String>>,
         /// Refused unless 0.
         top_logprobs: Option<Count>,
-        /// Refused.
-        previous_response_id: Option<Value>,
+        /// A stored response, whose conversation comes before `input`. Its `instructions` do not.
+        previous_response_id: Option<String>,
+        /// True by default.
+        store: Option<bool>,
+        safety_identifier: Option<String>,
+        prompt_cache_key: Option<String>,
         /// Refused.
         conversation: Option<Value>,
         /// Refused.
@@ -54,99 +60,48 @@ sampling_request! {
     }
 }
 
-/// What a response repeats of its request.
-#[derive(Serialize, ToSchema)]
-pub(super) struct ResponseSettings {
-    instructions: Option<String>,
-    max_output_tokens: Option<u32>,
-    temperature: Option<f32>,
-    top_p: Option<f32>,
-    tools: Vec<ResponseTool>,
-    tool_choice: ResponseToolChoice,
-    parallel_tool_calls: bool,
-    text: Option<TextConfig>,
-    reasoning: Option<ReasoningConfig>,
-    metadata: Option<Value>,
-}
-
-#[derive(Deserialize, Serialize, ToSchema)]
-struct ResponseTool {
-    /// `function`. Tools that OpenAI runs are refused.
-    r#type: String,
-    name: Option<String>,
-    description: Option<String>,
-    #[serde(default, deserialize_with = "as_compact_text")]
-    #[schema(value_type = Option<Value>)]
-    parameters: Option<Box<RawValue>>,
-    strict: Option<bool>,
-}
-
-/// The response repeats each schema, which is far smaller as text. The client's own text will not
-/// do: a line break in it would split a server-sent event.
-fn as_compact_text<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Box<RawValue>>, D::Error> {
-    let schema = Option::<Value>::deserialize(json)?;
-    let text = schema.as_ref().map(to_raw_value).transpose();
-    text.map_err(de::Error::custom)
-}
-
-#[derive(Deserialize, Serialize, ToSchema)]
-#[serde(
-    untagged,
-    expecting = "expected `none`, `auto`, `required`, or an object that names functions"
-)]
-enum ResponseToolChoice {
-    Mode(ToolMode),
-    Named {
-        r#type: String,
-        name: String,
-    },
-    Allowed {
-        r#type: String,
-        mode: ToolMode,
-        tools: Vec<ResponseTool>,
-    },
-}
-
-#[derive(Clone, Copy, Deserialize, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-enum ToolMode {
-    None,
-    Auto,
-    Required,
-}
-
-#[derive(Deserialize, Serialize, ToSchema)]
-struct TextConfig {
-    #[schema(value_type = Option<Format>)]
-    format: Option<Value>,
-}
-
-#[derive(Deserialize, Serialize, ToSchema)]
-struct ReasoningConfig {
-    /// The template's `reasoning_effort`.
-    effort: Option<String>,
-}
-
 impl ResponsesRequest {
-    pub(super) fn into_prompt(mut self) -> Result<(Prompt, ResponseSettings), Error> {
+    /// The draft is there if the response is to be stored.
+    pub(super) fn into_prompt(
+        mut self,
+        model: &Model,
+        store: &Arc<Store>,
+    ) -> Result<(Prompt, Head, Option<Draft>), Error> {
         if self.max_output_tokens.is_some_and(|count| count.get() == 0) {
             return Err(Error::invalid("max_output_tokens", "must be at least 1"));
         }
         self.refuse_unsupported()?;
         let sampling = self.take_sampling()?;
+        let previous = self.previous_response_id.as_deref();
+        let mut recall = store.recall(previous)?;
+        let input = match self.input {
+            Some(input) => input.into_items(&mut recall)?,
+            None if previous.is_some() => Vec::new(),
+            None => return Err(Error::invalid("input", "is required")),
+        };
+        let draft = recall.draft(&input, self.store != Some(false));
+        let items = recall.earlier_items().cloned().chain(input);
+        let (messages, added) = to_messages(self.instructions.as_deref(), items);
+        let (text, grammar) = TextConfig::resolve(self.text)?;
+        let defaults = &model.config.sampling_defaults;
         let settings = ResponseSettings {
+            previous_response_id: self.previous_response_id,
             instructions: self.instructions,
             max_output_tokens: self.max_output_tokens.map(Count::get),
-            temperature: self.temperature,
-            top_p: self.top_p,
-            tools: self.tools.unwrap_or_default(),
-            tool_choice: self
-                .tool_choice
-                .unwrap_or(ResponseToolChoice::Mode(ToolMode::Auto)),
+            temperature: self.temperature.or(defaults.temperature).unwrap_or(1.0),
+            top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),
+            presence_penalty: self.presence_penalty.unwrap_or_default(),
+            frequency_penalty: self.frequency_penalty.unwrap_or_default(),
+            tools: tools::offer(self.tools.unwrap_or_default())?,
+            tool_choice: self.tool_choice.unwrap_or_default(),
             parallel_tool_calls: self.parallel_tool_calls != Some(false),
-            text: self.text,
+            text,
             reasoning: self.reasoning,
             metadata: self.metadata,
+            store: draft.is_some(),
+            safety_identifier: self.safety_identifier,
+            prompt_cache_key: self.prompt_cache_key,
+            fixed: FIXED,
         };
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         let effort = settings
@@ -154,9 +109,10 @@ impl ResponsesRequest {
             .as_ref()
             .and_then(|reasoning| reasoning.effort.as_deref());
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        let (tools, tool_choice) = settings.tools()?;
+        let functions = with_added(tools::functions(&settings.tools), added);
+        let (tools, tool_choice) = settings.tool_choice.apply(&functions)?;
         let conversation = Conversation {
-            messages: self.input.into_messages(settings.instructions.as_deref())?,
+            messages,
             tools,
             tool_choice,
             single_tool_call: !settings.parallel_tool_calls,
@@ -165,7 +121,7 @@ impl ResponsesRequest {
             variables,
             ..Conversation::default()
         };
-        let format = settings.grammar()?.map(|grammar| (grammar, FORMAT_FIELD));
+        let format = grammar.map(|grammar| (grammar, FORMAT_FIELD));
         let (grammar, grammar_field) = constraint_beside(format, self.structured_outputs)?.unzip();
         let grammar_field = grammar_field.unwrap_or(FORMAT_FIELD);
         let options = Options {
@@ -179,22 +135,21 @@ impl ResponsesRequest {
             options,
             field_names: vec![("messages", "input"), ("grammar", grammar_field)],
         };
-        Ok((prompt, settings))
+        Ok((prompt, Head::new(model, settings, functions)?, draft))
     }
 
     fn refuse_unsupported(&self) -> Result<(), Error> {
-        let stored = "needs stored state, which this server does not keep; send the whole conversation in `input`";
+        let stored = "is not supported; use `previous_response_id`, or send everything in `input`";
         let logprobs = "asks for log probabilities, which only `/v1/chat/completions` gives";
         let mut included = self.include.iter().flatten();
         let refusals = [
-            (
-                "previous_response_id",
-                self.previous_response_id.is_some(),
-                stored,
-            ),
             ("conversation", self.conversation.is_some(), stored),
             ("prompt", self.prompt.is_some(), stored),
-            ("background", self.background == Some(true), stored),
+            (
+                "background",
+                self.background == Some(true),
+                "is not supported; use `stream`",
+            ),
             (
                 "include",
                 included.any(|name| name.ends_with("logprobs")),
@@ -213,62 +168,13 @@ impl ResponsesRequest {
     }
 }
 
-impl ResponseSettings {
-    fn grammar(&self) -> Result<Option<Grammar>, Error> {
-        let Some(format) = self.text.as_ref().and_then(|text| text.format.as_ref()) else {
-            return Ok(None);
-        };
-        let wrong = |cause| {
-            Error::invalid(
-                FORMAT_FIELD,
-                format!("is wrong: {:.300}", format!("{cause}")),
-            )
-        };
-        Format::deserialize(format)
-            .map_err(wrong)?
-            .grammar(FORMAT_FIELD)
-    }
-
-    fn tools(&self) -> Result<(Vec<Tool>, ToolChoice), Error> {
-        let tools: Result<Vec<_>, _> = self.tools.iter().map(ResponseTool::to_tool).collect();
-        let mut tools = tools?;
-        let mode = match &self.tool_choice {
-            ResponseToolChoice::Named { name, .. } => {
-                return Ok((tools, ToolChoice::Named(name.clone())));
-            }
-            ResponseToolChoice::Mode(mode) => mode,
-            ResponseToolChoice::Allowed {
-                mode,
-                tools: allowed,
-                ..
-            } => {
-                keep_allowed(&mut tools, allowed.iter().flat_map(|tool| &tool.name))?;
-                mode
-            }
-        };
-        let choice = match mode {
-            ToolMode::None => ToolChoice::None,
-            ToolMode::Auto => ToolChoice::Auto,
-            ToolMode::Required => ToolChoice::Required,
-        };
-        Ok((tools, choice))
-    }
-}
-
-impl ResponseTool {
-    fn to_tool(&self) -> Result<Tool, Error> {
-        if self.r#type != "function" {
-            let problem = format!("holds `{:.40}`, but only functions work here", self.r#type);
-            return Err(Error::invalid("tools", problem));
-        }
-        let parameters = (self.parameters.as_ref()).map(|text| serde_json::from_str(text.get()));
-        let wrong = |cause| Error::invalid("tools", format!("holds a wrong schema: {cause}"));
-        Ok(Tool {
-            name: self.name.clone().unwrap_or_default(),
-            description: self.description.clone(),
-            parameters: parameters.transpose().map_err(wrong)?,
-            as_sent: None,
-            strict: self.strict == Some(true),
-        })
-    }
+/// A search may find a tool that the model already has.
+fn with_added(mut functions: Vec<Function>, added: Vec<Function>) -> Vec<Function> {
+    let mut names: HashSet<_> = functions.iter().map(Function::name).collect();
+    functions.extend(
+        added
+            .into_iter()
+            .filter(|function| names.insert(function.name())),
+    );
+    functions
 }

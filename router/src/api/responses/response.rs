@@ -1,26 +1,30 @@
-//! A response and its items.
+//! A response object.
 
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::request::ResponseSettings;
-use crate::api::blocks::{Block, BlockKind, Blocks};
-use crate::api::{unique_id, unix_time};
+use super::ids::ResponseId;
+use super::output::{Output, OutputItem, ResponseStatus};
+use super::settings::ResponseSettings;
+use super::tools::Function;
+use crate::api::blocks::Blocks;
+use crate::api::sse::Events;
+use crate::api::unix_time;
 use crate::{Error, Finish, Model, Usage};
-
-const ID_PREFIX: &str = "resp_";
 
 /// What is the same each time a stream repeats its response.
 #[derive(Serialize, ToSchema)]
 #[schema(as = ResponseHead)]
 pub(super) struct Head {
-    id: String,
+    #[schema(value_type = String)]
+    id: ResponseId,
     object: &'static str,
     created_at: u64,
     model: String,
-    store: bool,
     #[serde(flatten)]
     settings: ResponseSettings,
+    #[serde(skip)]
+    pub(super) output: Output,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -28,27 +32,18 @@ pub(super) struct ResponseObject<'a> {
     #[serde(flatten)]
     head: &'a Head,
     pub(super) status: ResponseStatus,
+    completed_at: Option<u64>,
     output: Vec<OutputItem<'a>>,
     usage: Option<ResponseUsage>,
     incomplete_details: Option<IncompleteDetails>,
     error: Option<ResponseError>,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, ToSchema)]
-#[serde(rename_all = "snake_case")]
-pub(super) enum ResponseStatus {
-    InProgress,
-    Completed,
-    Incomplete,
-    Failed,
-}
-
-impl ResponseStatus {
-    fn of(blocks: &Blocks) -> Self {
-        match blocks.end.finish {
-            Finish::Length => Self::Incomplete,
-            _ => Self::Completed,
-        }
+impl ResponseObject<'_> {
+    pub(super) fn to_json(&self) -> Vec<u8> {
+        let mut json = Events::default();
+        json.json(self);
+        json.into_bytes()
     }
 }
 
@@ -68,58 +63,6 @@ impl From<&Error> for ResponseError {
         Self {
             code: "server_error",
             message: error.to_string(),
-        }
-    }
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub(super) enum OutputItem<'a> {
-    Message {
-        id: String,
-        status: ResponseStatus,
-        role: &'static str,
-        content: Vec<OutputPart<'a>>,
-    },
-    Reasoning {
-        id: String,
-        status: ResponseStatus,
-        summary: Vec<String>,
-        content: Vec<OutputPart<'a>>,
-    },
-    FunctionCall {
-        id: String,
-        status: ResponseStatus,
-        call_id: &'a str,
-        name: &'a str,
-        arguments: &'a str,
-    },
-}
-
-#[derive(Serialize, ToSchema)]
-#[serde(tag = "type", rename_all = "snake_case")]
-pub(super) enum OutputPart<'a> {
-    OutputText {
-        text: &'a str,
-        annotations: Vec<String>,
-        logprobs: Vec<String>,
-    },
-    ReasoningText {
-        text: &'a str,
-    },
-}
-
-impl<'a> OutputPart<'a> {
-    /// A call has no parts.
-    pub(super) fn of(Block { kind, text }: &'a Block) -> Option<Self> {
-        match kind {
-            BlockKind::Text => Some(Self::OutputText {
-                text,
-                annotations: Vec::new(),
-                logprobs: Vec::new(),
-            }),
-            BlockKind::Reasoning => Some(Self::ReasoningText { text }),
-            BlockKind::Call { .. } => None,
         }
     }
 }
@@ -163,21 +106,31 @@ impl From<Usage> for ResponseUsage {
 }
 
 impl Head {
-    pub(super) fn new(model: &Model, settings: ResponseSettings) -> Self {
-        Self {
-            id: unique_id(ID_PREFIX),
+    pub(super) fn new(
+        model: &Model,
+        settings: ResponseSettings,
+        functions: Vec<Function>,
+    ) -> Result<Self, Error> {
+        let id = ResponseId::new()?;
+        Ok(Self {
+            id,
             object: "response",
             created_at: unix_time(),
             model: model.name().into(),
-            store: false,
             settings,
-        }
+            output: Output::new(id, functions),
+        })
+    }
+
+    pub(super) fn id(&self) -> ResponseId {
+        self.id
     }
 
     pub(super) fn started(&self) -> ResponseObject<'_> {
         ResponseObject {
             head: self,
             status: ResponseStatus::InProgress,
+            completed_at: None,
             output: Vec::new(),
             usage: None,
             incomplete_details: None,
@@ -194,62 +147,24 @@ impl Head {
     }
 
     pub(super) fn ended<'a>(&'a self, blocks: &'a Blocks, usage: Usage) -> ResponseObject<'a> {
-        let status = ResponseStatus::of(blocks);
+        let status = match blocks.end.finish {
+            Finish::Length => ResponseStatus::Incomplete,
+            _ => ResponseStatus::Completed,
+        };
         let item = |(index, block)| match index + 1 == blocks.list.len() {
-            true => self.item(index, block, status),
-            false => self.item(index, block, ResponseStatus::Completed),
+            true => self.output.item(index, block, status),
+            false => self.output.item(index, block, ResponseStatus::Completed),
         };
         let cut_short = IncompleteDetails {
             reason: "max_output_tokens",
         };
         ResponseObject {
             status,
+            completed_at: (status == ResponseStatus::Completed).then(unix_time),
             output: blocks.list.iter().enumerate().map(item).collect(),
             usage: Some(usage.into()),
             incomplete_details: (status == ResponseStatus::Incomplete).then_some(cut_short),
             ..self.started()
         }
-    }
-
-    pub(super) fn item<'a>(
-        &self,
-        index: usize,
-        block: &'a Block,
-        status: ResponseStatus,
-    ) -> OutputItem<'a> {
-        let id = self.item_id(index, block);
-        // A stream adds an item's part in an event of its own.
-        let part = OutputPart::of(block).filter(|_| status != ResponseStatus::InProgress);
-        let content = part.into_iter().collect();
-        match &block.kind {
-            BlockKind::Text => OutputItem::Message {
-                id,
-                status,
-                role: "assistant",
-                content,
-            },
-            BlockKind::Reasoning => OutputItem::Reasoning {
-                id,
-                status,
-                summary: Vec::new(),
-                content,
-            },
-            BlockKind::Call { id: call_id, name } => OutputItem::FunctionCall {
-                id,
-                status,
-                call_id,
-                name,
-                arguments: &block.text,
-            },
-        }
-    }
-
-    pub(super) fn item_id(&self, index: usize, block: &Block) -> String {
-        let prefix = match block.kind {
-            BlockKind::Text => "msg",
-            BlockKind::Reasoning => "rs",
-            BlockKind::Call { .. } => "fc",
-        };
-        format!("{prefix}_{}{index:x}", &self.id[ID_PREFIX.len()..])
     }
 }

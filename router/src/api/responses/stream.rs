@@ -3,9 +3,11 @@
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::response::{
-    Head, OutputItem, OutputPart, ResponseError, ResponseObject, ResponseStatus,
-};
+use super::custom_input::{self, InputReader};
+use super::output::{Output, OutputItem, OutputPart, ResponseStatus};
+use super::response::{Head, ResponseError, ResponseObject};
+use super::store::Draft;
+use super::tools::CallKind;
 use crate::api::blocks::{Block, BlockKind, Blocks, Change};
 use crate::api::openai::OpenAi;
 use crate::api::sse::{Encoder, Events};
@@ -53,6 +55,7 @@ enum ItemPiece<'a> {
     Delta { delta: &'a str },
     Text { text: &'a str },
     Arguments { name: &'a str, arguments: &'a str },
+    Input { input: &'a str },
 }
 
 /// Counts the events that were written.
@@ -71,68 +74,145 @@ impl Sequence {
         );
         self.0 += 1;
     }
+}
 
+/// Writes the events of the item that is open.
+#[derive(Default)]
+struct OpenItem {
+    id: String,
+    index: usize,
+    /// `None` for text and reasoning.
+    call: Option<CallKind>,
+    input: InputReader,
+}
+
+impl OpenItem {
     /// `status` is the item's, if the change closes it.
     fn change(
         &mut self,
-        head: &Head,
-        (output_index, block, change): (usize, &Block, Change<'_>),
+        output: &Output,
+        (index, block, change): (usize, &Block, Change<'_>),
         status: ResponseStatus,
-        events: &mut Events,
+        write: &mut impl FnMut(&'static str, EventBody<'_>),
     ) {
-        let (item_id, text) = (&head.item_id(output_index, block), block.text.as_str());
         let item = |status| EventBody::Item {
-            output_index,
-            item: head.item(output_index, block, status),
+            output_index: index,
+            item: output.item(index, block, status),
         };
-        let in_item = |piece| EventBody::InItem {
-            item_id,
-            output_index,
-            content_index: (!matches!(block.kind, BlockKind::Call { .. })).then_some(0),
-            logprobs: (block.kind == BlockKind::Text && !matches!(piece, ItemPiece::Part { .. }))
-                .then(Vec::new),
-            piece,
-        };
-        let (grown, done, whole) = match &block.kind {
-            BlockKind::Text => (
-                "response.output_text.delta",
-                "response.output_text.done",
-                ItemPiece::Text { text },
-            ),
-            BlockKind::Reasoning => (
-                "response.reasoning_text.delta",
-                "response.reasoning_text.done",
-                ItemPiece::Text { text },
-            ),
-            BlockKind::Call { name, .. } => (
-                "response.function_call_arguments.delta",
-                "response.function_call_arguments.done",
-                ItemPiece::Arguments {
-                    name,
-                    arguments: text,
-                },
-            ),
-        };
-        let part = || OutputPart::of(block).map(|part| in_item(ItemPiece::Part { part }));
-        let mut write = |name, body| self.write(name, body, events);
         match change {
             Change::Open => {
+                *self = Self::new(output, index, block);
                 write(
                     "response.output_item.added",
                     item(ResponseStatus::InProgress),
                 );
-                if let Some(part) = part() {
-                    write("response.content_part.added", part);
+                if let Some(part) = OutputPart::of(block) {
+                    write(
+                        "response.content_part.added",
+                        self.event(block, ItemPiece::Part { part }),
+                    );
                 }
             }
-            Change::Grow(delta) => write(grown, in_item(ItemPiece::Delta { delta })),
+            Change::Grow(delta) => self.grow(block, delta, write),
             Change::Close => {
-                write(done, in_item(whole));
-                if let Some(part) = part() {
-                    write("response.content_part.done", part);
+                self.close(output, block, write);
+                if let Some(part) = OutputPart::of(block) {
+                    write(
+                        "response.content_part.done",
+                        self.event(block, ItemPiece::Part { part }),
+                    );
                 }
                 write("response.output_item.done", item(status));
             }
+        }
+    }
+
+    fn new(output: &Output, index: usize, block: &Block) -> Self {
+        let call = match &block.kind {
+            BlockKind::Call { name, .. } => Some(output.callee(name).0),
+            BlockKind::Text | BlockKind::Reasoning => None,
+        };
+        Self {
+            id: output.item_id(index, block),
+            index,
+            call,
+            input: InputReader::default(),
+        }
+    }
+
+    fn grow(
+        &mut self,
+        block: &Block,
+        delta: &str,
+        write: &mut impl FnMut(&'static str, EventBody<'_>),
+    ) {
+        let name = match self.call {
+            None if block.kind == BlockKind::Text => "response.output_text.delta",
+            None => "response.reasoning_text.delta",
+            Some(CallKind::Function) => "response.function_call_arguments.delta",
+            Some(CallKind::Custom) => {
+                let delta = self.input.read(&block.text);
+                return self.grow_input(block, &delta, write);
+            }
+            Some(CallKind::ToolSearch) => return,
+        };
+        write(name, self.event(block, ItemPiece::Delta { delta }));
+    }
+
+    fn grow_input(
+        &self,
+        block: &Block,
+        delta: &str,
+        write: &mut impl FnMut(&'static str, EventBody<'_>),
+    ) {
+        if !delta.is_empty() {
+            let event = self.event(block, ItemPiece::Delta { delta });
+            write("response.custom_tool_call_input.delta", event);
+        }
+    }
+
+    fn close(
+        &mut self,
+        output: &Output,
+        block: &Block,
+        write: &mut impl FnMut(&'static str, EventBody<'_>),
+    ) {
+        let input;
+        let text = block.text.as_str();
+        let (name, whole) = match &block.kind {
+            BlockKind::Text => ("response.output_text.done", ItemPiece::Text { text }),
+            BlockKind::Reasoning => ("response.reasoning_text.done", ItemPiece::Text { text }),
+            BlockKind::Call { name, .. } => match output.callee(name) {
+                (CallKind::Function, _, name) => (
+                    "response.function_call_arguments.done",
+                    ItemPiece::Arguments {
+                        name,
+                        arguments: text,
+                    },
+                ),
+                (CallKind::Custom, ..) => {
+                    let rest = std::mem::take(&mut self.input).finish(text);
+                    self.grow_input(block, &rest, write);
+                    input = custom_input::from_arguments(text);
+                    (
+                        "response.custom_tool_call_input.done",
+                        ItemPiece::Input { input: &input },
+                    )
+                }
+                (CallKind::ToolSearch, ..) => return,
+            },
+        };
+        write(name, self.event(block, whole));
+    }
+
+    fn event<'a>(&'a self, block: &Block, piece: ItemPiece<'a>) -> EventBody<'a> {
+        let is_text = block.kind == BlockKind::Text && !matches!(piece, ItemPiece::Part { .. });
+        EventBody::InItem {
+            item_id: &self.id,
+            output_index: self.index,
+            content_index: self.call.is_none().then_some(0),
+            logprobs: is_text.then(Vec::new),
+            piece,
         }
     }
 }
@@ -141,14 +221,18 @@ pub(super) struct ResponseEvents {
     head: Head,
     blocks: Blocks,
     sequence: Sequence,
+    open: OpenItem,
+    draft: Option<Draft>,
 }
 
 impl ResponseEvents {
-    pub(super) fn new(head: Head) -> Self {
+    pub(super) fn new(head: Head, draft: Option<Draft>) -> Self {
         Self {
             head,
             blocks: Blocks::default(),
             sequence: Sequence::default(),
+            open: OpenItem::default(),
+            draft,
         }
     }
 }
@@ -165,36 +249,38 @@ impl Encoder for ResponseEvents {
     }
 
     fn step(&mut self, step: Step, _: &Generation, events: &mut Events) {
-        let Self {
-            head,
-            blocks,
-            sequence,
-        } = self;
-        blocks.add(step, |index, block, change| {
-            sequence.change(
-                head,
-                (index, block, change),
-                ResponseStatus::Completed,
-                events,
-            );
+        let (output, status) = (&self.head.output, ResponseStatus::Completed);
+        self.blocks.add(step, |index, block, change| {
+            self.open
+                .change(output, (index, block, change), status, &mut |name, body| {
+                    self.sequence.write(name, body, events);
+                });
         });
     }
 
     fn end(&mut self, generation: &Generation, events: &mut Events) {
-        let Self {
-            head,
-            blocks,
-            sequence,
-        } = self;
-        let response = head.ended(blocks, generation.usage());
-        if let Some((index, block)) = blocks.last() {
-            sequence.change(head, (index, block, Change::Close), response.status, events);
+        let response = self.head.ended(&self.blocks, generation.usage());
+        if let Some((index, block)) = self.blocks.last() {
+            let close = (index, block, Change::Close);
+            self.open.change(
+                &self.head.output,
+                close,
+                response.status,
+                &mut |name, body| {
+                    self.sequence.write(name, body, events);
+                },
+            );
+        }
+        // Before the client hears of the end, so that it can continue at once.
+        if let Some(draft) = self.draft.take() {
+            draft.save(self.head.id(), &response.to_json(), &self.blocks);
         }
         let name = match response.status {
             ResponseStatus::Incomplete => "response.incomplete",
             _ => "response.completed",
         };
-        sequence.write(name, EventBody::Response { response }, events);
+        self.sequence
+            .write(name, EventBody::Response { response }, events);
     }
 
     fn fail(&mut self, error: &Error, _: &Generation, events: &mut Events) {

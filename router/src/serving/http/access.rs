@@ -69,7 +69,7 @@ pub(super) fn cors(origins: &[String]) -> Result<Option<CorsLayer>, SetupError> 
     };
     let layer = CorsLayer::new()
         .allow_origin(allowed)
-        .allow_methods([Method::GET, Method::POST])
+        .allow_methods([Method::GET, Method::POST, Method::DELETE])
         // Client libraries add headers of their own, and `*` would not cover `Authorization`.
         .allow_headers(AllowHeaders::mirror_request())
         .expose_headers(Any)

@@ -1,0 +1,104 @@
+//! The items of a conversation, whether sent, answered or stored, and the messages that they make.
+
+use tgi_trtllm_chat::{Message, ToolCall};
+
+use super::tools::Function;
+use crate::api::blocks::{Block, BlockKind};
+use crate::api::turns::Turns;
+
+#[derive(Clone)]
+pub(super) enum Item {
+    Message {
+        role: String,
+        text: String,
+    },
+    Reasoning(String),
+    Call {
+        id: Option<String>,
+        name: String,
+        arguments: Option<String>,
+    },
+    Output {
+        call_id: Option<String>,
+        text: String,
+    },
+    /// Tools that the client has added along the way.
+    Tools(Vec<Function>),
+}
+
+impl From<&Block> for Item {
+    fn from(Block { kind, text }: &Block) -> Self {
+        let text = text.clone();
+        match kind {
+            BlockKind::Text => Self::Message {
+                role: "assistant".into(),
+                text,
+            },
+            BlockKind::Reasoning => Self::Reasoning(text),
+            BlockKind::Call { id, name } => Self::Call {
+                id: Some(id.clone()),
+                name: name.clone(),
+                arguments: Some(text),
+            },
+        }
+    }
+}
+
+impl Item {
+    /// The memory that it takes.
+    pub(super) fn bytes(&self) -> usize {
+        let optional = |text: &Option<String>| text.as_ref().map_or(0, String::capacity);
+        let held = match self {
+            Self::Message { role, text } => role.capacity() + text.capacity(),
+            Self::Reasoning(text) => text.capacity(),
+            Self::Call {
+                id,
+                name,
+                arguments,
+            } => optional(id) + name.capacity() + optional(arguments),
+            Self::Output { call_id, text } => optional(call_id) + text.capacity(),
+            Self::Tools(functions) => functions.iter().map(Function::bytes).sum(),
+        };
+        size_of::<Self>() + held
+    }
+}
+
+/// The conversation's messages, and the tools that its items add.
+pub(super) fn to_messages(
+    instructions: Option<&str>,
+    items: impl Iterator<Item = Item>,
+) -> (Vec<Message>, Vec<Function>) {
+    let (mut turns, mut added) = (Turns::default(), Vec::new());
+    let instructions = instructions.filter(|text| !text.is_empty());
+    turns
+        .0
+        .extend(instructions.map(|text| Message::new("system", text)));
+    for item in items {
+        let after_system = matches!(&turns.0[..], [only] if only.role == "system");
+        match item {
+            Item::Message { role, text } => match role.as_str() {
+                // Many templates take one system message and no more.
+                "system" | "developer" if after_system => turns.say("system", "\n\n", text),
+                // Its reasoning, text and calls are separate items, but one turn.
+                "assistant" => turns.say("assistant", "\n", text),
+                _ => turns.0.push(Message::new(role, text)),
+            },
+            Item::Reasoning(text) => turns.reason(&text),
+            Item::Call {
+                id,
+                name,
+                arguments,
+            } => {
+                let arguments = arguments.into();
+                turns.of("assistant").tool_calls.push(ToolCall {
+                    id,
+                    name,
+                    arguments,
+                });
+            }
+            Item::Output { call_id, text } => turns.result(call_id, text),
+            Item::Tools(functions) => added.extend(functions),
+        }
+    }
+    (turns.0, added)
+}
