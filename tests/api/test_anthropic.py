@@ -34,7 +34,9 @@ def test_the_answer_and_its_counts_are_those_of_transformers(server, reference):
     text = reference.greedy(ids, 4).text
     for message in both_ways(server, options | GREEDY):
         assert [block.text for block in message.content] == [text]
-        assert (message.usage.input_tokens, message.usage.output_tokens) == (len(ids), 4)
+        usage = message.usage
+        assert usage.input_tokens + usage.cache_read_input_tokens == len(ids)
+        assert usage.output_tokens == 4
         assert (message.role, message.stop_reason) == ("assistant", "max_tokens")
     del options["max_tokens"]
     assert messages(server).count_tokens(**options).input_tokens == len(ids)
@@ -100,6 +102,67 @@ def test_a_tool_loop_reaches_the_template(scripted):
     assert (message.usage.input_tokens, message.content[0].text) == (length, echo)
 
 
+def test_a_billing_header_does_not_defeat_the_cache(server):
+    def ask(nonce):
+        header = f"x-anthropic-billing-header: cc_version=2.1; cch={nonce};"
+        system = [{"type": "text", "text": text} for text in (header, "Be brief. " * 20)]
+        return request("Hi", system=system, max_tokens=1)
+
+    plain = request("Hi", system="Be brief. " * 20)
+    del plain["max_tokens"]
+    length = messages(server).count_tokens(**plain).input_tokens
+    messages(server).create(**ask("a1"))
+    for message in both_ways(server, ask("b2")):
+        assert message.usage.input_tokens + message.usage.cache_read_input_tokens == length
+        assert message.usage.input_tokens <= 16
+
+
+NOTE = {"type": "text", "text": "Shelf 4"}
+
+
+@pytest.mark.parametrize(
+    ("block", "text"),
+    [
+        (
+            {"type": "document", "source": {"type": "text", "data": "Shelf 4"}, "title": "Notes"},
+            "Notes\nShelf 4",
+        ),
+        ({"type": "document", "source": {"type": "content", "content": [NOTE]}}, "Shelf 4"),
+        (
+            {"type": "search_result", "source": "index", "title": "Notes", "content": [NOTE]},
+            "Notes\nindex\nShelf 4",
+        ),
+        ({"type": "tool_reference", "tool_name": "find_book"}, "The tool find_book is available."),
+    ],
+)
+def test_blocks_that_hold_text_are_text(scripted, block, text):
+    def echo(content):
+        return messages(scripted).create(**request(content)).content[0].text
+
+    assert echo([block, {"type": "text", "text": "Where?"}]) == f"{text}\n\nWhere?"
+    assert echo([{"type": "tool_result", "tool_use_id": "c1", "content": [block]}]) == text
+
+
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
+
+
+def test_server_tools_are_left_out_and_their_history_is_kept(scripted):
+    def count(tools):
+        return messages(scripted).count_tokens(model="any", messages=HISTORY[1:2], tools=tools)
+
+    assert count([SEARCH, *TOOLS]) == count(TOOLS) != count([SEARCH]) == count([])
+    scripted.wait_for_log("`web_search` is left out")
+    assert scripted.log.count("`web_search` is left out") == 1
+    found = {"type": "web_search_result", "title": "Emma", "encrypted_content": "AAAA"}
+    searched = [
+        {"type": "server_tool_use", "id": "s1", "name": "web_search", "input": {"query": "Emma"}},
+        {"type": "web_search_tool_result", "tool_use_id": "s1", "content": [found]},
+    ]
+    chat = [HISTORY[1], {"role": "assistant", "content": searched}]
+    answer = messages(scripted).create(**request("", messages=chat))
+    assert answer.content[0].text == '[{"type":"web_search_result","title":"Emma"}]'
+
+
 def test_thinking_is_asked_of_the_template(scripted):
     chat = HISTORY[1:2]
     count = messages(scripted).count_tokens(
@@ -138,7 +201,9 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
         (request([IMAGE]), "`messages[0].content[0]` holds `image`"),
         (request("Hi", messages=[]), "`messages`"),
         (request("Hi", max_tokens=0), "`max_tokens`"),
-        (request("Hi", tools=[{"type": "web_search_20250305", "name": "w"}]), "web_search"),
+        (request([IMAGE | {"type": "document"}]), "`document` that is not text"),
+        (request("Hi", tools=[SEARCH], tool_choice={"type": "any"}), "`web_search`"),
+        (request("Hi", tools=[{"type": "bash_20250124", "name": "bash"}]), "bash_20250124"),
         (request("Hi", tools=TOOLS, tool_choice={"type": "tool"}), "`tool_choice.name`"),
         (request("a " * 9000), "prompt is too long"),
     ],

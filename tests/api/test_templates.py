@@ -110,6 +110,18 @@ def test_tools_pick_their_template_and_history_reaches_it(templated, content):
     assert render(templated, sent, tools=TOOLS) == expected(templated.tokenizer, meant, tools=TOOLS)
 
 
+@pytest.mark.parametrize("thinking", ["A book.", [{"type": "text", "text": "A book."}]])
+def test_a_thinking_part_is_reasoning(scripted, thinking):
+    parts = [{"type": "thinking", "thinking": thinking}, {"type": "text", "text": "Looking."}]
+    sent = [HISTORY[1], {"role": "assistant", "content": parts}, HISTORY[4]]
+    meant = [
+        HISTORY[1],
+        sent[1] | {"content": "Looking.", "reasoning_content": "A book."},
+        HISTORY[4],
+    ]
+    assert render(scripted, sent) == expected(scripted.tokenizer, meant)
+
+
 def test_a_template_with_no_tools_is_told_of_them(synthetic_server):
     text, _ = render(synthetic_server, HISTORY, tools=TOOLS)
     assert json.dumps(FIND_BOOK) in text.split("<|im_end|>")[0]

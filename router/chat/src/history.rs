@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
 
+use crate::arguments::parsed;
 use crate::jinja::dumps;
 use crate::output::format::{CallFormat, HERMES};
 use crate::profile::{CallShape, ContentShape, Profile};
@@ -20,10 +21,21 @@ impl Content {
             Self::Parts(parts) => parts.concat(),
         }
     }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        match self {
+            Self::Text(text) => text.is_empty(),
+            Self::Parts(parts) => parts.iter().all(String::is_empty),
+        }
+    }
 }
 
 impl Message {
-    fn take_text(&mut self) -> String {
+    pub(crate) fn has_text(&self) -> bool {
+        self.content.as_ref().is_some_and(|text| !text.is_empty())
+    }
+
+    pub(crate) fn take_text(&mut self) -> String {
         self.content
             .take()
             .map(Content::into_text)
@@ -115,8 +127,7 @@ fn results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
         let is_result = message.role == "tool";
         if is_result {
             let name = names.get(&message.tool_call_id).cloned();
-            let tool = name.or(message.name.take()).unwrap_or("the tool".into());
-            message = Message::new("user", format!("Result of {tool}: {}", message.take_text()));
+            message = result_as_user_turn(message, name);
         }
         match turns.last_mut() {
             Some(last) if after_result && message.role == "user" => {
@@ -129,7 +140,12 @@ fn results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
     turns
 }
 
-fn calls_as_text(message: &mut Message, format: CallFormat) {
+pub(crate) fn result_as_user_turn(mut result: Message, tool: Option<String>) -> Message {
+    let tool = tool.or(result.name.take()).unwrap_or("the tool".into());
+    Message::new("user", format!("Result of {tool}: {}", result.take_text()))
+}
+
+pub(crate) fn calls_as_text(message: &mut Message, format: CallFormat) {
     let tags = match format {
         CallFormat::TaggedJson(tags) => tags,
         _ => HERMES,
@@ -139,16 +155,6 @@ fn calls_as_text(message: &mut Message, format: CallFormat) {
             json!({ "name": call.name, "arguments": parsed(&call.arguments) }),
         ));
         message.append(&format!("{}{call}{}", tags.open, tags.close));
-    }
-}
-
-/// Arguments that are no JSON, as in a call that was cut short, stay a string.
-fn parsed(arguments: &Value) -> Value {
-    match arguments {
-        Value::Null => json!({}),
-        Value::String(text) if text.trim().is_empty() => json!({}),
-        Value::String(text) => serde_json::from_str(text).unwrap_or_else(|_| arguments.clone()),
-        _ => arguments.clone(),
     }
 }
 

@@ -3,13 +3,17 @@
 //! [`ChatTemplates::render`] turns a [`Conversation`] into the text that transformers'
 //! `apply_chat_template` gives, with the grammar and the [`OutputParser`] that its answer needs.
 
+mod arguments;
 mod conversation;
+mod effort;
 mod error;
 mod history;
 mod jinja;
 mod output;
 mod probe;
 mod profile;
+mod repair;
+mod rules;
 mod schema;
 mod template;
 mod tools;

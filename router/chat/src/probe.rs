@@ -63,8 +63,9 @@ impl Probe<'_> {
         // A template with no notion of tools may print any role, but its model never saw this one.
         let knows_tools = self.profile.prints_tools || self.profile.calls.is_some();
         self.profile.prints_results = knows_tools && self.content_of("tool");
+        let with_two = self.render(&tool_turn(2), true).unwrap_or_default();
         self.profile.one_call_a_turn =
-            self.profile.calls.is_some() && self.render(&tool_turn(2), true).is_none();
+            self.profile.calls.is_some() && with_two.matches(ARGUMENT).count() < 2;
     }
 
     fn reasoning(&self, source: &str) -> Option<Reasoning> {

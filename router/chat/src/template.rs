@@ -2,11 +2,13 @@
 
 use serde_json::{Map, Value};
 
+use crate::effort::Efforts;
 use crate::jinja::Jinja;
 use crate::output::format::CallFormat;
 use crate::output::reasoning::Reasoning;
 use crate::output::{Expected, OutputParser, Start};
 use crate::profile::Profile;
+use crate::rules::{Rules, Trial};
 use crate::schema::{Admit, call_schema};
 use crate::{
     AnswerFormat, ChatError, Content, Conversation, Message, Tool, ToolChoice, history, tools,
@@ -43,6 +45,8 @@ pub(crate) struct Template {
     special_tokens: Map<String, Value>,
     /// Its model is known to reason when asked to.
     can_think: bool,
+    rules: Rules,
+    efforts: Efforts,
     pub(crate) profile: Profile,
 }
 
@@ -52,12 +56,33 @@ impl Template {
         special_tokens: &Map<String, Value>,
     ) -> Result<Self, minijinja::Error> {
         let jinja = Jinja::compile(source)?;
+        let profile = Profile::of(&jinja, source, special_tokens);
+        let trial = Trial {
+            jinja: &jinja,
+            profile: &profile,
+            special_tokens,
+            with_tools: true,
+        };
         Ok(Self {
-            profile: Profile::of(&jinja, source, special_tokens),
+            rules: Rules::of(&trial),
+            efforts: Efforts::of(&trial),
+            profile,
             special_tokens: special_tokens.clone(),
             can_think: THINKING_VARIABLES.iter().any(|name| source.contains(name)),
             jinja,
         })
+    }
+
+    /// Rewrites what the template would refuse, drop or move, and nothing else.
+    pub(crate) fn fit(&self, messages: Vec<Message>, with_tools: bool) -> Vec<Message> {
+        let trial = Trial {
+            jinja: &self.jinja,
+            profile: &self.profile,
+            special_tokens: &self.special_tokens,
+            with_tools,
+        };
+        let messages = history::adapt(messages, &self.profile);
+        self.rules.repair(messages, &trial)
     }
 
     pub(crate) fn prompt(&self, mut chat: Conversation) -> Result<ChatPrompt, ChatError> {
@@ -67,7 +92,7 @@ impl Template {
         let continued = take_continuation(&mut chat)?;
 
         let after_result = chat.messages.last().is_some_and(|last| last.role == "tool");
-        let mut messages = history::adapt(chat.messages, profile);
+        let mut messages = self.fit(chat.messages, !chat.tools.is_empty());
         if !chat.tools.is_empty() && !profile.prints_tools {
             let text = tools::instructions(&chat.tools, &chat.tool_choice, constrained);
             history::instruct(&mut messages, text, profile);
@@ -87,6 +112,7 @@ impl Template {
             variables.insert("enable_thinking".into(), (thinks == Some(true)).into());
         }
         variables.extend(chat.variables);
+        self.efforts.translate(&mut variables);
         variables.insert("messages".into(), history::to_json(&messages, profile));
         let add_prompt = chat.add_generation_prompt.unwrap_or(continued.is_none());
         variables.insert("add_generation_prompt".into(), add_prompt.into());

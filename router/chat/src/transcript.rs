@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::jinja::GENERATION_VARIABLES;
-use crate::{ChatError, ChatTemplates, Content, Conversation, Message, history};
+use crate::{ChatError, ChatTemplates, Content, Conversation, Message};
 
 /// Noncharacters, which are printed around each `{% generation %}` block to find it.
 const MARKS: [char; 2] = ['\u{fdd0}', '\u{fdd1}'];
@@ -57,7 +57,7 @@ impl ChatTemplates {
         let mut messages = std::mem::take(&mut chat.messages);
         // Adapting may split a turn or merge two. Adapting again, in `render`, changes nothing.
         if let Some(template) = self.select(!chat.tools.is_empty()) {
-            messages = history::adapt(messages, &template.profile);
+            messages = template.fit(messages, !chat.tools.is_empty());
         }
         let render = |messages: &[Message], prompted: bool| {
             let mut chat = chat.clone();

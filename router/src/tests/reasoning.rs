@@ -38,7 +38,12 @@ fn the_model_answers_after_what_it_has_thought_so_far() {
     assert_eq!(texts, ["123", "Hm"]);
     assert_eq!(message["stop_reason"], "end_turn");
     let spent = 3 + CLOSING.len();
-    let usage = json!({"input_tokens": PROMPT.len(), "output_tokens": spent + 3});
+    let usage = json!({
+        "input_tokens": PROMPT.len(),
+        "cache_read_input_tokens": 0,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": spent + 3,
+    });
     assert_eq!(message["usage"], usage);
     assert_eq!(*requests[1].prompt, bytes(&format!("{PROMPT}123{CLOSING}")));
     assert_eq!(requests[1].max_new_tokens as usize, 50 - spent);

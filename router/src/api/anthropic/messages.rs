@@ -6,7 +6,10 @@ use tgi_trtllm_chat::ToolCall;
 use utoipa::ToSchema;
 
 use crate::Error;
-use crate::api::turns::{TextOrParts, Turns, only_text};
+use crate::api::turns::{Turns, only_text};
+
+/// Claude Code's first system block. It changes with each request, which defeats the prefix cache.
+const BILLING_HEADER: &str = "x-anthropic-billing-header:";
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct InputMessage {
@@ -27,14 +30,14 @@ enum MessageRole {
     untagged,
     expecting = "expected a string, or a list of blocks that each have a `type`"
 )]
-enum TextOrBlocks {
+pub(super) enum TextOrBlocks {
     Text(String),
     Blocks(Vec<InputBlock>),
 }
 
 #[derive(Deserialize, ToSchema)]
-struct InputBlock {
-    /// `text`, `thinking`, `tool_use` or `tool_result`. Images and documents are refused.
+pub(super) struct InputBlock {
+    /// Images and PDF documents are refused.
     r#type: String,
     text: Option<String>,
     thinking: Option<String>,
@@ -42,8 +45,85 @@ struct InputBlock {
     name: Option<String>,
     input: Option<Value>,
     tool_use_id: Option<String>,
-    content: Option<TextOrParts>,
+    /// Text or blocks. The result of a server tool has a shape of its own.
+    content: Option<Value>,
     is_error: Option<bool>,
+    /// A document's data, or where a search result is from.
+    source: Option<Value>,
+    title: Option<String>,
+    context: Option<String>,
+    tool_name: Option<String>,
+}
+
+impl TextOrBlocks {
+    pub(super) fn into_system_prompt(self) -> Result<String, Error> {
+        let text = self.join("\n\n", &|| "system".into())?;
+        let Some(header) = text.strip_prefix(BILLING_HEADER) else {
+            return Ok(text);
+        };
+        let (_, rest) = header.split_once('\n').unwrap_or_default();
+        Ok(rest.strip_prefix('\n').unwrap_or(rest).into())
+    }
+
+    /// `field` names this value in errors.
+    fn join(self, separator: &str, field: &dyn Fn() -> String) -> Result<String, Error> {
+        match self {
+            Self::Text(text) => Ok(text),
+            Self::Blocks(blocks) => {
+                let texts = blocks.into_iter().map(|block| block.into_text(field));
+                Ok(texts.collect::<Result<Vec<_>, _>>()?.join(separator))
+            }
+        }
+    }
+}
+
+fn content_text(content: Option<Value>, field: &dyn Fn() -> String) -> Result<String, Error> {
+    let Some(content) = content else {
+        return Ok(String::new());
+    };
+    let content: TextOrBlocks = serde_json::from_value(content)
+        .map_err(|cause| Error::invalid(field(), format!("has invalid `content`: {cause}")))?;
+    content.join("\n", field)
+}
+
+/// Removes what only Anthropic's own models can read.
+fn strip_encrypted(value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(strip_encrypted),
+        Value::Object(object) => {
+            object.retain(|key, _| !key.starts_with("encrypted_"));
+            object.values_mut().for_each(strip_encrypted);
+        }
+        _ => {}
+    }
+}
+
+impl InputBlock {
+    fn into_text(self, field: &dyn Fn() -> String) -> Result<String, Error> {
+        let missing = |name| Error::invalid(format!("{}.{name}", field()), "is required");
+        let mut source = self.source.unwrap_or_default();
+        let mut take = |key| source.get_mut(key).map(Value::take);
+        let (origin, body) = match self.r#type.as_str() {
+            "text" => return self.text.ok_or_else(|| missing("text")),
+            "tool_reference" => {
+                let name = self.tool_name.ok_or_else(|| missing("tool_name"))?;
+                return Ok(format!("The tool {name} is available."));
+            }
+            "document" => match take("type").as_ref().and_then(Value::as_str) {
+                Some("text") => (self.context, take("data")),
+                Some("content") => (self.context, take("content")),
+                _ => {
+                    let problem = "holds a `document` that is not text; send its text in a \
+                                   `source` of type `text`";
+                    return Err(Error::invalid(field(), problem));
+                }
+            },
+            "search_result" => (source.as_str().map(String::from), self.content),
+            kind => return Err(only_text(field(), kind)),
+        };
+        let lines = [self.title, origin, Some(content_text(body, field)?)];
+        Ok(lines.into_iter().flatten().collect::<Vec<_>>().join("\n"))
+    }
 }
 
 impl InputMessage {
@@ -67,26 +147,35 @@ impl InputMessage {
             let missing = |name| Error::invalid(format!("{}.{name}", field()), "is required");
             match block.r#type.as_str() {
                 "text" => {
-                    let text = block.text.ok_or_else(|| missing("text"))?;
+                    let text = block.into_text(&field)?;
                     turns.say(role, std::mem::take(&mut separator), text);
                 }
                 "thinking" => turns.reason(&block.thinking.unwrap_or_default()),
                 // Only Anthropic's own models can read it.
                 "redacted_thinking" => {}
-                "tool_use" => turns.of("assistant").tool_calls.push(ToolCall {
-                    id: block.id,
-                    name: block.name.ok_or_else(|| missing("name"))?,
-                    arguments: block.input.unwrap_or_default(),
-                }),
-                "tool_result" => {
-                    let text = block.content.map(|content| content.join("\n", field));
-                    let mut text = text.transpose()?.unwrap_or_default();
+                "tool_use" | "server_tool_use" | "mcp_tool_use" => {
+                    turns.of("assistant").tool_calls.push(ToolCall {
+                        id: block.id,
+                        name: block.name.ok_or_else(|| missing("name"))?,
+                        arguments: block.input.unwrap_or_default(),
+                    });
+                }
+                "tool_result" | "mcp_tool_result" => {
+                    let mut text = content_text(block.content, &field)?;
                     if block.is_error == Some(true) {
                         text.insert_str(0, "Error: ");
                     }
                     turns.result(block.tool_use_id, text);
                 }
-                kind => return Err(only_text(field(), kind)),
+                kind if kind.ends_with("_tool_result") => {
+                    let mut content = block.content.unwrap_or_default();
+                    strip_encrypted(&mut content);
+                    turns.result(block.tool_use_id, content.to_string());
+                }
+                _ => {
+                    separator = "\n\n";
+                    turns.say(role, separator, block.into_text(&field)?);
+                }
             }
         }
         Ok(())

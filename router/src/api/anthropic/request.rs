@@ -6,14 +6,22 @@ use tgi_trtllm_bridge::Grammar;
 use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
 use utoipa::ToSchema;
 
-use super::messages::InputMessage;
+use super::messages::{InputMessage, TextOrBlocks};
 use crate::api::sampling::sampling_request;
 use crate::api::structured::Format;
-use crate::api::turns::{TextOrParts, Turns};
-use crate::api::{Count, Strings};
+use crate::api::turns::Turns;
+use crate::api::{Count, Strings, hosted};
 use crate::{Error, Input, Options, Prompt};
 
 const FORMAT_FIELD: &str = "output_config.format";
+/// How the types of the tools that Anthropic runs begin. A date follows.
+const SERVER_TOOLS: [&str; 5] = [
+    "web_search",
+    "web_fetch",
+    "code_execution",
+    "tool_search_tool",
+    "advisor",
+];
 
 sampling_request! {
     /// `model` may be any name: the server has one model.
@@ -21,7 +29,7 @@ sampling_request! {
     pub(super) struct MessagesRequest {
         /// A final message from the assistant is continued.
         messages: Vec<InputMessage>,
-        system: Option<TextOrParts>,
+        system: Option<TextOrBlocks>,
         /// By default, and at most, the room left in the context.
         max_tokens: Option<Count>,
         stop_sequences: Option<Strings>,
@@ -39,7 +47,7 @@ sampling_request! {
 
 #[derive(Deserialize, ToSchema)]
 struct MessageTool {
-    /// `custom`. Tools that Anthropic defines or runs are refused.
+    /// `custom`. Tools that Anthropic runs are left out, and others that it defines are refused.
     r#type: Option<String>,
     name: String,
     description: Option<String>,
@@ -122,9 +130,7 @@ impl MessagesRequest {
             return Err(Error::invalid("messages", "cannot be empty"));
         }
         let mut turns = Turns::default();
-        let system = self
-            .system
-            .map(|system| system.join("\n\n", || "system".into()));
+        let system = self.system.map(TextOrBlocks::into_system_prompt);
         if let Some(text) = system.transpose()?.filter(|text| !text.is_empty()) {
             turns.say("system", "", text);
         }
@@ -139,8 +145,9 @@ impl MessagesRequest {
         let mut variables = Map::from_iter([("enable_thinking".into(), thinks.into())]);
         let effort = self.output_config.and_then(|config| config.effort);
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        let tools = self.tools.into_iter().flatten().map(MessageTool::into_tool);
         let choice = self.tool_choice.unwrap_or_default();
+        let tools = choice.without_server_tools(self.tools.unwrap_or_default())?;
+        let tools = tools.into_iter().map(MessageTool::into_tool);
         Ok(Conversation {
             messages: turns.0,
             tools: tools.collect::<Result<_, _>>()?,
@@ -160,7 +167,31 @@ impl MessagesRequest {
     }
 }
 
+impl MessageToolChoice {
+    fn without_server_tools(&self, mut tools: Vec<MessageTool>) -> Result<Vec<MessageTool>, Error> {
+        let has_others = tools.iter().any(|tool| tool.server_kind().is_none());
+        for tool in &tools {
+            let Some(kind) = tool.server_kind() else {
+                continue;
+            };
+            let is_demanded = match self.r#type {
+                MessageToolMode::Any => !has_others,
+                MessageToolMode::Tool => self.name.as_ref() == Some(&tool.name),
+                MessageToolMode::Auto | MessageToolMode::None => false,
+            };
+            hosted::leave_out(kind, is_demanded)?;
+        }
+        tools.retain(|tool| tool.server_kind().is_none());
+        Ok(tools)
+    }
+}
+
 impl MessageTool {
+    fn server_kind(&self) -> Option<&'static str> {
+        let kind = self.r#type.as_deref()?;
+        SERVER_TOOLS.into_iter().find(|name| kind.starts_with(name))
+    }
+
     fn into_tool(self) -> Result<Tool, Error> {
         if let Some(kind) = self.r#type.filter(|kind| kind != "custom") {
             let problem =

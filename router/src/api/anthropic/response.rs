@@ -102,15 +102,20 @@ impl<'a> From<&'a End> for MessageStop<'a> {
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct MessageUsage {
-    /// The whole prompt, whatever part of it was cached.
+    /// The part of the prompt that was not read from the cache.
     input_tokens: u32,
+    cache_read_input_tokens: u32,
+    /// Always 0: every prompt is cached, at no cost.
+    cache_creation_input_tokens: u32,
     output_tokens: u32,
 }
 
 impl From<Usage> for MessageUsage {
     fn from(usage: Usage) -> Self {
         Self {
-            input_tokens: usage.prompt_tokens,
+            input_tokens: usage.prompt_tokens.saturating_sub(usage.cached_tokens),
+            cache_read_input_tokens: usage.cached_tokens,
+            cache_creation_input_tokens: 0,
             output_tokens: usage.generated_tokens,
         }
     }

@@ -6,6 +6,7 @@ use tgi_trtllm_chat::{Content, Message, ToolCall};
 use utoipa::ToSchema;
 
 use crate::Error;
+use crate::api::turns::TextOrParts;
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct ChatMessage {
@@ -34,11 +35,13 @@ enum MessageContent {
 
 #[derive(Deserialize, ToSchema)]
 struct ContentPart {
-    /// `text`. Images, audio and files are refused.
+    /// `text`, or `thinking` from the assistant. Images, audio and files are refused.
     #[serde(rename = "type")]
     kind: String,
     text: Option<String>,
     refusal: Option<String>,
+    /// A string, or text parts as in Mistral's API.
+    thinking: Option<TextOrParts>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -72,20 +75,41 @@ impl ChatMessage {
             let field = format!("messages[{index}].function_call");
             return Err(Error::invalid(field, "is not supported; use `tool_calls`"));
         }
-        let refuse = |problem| Error::invalid(format!("messages[{index}].content"), problem);
-        let text = |part: ContentPart| match (part.kind.as_str(), part.text.or(part.refusal)) {
-            ("text" | "input_text" | "output_text" | "refusal", text) => {
-                text.ok_or_else(|| refuse("has a text part with no `text`".into()))
-            }
-            (kind, _) => Err(refuse(format!(
-                "has a part of type `{kind:.40}`, but this server takes only text"
-            ))),
-        };
+        let field = || format!("messages[{index}].content");
+        let refuse = |problem: String| Error::invalid(field(), problem);
+        let mut thoughts = None::<String>;
         let content = match self.content {
             Some(MessageContent::Text(text)) => Some(Content::Text(text)),
             Some(MessageContent::Parts(parts)) => {
-                let texts = parts.into_iter().map(text).collect::<Result<_, _>>()?;
-                Some(Content::Parts(texts))
+                let mut texts = Vec::with_capacity(parts.len());
+                for part in parts {
+                    let text = part.text.or(part.refusal);
+                    match part.kind.as_str() {
+                        "text" | "input_text" | "output_text" | "refusal" => {
+                            let missing = || refuse("has a text part with no `text`".into());
+                            texts.push(text.ok_or_else(missing)?);
+                        }
+                        "thinking" | "reasoning" => {
+                            let thought = part.thinking.map(|text| text.join("", field));
+                            let thought = thought.transpose()?.or(text).unwrap_or_default();
+                            match self.role.as_str() {
+                                "assistant" => thoughts.get_or_insert_default().push_str(&thought),
+                                _ => texts.push(thought),
+                            }
+                        }
+                        // Only Anthropic's own models can read it.
+                        "redacted_thinking" => {}
+                        kind => {
+                            return Err(refuse(format!(
+                                "has a part of type `{kind:.40}`, but this server takes only text"
+                            )));
+                        }
+                    }
+                }
+                Some(match texts.is_empty() {
+                    true => Content::Text(String::new()),
+                    false => Content::Parts(texts),
+                })
             }
             None if self.role == "assistant" => self.refusal.map(Content::Text),
             None if self.role == "tool" => None,
@@ -100,7 +124,7 @@ impl ChatMessage {
             role: self.role,
             content,
             name: self.name,
-            reasoning: self.reasoning.or(self.reasoning_content),
+            reasoning: self.reasoning.or(self.reasoning_content).or(thoughts),
             tool_calls: self.tool_calls.into_iter().flatten().map(call).collect(),
             tool_call_id: self.tool_call_id,
         })
