@@ -33,6 +33,10 @@ impl Arguments {
         step
     }
 
+    pub(super) fn streams(&self) -> bool {
+        self.literal.streams()
+    }
+
     /// Supplies whatever the model left open.
     pub(super) fn close(&mut self, rules: &Rules, out: &mut Deltas) {
         let tool = &rules.tools[self.tool];

@@ -129,6 +129,16 @@ impl Block {
         self.has_calls = true;
     }
 
+    /// Whether it is inside a string that streams, with nothing held back.
+    pub(super) fn streams(&self) -> bool {
+        match &self.call {
+            Some(Call::Json(call)) => call.streams(),
+            Some(Call::Named(call)) => call.streams(),
+            Some(Call::Xml(call)) => call.streams(),
+            None => false,
+        }
+    }
+
     /// Whether the latest text is part of a call, or may prove to be.
     pub(super) fn is_reading_call(&self) -> bool {
         self.call.is_some() || !self.marker.is_empty()

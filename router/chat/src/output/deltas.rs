@@ -151,7 +151,7 @@ impl Deltas {
             (_, Some(Delta::Arguments { text, .. })) => text.push_str(piece),
             _ => self.ready.push(Delta::Arguments {
                 index: self.calls.saturating_sub(1),
-                text: piece.to_owned(),
+                text: with_room(piece),
             }),
         }
     }
@@ -189,4 +189,11 @@ impl Deltas {
     pub(super) fn has_open_call(&self) -> bool {
         self.in_call && !self.dropping
     }
+}
+
+/// The rest of a token's text then fits with no second allocation.
+fn with_room(piece: &str) -> String {
+    let mut text = String::with_capacity(piece.len().max(16));
+    text.push_str(piece);
+    text
 }

@@ -117,6 +117,10 @@ impl JsonCall {
         Step::More
     }
 
+    pub(super) fn streams(&self) -> bool {
+        matches!(&self.place, Place::Streaming(arguments) if arguments.streams())
+    }
+
     /// The model has ended its answer inside the object.
     pub(super) fn close(&mut self, rules: &Rules, out: &mut Deltas) {
         if let Place::Streaming(arguments) = &mut self.place {

@@ -78,6 +78,11 @@ impl Literal {
         }
     }
 
+    pub(super) fn streams(&self) -> bool {
+        let is_inside = |text: &Text| text.after_quote.is_none() && text.quoted.holds_nothing();
+        matches!(&self.place, Place::String(text) if text.streams && is_inside(text))
+    }
+
     /// Ends whatever is still open.
     pub(super) fn close(&mut self, schema: &Value, out: &mut String) {
         match self.place {
@@ -284,7 +289,8 @@ impl Literal {
             return self.end_value();
         }
         text.quoted.flush(&mut self.text);
-        let json = format!("\"{}\"", std::mem::take(&mut self.text));
+        let json = ["\"", &self.text, "\""].concat();
+        self.text.clear();
         let string: String = serde_json::from_str(&json).unwrap_or_default();
         if self.wants_key() {
             return self.end_key(&json, string);

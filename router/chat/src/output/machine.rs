@@ -54,11 +54,17 @@ impl Machine {
         }
     }
 
-    pub(super) fn read(&mut self, text: &str) {
-        for c in text.chars() {
-            if let Some(again) = self.feed(c) {
+    pub(super) fn read(&mut self, mut text: &str) {
+        while let Some(c) = text.chars().next() {
+            let mut length = c.len_utf8();
+            // Most of a call is the inside of strings, which needs no look at each character.
+            if is_plain(c) && matches!(&self.state, State::Calls(calls) if calls.block.streams()) {
+                length = text.find(|c| !is_plain(c)).unwrap_or(text.len());
+                self.out.arguments(&text[..length]);
+            } else if let Some(again) = self.feed(c) {
                 self.read(&again);
             }
+            text = &text[length..];
         }
     }
 
@@ -188,4 +194,9 @@ impl Machine {
         self.out.resume(Prose::Content);
         self.state = State::AfterMarker;
     }
+}
+
+/// Whether `c` is itself inside a string of any format, and inside JSON's.
+fn is_plain(c: char) -> bool {
+    !matches!(c, '\0'..' ' | '"' | '\'' | '\\' | '<')
 }

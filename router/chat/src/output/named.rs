@@ -72,6 +72,10 @@ impl NamedCall {
         self.feed(c, rules, out)
     }
 
+    pub(super) fn streams(&self) -> bool {
+        matches!(&self.place, Place::Arguments(arguments) if arguments.streams())
+    }
+
     /// The model has ended its answer inside the call.
     pub(super) fn close(&mut self, rules: &Rules, out: &mut Deltas) {
         match &mut self.place {

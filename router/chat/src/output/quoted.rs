@@ -29,6 +29,10 @@ impl Quoted {
         self.quote
     }
 
+    pub(super) fn holds_nothing(&self) -> bool {
+        self.escape.is_empty() && self.half.is_empty() && self.scan.is_empty()
+    }
+
     /// Returns true at a closing quote.
     pub(super) fn feed(&mut self, c: char, out: &mut String) -> bool {
         if !self.escape.is_empty() {

@@ -117,50 +117,74 @@ pub(super) fn referred<'a>(reference: &Value, root: &'a Value) -> Option<&'a Val
     root.pointer(reference.as_str()?.strip_prefix('#')?)
 }
 
+/// The keywords that bear on types. One pass finds them, since this runs for every value.
+#[derive(Default)]
+struct Keywords<'a> {
+    names: Option<&'a Value>,
+    values: Option<&'a [Value]>,
+    nullable: bool,
+    properties: Option<&'a Value>,
+    other_properties: Option<&'a Value>,
+    has_patterns: bool,
+    first_items: Option<&'a Value>,
+    items: Option<&'a Value>,
+}
+
 fn allowed(schema: &Value, path: &[Part], root: &Value, visits: &mut usize) -> Types {
-    if *schema == Value::Bool(false) {
-        return Types::NONE;
-    }
-    if *visits == 0 || !schema.is_object() {
-        return Types::ANY;
-    }
+    let schema = match schema {
+        Value::Bool(false) => return Types::NONE,
+        Value::Object(schema) if *visits > 0 => schema,
+        _ => return Types::ANY,
+    };
     *visits -= 1;
-    let own = stated(schema);
-    let mut types = match path {
-        [] => own,
-        [Part::Key(key), rest @ ..] if own.has(Types::OBJECT) => {
-            let others = schema.get("additionalProperties");
-            let others = others.filter(|_| schema["patternProperties"].is_null());
-            let inner = schema["properties"].get(key).or(others);
-            inner.map_or(Types::ANY, |inner| allowed(inner, rest, root, visits))
+    let (mut types, mut found) = (Types::ANY, Keywords::default());
+    for (keyword, value) in schema {
+        let mut visit = |branch| allowed(branch, path, root, visits);
+        let branches = || value.as_array().into_iter().flatten().take(MAX_VISITS + 1);
+        match keyword.as_str() {
+            "anyOf" | "oneOf" => types = types & Types::union(branches().map(visit)),
+            "allOf" => types = branches().map(visit).fold(types, BitAnd::bitand),
+            "$ref" => types = types & referred(value, root).map_or(Types::ANY, &mut visit),
+            "type" => found.names = Some(value),
+            "enum" => found.values = value.as_array().map(Vec::as_slice),
+            "const" => found.values = Some(std::slice::from_ref(value)),
+            "nullable" => found.nullable = *value == true,
+            "properties" => found.properties = Some(value),
+            "additionalProperties" => found.other_properties = Some(value),
+            "patternProperties" => found.has_patterns = true,
+            "prefixItems" => found.first_items = Some(value),
+            "items" => found.items = Some(value),
+            _ => {}
         }
-        [Part::Index(index), rest @ ..] if own.has(Types::ARRAY) => {
-            let items = &schema["items"];
-            let listed = schema["prefixItems"].get(index).or(items.get(index));
-            allowed(listed.unwrap_or(items), rest, root, visits)
+    }
+    let own = found.types();
+    let Some((part, rest)) = path.split_first() else {
+        return types & own;
+    };
+    let inner = match part {
+        Part::Key(key) if own.has(Types::OBJECT) => {
+            let others = found.other_properties.filter(|_| !found.has_patterns);
+            found.properties.and_then(|all| all.get(key)).or(others)
+        }
+        Part::Index(index) if own.has(Types::ARRAY) => {
+            let listed = found.first_items.or(found.items);
+            listed.and_then(|all| all.get(index)).or(found.items)
         }
         _ => return Types::NONE,
     };
-    let mut visit = |branch| allowed(branch, path, root, visits);
-    for key in ["anyOf", "oneOf"] {
-        if let Some(branches) = schema[key].as_array() {
-            types = types & Types::union(branches.iter().take(MAX_VISITS + 1).map(&mut visit));
-        }
-    }
-    let all = schema["allOf"].as_array().into_iter().flatten();
-    let all = all.take(MAX_VISITS).chain(referred(&schema["$ref"], root));
-    all.map(visit).fold(types, BitAnd::bitand)
+    types & inner.map_or(Types::ANY, |inner| allowed(inner, rest, root, visits))
 }
 
-fn stated(schema: &Value) -> Types {
-    let types = match (schema.get("type"), &schema["enum"], schema.get("const")) {
-        (Some(names), ..) => Types::named(names),
-        (_, Value::Array(values), _) => Types::union(values.iter().map(Types::of)),
-        (.., Some(value)) => Types::of(value),
-        _ => Types::ANY,
-    };
-    match schema["nullable"] == true {
-        true => types | Types::NULL,
-        false => types,
+impl Keywords<'_> {
+    fn types(&self) -> Types {
+        let types = match (self.names, self.values) {
+            (Some(names), _) => Types::named(names),
+            (_, Some(values)) => Types::union(values.iter().map(Types::of)),
+            _ => Types::ANY,
+        };
+        match self.nullable {
+            true => types | Types::NULL,
+            false => types,
+        }
     }
 }

@@ -112,6 +112,11 @@ impl XmlCall {
         Step::More
     }
 
+    pub(super) fn streams(&self) -> bool {
+        let streams = |value: &XmlValue| value.streams && value.padded.is_some();
+        self.tag.is_empty() && matches!(&self.place, Place::Value(value) if streams(value))
+    }
+
     /// The model has ended its answer inside the call.
     pub(super) fn close(&mut self, rules: &Rules, out: &mut Deltas) {
         if !out.in_call {
