@@ -74,6 +74,8 @@ COPY docker/bin/ /usr/local/bin/
 WORKDIR /usr/local/tgi/bin
 RUN ln -s /usr/local/bin/text-generation-launcher .
 
+# FlashInfer compiles kernels for minutes, and would keep them under $HOME.
+ENV FLASHINFER_WORKSPACE_BASE=/data
 ENV HF_HOME=/data TRITON_CACHE_DIR=/data/triton PORT=3000 TGI_TRTLLM_DEFAULT_HOSTNAME=0.0.0.0
 EXPOSE 3000
 HEALTHCHECK --start-period=30m CMD ["tgi-trtllm-health-check"]

@@ -14,4 +14,4 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 
 # The Makefile turns these into errors, so that a newer compiler cannot break a user's build.
-add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wpedantic;-Wshadow;-Wconversion>")

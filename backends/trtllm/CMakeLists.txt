@@ -7,6 +7,14 @@ option(HEADERS_ONLY "Compile against TensorRT-LLM's headers, and link nothing" O
 include(../../cmake/Common.cmake)
 include(../../cmake/TensorRTLLM.cmake)
 
+# The stand-in brings a CUDA header of its own, with which the kernel runs on the CPU.
+if(NOT EXISTS ${TRTLLM_INCLUDE}/cuda_runtime.h)
+  set(CMAKE_CUDA_ARCHITECTURES 80 90 100 120)
+  set(CMAKE_CUDA_STANDARD 17)
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS ${CUDA_INCLUDE}/../bin REQUIRED)
+  enable_language(CUDA)
+endif()
+
 add_subdirectory(adapter)
 target_link_libraries(adapter PRIVATE trtllm::headers)
 

@@ -5,7 +5,7 @@ BUILD := $(ROOT)/build/trtllm
 PYTHON ?= $(firstword $(wildcard $(ROOT)/.venv/bin/python) $(shell command -v python3))
 CONFIGURE := cmake --log-level=WARNING -DCMAKE_COMPILE_WARNING_AS_ERROR=ON
 COMPILE = cmake --build $(1) --parallel $(shell nproc)
-SOURCES := $(shell find adapter stand_in tests -name '*.cpp' -o -name '*.h')
+SOURCES := $(shell find adapter stand_in tests -name '*.cpp' -o -name '*.cu' -o -name '*.h')
 MAKEFLAGS += --no-print-directory
 
 .PHONY: stand-in stand-in-unlocked test test-address test-thread lint format check-headers
@@ -40,8 +40,8 @@ lint:
 format:
 	$(dir $(shell command -v $(PYTHON)))clang-format -i $(SOURCES)
 
-# Compiles the adapter against NVIDIA's own headers, which include CUDA's.
-CUDA_PACKAGES := nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl
+# Compiles the adapter against NVIDIA's own headers, which include CUDA's, and its kernel with nvcc.
+CUDA_PACKAGES := nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl nvidia-cuda-nvcc nvidia-nvvm
 CUDA_INCLUDE ?= $(BUILD)/cuda/nvidia/cu13/include
 
 check-headers: | $(CUDA_INCLUDE)
@@ -52,4 +52,5 @@ check-headers: | $(CUDA_INCLUDE)
 
 $(BUILD)/cuda/nvidia/cu13/include:
 	$(if $(shell $(PYTHON) -m uv --version 2>/dev/null),$(PYTHON) -m uv,$(PYTHON) -m) \
-		pip install --quiet --no-deps --target $(BUILD)/cuda $(CUDA_PACKAGES:%='%==13.*')
+		pip install --quiet --no-deps --target $(BUILD)/cuda $(CUDA_PACKAGES:%='%==13.1.*')
+	ln -s lib $(BUILD)/cuda/nvidia/cu13/lib64

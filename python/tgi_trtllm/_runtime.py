@@ -35,7 +35,9 @@ def plan(asked: RuntimeOptions) -> RuntimePlan:
     """What can be refused without the model's files is refused before they are downloaded."""
     options, source = asked.backend_options, asked.model
     is_engine = holds_engine(source.model_id, source.revision)
-    backend, reason = choose_backend(asked.backend, options, is_engine=is_engine)
+    backend, reason = choose_backend(
+        asked, is_engine=is_engine, read_model=lambda: find_model(asked, weights=False)
+    )
     logger.info("Using the %s backend for %s, because %s", backend.name, source.model_id, reason)
     check_flags(backend, asked)
     if not is_engine:  # An engine gets fuller checks of its own.

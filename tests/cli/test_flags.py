@@ -266,7 +266,6 @@ def test_a_bad_value_is_refused_by_name(parse, line):
     ("kind", "library", "gpus", "device", "expected"),
     [
         ("engine", None, 0, None, "executor"),
-        ("checkpoint", "1.3.0", 1, None, "llmapi"),
         ("checkpoint", "1.3.0", 1, "cuda", "embedded"),
         ("checkpoint", "1.3.0", 0, None, "embedded"),
         ("checkpoint", None, 1, None, "embedded"),
@@ -276,12 +275,14 @@ def test_what_auto_picks(monkeypatch, kind, library, gpus, device, expected):
     monkeypatch.setattr(select, "installed_version", lambda: library)
     monkeypatch.setattr(select, "visible_gpus", lambda: ["a GPU"] * gpus)
     is_engine = kind == "engine"
-    choice = select.choose_backend("auto", BackendOptions(device=device), is_engine=is_engine)
+    asked = RuntimeOptions(ModelOptions("m"), "auto", BackendOptions(device=device))
+    choice = select.choose_backend(asked, is_engine=is_engine, read_model=None)
     assert choice.backend.name == expected
     assert choice.backend in select.possible_backends("auto", is_engine=is_engine)
 
 
 def test_an_engine_never_falls_back():
-    choice = select.choose_backend("embedded", BackendOptions(), is_engine=True)
+    asked = RuntimeOptions(ModelOptions("m"), "embedded", BackendOptions())
+    choice = select.choose_backend(asked, is_engine=True, read_model=None)
     with pytest.raises(UserError, match="needs a checkpoint"):
         select.check_model_kind(choice.backend, SimpleNamespace(id="m", kind="engine"))

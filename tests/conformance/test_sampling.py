@@ -1,6 +1,7 @@
 """Each sampling option does what it does in transformers or, for two penalties, at OpenAI."""
 
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tests.conformance.client import at_once
@@ -53,6 +54,19 @@ def test_frequency_and_presence_penalties_count_the_answer_and_not_the_prompt(ba
     oracle.assert_greedy(TICKS, strong.ids, frequency=2.0, presence=2.0)
     oracle.assert_greedy(TICKS, slight.ids, frequency=0.1, presence=0.1)
     assert strong.ids != slight.ids
+
+
+def test_penalties_stay_a_requests_own_as_others_come_and_go(backend, oracle):
+    def penalised(prompt, count):
+        return backend.generate(prompt, count, repetition_penalty=2.0, presence_penalty=1.0).ids
+
+    with ThreadPoolExecutor(1) as pool:
+        backend.idle()
+        long = pool.submit(penalised, TICKS, 12)
+        backend.metrics_when(lambda now: now["batch_current_size"] or long.done())
+        others = [penalised(BOAT, 3) for _ in range(2)]
+    for prompt, ids in [(TICKS, long.result()), *((BOAT, ids) for ids in others)]:
+        oracle.assert_greedy(prompt, ids, repetition=2.0, presence=1.0)
 
 
 def test_min_p_is_applied_or_refused(backend, oracle):

@@ -131,6 +131,13 @@ def claims(source):
             "the message for an unknown model",
             "not supported in TRT-LLM" in source.text("models/automodel.py"),
         )
+    models = "".join(path.read_text() for path in source.package.glob("_torch/models/*.py"))
+    for name in importlib.import_module("tensorrt_llm._torch.models").MODEL_CLASS_MAPPING:
+        yield f"the architecture {name}", f'register_auto_model("{name}")' in models
+    yield (
+        "the message for a long prompt",
+        "= max_seq_len ({" in source.text("executor/base_worker.py"),
+    )
     for name, kind in classes.items():
         yield from compare(kind, name, source)
 

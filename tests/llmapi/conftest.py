@@ -149,7 +149,16 @@ def start(tiny, tmp_path, monkeypatch):
         for name in [name for name in sys.modules if name.partition(".")[0] == "tensorrt_llm"]:
             del sys.modules[name]
 
-    def start(release="1.3.0rc3", *, file=None, config=None, fault=None, gpus=("9.0",), **options):
+    def start(
+        release="1.3.0rc3",
+        *,
+        folder=folder,
+        file=None,
+        config=None,
+        fault=None,
+        gpus=("9.0",),
+        **options,
+    ):
         environment = stand_in_environment(tmp_path, release, gpus)
         set_fault(environment, fault)
         enter_machine(monkeypatch, environment)

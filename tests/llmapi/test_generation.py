@@ -69,8 +69,10 @@ def test_no_stop_token_comes_before_min_new_tokens(start, greedy, release, file)
 
 
 @pytest.mark.parametrize("release", RELEASES)
-def test_penalties_count_as_openai_and_transformers_do(start, greedy, release):
+def test_penalties_count_as_openai_and_transformers_do(start, greedy, monkeypatch, release):
     def penalize(logits, drawn):
+        for id, bias in biases:
+            logits[id] += bias
         for id in {*PROMPT, *drawn}:
             logits[id] = logits[id] / 1.2 if logits[id] > 0 else logits[id] * 1.2
         for id, count in Counter(drawn).items():
@@ -78,10 +80,30 @@ def test_penalties_count_as_openai_and_transformers_do(start, greedy, release):
 
     # A nucleus of one token is greedy at any temperature, so the temperature may not matter.
     penalties = {"repetition_penalty": 1.2, "frequency_penalty": -0.4, "presence_penalty": -0.9}
+    biases = [(5, 2.0), (7, 3.0), (11, -1.0)]
+    expected = greedy(24, penalize)[0]
+    # Segments end at different steps, so each request keeps changing its place in the batch.
+    monkeypatch.setattr("tgi_trtllm._backends.llmapi.generation.SEGMENT_TOKENS", 10)
     backend = start(release)
-    for sampling in ({}, {"temperature": 0.1, "top_p": 1e-6}):
-        answer = backend.generate(PROMPT, 24, sampling=Sampling(**sampling, **penalties))
-        assert answer.ids == greedy(24, penalize)[0]
+    common = {"prompt": PROMPT, "max_new_tokens": 24, "logit_bias": biases}
+    _, *answers = backend.submit(
+        {"prompt": [1, 2], "max_new_tokens": 4, "sampling": Sampling(**penalties)},
+        common | {"sampling": Sampling(**penalties)},
+        common | {"sampling": Sampling(temperature=0.1, top_p=1e-6, **penalties)},
+    )
+    for answer in answers:
+        assert (backend.finished(answer).ids, answer.end) == (expected, "length")
+
+
+def test_penalties_can_be_traded_for_the_overlap_scheduler(start):
+    assert "penalties" not in start(file="disable_overlap_scheduler: false").capabilities.options
+
+
+def test_a_bias_holds_where_the_ranks_do_not_divide_the_vocabulary(start):
+    backend = start(gpus=["9.0"] * 3, num_shard=3)
+    bias = [(END_OF_TURN, 90.0), (7, 50.0)]
+    answer = backend.generate(PROMPT, 9, stop_token_ids=EOS, logit_bias=bias, min_new_tokens=2)
+    assert answer.ids == [7, 7, END_OF_TURN]
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -93,25 +115,6 @@ def test_a_temperature_alone_samples_and_a_seed_repeats(start, greedy, release):
 
     assert sample(2**64 - 1) == sample(2**64 - 1) != sample(1)
     assert sample(1, min_p=1.0) == sample(1, top_k=1) == greedy(12)[0]
-
-
-@pytest.mark.parametrize(
-    ("release", "file", "lacks"),
-    [
-        ("1.2.1", None, {"max_top_n"}),
-        ("1.3.0rc3", None, {"max_top_n"}),
-        ("1.3.0", None, set()),
-        ("1.3.0rc3", TORCH_SAMPLER, {"seed", "min_p", "penalties"}),
-        ("1.2.1", TORCH_SAMPLER, {"seed", "min_p", "penalties", "logprobs", "max_top_n"}),
-    ],
-)
-def test_what_a_sampler_ignores_is_not_declared(start, release, file, lacks):
-    declared = start(release, file=file).capabilities
-    names = {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
-    names |= {"logprobs", "prompt_logprobs"}
-    refused = (names ^ declared.options) | (set() if declared.max_top_n else {"max_top_n"})
-    assert refused == lacks | {"typical_p", "prompt_logprobs"}
-    assert declared.max_top_k == (1024 if release != "1.3.0" and not file else None)
 
 
 def test_prefix_reuse_is_counted_and_can_be_declined(start):
@@ -143,6 +146,8 @@ def test_grammars_are_checked_and_enforced(start, monkeypatch, engine):
         answer = backend.generate(PROMPT, 30, grammar=grammar, stop_token_ids=EOS, logit_bias=eager)
         assert answer.ids[-1] == END_OF_TURN
         assert accepts("".join(chr(33 + id) for id in answer.ids[:-1] if id < END_OF_TEXT))
+    answer = backend.generate(PROMPT, 30, grammar=grammar, stop_token_ids=EOS, min_new_tokens=2)
+    assert "cannot be combined" in answer.error
 
 
 @pytest.fixture

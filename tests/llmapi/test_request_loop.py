@@ -41,21 +41,30 @@ def test_statistics_are_read_while_busy_and_never_when_idle(start, monkeypatch):
     backend.generate([1, 2, 3], 20)
     backend.wait(lambda: backend.stats["decode_steps"] >= 19)
     assert (backend.stats["prefill_steps"], backend.stats["kv_tokens_used"]) == (2, 0)
-    reads = len(backend.calls("get_stats_async"))
+    reads = len(backend.calls("get_stats"))
     time.sleep(0.1)
-    assert len(backend.calls("get_stats_async")) <= reads + 2
+    assert len(backend.calls("get_stats")) <= reads + 2
 
 
-def test_one_failed_step_fails_its_requests_and_no_others(start):
+def test_a_failed_step_ends_the_librarys_loop_and_so_the_backend(start, monkeypatch):
+    monkeypatch.setattr("tgi_trtllm._backends.llmapi.request_loop._SILENCE_SECONDS", 0.01)
     backend = start()
-    for _ in range(4):
-        probes = len(backend.calls("generate_async")) + 2
-        backend.set_fault("fail-once")
-        answer = backend.generate([1, 2, 3])
-        assert (answer.end, answer.error) == ("failed", "CUDA error: an illegal memory access")
-        backend.wait(lambda probes=probes: len(backend.calls("generate_async")) == probes)
-        assert backend.generate([1, 2, 3]).end == "length"
-    assert backend.fatal is None
+    backend.set_fault("fail")
+    answer = backend.generate([1, 2, 3])
+    assert (answer.end, answer.error) == ("failed", "CUDA error: an illegal memory access")
+    backend.wait(lambda: backend.error)
+    assert "stopped answering after: CUDA error" in backend.fatal
+
+
+def test_requests_with_no_limit_run_side_by_side(start, monkeypatch):
+    monkeypatch.setattr("tgi_trtllm._backends.llmapi.generation.SEGMENT_TOKENS", 16)
+    backend = start("1.2.1", max_total_tokens=128, max_batch_total_tokens=192)
+    backend.set_fault("hang")
+    answers = backend.submit(*[{"prompt": [1, 2, 3], "max_new_tokens": 125}] * 3)
+    backend.wait(lambda: len(backend.calls("generate_async")) == 4)
+    backend.set_fault(None)
+    backend.wait(lambda: all(answer.updates for answer in answers))
+    assert any({1, 2, 3} <= set(batch) for batch in backend.batches)
 
 
 def test_requests_that_the_library_refuses_do_not_end_the_server(start):
@@ -66,14 +75,13 @@ def test_requests_that_the_library_refuses_do_not_end_the_server(start):
     assert backend.fatal is None
 
 
-def test_a_library_that_keeps_failing_or_has_died_is_fatal(start):
-    for fault in ("fail", "crash"):
-        backend = start()
-        backend.set_fault(fault)
-        backend.submit(SHORT)
-        backend.wait(lambda backend=backend: backend.error)
-        assert "illegal memory access" in backend.fatal
-        assert len(backend.calls("shutdown")) == 1
+def test_a_library_that_has_died_is_fatal(start):
+    backend = start()
+    backend.set_fault("crash")
+    backend.submit(SHORT)
+    backend.wait(lambda: backend.error)
+    assert "illegal memory access" in backend.fatal
+    assert len(backend.calls("shutdown")) == 1
 
 
 def test_shutdown_aborts_what_runs_and_stops_the_library(start):

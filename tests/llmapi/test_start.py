@@ -1,16 +1,21 @@
 """From flags and the options file to the arguments of `LLM`, and each way a start can fail."""
 
 import json
+import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.embedded.checkpoints import edit_config
 from tests.llmapi.environment import calls, stand_in_environment
 from tests.support.server import environment
+from tests.trt_engines.test_weight_formats import compressed
 from tgi_trtllm._backends.llmapi.arguments import read_options_file
+from tgi_trtllm._backends.llmapi.backend import vocabulary_size
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.model import Model
 
 
 def test_defaults_chunk_prompts_and_capture_graphs(start):
@@ -18,7 +23,51 @@ def test_defaults_chunk_prompts_and_capture_graphs(start):
     given = backend.calls("LLM")[0]["arguments"]
     assert given["enable_chunked_prefill"]
     assert given["cuda_graph_config"].items() >= {"enable_padding": True}.items()
+    assert given["cuda_graph_config"]["batch_sizes"][-10:] == [120, *range(128, 257, 16)]
     assert backend.limits == Limits(1023, 1024, 256, 100)
+
+
+def test_the_library_is_warm_reports_nothing_and_spares_the_main_script(start, monkeypatch):
+    monkeypatch.delenv("TRTLLM_NO_USAGE_STATS", raising=False)
+    main = sys.modules["__main__"]
+    backend = start("1.3.0")
+    [made], [first] = backend.calls("LLM"), backend.calls("generate_async")
+    assert (made["reports_usage"], made["main_script"]) == (False, None)
+    assert sys.modules["__main__"] is main
+    assert first["temperature"] and first["top_k"] != 1
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+@pytest.mark.parametrize("name", ["config.json", "tokenizer_config.json"])
+def test_a_checkpoints_code_runs_only_if_trusted(start, tiny, tmp_path, name, trusted):
+    folder = shutil.copytree(tiny[0], tmp_path / "model")
+    config = json.loads((folder / name).read_text()) | {"auto_map": {"Auto": "own.Class"}}
+    (folder / name).write_text(json.dumps(config))
+    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
+    start(folder=folder, trust_remote_code=trusted)
+    assert (tmp_path / "ran").exists() == trusted
+
+
+def test_defaults_follow_the_model(start, tiny, tmp_path):
+    def given(release="1.2.1", flags=None, **config):
+        folder = shutil.copytree(tiny[0], tmp_path / "model", dirs_exist_ok=True)
+        edit_config(folder, **config)
+        return start(release, folder=folder, **flags or {}).calls("LLM")[0]["arguments"]
+
+    hybrid = given(architectures=["Qwen3NextForCausalLM"], linear_num_key_heads=16)
+    assert not hybrid["kv_cache_config"]["enable_block_reuse"]
+    windowed = {"architectures": ["MistralForCausalLM"], "model_type": "mistral"}
+    assert given(**windowed, sliding_window=64)["max_seq_len"] == 64
+    long = {"max_position_embeddings": 65536}
+    assert given(**long)["max_seq_len"] == 32768
+    assert given("1.3.0", **long)["max_seq_len"] == 65536
+    with pytest.raises(UserError, match=r"Try --backend embedded, since .* no GPT2LMHeadModel"):
+        given(architectures=["GPT2LMHeadModel"])
+
+
+def test_a_vocabulary_size_may_be_left_to_transformers(tmp_path):
+    config = {"model_type": "gemma3", "text_config": {"model_type": "gemma3_text"}}
+    assert vocabulary_size(Model("m", "checkpoint", tmp_path, config, tmp_path, {})) == 262208
 
 
 @pytest.mark.parametrize(
@@ -74,6 +123,8 @@ def test_the_file_may_have_tabs_and_exponents(tmp_path, file):
 
 def test_limits_follow_what_the_library_can_really_take(start):
     assert start(max_batch_total_tokens=256).limits.max_total_tokens == 224
+    host = "kv_cache_config: {host_cache_size: 4096}"
+    assert start(max_batch_total_tokens=256, file=host).limits.max_total_tokens == 224
     file = json.dumps({"enable_chunked_prefill": False, "max_num_tokens": 64})
     assert start(file=file, cuda_memory_fraction=1.0).limits.max_input_tokens == 64
 
@@ -85,6 +136,8 @@ def test_limits_follow_what_the_library_can_really_take(start):
         ({"fault": "import"}, "cannot be imported.*libnvinfer"),
         ({"fault": "load"}, "could not load tiny: MemoryError: no room on GPU 0"),
         ({"gpus": []}, "--gpus all"),
+        ({"gpus": ["7.5"]}, "no kernels for.*--backend embedded"),
+        ({"config": compressed("int", 8, "channel", "token")}, "take for another format"),
         ({"num_shard": 2}, "2 GPUs are needed"),
         ({"quantize": "awq"}, "Leave out --quantize"),
         ({"dtype": "float32"}, "--dtype float32"),

@@ -45,7 +45,7 @@ class LlmApi(FaultyServer):
         super().__init__(folder, *flags, env=self._environment)
 
     def break_engine(self):
-        llmapi.set_fault(self._environment, "fail")
+        llmapi.set_fault(self._environment, "crash")
 
 
 class Executor(Server):

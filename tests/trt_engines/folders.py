@@ -27,6 +27,8 @@ def write_engine(
         "pretrained_config": {
             "architecture": model["architectures"][0],
             "dtype": dtype,
+            # Model Optimizer sets it.
+            "logits_dtype": "float16" if any((quantization or {}).values()) else "float32",
             "vocab_size": model["vocab_size"],
             "max_position_embeddings": context,
             "mapping": {

@@ -131,7 +131,7 @@ def test_another_release_is_refused_before_any_download(tmp_path, output):
         ({}, ["9.0", "8.0"], ["--num-shard", 2], "cannot span"),
         ({}, ["8.0"], ["--quantize", "fp8"], "FP8 needs compute capability 8.9"),
         ({}, ["10.0"], ["--quantize", "awq"], "Use --quantize fp8"),
-        ({}, ["7.5"], [], "Use --dtype float16"),
+        ({}, ["7.5"], [], "no kernels for.*--backend embedded"),
         ({}, ["9.0"], ["--quantize", "gptq"], "Use fp8 or awq"),
         ({}, ["9.0"], ["--dtype", "float32"], "Use bfloat16 or float16"),
         ({}, ["9.0"], ["--max-total-tokens", 5000], "allows 4096"),
@@ -238,6 +238,14 @@ def test_a_config_that_transformers_4_would_misread_is_refused(
     with pytest.raises(UserError, match="only transformers 5 reads"):
         build(write_checkpoint(**changes))
     assert not calls(library, "build")
+
+
+@pytest.mark.parametrize("trusted", [False, True])
+def test_calibration_runs_a_checkpoints_code_only_if_trusted(build, write_checkpoint, trusted):
+    checkpoint = write_checkpoint(auto_map={"AutoConfig": "own.Config"})
+    (checkpoint / "own.py").write_text(f"open({str(checkpoint / 'ran')!r}, 'w').close()")
+    build(checkpoint, "--quantize", "fp8", *["--trust-remote-code"] * trusted)
+    assert (checkpoint / "ran").exists() == trusted
 
 
 def cached(checkpoint, **options):

@@ -192,6 +192,13 @@ def test_an_engine_that_cannot_batch(tmp_path, checkpoint):
     assert "without the paged cache" in refusal(engine, checkpoint)
 
 
+def test_an_engine_of_block_fp8_weights(tmp_path, checkpoint):
+    engine = write_engine(
+        tmp_path / "e", checkpoint, quantization={"quant_algo": "FP8_BLOCK_SCALES"}
+    )
+    assert "with --backend llmapi" in refusal(engine, checkpoint)
+
+
 def test_another_tensorrt(built, library, monkeypatch):
     edit(built / MANIFEST_FILE, lambda manifest: manifest["libraries"].update(tensorrt="10.13.3"))
     declare_package(built.parent, "tensorrt", "10.14.1.48")

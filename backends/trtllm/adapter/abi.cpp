@@ -15,10 +15,12 @@ namespace tle = tgi::tle;
 
 struct TgiExecutor {
   explicit TgiExecutor(TgiConfig const& config)
-      : executor(std::string(config.engine_folder.begin(), config.engine_folder.end()),
-                 tle::ModelType::kDECODER_ONLY, tgi::to_config(config)),
+      : rules(std::string(config.shared_folder.begin(), config.shared_folder.end())),
+        executor(std::string(config.engine_folder.begin(), config.engine_folder.end()),
+                 tle::ModelType::kDECODER_ONLY, tgi::to_config(config, rules)),
         vocab_size(config.vocab_size) {}
 
+  tgi::LogitRules rules;
   tle::Executor executor;
   int32_t const vocab_size;
 
@@ -75,7 +77,14 @@ char const* tgi_create(TgiConfig const* config, TgiExecutor** executor) noexcept
 char const* tgi_enqueue(TgiExecutor* self, TgiRequest const* request,
                         uint64_t* executor_id) noexcept {
   return guarded([&] {
-    *executor_id = self->executor.enqueueRequest(tgi::to_request(*request, self->vocab_size));
+    auto translated = tgi::to_request(*request, self->vocab_size);
+    if (tgi::edits_logits(*request)) self->rules.add(*request);
+    try {
+      *executor_id = self->executor.enqueueRequest(translated);
+    } catch (...) {
+      self->rules.remove(request->client_id);
+      throw;
+    }
   });
 }
 
@@ -89,7 +98,10 @@ char const* tgi_await(TgiExecutor* self, uint32_t timeout_ms, TgiStep* step) noe
     self->outputs.clear();
     self->responses.clear();
     self->responses = self->executor.awaitResponses(std::chrono::milliseconds(timeout_ms));
-    for (auto const& response : self->responses) self->outputs.push_back(tgi::to_output(response));
+    for (auto const& response : self->responses) {
+      auto const& output = self->outputs.emplace_back(tgi::to_output(response));
+      if (output.finish != TgiFinish::kNotFinished) self->rules.remove(output.client_id);
+    }
     tgi::update_stats(self->stats, self->executor.getLatestIterationStats());
     *step = {{self->outputs.data(), self->outputs.size()}, self->stats};
   });

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TGI_ABI_VERSION 1
+#define TGI_ABI_VERSION 2
 #define TGI_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Borrowed for the length of a call. `data` may be anything when `size` is 0.
@@ -34,6 +34,10 @@ struct TgiConfig {
   bool chunked_context;
   bool block_reuse;
   bool cuda_graphs;
+  // Each layer's attention window, repeated over the layers. Empty if they all see everything.
+  TgiSlice<int32_t> attention_windows;
+  // Where the leader can leave files for the last pipeline stage. Empty with one stage.
+  TgiText shared_folder;
   // For guided decoding, which an empty vocabulary turns off.
   TgiSlice<TgiText> vocabulary;
   TgiText tokenizer_json;
@@ -60,7 +64,7 @@ struct TgiBias {
 enum class TgiGrammar : uint8_t { kNone, kJsonSchema, kRegex };
 
 struct TgiRequest {
-  uint64_t client_id;  // Comes back in every output.
+  uint64_t client_id;  // Comes back in every output. No two running requests may share one.
   TgiTokens tokens;
   int32_t prompt_length;  // Any further `tokens` were generated, and are penalised as such.
   int32_t max_new_tokens;
@@ -117,7 +121,7 @@ struct TgiStep {
 };
 
 // `abi.rs` asserts the same sizes.
-static_assert(sizeof(TgiConfig) == 88 && sizeof(TgiRequest) == 160);
+static_assert(sizeof(TgiConfig) == 120 && sizeof(TgiRequest) == 160);
 static_assert(sizeof(TgiOutput) == 80 && sizeof(TgiStep) == 40);
 
 struct TgiExecutor;

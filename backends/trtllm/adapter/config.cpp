@@ -13,6 +13,9 @@ tle::KvCacheConfig kv_cache(TgiConfig const& config) {
   cache.setEnablePartialReuse(false);
   if (config.kv_max_tokens > 0) cache.setMaxTokens(config.kv_max_tokens);
   if (config.kv_memory_fraction > 0) cache.setFreeGpuMemoryFraction(config.kv_memory_fraction);
+  if (auto windows = config.attention_windows; windows.size > 0) {
+    cache.setMaxAttentionWindowVec(std::vector<int32_t>(windows.begin(), windows.end()));
+  }
   return cache;
 }
 
@@ -38,7 +41,7 @@ tle::GuidedDecodingConfig guided_decoding(TgiConfig const& config) {
 
 }  // namespace
 
-tle::ExecutorConfig to_config(TgiConfig const& config) {
+tle::ExecutorConfig to_config(TgiConfig const& config, LogitRules const& rules) {
   // Leader mode is the default.
   tle::ExecutorConfig result(/*maxBeamWidth=*/1);
   result.setMaxBatchSize(config.max_batch_size);
@@ -47,6 +50,10 @@ tle::ExecutorConfig to_config(TgiConfig const& config) {
   result.setSchedulerConfig(
       tle::SchedulerConfig(tle::CapacitySchedulerPolicy::kGUARANTEED_NO_EVICT));
   result.setKvCacheConfig(kv_cache(config));
+  // Each window has a pool of its own, and the statistics give only their sum. So nothing would
+  // tell how far the Executor had narrowed a window to fit it.
+  result.setFailFastOnAttentionWindowTooLarge(config.attention_windows.size > 1);
+  result.setLogitsPostProcessorConfig(logits_processor(rules, config.vocab_size));
   result.setEnableChunkedContext(config.chunked_context);
   result.setExtendedRuntimePerfKnobConfig(cuda_graphs(config));
   // Otherwise they are shares of the top-k candidates alone, and always 0 when greedy.

@@ -1,4 +1,3 @@
-#include <algorithm>
 #include <cmath>
 #include <list>
 #include <stdexcept>
@@ -36,7 +35,6 @@ std::list<tle::VecTokens> one_word_each(TgiTokens tokens, int32_t vocab_size) {
 tle::SamplingConfig sampling_config(TgiRequest const& request) {
   auto const& sampling = request.sampling;
   tle::SamplingConfig config(/*beamWidth=*/1);
-  float divisor = 1;
   if (sampling.temperature == 0) {
     // The Executor reads a temperature of 0 as 1.
     config.setTopK(1);
@@ -47,33 +45,20 @@ tle::SamplingConfig sampling_config(TgiRequest const& request) {
     if (sampling.top_k > 0) config.setTopK(sampling.top_k);
     if (sampling.min_p > 0) config.setMinP(sampling.min_p);
     config.setSeed(sampling.seed);
-    // The kernel divides the logits by this first and subtracts the penalties after. The contract
-    // has it the other way round, which comes to dividing the penalties too.
-    divisor = sampling.temperature + 1e-6F;
-  }
-  if (sampling.repetition_penalty != 1) {
-    config.setRepetitionPenalty(finite(sampling.repetition_penalty, "repetition_penalty"));
-  }
-  if (sampling.frequency_penalty != 0 || sampling.presence_penalty != 0) {
-    config.setFrequencyPenalty(finite(sampling.frequency_penalty / divisor, "frequency_penalty"));
-    config.setPresencePenalty(finite(sampling.presence_penalty / divisor, "presence_penalty"));
-    // It spares the prompt from these two, and not from the repetition penalty.
-    config.setPromptIgnoreLength(request.prompt_length);
   }
   // Even at 0: the default is 1.
   config.setMinTokens(request.min_new_tokens);
   return config;
 }
 
-tle::Tensor embedding_bias(TgiSlice<TgiBias> entries, int32_t vocab_size) {
-  auto tensor = tle::Tensor::cpu(tle::DataType::kFP32, {vocab_size});
-  auto* values = static_cast<float*>(tensor.getData());
-  std::fill_n(values, vocab_size, 0.0F);
-  for (auto [token, bias] : entries) {
+void check_logit_rule(TgiRequest const& request, int32_t vocab_size) {
+  finite(request.sampling.repetition_penalty, "repetition_penalty");
+  finite(request.sampling.frequency_penalty, "frequency_penalty");
+  finite(request.sampling.presence_penalty, "presence_penalty");
+  for (auto [token, bias] : request.logit_bias) {
     check_token(token, vocab_size);
-    values[token] += finite(bias, "logit_bias");
+    finite(bias, "logit_bias");
   }
-  return tensor;
 }
 
 tle::GuidedDecodingParams guide(TgiRequest const& request) {
@@ -101,8 +86,9 @@ tle::Request to_request(TgiRequest const& request, int32_t vocab_size) {
   if (request.banned_tokens.size > 0) {
     result.setBadWords(one_word_each(request.banned_tokens, vocab_size));
   }
-  if (request.logit_bias.size > 0) {
-    result.setEmbeddingBias(embedding_bias(request.logit_bias, vocab_size));
+  if (edits_logits(request)) {
+    check_logit_rule(request, vocab_size);
+    result.setLogitsPostProcessorName(tle::Request::kBatchedPostProcessorName);
   }
   if (request.grammar_kind != TgiGrammar::kNone) result.setGuidedDecodingParams(guide(request));
   if (request.cache_salt != 0) result.setCacheSaltID(request.cache_salt);

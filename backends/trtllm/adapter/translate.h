@@ -9,12 +9,15 @@
 #include <deque>
 
 #include "abi.h"
+#include "logit_rules.h"
 
 namespace tgi {
 
 namespace tle = tensorrt_llm::executor;
 
-tle::ExecutorConfig to_config(TgiConfig const& config);
+// Both results refer to `rules`.
+tle::ExecutorConfig to_config(TgiConfig const& config, LogitRules const& rules);
+tle::LogitsPostProcessorConfig logits_processor(LogitRules const& rules, int32_t vocab_size);
 
 // Throws on whatever the Executor would take in and then fail a whole forward pass on.
 tle::Request to_request(TgiRequest const& request, int32_t vocab_size);

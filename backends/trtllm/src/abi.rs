@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -60,6 +60,8 @@ pub(crate) struct Config<'a> {
     pub(crate) chunked_context: bool,
     pub(crate) block_reuse: bool,
     pub(crate) cuda_graphs: bool,
+    pub(crate) attention_windows: Slice<'a, u32>,
+    pub(crate) shared_folder: Text<'a>,
     pub(crate) vocabulary: Slice<'a, Text<'a>>,
     pub(crate) tokenizer_json: Text<'a>,
     pub(crate) eos_token_ids: Tokens<'a>,
@@ -158,7 +160,7 @@ pub(crate) struct Step<'a> {
 }
 
 // `abi.h` asserts the same sizes.
-const _: () = assert!(size_of::<Config>() == 88 && size_of::<Request>() == 160);
+const _: () = assert!(size_of::<Config>() == 120 && size_of::<Request>() == 160);
 const _: () = assert!(size_of::<Output>() == 80 && size_of::<Step>() == 40);
 
 /// Null, or what went wrong.

@@ -119,6 +119,8 @@ fn start(create: abi::Create, config: &Config) -> Result<abi::Handle, Error> {
         chunked_context: config.chunked_context,
         block_reuse: config.block_reuse,
         cuda_graphs: config.cuda_graphs,
+        attention_windows: config.attention_windows[..].into(),
+        shared_folder: config.shared_folder[..].into(),
         vocabulary: vocabulary[..].into(),
         tokenizer_json: guided.tokenizer_json[..].into(),
         eos_token_ids: guided.eos_token_ids[..].into(),

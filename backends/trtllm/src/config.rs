@@ -17,6 +17,12 @@ pub struct Config {
     pub tokens_per_block: u32,
     /// Each holds a batch of its own.
     pub pipeline_stages: u32,
+    /// With several stages, a folder that every rank can reach. Otherwise empty.
+    pub shared_folder: String,
+    /// Each layer's, repeated over the layers. Empty if they all see the whole sequence.
+    pub attention_windows: Vec<u32>,
+    /// A request with a lower temperature is greedy.
+    pub min_temperature: f32,
     pub kv_max_tokens: Option<u32>,
     /// The cache's share of the memory that the engine leaves free.
     pub kv_memory_fraction: Option<f32>,

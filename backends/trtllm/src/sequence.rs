@@ -53,6 +53,9 @@ impl Sequence {
             let eos_token_ids = guided.flat_map(|guided| &guided.eos_token_ids);
             request.stop_token_ids.extend(eos_token_ids);
         }
+        if request.sampling.temperature < config.min_temperature {
+            request.sampling.temperature = 0.0;
+        }
         request.stop_token_ids.sort_unstable();
         request.stop_token_ids.dedup();
         let bias = request.logit_bias.iter();

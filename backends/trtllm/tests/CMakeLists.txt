@@ -19,5 +19,5 @@ add_subdirectory(../adapter adapter)
 target_link_libraries(adapter PUBLIC nvinfer_plugin_tensorrt_llm)
 
 find_package(GTest REQUIRED)
-add_executable(run_tests abi_test.cpp translate_test.cpp)
+add_executable(run_tests abi_test.cpp logits_test.cpp translate_test.cpp)
 target_link_libraries(run_tests PRIVATE adapter GTest::gtest_main)

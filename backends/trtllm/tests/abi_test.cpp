@@ -125,6 +125,18 @@ TEST_F(Abi, LateErrorsAreOutputs) {
   EXPECT_EQ(answer(greedy(prompt_)).finish, TgiFinish::kLength);
 }
 
+TEST_F(Abi, ARuleForTheLastStageIsGoneWithItsRequest) {
+  config_.shared_folder = slice(folder_);
+  ASSERT_EQ(create(), "");
+  auto request = greedy(prompt_, 900000);
+  request.sampling.presence_penalty = 1;
+  EXPECT_EQ(enqueue(request), "");
+  EXPECT_TRUE(std::filesystem::exists(folder_ + "/rule-77"));
+  EXPECT_STREQ(tgi_cancel(executor_, last_id_), nullptr);
+  EXPECT_EQ(collect(1)[77].finish, TgiFinish::kCancelled);
+  EXPECT_FALSE(std::filesystem::exists(folder_ + "/rule-77"));
+}
+
 TEST_F(Abi, AWaitWithNothingToReadTimesOut) {
   ASSERT_EQ(create(), "");
   TgiStep step{};
@@ -140,6 +152,7 @@ TEST_F(Abi, OneThreadWaitsWhileAnotherEnqueuesAndCancels) {
     for (uint64_t id = 0; id < kRequests; ++id) {
       auto request = greedy(prompt_, id % 2 ? 900000 : 3);
       request.client_id = id;
+      request.sampling.repetition_penalty = id % 3 ? 1 : 2;
       EXPECT_EQ(enqueue(request), "");
       EXPECT_STREQ(id % 2 ? tgi_cancel(executor_, last_id_) : nullptr, nullptr);
     }

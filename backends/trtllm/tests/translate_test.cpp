@@ -16,6 +16,7 @@ using Words = std::list<Tokens>;
 using Reason = tle::FinishReason;
 
 Tokens const kPrompt{5, 6, 7};
+LogitRules const kNoRules("");
 
 tle::SamplingConfig sampled(TgiSampling sampling) {
   auto request = greedy(kPrompt);
@@ -39,27 +40,10 @@ TEST(Request, SamplingSetsTopPEvenAtOneAndAlwaysASeed) {
 }
 
 TEST(Request, FiltersPassThrough) {
-  auto sampling = sampled({1, 1, 40, 0.9F, 0.05F, 1.25F, 0, 0});
+  auto sampling = sampled({1, 1, 40, 0.9F, 0.05F, 1, 0, 0});
   EXPECT_EQ(sampling.topK, 40);
   EXPECT_EQ(sampling.topP, 0.9F);
   EXPECT_EQ(sampling.minP, 0.05F);
-  EXPECT_EQ(sampling.repetitionPenalty, 1.25F);
-}
-
-TEST(Request, PenaltiesSpareThePromptAndComeBeforeTheTemperature) {
-  auto sampling = sampled({1, 0.5F, 0, 1, 0, 1, 1, -2});
-  EXPECT_NEAR(sampling.frequencyPenalty, 2, 1e-4);
-  EXPECT_NEAR(sampling.presencePenalty, -4, 1e-4);
-  EXPECT_EQ(sampling.promptIgnoreLength, 3);
-  EXPECT_EQ(sampled({1, 0, 0, 1, 0, 1, 1, 0}).frequencyPenalty, 1);
-  EXPECT_TRUE(std::isfinite(sampled({1, 1e-40F, 0, 1, 0, 1, 2, 2}).frequencyPenalty));
-}
-
-TEST(Request, ResumedTokensArePenalised) {
-  auto request = greedy(kPrompt);
-  request.prompt_length = 1;
-  request.sampling.presence_penalty = 1;
-  EXPECT_EQ(to_request(request, kVocabSize).samplingConfig.promptIgnoreLength, 1);
 }
 
 TEST(Request, NothingIsSetThatWasNotAskedFor) {
@@ -69,7 +53,7 @@ TEST(Request, NothingIsSetThatWasNotAskedFor) {
   EXPECT_EQ(request.endId, -1);
   EXPECT_EQ(request.samplingConfig.minTokens, 0);
   EXPECT_FALSE(request.outputConfig.returnLogProbs);
-  EXPECT_FALSE(request.embeddingBias || request.guided || request.cacheSaltID);
+  EXPECT_FALSE(request.logitsPostProcessorName || request.guided || request.cacheSaltID);
 }
 
 TEST(Request, EveryOtherFieldArrives) {
@@ -93,16 +77,6 @@ TEST(Request, EveryOtherFieldArrives) {
   EXPECT_EQ(request.cacheSaltID, 9U);
 }
 
-TEST(Request, BiasIsADenseRowOfTheVocabulary) {
-  std::vector<TgiBias> bias{{0, -100}, {kVocabSize - 1, 2.5F}};
-  auto given = greedy(kPrompt);
-  given.logit_bias = slice(bias);
-  std::vector<float> expected(kVocabSize);
-  expected.front() = -100;
-  expected.back() = 2.5F;
-  EXPECT_EQ(to_request(given, kVocabSize).embeddingBias->values, expected);
-}
-
 TEST(Request, WhatWouldBreakAForwardPassIsRefused) {
   for (int32_t token : {-1, kVocabSize}) {
     Tokens tokens{token};
@@ -120,14 +94,17 @@ TEST(Request, WhatWouldBreakAForwardPassIsRefused) {
 
 TEST(Config, TurnsOnWhatServesWell) {
   std::vector<TgiText> vocabulary{{"a", 1}, {nullptr, 0}};
-  Tokens eos{1};
+  Tokens eos{1}, windows{512, 4096};
   auto given = small_config();
   given.block_reuse = given.chunked_context = given.cuda_graphs = true;
   given.kv_max_tokens = 4096;
   given.kv_memory_fraction = 0.5F;
   given.vocabulary = slice(vocabulary);
   given.eos_token_ids = slice(eos);
-  auto config = to_config(given);
+  given.attention_windows = slice(windows);
+  auto config = to_config(given, kNoRules);
+  EXPECT_EQ(config.kvCache.maxAttentionWindowVec, windows);
+  EXPECT_TRUE(config.failFast);
   EXPECT_FALSE(config.normalizeLogProbs);
   EXPECT_EQ(config.scheduler.policy, tle::CapacitySchedulerPolicy::kGUARANTEED_NO_EVICT);
   EXPECT_TRUE(config.enableChunkedContext && config.kvCache.enableBlockReuse);
@@ -140,7 +117,8 @@ TEST(Config, TurnsOnWhatServesWell) {
 }
 
 TEST(Config, TurnsOffWhatTheExecutorHasOnByDefault) {
-  auto config = to_config(small_config());
+  auto config = to_config(small_config(), kNoRules);
+  EXPECT_FALSE(config.logitsProcessor.replicate);
   EXPECT_FALSE(config.enableChunkedContext || config.kvCache.enableBlockReuse);
   EXPECT_FALSE(config.kvCache.enablePartialReuse || config.kvCache.maxTokens || config.guided);
 }

@@ -7,11 +7,14 @@ from typing import Literal, NamedTuple
 
 from tgi_trtllm import _native
 from tgi_trtllm._backends.hidden_states import HiddenStateReader
+from tgi_trtllm._gpus import GpuInfo
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendName, BackendOptions
 
 LoadReader = Callable[[Model, BackendOptions, tuple[int, ...], int], HiddenStateReader]
 """Takes the model, the options, the layers to capture, and the model's number of layers."""
+FindObstacle = Callable[[BackendOptions, GpuInfo, Callable[[], Model]], str | None]
+"""Takes the options, the GPU, and a function that fetches the model without its weights."""
 
 
 class RankLauncher(NamedTuple):
@@ -40,6 +43,8 @@ class Backend:
 
     require_library: Callable[[], object] = lambda: None
     """Raises if its library is missing. It is called before a checkpoint is downloaded."""
+    obstacle: FindObstacle = lambda _options, _gpu, _read_model: None
+    """Why `auto` should pass it over, if it should."""
     prepare: Callable[[Model, BackendOptions], Model] = lambda model, _options: model
     """Turns the downloaded model into the one that `run` is given."""
     ranks: RankLauncher | None = None

@@ -1,6 +1,7 @@
 """Finds the backends, chooses one for a model, and refuses the flags that it does not support."""
 
 import logging
+from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple, get_args
 
@@ -11,7 +12,6 @@ from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import (
     BackendChoice,
     BackendName,
-    BackendOptions,
     RuntimeOptions,
     flag_name,
 )
@@ -44,8 +44,13 @@ def possible_backends(asked: BackendChoice, *, is_engine: bool | None = None) ->
     return [backend for backend in backends if ("engine" in backend.model_kinds) == is_engine]
 
 
-def choose_backend(asked: BackendChoice, options: BackendOptions, *, is_engine: bool) -> Choice:
-    name, reason = _auto(options, is_engine) if asked == "auto" else (asked, "it was asked for")
+def choose_backend(
+    asked: RuntimeOptions, *, is_engine: bool, read_model: Callable[[], Model]
+) -> Choice:
+    """`read_model` fetches a checkpoint without its weights. Few choices need it."""
+    if asked.backend != "auto":
+        return Choice(get_backend(asked.backend), "it was asked for")
+    name, reason = _auto(asked, is_engine, read_model)
     return Choice(get_backend(name), reason)
 
 
@@ -69,17 +74,25 @@ def check_model_kind(backend: Backend, model: Model) -> None:
         )
 
 
-def _auto(options: BackendOptions, is_engine: bool) -> tuple[BackendName, str]:
+def _auto(
+    asked: RuntimeOptions, is_engine: bool, read_model: Callable[[], Model]
+) -> tuple[BackendName, str]:
     if is_engine:
         return "executor", "the model is a TensorRT-LLM engine"
-    if options.device is not None:
+    if asked.backend_options.device is not None:
         return "embedded", "--device is its option"
     version = installed_version()
     if version is None:
         return "embedded", "TensorRT-LLM is not installed"
-    if not visible_gpus():
+    if not (gpus := visible_gpus()):
         fault = driver_fault() or "no GPU is visible"
         return "embedded", f"TensorRT-LLM {version} is installed, but {fault}"
+    llmapi = get_backend("llmapi")
+    for name in asked.backend_flags_set():
+        if name in get_backend("embedded").supported_flags and name not in llmapi.supported_flags:
+            return "embedded", f"TensorRT-LLM does not take {flag_name(name)}"
+    if obstacle := llmapi.obstacle(asked.backend_options, gpus[0], read_model):
+        return "embedded", obstacle
     return "llmapi", f"TensorRT-LLM {version} and a GPU are present"
 
 

@@ -37,7 +37,7 @@ def build_engine(output: Path, dry_run: bool, **values: Any) -> None:
     from tgi_trtllm._model.repository import Repository
     from tgi_trtllm._model.resolve import resolve_checkpoint
     from tgi_trtllm._model.weights import fetch_weights
-    from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
+    from tgi_trtllm._trt_engines.build import build, is_built, manifest_for, record_windows
     from tgi_trtllm._trt_engines.locate import holds_engine
     from tgi_trtllm._trt_engines.plan import make_plan
     from tgi_trtllm._trt_engines.release import require_pinned_release
@@ -57,6 +57,7 @@ def build_engine(output: Path, dry_run: bool, **values: Any) -> None:
         logger.info("%s", note)
     manifest = manifest_for(plan)
     if is_built(manifest, output):
+        record_windows(manifest, output)
         click.echo(f"{output} holds this engine already.")
     else:
         fetch_weights(Repository.find(source.model_id, source.revision), allow_pickles=trust)

@@ -7,6 +7,8 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from tgi_trtllm._errors import UserError
@@ -24,6 +26,7 @@ from tgi_trtllm._trt_engines.plan import BuildPlan
 from tgi_trtllm._trt_engines.problems import file_problems
 from tgi_trtllm._trt_engines.release import installed_version
 from tgi_trtllm._trt_engines.vocabulary import Vocabulary
+from tgi_trtllm._trt_engines.windows import checkpoint_windows
 
 logger = logging.getLogger(__name__)
 
@@ -45,6 +48,7 @@ def manifest_for(plan: BuildPlan) -> Manifest:
         vocabulary_sha256=Vocabulary.read(
             plan.model.tokenizer_folder, trust_remote_code=trust
         ).sha256,
+        attention_windows=checkpoint_windows(plan.model.config),
     )
 
 
@@ -57,6 +61,14 @@ def is_built(manifest: Manifest, output: Path) -> bool:
         return True
     what = "holds another engine, or a damaged one" if found else "exists, and is no empty folder"
     raise UserError(f"{output} {what}. Remove it, or build somewhere else.")
+
+
+def record_windows(manifest: Manifest, output: Path) -> None:
+    """Completes the manifest of an engine that was built before windows were recorded."""
+    found = Manifest.read(output)
+    if found and found.attention_windows is None:
+        with suppress(OSError):  # On a read-only volume, the server warns that they are missing.
+            replace(found, attention_windows=manifest.attention_windows).write(output)
 
 
 def build(plan: BuildPlan, manifest: Manifest, output: Path) -> None:
@@ -86,7 +98,8 @@ def _content(folder: Path) -> list[Path]:
 
 
 def _assemble(plan: BuildPlan, manifest: Manifest, scratch: Path) -> Path:
-    with readable_checkpoint(plan.model) as checkpoint:
+    trust = plan.recipe.trust_remote_code
+    with readable_checkpoint(plan.model, trust_remote_code=trust) as checkpoint:
         _run_worker({"model": str(checkpoint.absolute()), **plan.arguments()}, scratch)
     engine = scratch / "engine"
     engine.mkdir()
@@ -96,7 +109,7 @@ def _assemble(plan: BuildPlan, manifest: Manifest, scratch: Path) -> Path:
             path.rename(engine / path.name)
     if problems := file_problems(TrtEngine.read(engine)):
         raise UserError(f"TensorRT-LLM saved an incomplete engine. {problems[0].text}")
-    _copy_tokenizer(plan.model, engine, plan.recipe.trust_remote_code)
+    _copy_tokenizer(plan.model, engine, trust)
     _write_generation_config(plan.model, engine)
     manifest.write(engine)
     return engine

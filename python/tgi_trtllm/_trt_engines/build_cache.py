@@ -8,7 +8,7 @@ from tgi_trtllm._model.files import read_json
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions, ModelOptions
 from tgi_trtllm._scratch import cache_folder
-from tgi_trtllm._trt_engines.build import build, is_built, manifest_for
+from tgi_trtllm._trt_engines.build import build, is_built, manifest_for, record_windows
 from tgi_trtllm._trt_engines.checkpoint import default_length
 from tgi_trtllm._trt_engines.plan import make_plan
 from tgi_trtllm._trt_engines.recipe import DEFAULT_TOTAL_TOKENS, Recipe
@@ -25,7 +25,9 @@ def cached_engine(model: Model, options: BackendOptions) -> Model:
     manifest = manifest_for(plan)
     label = re.sub(r"[^\w.-]", "", plan.recipe.model_id.rpartition("/")[2])
     folder = cache_folder("engines") / f"{label}-{manifest.identity[:16]}"
-    if not is_built(manifest, folder):
+    if is_built(manifest, folder):
+        record_windows(manifest, folder)
+    else:
         for note in plan.notes:
             logger.info(note)
         build(plan, manifest, folder)

@@ -3,13 +3,14 @@
 import codecs
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length, scaled_length, stated_length
+from tgi_trtllm._model.files import read_json
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._model.rope import for_transformers_4, rope_parameters
 from tgi_trtllm._trt_engines.release import installed_version
@@ -38,8 +39,9 @@ def _with_yarn_length(config: dict[str, Any]) -> dict[str, Any]:
     return config | {"max_position_embeddings": length, key: rope}
 
 
-@contextmanager
-def readable_checkpoint(model: Model, dtype: str | None = None) -> Iterator[Path]:
+def readable_checkpoint(
+    model: Model, dtype: str | None = None, *, trust_remote_code: bool = False
+) -> AbstractContextManager[Path]:
     """The checkpoint's folder, or links to its files beside a `config.json` that was mended.
 
     TensorRT-LLM reads no byte-order mark. And where transformers 5 wrote `rope_parameters`,
@@ -61,12 +63,40 @@ def readable_checkpoint(model: Model, dtype: str | None = None) -> Iterator[Path
         if config.get("text_config"):
             config["text_config"] = config["text_config"] | typed
     marked = (model.folder / "config.json").read_bytes().startswith(_BYTE_ORDER_MARKS)
-    if config == model.config and not marked:
-        yield model.folder
+    changed = {"config.json": config} if config != model.config or marked else {}
+    return linked_folder(model.folder, changed, trust_remote_code=trust_remote_code)
+
+
+@contextmanager
+def linked_folder(
+    source: Path, changed: dict[str, Any], *, trust_remote_code: bool
+) -> Iterator[Path]:
+    """`source` with these JSON files in the place of its own, and without code unless trusted.
+
+    TensorRT-LLM runs whatever an `auto_map` names, even if it is told not to.
+    """
+    files = list(source.absolute().iterdir())
+    if not trust_remote_code:
+        changed = dict(changed)
+        for path in source.glob("*config*.json"):
+            with suppress(UserError):  # What is not a JSON object names no code.
+                content = changed.get(path.name) or read_json(path)
+                if (plain := _without_code(content)) != content:
+                    changed[path.name] = plain
+    kept = [path for path in files if trust_remote_code or path.suffix != ".py"]
+    if not changed and kept == files:
+        yield source
         return
     with TemporaryDirectory(prefix="tgi-trtllm-") as folder:
-        for path in model.folder.absolute().iterdir():
-            if path.name != "config.json":
+        for path in kept:
+            if path.name not in changed:
                 Path(folder, path.name).symlink_to(path)
-        Path(folder, "config.json").write_text(json.dumps(config))
+        for name, content in changed.items():
+            Path(folder, name).write_text(json.dumps(content))
         yield Path(folder)
+
+
+def _without_code(config: Any) -> Any:
+    if not isinstance(config, dict):
+        return config
+    return {key: _without_code(value) for key, value in config.items() if key != "auto_map"}

@@ -40,6 +40,12 @@ def check_engine(model: Model, options: BackendOptions) -> tuple[TrtEngine, Limi
             "TensorRT cannot deserialize it, build it again on this machine.",
             model.id,
         )
+    if engine.attention_windows is None:
+        logger.warning(
+            "%s does not record whether its model has a sliding window. If it has, answers "
+            "degrade past it. Running its `tgi-trtllm build-engine` command again records it.",
+            model.id,
+        )
     number_gpus_by_bus()
     return engine, _limits(engine, options)
 
@@ -104,8 +110,26 @@ def _limit_problems(engine: TrtEngine, options: BackendOptions) -> list[Problem]
     return problems
 
 
-def _limits(engine: TrtEngine, options: BackendOptions) -> Limits:
+def _total_tokens(engine: TrtEngine, options: BackendOptions) -> int:
     total = options.max_total_tokens or engine.max_total_tokens
+    windows = engine.attention_windows or ()
+    window = min(filter(None, windows), default=total)
+    # Each stage would start the pattern of windows again, and rewinding drafts needs one window.
+    can_mix = engine.pipeline_parallel == 1 and not engine.max_draft_tokens
+    if total <= window or len(windows) == 1 or can_mix:
+        return total
+    reason = (
+        "With pipeline stages or draft tokens, an engine cannot mix sliding and full attention, "
+        f"so a sequence may have {window} tokens"
+    )
+    if options.max_total_tokens:
+        raise UserError(f"{reason}. Lower --max-total-tokens, or leave it out.")
+    logger.warning("%s.", reason)
+    return window
+
+
+def _limits(engine: TrtEngine, options: BackendOptions) -> Limits:
+    total = _total_tokens(engine, options)
     longest = min(engine.max_input_tokens, total - 1)
     step = options.max_batch_prefill_tokens
     if step and not engine.paged_context:

@@ -7,6 +7,7 @@ from typing import Any
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._trt_engines.manifest import Manifest
+from tgi_trtllm._trt_engines.windows import Windows, engine_windows
 
 NO_SPECULATION = 1
 _MOST_RANKS = 4096
@@ -20,7 +21,10 @@ class TrtEngine:
     """The TensorRT-LLM release that built it."""
     architecture: str
     dtype: str
+    logits_dtype: str
     vocab_size: int
+    attention_windows: Windows | None
+    """None if the model may have some, and nothing records them."""
     quantization: str | None
     kv_cache_quantization: str | None
     tensor_parallel: int
@@ -94,13 +98,16 @@ def _parse(folder: Path, config: dict[str, Any], manifest: Manifest | None) -> T
     else:
         prompt = int(build["max_input_len"])
     gather_context_logits = bool(build.get("gather_context_logits"))
+    windows = manifest.attention_windows if manifest else None
 
     return TrtEngine(
         folder=folder,
         version=str(config["version"]),
         architecture=str(model["architecture"]),
         dtype=str(model["dtype"]),
+        logits_dtype=str(model.get("logits_dtype") or "float32"),
         vocab_size=int(model["vocab_size"]),
+        attention_windows=engine_windows(model) if windows is None else windows,
         quantization=quantization.get("quant_algo"),
         kv_cache_quantization=quantization.get("kv_cache_quant_algo"),
         tensor_parallel=tp,

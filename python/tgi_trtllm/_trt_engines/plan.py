@@ -18,9 +18,9 @@ from tgi_trtllm._trt_engines.recipe import (
     QUANTIZATIONS,
     Recipe,
 )
+from tgi_trtllm._trt_engines.weight_format import LEAST_CAPABILITY, weight_format
 
 _CALIBRATION_DATASET = "cnn_dailymail"
-_READABLE_QUANTIZATIONS = ("fp8", "compressed-tensors", "modelopt")
 
 
 @dataclass(frozen=True)
@@ -69,12 +69,14 @@ class BuildPlan:
                 f"One engine cannot span {gpu} and {others[0]}. Choose GPUs of one architecture "
                 "with CUDA_VISIBLE_DEVICES."
             )
+        if gpu.capability < LEAST_CAPABILITY:
+            return f"TensorRT-LLM has no kernels for {gpu}. Serve with --backend embedded."
+        if (weights := weight_format(self.model)) and (text := weights.gpu_fault(gpu)):
+            return f"{text}. Build from the original checkpoint, or try --backend embedded."
         if "fp8" in (recipe.quantize, recipe.kv_cache_dtype) and gpu.capability < (8, 9):
             return f"FP8 needs compute capability 8.9, and this is {gpu}. Use --quantize awq."
         if recipe.quantize == "awq" and (10,) <= gpu.capability < (12,):
             return f"TensorRT-LLM builds no INT4 engine on {gpu}. Use --quantize fp8."
-        if recipe.dtype == "bfloat16" and gpu.capability < (8,):
-            return f"bfloat16 needs compute capability 8.0, and this is {gpu}. Use --dtype float16."
         return None
 
 
@@ -146,21 +148,21 @@ def _check_parallelism(model: Model, recipe: Recipe) -> None:
 
 
 def _is_quantized(model: Model) -> bool:
-    return bool(model.config.get("quantization_config")) or _is_from_model_optimizer(model)
-
-
-def _is_from_model_optimizer(model: Model) -> bool:
-    return (model.folder / "hf_quant_config.json").exists()
+    return weight_format(model) is not None
 
 
 def _check_quantized_weights(model: Model, quantize: str | None) -> None:
-    if not _is_quantized(model):
+    if (weights := weight_format(model)) is None:
         return
-    method = (model.config.get("quantization_config") or {}).get("quant_method")
-    if not _is_from_model_optimizer(model) and method not in _READABLE_QUANTIZATIONS:
+    if not weights.builder_reads:
+        other = (
+            "Serve it with --backend llmapi"
+            if weights.llmapi_reads
+            else "Try --backend embedded, which reads more formats"
+        )
         raise UserError(
-            f"{model.id} is quantized with {method}, which TensorRT-LLM's builder cannot read. "
-            "Build from the original checkpoint with --quantize awq or fp8."
+            f"{model.id} is quantized with {weights.name}, which TensorRT-LLM's builder cannot "
+            f"read. {other}, or build from the original checkpoint with --quantize awq or fp8."
         )
     if quantize:
         raise UserError(f"{model.id} is quantized already. Leave out --quantize.")

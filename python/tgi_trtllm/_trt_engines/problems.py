@@ -10,6 +10,7 @@ from tgi_trtllm._model.files import refuse_lfs_pointer
 from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.recipe import KV_CACHE_DTYPES, QUANTIZATIONS, Recipe
 from tgi_trtllm._trt_engines.release import PINNED_VERSION, installed_version, is_pinned
+from tgi_trtllm._trt_engines.weight_format import BLOCK_FP8
 
 UNKNOWN_MODEL = "MODEL_ID"
 
@@ -35,6 +36,12 @@ def release_problems(engine: TrtEngine) -> list[Problem]:
     if built and installed and built != installed:
         text = f"It was built with TensorRT {built}, and {installed} is installed."
         return [Problem(text, rebuild={})]
+    if engine.quantization == BLOCK_FP8:
+        text = (
+            "It was built from a block FP8 checkpoint, whose scales the builder drops, so it "
+            "answers with noise. Serve that checkpoint with --backend llmapi."
+        )
+        return [Problem(text)]
     if not engine.in_flight_batching:
         text = "It was built without the paged cache and packed input that batching needs."
         return [Problem(text, rebuild={})]

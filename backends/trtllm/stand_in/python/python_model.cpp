@@ -26,30 +26,21 @@ auto in_python(Call call) {
 
 py::dict describe(tle::Request const& request) {
   auto const& sampling = request.samplingConfig;
-  py::dict bias;
-  for (size_t token = 0; request.embeddingBias && token < request.embeddingBias->values.size();
-       ++token) {
-    if (auto value = request.embeddingBias->values[token]; value != 0)
-      bias[py::int_(token)] = value;
-  }
   py::object guide = py::none();
   if (request.guided) {
     bool regex = request.guided->guideType == tle::GuidedDecodingParams::GuideType::kREGEX;
     guide = py::make_tuple(regex ? "regex" : "json_schema", request.guided->guide);
   }
   bool zero = sampling.temperature == 0;
-  return py::dict("prompt"_a = request.inputTokenIds, "max_tokens"_a = request.maxTokens,
-                  "min_tokens"_a = sampling.minTokens, "end_id"_a = request.endId,
-                  "greedy"_a = is_greedy(sampling),
-                  "temperature"_a = zero ? 1 : sampling.temperature,
-                  "top_k"_a = std::min(sampling.topK.value_or(0), 1024),
-                  "top_p"_a = zero ? 1 : sampling.topP.value_or(1), "min_p"_a = sampling.minP,
-                  "seed"_a = sampling.seed, "repetition_penalty"_a = sampling.repetitionPenalty,
-                  "presence_penalty"_a = sampling.presencePenalty,
-                  "frequency_penalty"_a = sampling.frequencyPenalty,
-                  "prompt_ignore_length"_a = sampling.promptIgnoreLength, "bias"_a = bias,
-                  "bad_words"_a = request.badWords, "guide"_a = guide,
-                  "salt"_a = request.cacheSaltID.value_or(0));
+  return py::dict(
+      "prompt"_a = request.inputTokenIds, "max_tokens"_a = request.maxTokens,
+      "min_tokens"_a = sampling.minTokens, "end_id"_a = request.endId,
+      "greedy"_a = is_greedy(sampling), "temperature"_a = zero ? 1 : sampling.temperature,
+      "top_k"_a = std::min(sampling.topK.value_or(0), 1024),
+      "top_p"_a = zero ? 1 : sampling.topP.value_or(1), "min_p"_a = sampling.minP,
+      "seed"_a = sampling.seed, "client_id"_a = request.clientId,
+      "processed"_a = request.logitsPostProcessorName.has_value(), "bad_words"_a = request.badWords,
+      "guide"_a = guide, "salt"_a = request.cacheSaltID.value_or(0));
 }
 
 class PythonModel : public Model {
@@ -60,10 +51,20 @@ class PythonModel : public Model {
       if (auto const& g = config.guided) {
         guided = py::make_tuple(g->encodedVocab, g->tokenizerStr, g->stopTokenIds);
       }
+      py::cpp_function process([&engine](py::list given) {
+        std::vector<LogitsRow> rows;
+        for (auto row : given) {
+          auto [id, client_id, tokens, address] =
+              row.cast<std::tuple<tle::IdType, tle::IdType, tle::VecTokens, uintptr_t>>();
+          rows.push_back({id, client_id, {tokens}, reinterpret_cast<float*>(address)});
+        }
+        process_logits(engine, rows);
+      });
       auto module = py::module_::import("runpy").attr("run_path")(folder + "/stand_in_model.py");
-      model_ = module["Model"](engine.source, engine.max_batch_size, engine.max_seq_len,
-                               engine.max_num_tokens, engine.kv_blocks * engine.tokens_per_block,
-                               engine.block_reuse, guided);
+      model_ =
+          module["Model"](engine.source, engine.max_batch_size, engine.max_seq_len,
+                          engine.max_num_tokens, engine.kv_blocks * engine.tokens_per_block,
+                          engine.block_reuse, guided, engine.windows, engine.half_logits, process);
     });
   }
 

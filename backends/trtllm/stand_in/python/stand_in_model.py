@@ -1,7 +1,9 @@
 """Draws the stand-in Executor's tokens from the embedded engine, by the Executor's own rules."""
 
-from collections import Counter
+import json
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +13,7 @@ from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._options import BackendOptions
 
 BANNED = -1e9
+LARGEST_HALF = 65504
 
 
 class Constraint:
@@ -33,8 +36,63 @@ class Constraint:
         return mask
 
 
+class Row(NamedTuple):
+    id: int
+    logits: object
+    """A view, to edit in place."""
+    tokens: list
+    prompt_length: int
+
+
+def intercept_logits(engine, edit):
+    """Calls `edit` with each step's rows, in the library's order: prompts first."""
+    sampler = engine.worker._sampler
+    sample = sampler.sample
+
+    def edit_and_sample(logits, rows, *others):
+        by_slot = {sequence.slot: sequence for sequence in engine._scheduler.running.values()}
+        batch = [
+            Row(one.id, logits[index], list(one.tokens), len(one.request.prompt))
+            for index, slot in enumerate(rows.slots.tolist())
+            if (one := by_slot.get(slot))
+        ]
+        edit(sorted(batch, key=lambda row: len(row.tokens) > row.prompt_length))
+        return sample(logits, rows, *others)
+
+    sampler.sample = edit_and_sample
+
+
+def load_engine(checkpoint, options, windows):
+    """An engine knows nothing of its checkpoint's sliding window."""
+    config = json.loads((checkpoint / "config.json").read_bytes())
+    if not config.get("sliding_window"):
+        return Engine.load(checkpoint, options)
+    longest = options.max_total_tokens
+    config["sliding_window"] = min([*windows, longest])
+    for layer in range(len(config.get("layer_types", ()))):
+        local = windows and windows[layer % len(windows)] < longest
+        config["layer_types"][layer] = "sliding_attention" if local else "full_attention"
+    with TemporaryDirectory() as folder:
+        for path in checkpoint.glob("*.safetensors*"):
+            Path(folder, path.name).symlink_to(path)
+        Path(folder, "config.json").write_text(json.dumps(config))
+        return Engine.load(Path(folder), options)
+
+
 class Model:
-    def __init__(self, checkpoint, batch_size, seq_len, step_tokens, kv_tokens, reuse, guided):
+    def __init__(
+        self,
+        checkpoint,
+        batch_size,
+        seq_len,
+        step_tokens,
+        kv_tokens,
+        reuse,
+        guided,
+        windows,
+        half_logits,
+        process,
+    ):
         options = BackendOptions(
             device="cpu",
             max_batch_size=batch_size,
@@ -43,8 +101,10 @@ class Model:
             max_batch_total_tokens=kv_tokens,
             prefix_caching=reuse,
         )
-        self._engine = Engine.load(Path(checkpoint), options)
-        self._cached = {}
+        self._engine = load_engine(Path(checkpoint), options, windows)
+        self._half_logits, self._process = half_logits, process
+        self._given, self._cached = {}, {}
+        intercept_logits(self._engine, self._edit)
         if guided:
             vocabulary, tokenizer_json, stops = guided
             self._compiler = xgrammar.Compiler(
@@ -57,15 +117,6 @@ class Model:
         if given["guide"]:
             grammar = self._compiler.compile(*given["guide"])
             constraint = Constraint(grammar, self._engine.limits.vocab_size)
-        # The Executor subtracts these two after the temperature has divided the logits.
-        frequency = given["frequency_penalty"] * given["temperature"]
-        presence = given["presence_penalty"] * given["temperature"]
-        bias = Counter(given["bias"])
-        # And it counts the prompt too, but for the part that it is told to ignore.
-        for token, count in Counter(given["prompt"][given["prompt_ignore_length"] :]).items():
-            bias[token] -= presence + frequency * count
-        for [token] in given["bad_words"]:
-            bias[token] = BANNED
         filters = {name: given[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
         request = Request(
             id,
@@ -73,22 +124,32 @@ class Model:
             given["max_tokens"],
             min_new_tokens=given["min_tokens"],
             stop_token_ids=[given["end_id"]] if given["end_id"] >= 0 else [],
-            sampling=Sampling(
-                **({} if given["greedy"] else filters),
-                repetition_penalty=given["repetition_penalty"],
-                frequency_penalty=frequency,
-                presence_penalty=presence,
-            ),
-            logit_bias=[(token, value) for token, value in bias.items() if value],
+            sampling=Sampling(**({} if given["greedy"] else filters)),
+            logit_bias=[(token, BANNED) for [token] in given["bad_words"]],
             logprobs=True,
             cache_namespace=given["salt"],
         )
         self._engine.add(request, constraint=constraint)
-        self._cached[id] = 0
+        self._given[id], self._cached[id] = given, 0
 
     def remove(self, id):
         if self._cached.pop(id, None) is not None:
+            del self._given[id]
             self._engine.cancel(id)
+
+    def _edit(self, rows):
+        requests = [(row, self._given[row.id]) for row in rows]
+        self._process(
+            [
+                (row.id, given["client_id"], row.tokens, row.logits.data_ptr())
+                for row, given in requests
+                if given["processed"]
+            ]
+        )
+        for row, given in requests if self._half_logits else ():
+            # The sampler divides by the temperature, and stores the result in the logits' type.
+            largest = LARGEST_HALF * given["temperature"]
+            row.logits.clamp_(-largest, largest)
 
     def forward(self):
         draws = []

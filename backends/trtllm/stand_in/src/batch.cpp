@@ -19,6 +19,8 @@ void Batch::take(tle::IdType id, tle::Request request) {
     refusal = "EndId is not within acceptable range.";
   } else if (request.guided && !guided_decoding_) {
     refusal = "Request is specified with GuidedDecodingParams, but GuidedDecoder is not setup.";
+  } else if (request.logitsPostProcessorName && !engine_.logits_processor) {
+    refusal = "Batched logits post processor is not defined.";
   }
   if (!refusal.empty()) {
     auto message = "Encountered an error when fetching new request: " + refusal;
@@ -51,9 +53,6 @@ int32_t Batch::schedule() {
 
     auto in_range = [&](int32_t token) { return token >= 0 && token < engine_.vocab_size; };
     tle::require(0, std::ranges::all_of(request.inputTokenIds, in_range), "illegal memory access");
-    auto const& bias = request.embeddingBias;
-    tle::require(0, !bias || std::ssize(bias->values) == engine_.vocab_size,
-                 "The embedding bias shape is not as expected.");
     model_->add(id, request);
   }
   return started;

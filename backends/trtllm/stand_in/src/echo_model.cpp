@@ -14,7 +14,9 @@ namespace {
 class EchoModel : public Model {
  public:
   explicit EchoModel(Engine const& engine)
-      : pass_time_(std::atol(engine.source.c_str() + 4)), draws_(1 + engine.max_draft_len) {}
+      : engine_(engine),
+        pass_time_(std::atol(engine.source.c_str() + 4)),
+        draws_(1 + engine.max_draft_len) {}
 
   void add(tle::IdType id, tle::Request const& request) override {
     sequences_.emplace(id, Sequence{&request, 0, 0});
@@ -27,6 +29,7 @@ class EchoModel : public Model {
     std::vector<Draw> draws;
     draws.reserve(sequences_.size());
     for (auto& [id, sequence] : sequences_) {
+      if (sequence.request->logitsPostProcessorName) process(id, *sequence.request);
       for (int32_t i = 0; i < draws_; ++i) {
         auto token = sequence.next();
         // A value of its own for each token, so that a shifted one shows.
@@ -37,6 +40,12 @@ class EchoModel : public Model {
   }
 
  private:
+  // The result does not count. This lets the sanitizers watch the processor.
+  void process(tle::IdType id, tle::Request const& request) const {
+    std::vector<float> logits(static_cast<size_t>(engine_.vocab_size));
+    process_logits(engine_, {{id, *request.clientId, {request.inputTokenIds}, logits.data()}});
+  }
+
   struct Sequence {
     tle::Request const* request;
     size_t position;
@@ -59,6 +68,7 @@ class EchoModel : public Model {
     }
   };
 
+  Engine const& engine_;
   std::chrono::microseconds pass_time_;
   int32_t draws_;
   std::map<tle::IdType, Sequence> sequences_;

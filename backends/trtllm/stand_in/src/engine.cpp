@@ -37,6 +37,9 @@ Engine::Engine(std::filesystem::path const& path, tle::ExecutorConfig const& con
   max_seq_len = number(json, "max_seq_len", 2048);
   max_draft_len = number(json, "max_draft_len", 0);
   normalize_logprobs = config.normalizeLogProbs;
+  half_logits = json.find(R"("logits_dtype": "float16")") != std::string::npos;
+  windows = config.kvCache.maxAttentionWindowVec;
+  logits_processor = config.logitsProcessor.processorBatched;
 
   auto built_batch_size = number(json, "max_batch_size", 2048);
   max_batch_size = config.maxBatchSize.value_or(built_batch_size);
@@ -50,7 +53,9 @@ Engine::Engine(std::filesystem::path const& path, tle::ExecutorConfig const& con
   block_reuse = config.kvCache.enableBlockReuse && paged_context;
   auto kv_tokens = config.kvCache.maxTokens.value_or(max_batch_size * max_seq_len);
   kv_blocks = (kv_tokens + tokens_per_block - 1) / tokens_per_block;
-  if (kv_blocks * tokens_per_block < max_seq_len) {
+  auto widest = windows.empty() ? max_seq_len : std::min(max_seq_len, std::ranges::max(windows));
+  if (kv_blocks * tokens_per_block < widest) {
+    tle::require(0, !config.failFast, "Attention window too large to fit even a single sequence");
     max_seq_len = (kv_blocks - 1) * tokens_per_block + 1;
   }
   max_input_len = max_seq_len - 1;

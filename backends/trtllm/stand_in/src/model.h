@@ -18,6 +18,10 @@ struct Engine {
   int32_t max_batch_size, max_seq_len, max_input_len, max_num_tokens, max_draft_len;
   bool block_reuse;
   bool normalize_logprobs;
+  bool half_logits;
+  // Only these make a layer local, whatever the checkpoint says.
+  std::vector<int32_t> windows;
+  tle::LogitsPostProcessorBatched logits_processor;
 };
 
 // One forward pass's tokens for one request.
@@ -27,6 +31,29 @@ struct Draw {
   float logprob;
   int32_t cached_tokens;
 };
+
+// One request's part in a call of the logits processor.
+struct LogitsRow {
+  tle::IdType id;
+  tle::IdType client_id;
+  tle::BeamTokens tokens;
+  float* logits;
+};
+
+inline void process_logits(Engine const& engine, std::vector<LogitsRow> const& rows) {
+  if (rows.empty()) return;
+  std::vector<tle::IdType> ids;
+  std::vector<tle::Tensor> logits;
+  std::vector<std::reference_wrapper<tle::BeamTokens const>> tokens;
+  std::vector<std::optional<tle::IdType>> client_ids;
+  for (auto const& row : rows) {
+    ids.push_back(row.id);
+    logits.push_back({tle::DataType::kFP32, row.logits});
+    tokens.emplace_back(row.tokens);
+    client_ids.emplace_back(row.client_id);
+  }
+  engine.logits_processor(ids, logits, tokens, nullptr, client_ids);
+}
 
 // It draws until a request is removed: endings are the batch's business. Any call may throw.
 class Model {

@@ -18,6 +18,7 @@ _HINT = (
 )
 _ENGINE_HINTS = {
     "deserialize": "Build the engine again on this machine, with `tgi-trtllm build-engine`.",
+    "attention window too large": "Lower --max-total-tokens, quantize, or use more GPUs.",
     "out of memory": "Free the GPU, or lower --max-batch-size or --cuda-memory-fraction.",
 }
 

@@ -43,6 +43,11 @@ def is_leader() -> bool:
     return FOLDER_VARIABLE in os.environ
 
 
+def shared_folder() -> str:
+    """One that every rank can reach, and that the supervisor removes. Empty without one."""
+    return os.environ.get(FOLDER_VARIABLE, "")
+
+
 def report_to_supervisor(world_size: int) -> None:
     """If the supervisor is then killed, the leader stops as if it had been told to."""
     # Before a signal can come, so that the followers notice a leader that stops while starting.

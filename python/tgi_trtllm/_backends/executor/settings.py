@@ -4,6 +4,8 @@ import logging
 from dataclasses import replace
 from typing import Any
 
+from tgi_trtllm._backends.executor import ranks
+from tgi_trtllm._backends.segments import SEGMENT_TOKENS
 from tgi_trtllm._contract import Capabilities, Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
@@ -32,18 +34,24 @@ SUPPORTED_FLAGS = (
 _MAX_TOP_K = 1024
 # The Executor refuses the whole of the free memory, which is TGI's default.
 _MAX_MEMORY_FRACTION = 0.95
-# The Executor reserves cache for a whole answer, so a long one is asked for in segments. This is
-# longer than most answers, and short enough that a request with no limit holds little cache.
-_SEGMENT_TOKENS = 2048
+# The sampler divides by the temperature in the logits' own type. Below this, float16 overflows
+# and the likeliest tokens tie.
+_MIN_HALF_TEMPERATURE = 0.005
+# Where every layer has a window, prompts are read in multiples of this.
+_WINDOWED_CHUNK_TOKENS = 256
 
 
 def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) -> dict[str, Any]:
     """The fields of `Config` in `backends/trtllm/src/config.rs`, but for guided decoding."""
     step = options.max_batch_prefill_tokens or engine.max_num_tokens
-    if engine.paged_context and step < engine.tokens_per_block:
+    windows = _attention_windows(engine, limits.max_total_tokens)
+    chunk = engine.tokens_per_block
+    if windows and max(windows) < engine.max_input_tokens:
+        chunk = max(chunk, _WINDOWED_CHUNK_TOKENS)
+    if engine.paged_context and step < chunk:
         raise UserError(
             f"--max-batch-prefill-tokens is {step}, and the engine reads prompts in blocks of "
-            f"{engine.tokens_per_block} tokens. Raise it, or leave it out."
+            f"{chunk} tokens. Raise it, or leave it out."
         )
     block_reuse = engine.block_reuse and options.prefix_caching
     fraction, longest = options.cuda_memory_fraction, engine.max_input_tokens
@@ -55,13 +63,21 @@ def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) 
         "max_num_tokens": step,
         "tokens_per_block": engine.tokens_per_block,
         "pipeline_stages": engine.pipeline_parallel,
+        "shared_folder": ranks.shared_folder() if engine.pipeline_parallel > 1 else "",
+        "attention_windows": windows,
+        "min_temperature": _MIN_HALF_TEMPERATURE if engine.logits_dtype == "float16" else 0,
         "kv_max_tokens": options.max_batch_total_tokens,
         "kv_memory_fraction": fraction and min(fraction, _MAX_MEMORY_FRACTION),
         "chunked_context": engine.paged_context,
         "block_reuse": block_reuse,
         "cuda_graphs": options.cuda_graphs and not speculates(engine),
-        "max_segment_tokens": _SEGMENT_TOKENS if block_reuse and not speculates(engine) else None,
+        "max_segment_tokens": SEGMENT_TOKENS if block_reuse and not speculates(engine) else None,
     }
+
+
+def _attention_windows(engine: TrtEngine, total: int) -> list[int]:
+    windows = [min(window or total, total) for window in engine.attention_windows or ()]
+    return windows if min(windows, default=total) < total else []
 
 
 def speculates(engine: TrtEngine) -> bool:

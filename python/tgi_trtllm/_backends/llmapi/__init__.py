@@ -8,6 +8,7 @@ each request a `generation`.
 from tgi_trtllm._backends.hidden_states import HiddenStateReader
 from tgi_trtllm._backends.llmapi.arguments import SUPPORTED_FLAGS
 from tgi_trtllm._backends.llmapi.library import require_release
+from tgi_trtllm._backends.llmapi.support import find_obstacle
 from tgi_trtllm._backends.record import Backend
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
@@ -31,5 +32,6 @@ BACKEND = Backend(
         "quantize": "Leave out --quantize, and serve a checkpoint that is already quantized.",
     },
     require_library=require_release,
+    obstacle=find_obstacle,
     capture=_capture,
 )

@@ -9,11 +9,16 @@ from typing import Any
 from tgi_trtllm._backends.llmapi.library import Library
 from tgi_trtllm._backends.llmapi.options_file import parse_options_file
 from tgi_trtllm._backends.llmapi.speculation import Speculation
+from tgi_trtllm._backends.llmapi.support import ignored_window
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import BackendOptions
-from tgi_trtllm._trt_engines.recipe import DEFAULT_BATCH_SIZE, DEFAULT_STEP_TOKENS
+from tgi_trtllm._trt_engines.recipe import (
+    DEFAULT_BATCH_SIZE,
+    DEFAULT_STEP_TOKENS,
+    DEFAULT_TOTAL_TOKENS,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -109,6 +114,8 @@ def merge_arguments(
 
     cache = arguments["kv_cache_config"]
     chunked = arguments["enable_chunked_prefill"]
+    if _is_recurrent(model):
+        cache.setdefault("enable_block_reuse", False)  # The library asserts it.
     if library.caches_unread_prompts and chunked and "enable_block_reuse" not in cache:
         logger.warning(
             "Prefix caching is off: on TensorRT-LLM %s, a request that is cancelled while its "
@@ -116,10 +123,14 @@ def merge_arguments(
             library.version,
         )
         cache["enable_block_reuse"] = False
-    if "cuda_graph_config" not in arguments:
-        batch = arguments["max_batch_size"]
-        arguments["cuda_graph_config"] = {"enable_padding": True, "max_batch_size": batch}
     _check_sizes(model, arguments)
+    if "cuda_graph_config" not in arguments:
+        sizes = _graph_sizes(arguments["max_batch_size"])
+        arguments["cuda_graph_config"] = {"enable_padding": True, "batch_sizes": sizes}
+    if arguments.get("sampler_type") == "TRTLLMSampler":
+        arguments.setdefault("disable_overlap_scheduler", True)  # See `LogitsProcessor`.
+    asked = options.max_total_tokens or from_file.get("max_seq_len")
+    arguments["max_seq_len"] = _total_tokens(model, options, arguments, asked=bool(asked))
     return arguments
 
 
@@ -184,6 +195,35 @@ def _fixed(
         if library.has_two_samplers:
             # The C++ sampler takes one token a step.
             yield "sampler_type", "auto", "--speculate"
+
+
+def _is_recurrent(model: Model) -> bool:
+    linear = "linear_attention" in (setting(model, "layer_types") or ())
+    return linear or bool(setting(model, "hybrid_override_pattern", "linear_num_key_heads"))
+
+
+def _graph_sizes(batch: int) -> list[int]:
+    """The library's own go from 128 to 256, so that 129 requests would cost as much as 256."""
+    sizes = (1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, batch, 64))
+    return [*(size for size in sizes if size < batch), batch]
+
+
+def _total_tokens(
+    model: Model, options: BackendOptions, arguments: Arguments, *, asked: bool
+) -> int:
+    total: int = arguments["max_seq_len"]
+    if (window := ignored_window(model)) and total > window:
+        reason = f"TensorRT-LLM ignores this model's sliding window of {window} tokens"
+        if asked:
+            raise UserError(f"{reason}. Lower --max-total-tokens, or use --backend embedded.")
+        logger.warning("%s, so a sequence may have no more. --backend embedded has it.", reason)
+        total = window
+    # The C++ sampler's buffers, and what it copies in a step, grow with batch size x length.
+    short = not asked and (options.max_input_tokens or 0) < DEFAULT_TOTAL_TOKENS < total
+    if short and arguments.get("sampler_type") == "TRTLLMSampler":
+        logger.info("The model allows %d tokens. Ask for them with --max-total-tokens.", total)
+        return DEFAULT_TOTAL_TOKENS
+    return total
 
 
 def _check_sizes(model: Model, arguments: Arguments) -> None:

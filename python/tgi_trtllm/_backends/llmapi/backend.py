@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+import re
 from contextlib import ExitStack
+from dataclasses import replace
 
 from tgi_trtllm import _native
 from tgi_trtllm._backends.link import GrammarCheck, Link
@@ -16,16 +18,19 @@ from tgi_trtllm._backends.llmapi.arguments import (
 from tgi_trtllm._backends.llmapi.generation import Generator
 from tgi_trtllm._backends.llmapi.grammars import open_grammars
 from tgi_trtllm._backends.llmapi.library import import_library, require_release
-from tgi_trtllm._backends.llmapi.request_loop import RequestLoop, probe
+from tgi_trtllm._backends.llmapi.request_loop import RequestLoop, warm_up
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.llmapi.speculation import choose_speculation
 from tgi_trtllm._backends.llmapi.statistics import Statistics
-from tgi_trtllm._contract import Limits
+from tgi_trtllm._backends.llmapi.support import gpu_obstacle, model_obstacle
+from tgi_trtllm._contract import Limits, Request
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._gpus import number_gpus_by_bus, shortage, visible_gpus
+from tgi_trtllm._gpus import GpuInfo, number_gpus_by_bus, shortage, visible_gpus
+from tgi_trtllm._model.config import read_config
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import BackendOptions
-from tgi_trtllm._trt_engines.checkpoint import readable_checkpoint
+from tgi_trtllm._trt_engines.checkpoint import linked_folder, readable_checkpoint
+from tgi_trtllm._trt_engines.weight_format import weight_format
 
 logger = logging.getLogger(__name__)
 
@@ -34,29 +39,30 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
     require_release()
     check_precision(options)
     from_file = read_options_file(options.llmapi_options)
-    if fault := shortage(options.num_shard or 1, visible_gpus()):
-        raise UserError(fault)
-    number_gpus_by_bus()
-    vocab_size = setting(model, "vocab_size")
-    if not vocab_size:
-        raise UserError(f"The config.json of {model.id} lacks vocab_size. Add it.")
+    gpu = check_machine(model, options)
+    vocab_size = vocabulary_size(model)
+    trust = options.trust_remote_code
 
     library = import_library()
-    speculation = choose_speculation(library, model, options)
-    arguments = merge_arguments(library, model, options, speculation, from_file)
-    sampler = LibrarySampler.of(library, arguments, speculation, vocab_size)
-    if speculation:
-        logger.info("Drafting %d tokens a step by %s", options.speculate, speculation.method)
-
     with ExitStack() as stack:
-        folder = stack.enter_context(readable_checkpoint(model, sixteen_bit_dtype(model, options)))
+        if options.draft_model:
+            draft = linked_folder(options.draft_model, {}, trust_remote_code=trust)
+            options = replace(options, draft_model=stack.enter_context(draft))
+        speculation = choose_speculation(library, model, options)
+        arguments = merge_arguments(library, model, options, speculation, from_file)
+        sampler = LibrarySampler.of(library, arguments, speculation, vocab_size)
+        if speculation:
+            logger.info("Drafting %d tokens a step by %s", options.speculate, speculation.method)
+
+        dtype = sixteen_bit_dtype(model, options)
+        folder = stack.enter_context(readable_checkpoint(model, dtype, trust_remote_code=trust))
         grammars = stack.enter_context(
             open_grammars(model, port.tokenizer_json, port.eos_token_ids, vocab_size)
         )
         try:
-            llm = library.api.LLM(
+            llm = library.load(
                 model=str(folder),
-                trust_remote_code=options.trust_remote_code,
+                trust_remote_code=trust,
                 tokenizer=grammars.tokenizer,
                 guided_decoding_backend=grammars.engine,
                 **configured(library, arguments, speculation),
@@ -64,13 +70,41 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
         except Exception as error:
             # The library wraps the error of its worker, which is the one that says why.
             cause = error.__cause__ or error
+            obstacle = model_obstacle(model, gpu)
             raise UserError(
                 f"TensorRT-LLM {library.version} could not load {model.id}: "
                 f"{type(cause).__name__}: {cause}"
+                + (f"\nTry --backend embedded, since {obstacle}." if obstacle else "")
             ) from error
         stack.callback(llm.shutdown)
-        generator = Generator(llm, sampler, grammars.special_token_ids, options.speculate)
+        chunked = arguments["enable_chunked_prefill"]
+        generator = Generator(llm, sampler, grammars.special_token_ids, options.speculate, chunked)
         asyncio.run(_serve(port, generator, options, arguments, grammars.check))
+
+
+def check_machine(model: Model, options: BackendOptions) -> GpuInfo:
+    """Refuses what the library would fail on obscurely, or not at all. Returns the first GPU."""
+    gpus = visible_gpus()
+    if fault := shortage(options.num_shard or 1, gpus):
+        raise UserError(fault)
+    if fault := gpu_obstacle(gpus[0]):
+        raise UserError(f"{fault}. Use --backend embedded.")
+    if (weights := weight_format(model)) and weights.misread:
+        raise UserError(
+            f"{model.id} is quantized with {weights.name}, which TensorRT-LLM would take for "
+            "another format. Try --backend embedded, or serve the original checkpoint."
+        )
+    number_gpus_by_bus()
+    return gpus[0]
+
+
+def vocabulary_size(model: Model) -> int:
+    """Some configurations leave it to transformers' default."""
+    if not setting(model, "vocab_size") and model.config.get("model_type"):
+        model = replace(model, config=read_config(model.config).settings)
+    if not (size := setting(model, "vocab_size")):
+        raise UserError(f"The config.json of {model.id} lacks vocab_size. Add it.")
+    return int(size)
 
 
 async def _serve(
@@ -81,14 +115,29 @@ async def _serve(
     check: GrammarCheck | None,
 ) -> None:
     """The first request binds the library to its event loop, so that one runs here too."""
-    await probe(generator)
+    await warm_up(generator)
     statistics = Statistics(generator.llm, enabled=arguments["enable_iter_perf_stats"])
     await statistics.refresh()
-    limits = _limits(options, arguments, statistics, generator.sampler.vocab_size)
+    cache = statistics.stats.kv_tokens_total
+    if arguments["kv_cache_config"].get("host_cache_size"):  # The statistics add the host's blocks.
+        cache = min(cache, await _longest_sequence(generator, arguments["max_seq_len"]) or cache)
+    limits = _limits(
+        options, arguments, cache, statistics.tokens_per_block, generator.sampler.vocab_size
+    )
     with Link(port, limits, generator.sampler.capabilities, check) as link:
         statistics.stats.kv_tokens_used = 0
         link.report(statistics.stats)
         await RequestLoop(link, generator, statistics).serve()
+
+
+async def _longest_sequence(generator: Generator, asked: int) -> int | None:
+    """The library tells its real limit only as it refuses a prompt that is far too long."""
+    try:
+        await generator.generate(Request(0, [0] * (2 * asked + 64), 1), lambda _: None)
+    except Exception as refusal:
+        if found := re.search(r"max_seq_len \((\d+)\)", str(refusal)):
+            return int(found[1])
+    return None
 
 
 def sixteen_bit_dtype(model: Model, options: BackendOptions) -> str | None:
@@ -98,18 +147,21 @@ def sixteen_bit_dtype(model: Model, options: BackendOptions) -> str | None:
 
 
 def _limits(
-    options: BackendOptions, arguments: Arguments, statistics: Statistics, vocab_size: int
+    options: BackendOptions,
+    arguments: Arguments,
+    cache: int,
+    tokens_per_block: int,
+    vocab_size: int,
 ) -> Limits:
     total = arguments["max_seq_len"]
     # When one sequence does not fit in the cache, the library shortens them all and tells nobody.
-    cache = statistics.stats.kv_tokens_total
     if 0 < cache < total:
         if options.max_total_tokens:
             raise UserError(
                 f"--max-total-tokens is {total}, and the KV cache holds {cache} tokens. Lower it, "
                 "or make room with --kv-cache-dtype fp8 or --num-shard."
             )
-        total = max(2, cache - statistics.tokens_per_block - 2 * options.speculate)
+        total = max(2, cache - tokens_per_block - 2 * options.speculate)
         logger.warning("The KV cache limits a sequence to %d tokens", total)
     longest = total - 1
     if not arguments["enable_chunked_prefill"]:

@@ -18,11 +18,10 @@ from tgi_trtllm._backends.llmapi.arguments import (
     merge_arguments,
     read_options_file,
 )
-from tgi_trtllm._backends.llmapi.backend import sixteen_bit_dtype
+from tgi_trtllm._backends.llmapi.backend import check_machine, sixteen_bit_dtype, vocabulary_size
 from tgi_trtllm._backends.llmapi.library import Library, import_library
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._gpus import number_gpus_by_bus, shortage, visible_gpus
-from tgi_trtllm._model.model import Model, setting
+from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.checkpoint import readable_checkpoint
 
@@ -38,13 +37,11 @@ class LlmApiReader:
             raise UserError(
                 "--backend llmapi captures only layers' outputs. Leave 0 out of --layers."
             )
-        if fault := shortage(options.num_shard or 1, visible_gpus()):
-            raise UserError(fault)
-        number_gpus_by_bus()
+        check_machine(model, options)
         self._library = library = import_library()
         arguments = _arguments(library, model, options)
         self.max_tokens: int = arguments["max_num_tokens"]
-        self.vocab_size: int = setting(model, "vocab_size")
+        self.vocab_size = vocabulary_size(model)
         self._layers = layers
         self._inner = sorted({layer for layer in layers if layer <= depth})
         with ExitStack() as stack:
@@ -52,7 +49,8 @@ class LlmApiReader:
             # The library binds itself to the event loop of its first request.
             self._loop = stack.enter_context(closing(asyncio.new_event_loop()))
             dtype = sixteen_bit_dtype(model, options)
-            folder = stack.enter_context(readable_checkpoint(model, dtype))
+            trust = options.trust_remote_code
+            folder = stack.enter_context(readable_checkpoint(model, dtype, trust_remote_code=trust))
             try:
                 saving = library.api.SaveHiddenStatesDecodingConfig(
                     output_directory=str(self._scratch),
@@ -61,9 +59,9 @@ class LlmApiReader:
                     # It names a state by the layer that produced it.
                     eagle3_layers_to_capture={layer - 1 for layer in self._inner},
                 )
-                self._llm = library.api.LLM(
+                self._llm = library.load(
                     model=str(folder),
-                    trust_remote_code=options.trust_remote_code,
+                    trust_remote_code=trust,
                     skip_tokenizer_init=True,
                     speculative_config=saving,
                     **configured(library, arguments, None),

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
+from tgi_trtllm._backends.segments import SEGMENT_TOKENS
 from tgi_trtllm._contract import Prefill, Request, Token, Update
 
 _OTHER_SEED = 0x9E3779B97F4A7C15
@@ -19,24 +20,38 @@ class Generator:
     special_token_ids: Sequence[int]
     """Tokens to keep out of a grammar's answer."""
     draft_tokens: int
+    chunks_prompts: bool
+    """If not, a later segment might be too long a prompt."""
 
     async def generate(self, request: Request, deliver: Callable[[Update], None]) -> None:
         """Raises what the library raises. Cancelling the task aborts the request."""
+        if request.grammar and request.min_new_tokens:
+            error = "a grammar cannot be combined with a minimum number of tokens"
+            return deliver(Update(request.id, end="failed", error=error))
         stops = list(dict.fromkeys(request.stop_token_ids))
         # The library reuses a prefix only under the salt that stored it.
         namespace = request.cache_namespace if request.reuse_prefix else secrets.randbits(64)
         salt = f"{namespace:x}" if namespace else None
         generation = _Generation(self, request, salt, deliver, [])
-        seed = request.sampling.seed
-        if stops and request.min_new_tokens:
-            # Its `min_tokens` holds back one stop token of several, and one sampler counts the
-            # prompt. So the opening is a request of its own, with every stop token banned.
-            await generation.sample(request.min_new_tokens, [], stops, seed)
-            seed ^= _OTHER_SEED
-        if not generation.ended:
-            guarded = request.grammar and "logit_bias" in self.sampler.capabilities.options
-            rest = request.max_new_tokens - len(generation.sampled)
-            await generation.sample(rest, stops, self.special_token_ids if guarded else [], seed)
+        guarded = request.grammar and "logit_bias" in self.sampler.capabilities.options
+        # Another segment would start a grammar again.
+        longest = (
+            SEGMENT_TOKENS
+            if self.chunks_prompts and not request.grammar
+            else request.max_new_tokens
+        )
+        while not generation.ended:
+            done = len(generation.sampled)
+            count = min(request.max_new_tokens - done, longest)
+            seed = request.sampling.seed + done * _OTHER_SEED
+            if stops and done < request.min_new_tokens:
+                # Its `min_tokens` holds back one stop token of several, and one sampler counts the
+                # prompt. So the opening is a segment of its own, with every stop token banned.
+                await generation.sample(min(count, request.min_new_tokens - done), [], stops, seed)
+            else:
+                await generation.sample(
+                    count, stops, self.special_token_ids if guarded else [], seed
+                )
 
 
 @dataclass
@@ -73,7 +88,7 @@ class _Generation:
                 if not self.started:
                     self.started = True
                     update.prefill = Prefill(cached_tokens=result.cached_tokens)
-                if result.finished and update.end is None and (stops or read < count):
+                if result.finished and update.end is None and read < count:
                     self._end_early(update, output.finish_reason, stops)
                 self.ended = update.end is not None
                 self.deliver(update)

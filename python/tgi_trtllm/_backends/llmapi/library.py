@@ -1,8 +1,11 @@
 """The installed TensorRT-LLM. Releases differ, so it is asked what it has, not what it is."""
 
+import os
 import re
+import sys
 from dataclasses import dataclass, fields
 from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 from tgi_trtllm._errors import UserError
@@ -24,6 +27,15 @@ class Library:
 
     def samples_with(self, parameter: str) -> bool:
         return any(field.name == parameter for field in fields(self.api.SamplingParams))
+
+    def load(self, **arguments: Any) -> Any:
+        """Makes an `LLM`. Its MPI workers would run the main script again, as a script with no
+        `__main__` guard does not expect, so they are shown an empty one."""
+        main, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+        try:
+            return self.api.LLM(**arguments)
+        finally:
+            sys.modules["__main__"] = main
 
     @property
     def has_two_samplers(self) -> bool:
@@ -52,6 +64,8 @@ def require_release() -> str:
 def import_library() -> Library:
     """Takes seconds, loads CUDA and starts MPI."""
     version = require_release()
+    # From 1.3 on, it would otherwise report the model and the machine to NVIDIA.
+    os.environ.setdefault("TRTLLM_NO_USAGE_STATS", "1")
     try:
         return Library(version, import_module("tensorrt_llm.llmapi"))
     except Exception as error:  # A broken installation also raises OSError and AssertionError.

@@ -7,20 +7,30 @@ import asyncio
 import threading
 from collections.abc import Coroutine
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from tgi_trtllm._backends.link import Link
 from tgi_trtllm._backends.llmapi.generation import Generator
 from tgi_trtllm._backends.llmapi.statistics import Statistics
-from tgi_trtllm._contract import Cancel, Request, Step, Update
+from tgi_trtllm._contract import Cancel, Request, Sampling, Step, Update
 
 _STATISTICS_SECONDS = 1.0
 _PROBES = 3
+_SILENCE_SECONDS = 20.0
 
 
-async def probe(generator: Generator) -> None:
+async def probe(generator: Generator, sampling: Sampling = Sampling()) -> None:  # noqa: B008
     """The least request that reads a prompt and decodes."""
-    await generator.generate(Request(0, prompt=[0], max_new_tokens=2), lambda _: None)
+    await generator.generate(Request(0, [0], 2, sampling=sampling), lambda _: None)
+
+
+async def warm_up(generator: Generator) -> None:
+    """The PyTorch sampler compiles its kernels when it first samples, which takes longer than the
+    watchdog allows. And the worker imports our logits processor when it first gets one."""
+    options = generator.sampler.capabilities.options
+    sampling = Sampling(1.0, top_k=2, top_p=0.5) if "sampling" in options else Sampling()
+    await probe(generator, replace(sampling, repetition_penalty=1 + ("penalties" in options)))
 
 
 class RequestLoop:
@@ -33,6 +43,7 @@ class RequestLoop:
         self._requests: dict[int, asyncio.Task[None]] = {}
         self._running: set[int] = set()
         self._updates: list[Update] = []
+        self._steps = 0
         self._busy = asyncio.Event()
         self._suspicion: asyncio.Future[str] = self._loop.create_future()
 
@@ -86,6 +97,7 @@ class RequestLoop:
 
     def _send(self) -> None:
         updates, self._updates = self._updates, []
+        self._steps += 1
         self._report()
         self._link.send(Step(updates=updates))
 
@@ -108,19 +120,30 @@ class RequestLoop:
                 self._send()
 
     async def _watch_health(self) -> None:
-        """A failing forward pass reaches us as each request's own error, for ever.
-
-        Requests of our own tell that from bad input, which must not bring the server down.
-        """
+        """After a failed step, the library fails its requests and its loop ends, so that later
+        ones are never answered. Requests of our own tell that from bad input, which must not
+        bring the server down."""
         while True:
             reason = await self._suspicion
             self._suspicion = self._loop.create_future()
             for _ in range(_PROBES):
-                with suppress(Exception):
-                    await probe(self._generator)
+                if await self._answers(reason):
                     break
             else:
                 raise RuntimeError(f"TensorRT-LLM fails every request: {reason}")
+
+    async def _answers(self, reason: str) -> bool:
+        """A probe may wait in a long queue, but not while nothing else moves."""
+        task = self._loop.create_task(probe(self._generator))
+        try:
+            while not task.done():
+                steps = self._steps
+                await asyncio.wait([task], timeout=_SILENCE_SECONDS)
+                if not task.done() and steps == self._steps:
+                    raise RuntimeError(f"TensorRT-LLM has stopped answering after: {reason}")
+            return task.exception() is None
+        finally:
+            task.cancel()
 
     def _start(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
         task = self._loop.create_task(work)

@@ -3,11 +3,13 @@
 `SamplingParams` accepts every option in every release, and the sampler ignores those it lacks.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tgi_trtllm._backends.llmapi.library import Library
+from tgi_trtllm._backends.llmapi.logits import LogitsProcessor, has_penalties
 from tgi_trtllm._backends.llmapi.speculation import Speculation
 from tgi_trtllm._contract import Capabilities, Request, Sampling
 
@@ -22,6 +24,8 @@ class LibrarySampler:
     is_cpp: bool
     capabilities: Capabilities
     vocab_size: int
+    fails_on_bias: bool
+    """The C++ sampler does, for the whole batch, if it pads the vocabulary for the ranks."""
 
     @staticmethod
     def of(
@@ -42,12 +46,16 @@ class LibrarySampler:
         # Before `logprobs_mode`, the PyTorch sampler reported the top tokens, not the sampled one.
         reports_sampled = is_cpp or library.samples_with("logprobs_mode")
         logprobs = reports_sampled and speculation is None
+        if is_cpp:
+            penalties = bool(arguments["disable_overlap_scheduler"])
+        else:
+            penalties = complete and library.samples_with("prompt_ignore_length")
         # No prompt_logprobs: the library gives each position's likeliest tokens, not the prompt's.
         honoured = {
             "sampling": not greedy_only,
             "seed": complete,
             "min_p": complete,
-            "penalties": complete and library.samples_with("prompt_ignore_length"),
+            "penalties": penalties,
             "logit_bias": not in_model,
             "min_new_tokens": not in_model,
             "logprobs": logprobs,
@@ -57,7 +65,11 @@ class LibrarySampler:
             max_top_k=1024 if is_cpp else None,
             max_top_n=20 if logprobs and not is_cpp else 0,
         )
-        return LibrarySampler(library, is_cpp, capabilities, vocab_size)
+        ranks = arguments.get("tensor_parallel_size", 1) * arguments.get(
+            "pipeline_parallel_size", 1
+        )
+        padded = vocab_size % ranks != 0
+        return LibrarySampler(library, is_cpp, capabilities, vocab_size, is_cpp and padded)
 
     def parameters(
         self, request: Request, count: int, stops: Sequence[int], banned: Sequence[int], seed: int
@@ -74,19 +86,18 @@ class LibrarySampler:
             "stop_token_ids": [id for id in stops if id != end_id] or None,
             "include_stop_str_in_output": True,
             "detokenize": False,
-            **self._sampling(request.sampling, len(request.prompt), seed),
+            **self._sampling(request.sampling, seed),
+            **self._edits(request, count, banned),
         }
         if request.logprobs or request.top_n:
             # Not 0, which some releases take for "none" and others for "the sampled token".
             keywords["logprobs"] = max(1, request.top_n)
-        if request.logit_bias or banned:
-            keywords["embedding_bias"] = self._bias(request.logit_bias, banned)
         if grammar := request.grammar:
             kind = "json" if grammar.kind == "json_schema" else "regex"
             keywords["guided_decoding"] = api.GuidedDecodingParams(**{kind: grammar.source})
         return api.SamplingParams(**keywords)
 
-    def _sampling(self, sampling: Sampling, prompt_length: int, seed: int) -> dict[str, Any]:
+    def _sampling(self, sampling: Sampling, seed: int) -> dict[str, Any]:
         """Neutral values are spelt out, so that no release fills in a default of the model's."""
         keywords: dict[str, Any] = {"top_k": 1}
         if sampling.temperature:
@@ -99,20 +110,29 @@ class LibrarySampler:
                 # PyTorch keeps seeds as signed numbers.
                 "seed": seed % 2**63 if "seed" in self.capabilities.options else None,
             }
-        keywords["repetition_penalty"] = sampling.repetition_penalty
-        if sampling.frequency_penalty or sampling.presence_penalty:
-            # The C++ sampler subtracts these after it has divided by the temperature.
-            scale = (sampling.temperature or 1) if self.is_cpp else 1
-            keywords["frequency_penalty"] = sampling.frequency_penalty / scale
-            keywords["presence_penalty"] = sampling.presence_penalty / scale
-            keywords["prompt_ignore_length"] = prompt_length
         return keywords
 
-    def _bias(self, biases: Sequence[tuple[int, float]], banned: Sequence[int]) -> Any:
+    def _edits(self, request: Request, count: int, banned: Sequence[int]) -> dict[str, Any]:
+        """The bias and the penalties: by the library where it gets them right, else by us."""
+        sampling, prompt_length = request.sampling, len(request.prompt)
+        bias = defaultdict[int, float](float)
+        for id, value in request.logit_bias:
+            bias[id] += value
+        bias.update(dict.fromkeys(banned, _NEVER))
+        if self.is_cpp and (has_penalties(sampling) or (bias and self.fails_on_bias)):
+            return {"logits_processor": LogitsProcessor(sampling, bias, prompt_length, count)}
+        keywords: dict[str, Any] = {"repetition_penalty": sampling.repetition_penalty}
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            keywords["frequency_penalty"] = sampling.frequency_penalty
+            keywords["presence_penalty"] = sampling.presence_penalty
+            keywords["prompt_ignore_length"] = prompt_length
+        if bias:
+            keywords["embedding_bias"] = self._dense(bias)
+        return keywords
+
+    def _dense(self, bias: Mapping[int, float]) -> Any:
         import torch
 
-        bias = torch.zeros(self.vocab_size, dtype=torch.float32)
-        for id, value in biases:
-            bias[id] += value
-        bias[list(banned)] = _NEVER
-        return bias
+        row = torch.zeros(self.vocab_size, dtype=torch.float32)
+        row[list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
+        return row

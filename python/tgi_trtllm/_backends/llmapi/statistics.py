@@ -1,5 +1,6 @@
 """The library's record of each iteration, as the bridge's figures."""
 
+import asyncio
 from typing import Any
 
 from tgi_trtllm._contract import Stats
@@ -16,12 +17,13 @@ class Statistics:
 
     async def refresh(self) -> bool:
         """Reads the iterations since the last call, and says whether there were any."""
-        found = False
-        if self._enabled:
-            async for iteration in self._llm.get_stats_async(timeout=_WAIT_SECONDS):
-                self._count(iteration)
-                found = True
-        return found
+        if not self._enabled:
+            return False
+        # Even `get_stats_async` blocks, on a call to the worker.
+        iterations = await asyncio.to_thread(self._llm.get_stats, timeout=_WAIT_SECONDS)
+        for iteration in iterations:
+            self._count(iteration)
+        return bool(iterations)
 
     def _count(self, iteration: dict[str, Any]) -> None:
         stats = self.stats

@@ -2,6 +2,7 @@
 
 import json
 import os
+import runpy
 from importlib.metadata import version
 from pathlib import Path
 
@@ -22,8 +23,11 @@ def fault():
     return _fault_file().read_text() if _fault_file().exists() else ""
 
 
-def clear_fault():
-    _fault_file().write_text("")
+def run_checkpoint_code(folder):
+    """The library loads these with `trust_remote_code=True`, whatever it was told."""
+    for path in Path(folder).glob("*config.json"):
+        for name in json.loads(path.read_bytes()).get("auto_map", {}).values():
+            runpy.run_path(str(Path(folder, name.partition(".")[0] + ".py")))
 
 
 def _fault_file():

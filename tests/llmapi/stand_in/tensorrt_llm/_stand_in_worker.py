@@ -8,8 +8,8 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from backends.trtllm.stand_in.python.stand_in_model import Constraint
-from tensorrt_llm._stand_in_release import clear_fault, fault, record
+from backends.trtllm.stand_in.python.stand_in_model import Constraint, intercept_logits
+from tensorrt_llm._stand_in_release import fault, record
 from tensorrt_llm._stand_in_sampler import Sampler
 from tensorrt_llm.llmapi.result import RequestError, RequestOutput
 from tgi_trtllm._backends.grammar import xgrammar
@@ -39,10 +39,13 @@ class Worker:
         self._ids = itertools.count(1)
         self._commands, self._iterations = queue.SimpleQueue(), []
         self._results, self._unsent = {}, {}
+        self._queue, self._reserved = [], {}
         self._compiler = None
+        self._loop_has_ended = False
         self.is_shut_down = False
         self._engine = self._load()
         self._sampler = Sampler.of(args, self._engine.limits.vocab_size)
+        intercept_logits(self._engine, self._edit)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -79,25 +82,46 @@ class Worker:
 
     def _run(self):
         while not self.is_shut_down:
-            if not self._commands.empty() or not self._results:
+            if not self._commands.empty() or not self._results or self._loop_has_ended:
                 self._commands.get()()
             elif (trouble := fault()) == "hang":
                 time.sleep(0.01)
             elif trouble:
                 self._fail(trouble)
             else:
-                self._step()
+                try:
+                    self._step()
+                except Exception as error:
+                    self._end_loop(str(error))
 
     def _add(self, id, result, prompt, parameters, salt):
         self._results[id], self._unsent[id] = result, Response()
         try:
             room = self._longest - len(prompt)
             if room <= 0:
-                raise ValueError(f"`default_max_tokens` ({room}) must be greater than 0")
+                raise ValueError(
+                    f"`default_max_tokens` ({room}) must be greater than 0, "
+                    f"`default_max_tokens` ({room}) = max_seq_len ({self._longest}) - ..."
+                )
             request = self._sampler.request(id, prompt, parameters, room, salt)
-            self._engine.add(*self._guided(request, parameters.guided_decoding))
+            self._queue.append(self._guided(request, parameters.guided_decoding))
         except Exception as error:
             self._send({id: RequestError(str(error))})
+
+    def _admit(self):
+        """In order of arrival, and only with room for the longest answer that a request allows."""
+        while self._queue:
+            request, constraint = self._queue[0]
+            needed = len(request.prompt) + request.max_new_tokens
+            if sum(self._reserved.values()) + needed > self._cache_tokens:
+                return
+            self._reserved[request.id] = needed
+            self._engine.add(request, constraint)
+            del self._queue[0]
+
+    def _edit(self, rows):
+        for position, row in enumerate(rows):
+            self._sampler.edit(position, row, self._results[row.id]._parameters)
 
     def _guided(self, request, guide):
         if guide is None:
@@ -130,14 +154,19 @@ class Worker:
             self._forget(id)
 
     def _fail(self, trouble):
-        if trouble == "fail-once":
-            clear_fault()
-        # A failing forward pass is each running request's own error. A dead worker ends the LLM.
-        self.is_shut_down = trouble == "crash"
-        kind = RuntimeError if self.is_shut_down else RequestError
-        self._send({id: kind("CUDA error: an illegal memory access") for id in self._results})
+        error = "CUDA error: an illegal memory access"
+        if trouble == "fail":
+            return self._end_loop(error)
+        self.is_shut_down = True  # A dead worker ends the LLM.
+        self._send({id: RuntimeError(error) for id in self._results})
+
+    def _end_loop(self, error):
+        """A failed step is each request's own error. Later ones are taken, and never answered."""
+        self._loop_has_ended = True
+        self._send({id: RequestError(error) for id in self._results})
 
     def _step(self):
+        self._admit()
         prefills = self._engine.stats.prefill_steps
         ready = {}
         for update in self._engine.step().as_updates():
@@ -174,6 +203,7 @@ class Worker:
 
     def _note_iteration(self, read_a_prompt):
         size, stats = self._args.kv_cache_config.tokens_per_block, self._engine.stats
+        host_tokens = self._args.kv_cache_config.host_cache_size or 0  # A byte each.
         self._iterations.append(
             {
                 "inflightBatchingStats": {
@@ -182,7 +212,7 @@ class Worker:
                     "numPausedRequests": 0,
                 },
                 "kvCacheStats": {
-                    "maxNumBlocks": self._cache_tokens // size,
+                    "maxNumBlocks": (self._cache_tokens + host_tokens) // size,
                     "usedNumBlocks": -(-stats.kv_tokens_used // size),
                     "tokensPerBlock": size,
                 },
@@ -205,4 +235,6 @@ class Worker:
 
     def _forget(self, id):
         self._engine.cancel(id)
+        self._reserved.pop(id, None)
+        self._queue = [entry for entry in self._queue if entry[0].id != id]
         del self._results[id], self._unsent[id]

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from tensorrt_llm._stand_in_release import LATE, VERSION, fault, record
+from tensorrt_llm._stand_in_release import LATE, VERSION, fault, record, run_checkpoint_code
 from tensorrt_llm.llmapi.llm_args import QuantAlgo, TrtLlmArgs
 from tests.trt_engines.folders import write_engine
 
@@ -32,6 +32,8 @@ class LLM:
                 f"The given huggingface model architecture {architecture} is not supported in "
                 "TRT-LLM yet"
             )
+        if args.calib_config:
+            run_checkpoint_code(model)
         self._workspace = tempfile.TemporaryDirectory(dir=args.workspace)
         self._engine_dir = Path(self._workspace.name, "tmp.engine")
         self._build(args)

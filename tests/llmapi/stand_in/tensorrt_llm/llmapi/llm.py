@@ -1,8 +1,13 @@
 """The `LLM` of the PyTorch runtime."""
 
+import json
+import os
+import sys
 from dataclasses import fields
+from pathlib import Path
 
-from tensorrt_llm._stand_in_release import LATE, fault, record
+from tensorrt_llm._stand_in_release import LATE, fault, record, run_checkpoint_code
+from tensorrt_llm._torch.models import MODEL_CLASS_MAPPING
 from tensorrt_llm.llmapi.llm_args import (
     MTPDecodingConfig,
     NGramDecodingConfig,
@@ -24,7 +29,18 @@ class LLM:
             "LLM",
             arguments=args.model_dump(exclude={"tokenizer"}),
             speculation=drafts and type(drafts).__name__,
+            reports_usage=LATE and os.environ.get("TRTLLM_NO_USAGE_STATS") != "1",
+            # mpi4py has each worker run this again.
+            main_script=getattr(sys.modules["__main__"], "__file__", None),
         )
+        run_checkpoint_code(model)
+        architecture = json.loads(Path(model, "config.json").read_text())["architectures"][0]
+        if architecture not in MODEL_CLASS_MAPPING:
+            raise ValueError(f"Unknown architecture for AutoModelForCausalLM: {architecture}")
+        if architecture == "Qwen3NextForCausalLM":
+            assert not args.kv_cache_config.enable_block_reuse, (
+                "requires block reuse to be disabled"
+            )
         if isinstance(drafts, NGramDecodingConfig):
             assert drafts.max_draft_len > 0 and drafts.max_matching_ngram_size > 0
         if drafts and not LATE and args.sampler_type == "TRTLLMSampler":
@@ -55,10 +71,9 @@ class LLM:
         record("generate_async", prompt=inputs, **given | {"embedding_bias": None})
         return self._worker.submit(inputs, sampling_params, cache_salt)
 
-    async def get_stats_async(self, timeout=2):
-        record("get_stats_async")
-        for iteration in self._worker.take_iterations():
-            yield iteration
+    def get_stats(self, timeout=2):
+        record("get_stats")
+        return self._worker.take_iterations()
 
     def shutdown(self):
         record("shutdown")

@@ -126,6 +126,7 @@ class TorchLlmArgs(BaseLlmArgs):
     cuda_graph_config: CudaGraphConfig | None = Field(default_factory=CudaGraphConfig)
     attn_backend: str = "TRTLLM"
     enable_iter_perf_stats: bool = False
+    disable_overlap_scheduler: bool = False
     stream_interval: int = 1
     load_format: Literal["auto", "dummy"] = Field(default_factory=lambda: "auto")
     if not LATE:

@@ -18,6 +18,7 @@ class SamplingParams:
     stop_token_ids: list[int] | None = None
     include_stop_str_in_output: bool = False
     embedding_bias: Any = None
+    logits_processor: Any = None
     top_k: int | None = None
     top_p: float | None = None
     seed: int | None = None

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <deque>
 #include <filesystem>
+#include <functional>
 #include <list>
 #include <memory>
 #include <optional>
@@ -16,10 +17,16 @@
 #include <variant>
 #include <vector>
 
+namespace tensorrt_llm::runtime {
+class CudaStream;
+}
+
 namespace tensorrt_llm::executor {
 
 using IdType = uint64_t;
 using VecTokens = std::vector<int32_t>;
+using BeamTokens = std::vector<VecTokens>;
+using StreamPtr = std::shared_ptr<runtime::CudaStream>;
 
 char const* version() noexcept;
 
@@ -37,10 +44,6 @@ struct SamplingConfig {
   void setTemperature(float t) { temperature = require(t, t >= 0, "temperature >= 0"); }
   void setSeed(uint64_t value) { seed = value; }
   void setMinTokens(int32_t n) { minTokens = require(n, n >= 0, "minTokens >= 0"); }
-  void setRepetitionPenalty(float p) { repetitionPenalty = require(p, p > 0, "penalty > 0"); }
-  void setPresencePenalty(float p) { presencePenalty = p; }
-  void setFrequencyPenalty(float p) { frequencyPenalty = p; }
-  void setPromptIgnoreLength(int32_t n) { promptIgnoreLength = require(n, n >= 0, "length >= 0"); }
 
   std::optional<int32_t> topK;
   std::optional<float> topP;
@@ -48,10 +51,6 @@ struct SamplingConfig {
   float temperature = 1;
   uint64_t seed = 0;
   int32_t minTokens = 1;
-  float repetitionPenalty = 1;
-  float presencePenalty = 0;
-  float frequencyPenalty = 0;
-  int32_t promptIgnoreLength = 0;
 };
 
 struct OutputConfig {
@@ -59,16 +58,32 @@ struct OutputConfig {
   bool returnPerfMetrics = false;
 };
 
-enum class DataType { kFP32 };
+enum class DataType { kUINT8, kFP16, kFP32 };
 
+// All memory is the CPU's here, so a tensor is a view.
 struct Tensor {
-  // As in the library, the memory is not cleared.
-  static Tensor cpu(DataType, std::initializer_list<int64_t> shape) {
-    return {std::vector<float>(static_cast<size_t>(*shape.begin()), 1e9F)};
+  static Tensor of(DataType type, void* data, std::initializer_list<int64_t>) {
+    return {type, data};
   }
-  void* getData() { return values.data(); }
+  Tensor copyToGpu(StreamPtr) const { return *this; }
+  void* getData() { return data; }
+  DataType getDataType() const { return type; }
 
-  std::vector<float> values;
+  DataType type;
+  void* data;
+};
+
+using LogitsPostProcessorBatched =
+    std::function<void(std::vector<IdType> const&, std::vector<Tensor>&,
+                       std::vector<std::reference_wrapper<BeamTokens const>> const&,
+                       StreamPtr const&, std::vector<std::optional<IdType>> const&)>;
+
+struct LogitsPostProcessorConfig {
+  void setProcessorBatched(LogitsPostProcessorBatched const& given) { processorBatched = given; }
+  void setReplicate(bool enable) { replicate = enable; }
+
+  LogitsPostProcessorBatched processorBatched;
+  bool replicate = true;
 };
 
 struct GuidedDecodingParams {
@@ -80,6 +95,8 @@ struct GuidedDecodingParams {
 };
 
 struct Request {
+  static constexpr auto kBatchedPostProcessorName = "batched";
+
   Request(VecTokens input, int32_t max, bool stream, SamplingConfig sampling, OutputConfig output)
       : inputTokenIds(std::move(input)),
         maxTokens(require(max, max > 0, "mMaxNewTokens > 0")),
@@ -92,7 +109,7 @@ struct Request {
   void setEndId(int32_t id) { endId = id; }
   void setStopWords(std::list<VecTokens> const& words) { stopWords = words; }
   void setBadWords(std::list<VecTokens> const& words) { badWords = words; }
-  void setEmbeddingBias(Tensor const& bias) { embeddingBias = bias; }
+  void setLogitsPostProcessorName(std::string const& name) { logitsPostProcessorName = name; }
   void setGuidedDecodingParams(GuidedDecodingParams const& params) { guided = params; }
   void setCacheSaltID(uint64_t salt) { cacheSaltID = salt; }
 
@@ -105,7 +122,7 @@ struct Request {
   int32_t endId = -1;
   std::list<VecTokens> stopWords;
   std::list<VecTokens> badWords;
-  std::optional<Tensor> embeddingBias;
+  std::optional<std::string> logitsPostProcessorName;
   std::optional<GuidedDecodingParams> guided;
   std::optional<uint64_t> cacheSaltID;
 };
@@ -167,8 +184,10 @@ struct KvCacheConfig {
   void setEnablePartialReuse(bool enable) { enablePartialReuse = enable; }
   void setMaxTokens(int32_t n) { maxTokens = require(n, n > 0, "maxTokens > 0"); }
   void setFreeGpuMemoryFraction(float f) { fraction = require(f, f > 0 && f < 1, "0 < f < 1"); }
+  void setMaxAttentionWindowVec(std::vector<int32_t> windows) { maxAttentionWindowVec = windows; }
 
   bool enableBlockReuse;
+  std::vector<int32_t> maxAttentionWindowVec;
   bool enablePartialReuse = true;
   std::optional<int32_t> maxTokens;
   float fraction = 0.9F;
@@ -212,7 +231,11 @@ struct ExecutorConfig {
   void setNormalizeLogProbs(bool enable) { normalizeLogProbs = enable; }
   void setExtendedRuntimePerfKnobConfig(ExtendedRuntimePerfKnobConfig const& k) { knobs = k; }
   void setGuidedDecodingConfig(GuidedDecodingConfig const& config) { guided = config; }
+  void setLogitsPostProcessorConfig(LogitsPostProcessorConfig const& c) { logitsProcessor = c; }
+  void setFailFastOnAttentionWindowTooLarge(bool enable) { failFast = enable; }
 
+  LogitsPostProcessorConfig logitsProcessor;
+  bool failFast = false;
   std::optional<int32_t> maxBatchSize;
   std::optional<int32_t> maxNumTokens;
   SchedulerConfig scheduler{CapacitySchedulerPolicy::kGUARANTEED_NO_EVICT};

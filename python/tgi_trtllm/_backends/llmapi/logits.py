@@ -1,0 +1,91 @@
+"""Our logits processor. It is pickled to the library's worker, and runs there on every rank."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from tgi_trtllm._contract import Sampling
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_EXTREME = 1e30
+
+
+def has_penalties(sampling: Sampling) -> bool:
+    return (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty) != (
+        1,
+        0,
+        0,
+    )
+
+
+class LogitsProcessor:
+    """Adds one request's bias and then applies its penalties, without waiting for the GPU.
+
+    The C++ sampler keeps token counts by position in the batch, so under load it penalises a
+    request for another's tokens. Penalties need the overlap scheduler off: with it, the library
+    passes the tokens without the newest one.
+    """
+
+    def __init__(
+        self, sampling: Sampling, bias: Mapping[int, float], prompt_length: int, max_tokens: int
+    ) -> None:
+        self._sampling, self._bias = sampling, bias
+        self._prompt_length, self._max_tokens = prompt_length, max_tokens
+        self._counts: Counter[int] = Counter()
+        self._places: dict[int, int] = {}
+        """Each edited token's column in `_ids` and `_edits`."""
+        self._read = 0
+
+    def __call__(
+        self, _id: int, logits: "Tensor", token_ids: list[list[int]], _stream: Any, _client: Any
+    ) -> None:
+        tokens, row = token_ids[0], logits.view(-1)
+        if not self._read:
+            self._start(tokens, row)
+        elif has_penalties(self._sampling):
+            for token in tokens[self._read :]:
+                self._count(token)
+        self._read = len(tokens)
+
+        ids = self._ids[: len(self._places)]
+        bias, repetition, penalty = self._edits[:, : len(self._places)]
+        values = row[ids] + bias
+        values = (values * repetition).where(values < 0, values / repetition)
+        row[ids] = values.sub_(penalty).clamp_(-_EXTREME, _EXTREME).to(row.dtype)
+
+    def _start(self, tokens: list[int], row: "Tensor") -> None:
+        import torch
+
+        repetition = self._sampling.repetition_penalty
+        self._counts.update(tokens[self._prompt_length :])
+        seen = set(tokens) if repetition != 1 else set()
+        edited = [*seen.union(self._counts, self._bias)]
+        self._places = {token: place for place, token in enumerate(edited)}
+        # A token that is added later has been seen, and has no bias.
+        spare = min(self._max_tokens, len(row))
+        edits = [
+            [self._bias.get(token, 0.0) for token in edited] + [0.0] * spare,
+            [repetition if token in seen else 1.0 for token in edited] + [repetition] * spare,
+            [self._penalty(token) for token in edited] + [0.0] * spare,
+        ]
+        ids = torch.tensor(edited + [0] * spare)
+        self._ids = ids.to(row.device, non_blocking=True)
+        self._edits = torch.tensor(edits, dtype=torch.float32).to(row.device, non_blocking=True)
+
+    def _count(self, token: int) -> None:
+        """A fill takes its value as an argument of the kernel, so nothing is copied."""
+        self._counts[token] += 1
+        if token not in self._places:
+            self._places[token] = place = len(self._places)
+            self._ids[place].fill_(token)
+        place = self._places[token]
+        if token in self._bias:
+            self._edits[1, place].fill_(self._sampling.repetition_penalty)
+        if self._sampling.frequency_penalty or self._sampling.presence_penalty:
+            self._edits[2, place].fill_(self._penalty(token))
+
+    def _penalty(self, token: int) -> float:
+        count, sampling = self._counts[token], self._sampling
+        return count and sampling.presence_penalty + count * sampling.frequency_penalty

@@ -1,0 +1,68 @@
+"""What the installed TensorRT-LLM cannot serve, found without importing it."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+from tgi_trtllm._gpus import GpuInfo
+from tgi_trtllm._model.context import context_length
+from tgi_trtllm._model.model import Model
+from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.weight_format import LEAST_CAPABILITY, weight_format
+from tgi_trtllm._trt_engines.windows import checkpoint_windows
+
+_REGISTERS = "register_auto_model("
+
+
+def find_obstacle(
+    options: BackendOptions, gpu: GpuInfo, read_model: Callable[[], Model]
+) -> str | None:
+    if options.dtype == "float32":
+        return "TensorRT-LLM cannot run --dtype float32"
+    if obstacle := gpu_obstacle(gpu) or model_obstacle(model := read_model(), gpu):
+        return obstacle
+    window = ignored_window(model)
+    if window and window < (options.max_total_tokens or context_length(model.config) or 0):
+        return f"TensorRT-LLM ignores the model's sliding window of {window} tokens"
+    return None
+
+
+def gpu_obstacle(gpu: GpuInfo) -> str | None:
+    return f"TensorRT-LLM has no kernels for {gpu}" if gpu.capability < LEAST_CAPABILITY else None
+
+
+def model_obstacle(model: Model, gpu: GpuInfo) -> str | None:
+    """Why the library would most likely fail to load the model."""
+    if _model_source(model) == "":
+        return f"the installed TensorRT-LLM has no {_architecture(model)}"
+    if (weights := weight_format(model)) is None:
+        return None
+    if not weights.llmapi_reads:
+        return f"TensorRT-LLM cannot read weights quantized with {weights.name}"
+    return weights.gpu_fault(gpu)
+
+
+def ignored_window(model: Model) -> int | None:
+    """The model's sliding window, if the library's implementation of it attends to everything."""
+    # A multimodal model's file only wraps its language model's.
+    source = None if model.config.get("text_config") else _model_source(model)
+    if not source or "sliding_window" in source:
+        return None
+    return min(filter(None, checkpoint_windows(model.config)), default=None)
+
+
+def _architecture(model: Model) -> str | None:
+    names = model.config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else None
+
+
+def _model_source(model: Model) -> str | None:
+    """The text of the modules that register the architecture. None if there is no telling."""
+    package, name = find_spec("tensorrt_llm"), _architecture(model)
+    if package is None or package.origin is None or name is None:
+        return None
+    paths = Path(package.origin).parent.glob("_torch/models/**/*.py")
+    sources = ["".join(path.read_text("utf-8").replace("'", '"').split()) for path in paths]
+    if not any(_REGISTERS in source for source in sources):
+        return None
+    return "".join(source for source in sources if f'{_REGISTERS}"{name}"' in source)

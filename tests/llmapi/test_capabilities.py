@@ -1,0 +1,48 @@
+"""The table in docs/backends.md is what each backend and release declares."""
+
+import pytest
+
+from tests.llmapi.environment import REPOSITORY
+from tests.trt_engines.folders import write_engine
+from tgi_trtllm._backends.embedded.backend import _CAPABILITIES as EMBEDDED
+from tgi_trtllm._backends.executor import settings
+from tgi_trtllm._trt_engines.engine import TrtEngine
+
+TORCH_SAMPLER = "sampler_type: TorchSampler"
+
+
+def assert_documented(heading, declared):
+    lines = (REPOSITORY / "docs/backends.md").read_text().split("\n| Option |")[1].split("\n\n")[0]
+    header, _, *rows = [
+        [cell.strip().replace("`", "") for cell in line.strip("|").split("|")]
+        for line in f"Option |{lines}".splitlines()
+    ]
+    documented = {row[1]: row[header.index(heading)] for row in rows}
+    assert documented.pop("max_top_k") == (
+        f"{declared.max_top_k:,}" if declared.max_top_k else "any"
+    )
+    assert documented.pop("max_top_n") == str(declared.max_top_n or "no")
+    assert {name for name, cell in documented.items() if cell != "no"} == set(declared.options)
+
+
+def test_embedded():
+    assert_documented("embedded", EMBEDDED)
+
+
+def test_executor(tiny, tmp_path):
+    engine = TrtEngine.read(write_engine(tmp_path, tiny[0]))
+    assert_documented("executor", settings.capabilities(engine))
+
+
+@pytest.mark.parametrize(
+    ("heading", "release", "file"),
+    [
+        ("llmapi, 1.2 to late 1.3", "1.2.1", None),
+        ("llmapi, 1.2 to late 1.3", "1.3.0rc3", None),
+        ("llmapi 1.2, PyTorch sampler", "1.2.1", TORCH_SAMPLER),
+        ("llmapi 1.3 candidates, PyTorch sampler", "1.3.0rc3", TORCH_SAMPLER),
+        ("llmapi from late 1.3", "1.3.0", None),
+    ],
+)
+def test_llmapi(start, heading, release, file):
+    assert_documented(heading, start(release, file=file).capabilities)
