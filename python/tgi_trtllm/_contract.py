@@ -51,6 +51,8 @@ class Request:
     stop_token_ids: Sequence[int] = ()
     sampling: Sampling = Sampling()
     logit_bias: Sequence[tuple[int, float]] = ()
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[Sequence[int]] = ()
     grammar: Grammar | None = None
     logprobs: bool = False
     top_n: int = 0

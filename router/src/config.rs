@@ -21,6 +21,8 @@ pub struct Config {
     pub model_sha: Option<String>,
     /// The name in answers and in `/v1/models`; `model_id` if unset.
     pub served_model_name: Option<String>,
+    /// Further names that `/v1/models` lists.
+    pub served_model_aliases: Vec<String>,
     /// The backend's name, for `/info`.
     pub backend: String,
     /// The text of `tokenizer.json`.
@@ -29,10 +31,14 @@ pub struct Config {
     pub chat_templates: BTreeMap<String, String>,
     /// Variables for the templates, such as `bos_token`.
     pub special_tokens: Map<String, Value>,
+    /// The operator's variables for the templates. A request's own win.
+    pub chat_template_kwargs: Map<String, Value>,
     pub eos_token_ids: Vec<TokenId>,
     /// From `generation_config.json`, whose other keys are ignored. A request that samples takes
     /// from here the options it leaves out; a greedy one takes nothing.
     pub sampling_defaults: SamplingOptions,
+    /// Fixes the seeds of requests that bring none, in the order of their arrival.
+    pub seed: Option<u32>,
     pub limits: RequestLimits,
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tgi_trtllm_bridge::{Client, Grammar};
+use tgi_trtllm_bridge::{Client, Grammar, TokenId};
 use tgi_trtllm_chat::Conversation;
 
 use crate::admission::{Admission, Refusal};
@@ -117,6 +117,10 @@ impl Generator {
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         self.0.validator.with_text(text, work).await
+    }
+
+    pub(crate) async fn detokenize(&self, ids: Vec<TokenId>) -> Result<String, Error> {
+        self.0.validator.decode(ids).await
     }
 }
 

@@ -21,7 +21,7 @@ const CONTAINERS: Density = Density {
 };
 
 /// Fields of a request that hold token ids by the million, and store them compactly.
-const ID_FIELDS: [&[u8]; 2] = [b"prompt", b"logit_bias"];
+const ID_FIELDS: [&[u8]; 4] = [b"prompt", b"logit_bias", b"allowed_token_ids", b"tokens"];
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct JsonValues {
@@ -33,7 +33,7 @@ pub(crate) struct JsonValues {
 }
 
 impl JsonValues {
-    /// The items of a request's own `prompt` and `logit_bias` are free.
+    /// The items of a request's own [`ID_FIELDS`] are free.
     pub(crate) fn in_request(json: &[u8]) -> Self {
         let mut values = Self::default();
         values.add(json, &ID_FIELDS);

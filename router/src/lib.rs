@@ -30,6 +30,6 @@ pub use error::{Error, ErrorKind, FieldNames};
 pub use generation::{Answer, Call, Choice, End, Finish, Generation, Prefill, Step, Token, Usage};
 pub use generator::Generator;
 pub use model::Model;
-pub use prompt::{Input, Logprobs, Options, Prompt, RawPrompt};
+pub use prompt::{Input, Logprobs, Options, Prompt, RawPrompt, Side};
 pub use telemetry::{init_logging, log};
 pub use tokenizer::Tokenizer;

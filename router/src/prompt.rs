@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use serde::Deserialize;
 use tgi_trtllm_bridge::{Grammar, SamplingOptions, TokenId};
 use tgi_trtllm_chat::Conversation;
+use utoipa::ToSchema;
 
 use crate::FieldNames;
 
@@ -38,9 +40,14 @@ pub struct Options {
     pub min_tokens: Option<u32>,
     /// After so many tokens, reasoning that is still going on is closed and the answer begins.
     pub max_reasoning_tokens: Option<u32>,
+    /// The model reasons as usual, and the answer leaves that text out.
+    pub hide_reasoning: bool,
     /// What is unset comes from the model's defaults, unless the temperature is 0: greedy.
     pub sampling: SamplingOptions,
     pub logit_bias: BTreeMap<TokenId, f32>,
+    /// Empty allows all.
+    pub allowed_token_ids: Vec<TokenId>,
+    pub bad_words: Vec<String>,
     pub grammar: Option<Grammar>,
 
     pub stop: Vec<String>,
@@ -59,8 +66,10 @@ pub struct Options {
     pub top_n: u32,
     pub prompt_logprobs: bool,
 
-    /// Keeps only the last so many tokens of a prompt.
+    /// Keeps only so many tokens of a prompt. `u32::MAX` leaves room for `max_new_tokens`.
     pub truncate: Option<u32>,
+    /// The side to cut, sparing what the tokenizer adds, such as BOS. Unset is a plain left cut.
+    pub truncation_side: Option<Side>,
     /// Unset: on for text, and off for a chat, whose template writes them.
     pub add_special_tokens: Option<bool>,
     /// Names a prefix cache that only requests with the same salt share.
@@ -74,6 +83,13 @@ pub enum Logprobs {
     /// For a wire format that always has the field: it is null if the backend has no value.
     IfAvailable,
     Required,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Side {
+    Left,
+    Right,
 }
 
 impl Prompt {

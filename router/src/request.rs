@@ -1,6 +1,7 @@
 //! A request that has passed validation, as generation takes it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use tgi_trtllm_bridge::{Grammar, Request, TokenId};
 use tgi_trtllm_chat::OutputParser;
@@ -44,6 +45,7 @@ pub(crate) struct TextRules {
     pub(crate) stop: StopStrings,
     pub(crate) keep_stop: bool,
     pub(crate) keep_special_tokens: bool,
+    pub(crate) hide_reasoning: bool,
     /// `max_new_tokens` was 0.
     pub(crate) score_only: bool,
     /// The text is a chat's answer, and so is decoded without the prompt before it.
@@ -56,6 +58,7 @@ impl TextRules {
             stop: StopStrings::new(&options.stop),
             keep_stop: options.keep_stop,
             keep_special_tokens: options.keep_special_tokens,
+            hide_reasoning: options.hide_reasoning,
             score_only: options.max_new_tokens == Some(0),
             starts_answer: false,
         }
@@ -76,8 +79,24 @@ pub(crate) struct ReasoningLimit {
 /// Seeds that the server picks fit a double, so that JavaScript clients can send them back.
 const SEED_BITS: u32 = 53;
 
-pub(crate) fn fresh_seed() -> u64 {
-    fastrand::u64(..1 << SEED_BITS)
+/// The seeds of requests that bring none.
+pub(crate) struct Seeds(Option<AtomicU64>);
+
+impl Seeds {
+    /// With a seed of its own, it gives the same series in every run.
+    pub(crate) fn new(seed: Option<u32>) -> Self {
+        Self(seed.map(|seed| AtomicU64::new(u64::from(seed) << 32)))
+    }
+
+    pub(crate) fn draw(&self) -> u64 {
+        let range = ..1 << SEED_BITS;
+        match &self.0 {
+            Some(count) => {
+                fastrand::Rng::with_seed(count.fetch_add(1, Ordering::Relaxed)).u64(range)
+            }
+            None => fastrand::u64(range),
+        }
+    }
 }
 
 /// The first sample keeps the seed. The others are spread out, so that the samples of seed 1 are

@@ -100,7 +100,7 @@ def test_guided_decoding(server):
         {"text_input": None},
         {"text_input": ""},
         {"max_tokens": "many"},
-        {"bad_words": ["x"]},
+        {"bad_words": [" "]},
         {"beam_width": 2},
         {"return_generation_logits": True},
         {"guided_decoding_guide_type": "ebnf_grammar"},

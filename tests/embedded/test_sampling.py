@@ -142,6 +142,40 @@ def test_openai_penalties_count_generated_tokens_only(tiny):
         assert answered.ids[position] == scores.argmax()
 
 
+@pytest.mark.parametrize("options", [{}, {"speculate": 2}], ids=["plain", "speculating"])
+def test_bad_words_and_allowed_tokens_as_in_generate(tiny, options):
+    """Few allowed tokens make an answer repeat itself, so that words recur and drafts are made."""
+    allowed = [3, 5, 8, 13]
+
+    def expected(words):
+        only = {"prefix_allowed_tokens_fn": lambda _row, _ids: allowed}
+        ids = tiny.reference.generate(
+            torch.tensor([prompt]),
+            do_sample=False,
+            max_new_tokens=24,
+            eos_token_id=0,
+            bad_words_ids=words or None,
+            **only,
+        )
+        return ids[0, len(prompt) :].tolist()
+
+    prompt = [*PROMPT, 21]
+    free = expected([])
+    bans = [[], [free[:1]], [free[:2]], [free[4:7], free[10:12]]]
+    requests = [
+        Request(id, prompt, 24, allowed_token_ids=allowed, bad_words=words)
+        for id, words in enumerate(bans)
+    ]
+    # Unlike in transformers, a word that starts in the prompt does not count.
+    requests += [replace(requests[0], id=8, bad_words=[[21, free[0]]]), Request(9, prompt, 24)]
+    engine = load(tiny.folder, LIKE_A_GPU, **options)
+    *answers, from_prompt, plain = (one.ids for one in answer_all(engine, requests))
+    assert answers == [expected(words) for words in bans]
+    assert free not in answers[1:]
+    assert from_prompt == free
+    assert plain == answer(engine, prompt, 24).ids != free
+
+
 @pytest.mark.parametrize(
     "sampling",
     [

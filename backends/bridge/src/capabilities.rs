@@ -7,11 +7,13 @@ use serde::{Deserialize, Deserializer, de};
 use crate::PARAMETERS;
 
 /// The capabilities that no row of [`PARAMETERS`] has to name.
-const OTHER_NAMES: [&str; 6] = [
+const OTHER_NAMES: [&str; 8] = [
     // Sampling, as opposed to greedy decoding alone.
     "sampling",
     "seed",
     "logit_bias",
+    "allowed_token_ids",
+    "bad_words",
     "min_new_tokens",
     "logprobs",
     "prompt_logprobs",

@@ -55,6 +55,10 @@ pub struct Request {
     pub stop_token_ids: Vec<TokenId>,
     pub sampling: Sampling,
     pub logit_bias: Vec<(TokenId, f32)>,
+    /// If there are any, no other token may be sampled. Never with a grammar.
+    pub allowed_token_ids: Vec<TokenId>,
+    /// None is empty. A word's last token is banned wherever the answer ends with its others.
+    pub bad_words: Vec<Vec<TokenId>>,
     pub grammar: Option<Grammar>,
     /// Whether the client reads [`Token::logprob`]. A backend may skip the work if not.
     pub logprobs: bool,
@@ -75,6 +79,8 @@ impl Request {
             stop_token_ids: Vec::new(),
             sampling: Sampling::default(),
             logit_bias: Vec::new(),
+            allowed_token_ids: Vec::new(),
+            bad_words: Vec::new(),
             grammar: None,
             logprobs: false,
             top_n: 0,

@@ -29,6 +29,10 @@ class SamplingOptions(TypedDict, total=False):
     min_p: float | None
     presence_penalty: float | None
     logit_bias: Mapping[int, float] | Mapping[str, float] | Sequence[float] | None
+    allowed_token_ids: Sequence[int] | None
+    bad_words: Sequence[str] | None
+    thinking_token_budget: int | None
+    include_reasoning: bool | None
     min_tokens: int | None
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None

@@ -53,6 +53,8 @@ class SlotSetup(NamedTuple):
     """Whether `SampleInput.masks` may have one for it."""
     captures: bool = False
     """Whether to return the prompt's auxiliary hidden states."""
+    allowed_token_ids: Sequence[int] = ()
+    bad_words: Sequence[Sequence[int]] = ()
 
 
 class PrefillChunk(NamedTuple):

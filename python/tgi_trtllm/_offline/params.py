@@ -29,6 +29,12 @@ class SamplingParams:
     presence_penalty: float | None = None
     seed: int | None = None
     logit_bias: Mapping[int, float] | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] | None = None
+    thinking_token_budget: int | None = None
+    """For chats."""
+    include_reasoning: bool | None = None
+    """For chats."""
     n: int | None = None
     best_of: int | None = None
     stop: str | Sequence[str] | None = None

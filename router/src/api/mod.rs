@@ -65,7 +65,7 @@ pub(crate) fn error_response(path: &str, error: &Error) -> Response {
         anthropic::Anthropic::error_response(error)
     } else if path.starts_with("/v2/") {
         triton::Triton::error_response(error)
-    } else if path.starts_with("/v1/") {
+    } else if path.starts_with("/v1/") || path == "/detokenize" {
         openai::OpenAi::error_response(error)
     } else {
         tgi::Tgi::error_response(error)

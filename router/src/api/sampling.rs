@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use serde_json::Value;
 use tgi_trtllm_bridge::TokenId;
 use utoipa::ToSchema;
 
@@ -26,6 +27,14 @@ macro_rules! sampling_request {
             $($(#[$doc])* $parameter: Option<$type>,)*
             seed: Option<crate::api::body::Seed>,
             logit_bias: Option<crate::api::sampling::LogitBias>,
+            /// No other token is sampled, so without an EOS among them only a limit ends the answer.
+            allowed_token_ids: Option<Vec<u32>>,
+            /// Words that the answer may not hold, as the tokenizer spells them.
+            bad_words: Option<crate::api::Strings>,
+            /// In a chat, reasoning is closed after so many tokens. -1 is no limit.
+            thinking_token_budget: Option<i64>,
+            /// False leaves a chat's reasoning out of the answer.
+            include_reasoning: Option<bool>,
             /// Nothing but the length limit ends the answer before it has so many tokens.
             min_tokens: Option<crate::api::body::Count>,
             /// Tokens that end the answer as EOS does.
@@ -33,10 +42,38 @@ macro_rules! sampling_request {
             ignore_eos: Option<bool>,
             /// Cached prefixes are shared only among requests with the same salt.
             cache_salt: Option<String>,
+            // vLLM's options that this server lacks.
+            #[schema(ignore)]
+            priority: Option<serde_json::Value>,
+            #[schema(ignore)]
+            logits_processors: Option<serde_json::Value>,
+            #[schema(ignore)]
+            logprob_token_ids: Option<serde_json::Value>,
+            #[schema(ignore)]
+            prompt_embeds: Option<serde_json::Value>,
+            #[schema(ignore)]
+            repetition_detection: Option<serde_json::Value>,
+            #[schema(ignore)]
+            watermarking: Option<serde_json::Value>,
+            #[schema(ignore)]
+            vllm_xargs: Option<serde_json::Value>,
+            #[schema(ignore)]
+            kv_transfer_params: Option<serde_json::Value>,
         }
 
         impl $name {
             fn take_sampling(&mut self) -> Result<crate::Options, crate::Error> {
+                crate::api::sampling::refuse_if_asked(&[
+                    ("priority", &self.priority),
+                    ("logits_processors", &self.logits_processors),
+                    ("logprob_token_ids", &self.logprob_token_ids),
+                    ("prompt_embeds", &self.prompt_embeds),
+                    ("repetition_detection", &self.repetition_detection),
+                    ("watermarking", &self.watermarking),
+                    ("vllm_xargs", &self.vllm_xargs),
+                    ("kv_transfer_params", &self.kv_transfer_params),
+                ])?;
+                let budget = crate::api::sampling::reasoning_budget(self.thinking_token_budget)?;
                 Ok(crate::Options {
                     sampling: tgi_trtllm_bridge::SamplingOptions {
                         do_sample: false,
@@ -46,6 +83,10 @@ macro_rules! sampling_request {
                         seed: self.seed.and_then(|seed| seed.get()),
                     },
                     logit_bias: self.logit_bias.take().unwrap_or_default().by_id()?,
+                    allowed_token_ids: self.allowed_token_ids.take().unwrap_or_default(),
+                    bad_words: crate::api::Strings::list(self.bad_words.take()),
+                    max_reasoning_tokens: budget,
+                    hide_reasoning: self.include_reasoning == Some(false),
                     min_tokens: self.min_tokens.map(|count| count.get()),
                     stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
                     ignore_eos: self.ignore_eos == Some(true),
@@ -64,6 +105,34 @@ macro_rules! sampling_request {
 }
 
 pub(super) use sampling_request;
+
+/// False, 0 and what is empty ask for nothing.
+pub(super) fn refuse_if_asked(fields: &[(&'static str, &Option<Value>)]) -> Result<(), Error> {
+    let asks = |value: &Value| match value {
+        Value::Null => false,
+        Value::Bool(is_on) => *is_on,
+        Value::Number(number) => number.as_f64() != Some(0.0),
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(entries) => !entries.is_empty(),
+    };
+    let mut fields = fields.iter();
+    match fields.find(|(_, value)| value.as_ref().is_some_and(asks)) {
+        Some((name, _)) => Err(Error::unsupported(*name)),
+        None => Ok(()),
+    }
+}
+
+pub(super) fn reasoning_budget(tokens: Option<i64>) -> Result<Option<u32>, Error> {
+    match tokens {
+        None | Some(-1) => Ok(None),
+        Some(tokens @ 0..) => Ok(Some(u32::try_from(tokens).unwrap_or(u32::MAX))),
+        Some(tokens) => {
+            let problem = format!("must be 0 or more, or -1 for no limit, not {tokens}");
+            Err(Error::invalid("thinking_token_budget", problem))
+        }
+    }
+}
 
 /// Token ids, as strings, to numbers from -100 to 100 that are added to their logits.
 #[derive(Default, Deserialize, ToSchema)]

@@ -6,6 +6,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::Stream;
 use tgi_trtllm_bridge::{self as bridge, Client, Request, TokenId, Update, Updates};
+use tgi_trtllm_chat::Delta;
 
 use super::budget::Budget;
 use super::retry::Retry;
@@ -139,6 +140,9 @@ impl Running {
             Some(_) => self.retry_if_rejected(step.token.as_ref(), finish),
             None => finish,
         };
+        if self.text.rules.hide_reasoning {
+            (step.deltas).retain(|delta| !matches!(delta, Delta::Reasoning(_)));
+        }
         step.end = finish.map(|finish| Box::new(self.end(finish)));
         if let (Some(token), None) = (&step.token, &step.end)
             && let Some(budget) = self.budget.take_if(|budget| budget.spend(token))

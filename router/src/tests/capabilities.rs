@@ -32,6 +32,8 @@ fn what_the_backend_lacks_is_refused_by_name() {
         (CHAT, "min_p", json!(0.1)),
         (CHAT, "presence_penalty", json!(1)),
         (CHAT, "logit_bias", json!({"1": 1})),
+        (CHAT, "allowed_token_ids", json!([1])),
+        (CHAT, "bad_words", json!(["x"])),
         (CHAT, "min_tokens", json!(1)),
         (CHAT, "logprobs", json!(true)),
         (CHAT, "response_format", json!({"type": "json_object"})),

@@ -9,4 +9,5 @@ mod sampling;
 mod streaming;
 mod strict;
 mod text;
+mod vllm;
 mod vocabularies;

@@ -241,7 +241,11 @@ fn wrong_values_are_refused_by_the_clients_name_for_them() {
         ("response_format", json!({"type": "json_schema"})),
         ("guided_grammar", json!("root ::= \"a\"")),
         ("use_beam_search", json!(true)),
-        ("bad_words", json!(["x"])),
+        ("bad_words", json!([" "])),
+        ("bad_words", json!(["x".repeat(2048)])),
+        ("allowed_token_ids", json!([VOCAB_SIZE])),
+        ("truncation_side", json!("middle")),
+        ("thinking_token_budget", json!(-2)),
     ];
     let chat = [
         ("messages", json!([])),

@@ -42,6 +42,19 @@ impl Tokenizer {
         ids.map_err(cannot_encode)
     }
 
+    /// How many tokens `add_special_tokens` puts before a text, and how many after it.
+    pub(crate) fn added_around(&self) -> (usize, usize) {
+        let sample = self.inner.encode_fast("a", true).unwrap_or_default();
+        let added = sample.get_special_tokens_mask().iter();
+        let before = added.clone().take_while(|&&mask| mask == 1).count();
+        (before, added.filter(|&&mask| mask == 1).count() - before)
+    }
+
+    /// The token as the vocabulary spells it, such as `Ġthe`.
+    pub(crate) fn name(&self, id: TokenId) -> Option<String> {
+        self.inner.id_to_token(id)
+    }
+
     pub(crate) fn spans(&self, text: &str, add_special_tokens: bool) -> Result<Vec<Span>, Error> {
         self.map_spans(text, add_special_tokens, |span| span)
     }
@@ -73,7 +86,7 @@ impl Tokenizer {
     }
 
     /// The library's own decoding, which fails for none of the decoders it has.
-    fn decode(&self, ids: &[TokenId]) -> String {
+    pub(crate) fn decode(&self, ids: &[TokenId]) -> String {
         self.inner.decode(ids, false).unwrap_or_default()
     }
 }

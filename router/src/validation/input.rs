@@ -1,12 +1,13 @@
 //! Text and chats to token ids that fit the model.
 
-use serde_json::Value;
+use serde_json::{Map, Value};
 use tgi_trtllm_bridge::{Grammar, Limits, TokenId};
 use tgi_trtllm_chat::{
     AnswerFormat, ChatPrompt, Content, Conversation, Message, OutputParser, Tool, ToolCall,
 };
 
 use super::checks::check_ids;
+use super::truncation::Truncation;
 use crate::json_values::JsonValues;
 use crate::{Error, ErrorKind, Input, Model, Options, RawPrompt, Tokenizer};
 
@@ -75,7 +76,7 @@ fn json_size(value: &Value) -> usize {
 }
 
 /// Arguments that came as strings are parsed for the template, and no one has counted them yet.
-pub(super) fn render(model: &Model, conversation: Conversation) -> Result<ChatPrompt, Error> {
+pub(super) fn render(model: &Model, mut conversation: Conversation) -> Result<ChatPrompt, Error> {
     let calls = conversation
         .messages
         .iter()
@@ -85,7 +86,21 @@ pub(super) fn render(model: &Model, conversation: Conversation) -> Result<ChatPr
     texts.for_each(|text| values.add_text(text));
     let too_many = |excess| Error::invalid("input", format!("has tool calls with {excess}"));
     values.check().map_err(too_many)?;
+    add_defaults(
+        &mut conversation.variables,
+        &model.config.chat_template_kwargs,
+    );
     Ok(model.templates.render(conversation)?)
+}
+
+fn add_defaults(variables: &mut Map<String, Value>, defaults: &Map<String, Value>) {
+    let thinks = (variables.get("reasoning_effort")).map(|effort| Value::Bool(effort != "none"));
+    for (name, default) in defaults {
+        // A request that names an effort has also said whether to think.
+        let implied = thinks.as_ref().filter(|_| name == "enable_thinking");
+        let value = || implied.unwrap_or(default).clone();
+        variables.entry(name).or_insert_with(value);
+    }
 }
 
 #[derive(Default)]
@@ -101,16 +116,21 @@ pub(super) struct Encoded {
 
 pub(super) struct Encoder {
     limits: Limits,
-    truncate: Option<u32>,
+    max_tokens: usize,
+    truncation: Option<Truncation>,
     add_special_tokens: Option<bool>,
     answer_format: AnswerFormat,
 }
 
 impl Encoder {
     pub(super) fn new(options: &Options, limits: Limits) -> Self {
+        // A prompt must leave room for one new token.
+        let room = limits.max_total_tokens.saturating_sub(1);
+        let max_tokens = limits.max_input_tokens.min(room) as usize;
         Self {
             limits,
-            truncate: options.truncate,
+            max_tokens,
+            truncation: Truncation::new(options, limits, max_tokens),
             add_special_tokens: options.add_special_tokens,
             answer_format: answer_format(options.grammar.as_ref()),
         }
@@ -121,7 +141,7 @@ impl Encoder {
             Input::Prompts(prompts) => {
                 let encode = |prompt| match prompt {
                     RawPrompt::Text(text) => self.tokenize(&model.tokenizer, &text, true),
-                    RawPrompt::Tokens(ids) => self.fit(ids),
+                    RawPrompt::Tokens(ids) => self.fit(ids, || (0, 0)),
                 };
                 Ok(Encoded {
                     prompts: prompts.into_iter().map(encode).collect::<Result<_, _>>()?,
@@ -143,65 +163,75 @@ impl Encoder {
         }
     }
 
-    /// A prompt must leave room for one new token.
-    fn max_tokens(&self) -> usize {
-        let limits = self.limits;
-        let room = limits.max_total_tokens.saturating_sub(1);
-        limits.max_input_tokens.min(room) as usize
-    }
-
     fn tokenize(
         &self,
         tokenizer: &Tokenizer,
         mut text: &str,
         special_tokens_by_default: bool,
     ) -> Result<Vec<TokenId>, Error> {
-        if let Some(tail) = self.overflowing_tail(tokenizer, text)? {
-            if self.truncate.is_none() {
-                let (bytes, tokens) = (text.len(), self.max_tokens());
+        if let Some(end) = self.overflowing_end(tokenizer, text)? {
+            if self.truncation.is_none() {
+                let (bytes, tokens) = (text.len(), self.max_tokens);
                 return Err(self.too_long(format!("{bytes} bytes and over {tokens} tokens")));
             }
-            text = tail;
+            text = end;
         }
         let add_special_tokens = self.add_special_tokens.unwrap_or(special_tokens_by_default);
-        self.fit(tokenizer.encode(text, add_special_tokens)?)
+        let added = || match add_special_tokens {
+            true => tokenizer.added_around(),
+            false => (0, 0),
+        };
+        self.fit(tokenizer.encode(text, add_special_tokens)?, added)
     }
 
     /// An end of the text that is sure to hold too many tokens. Finding one costs what the context
     /// allows, however long the text is.
-    fn overflowing_tail<'a>(
+    fn overflowing_end<'a>(
         &self,
         tokenizer: &Tokenizer,
         text: &'a str,
     ) -> Result<Option<&'a str>, Error> {
-        if text.len() <= SLICE_BYTES.max(PLAUSIBLE_TOKEN_BYTES * self.max_tokens()) {
+        if text.len() <= SLICE_BYTES.max(PLAUSIBLE_TOKEN_BYTES * self.max_tokens) {
             return Ok(None);
         }
-        let (mut start, mut tokens) = (text.len(), 0);
-        while start > SLICE_BYTES {
-            let end = start;
-            start -= SLICE_BYTES;
-            while !text.is_char_boundary(start) {
-                start += 1;
+        let from_start = self.truncation.is_some_and(Truncation::keeps_start);
+        let split = |text: &'a str, size: usize| {
+            let mut at = if from_start { size } else { text.len() - size };
+            while !text.is_char_boundary(at) {
+                at += 1;
             }
-            let count = tokenizer.encode(&text[start..end], false)?.len();
+            let (head, tail) = text.split_at(at);
+            if from_start {
+                (head, tail)
+            } else {
+                (tail, head)
+            }
+        };
+        let (mut rest, mut tokens) = (text, 0);
+        while rest.len() > SLICE_BYTES {
+            let slice;
+            (slice, rest) = split(rest, SLICE_BYTES);
+            let count = tokenizer.encode(slice, false)?.len();
             tokens += count.saturating_sub(TOKENS_PER_CUT);
-            if tokens > self.max_tokens() {
-                return Ok(Some(&text[start..]));
+            if tokens > self.max_tokens {
+                return Ok(Some(split(text, text.len() - rest.len()).0));
             }
         }
         Ok(None)
     }
 
-    fn fit(&self, mut ids: Vec<TokenId>) -> Result<Vec<TokenId>, Error> {
-        if let Some(kept) = self.truncate {
-            let kept = self.max_tokens().min(kept as usize);
-            ids.drain(..ids.len().saturating_sub(kept));
+    fn fit(
+        &self,
+        mut ids: Vec<TokenId>,
+        added: impl FnOnce() -> (usize, usize),
+    ) -> Result<Vec<TokenId>, Error> {
+        if let Some(truncation) = self.truncation {
+            truncation.apply(&mut ids, added);
         }
         if ids.is_empty() {
             return Err(Error::invalid("input", "cannot be empty"));
         }
-        if ids.len() > self.max_tokens() {
+        if ids.len() > self.max_tokens {
             return Err(self.too_long(format!("{} tokens", ids.len())));
         }
         check_ids("input", ids.iter().copied(), self.limits)?;
@@ -210,7 +240,7 @@ impl Encoder {
 
     /// Gateways look for "this model's maximum context length is" to fall back to another model.
     fn too_long(&self, size: String) -> Error {
-        let (context, limit) = (self.limits.max_total_tokens, self.max_tokens());
+        let (context, limit) = (self.limits.max_total_tokens, self.max_tokens);
         let problem = format!(
             "has {size}, but this model's maximum context length is {context} tokens, \
              of which a prompt may take {limit}"

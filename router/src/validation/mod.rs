@@ -1,11 +1,13 @@
 //! Turns a [`Prompt`] into requests that the backend can run as they are, or refuses it by name.
 
+mod bad_words;
 mod checks;
 mod grammar;
 mod input;
 mod options;
 mod sampling;
 mod schema_shape;
+mod truncation;
 
 use std::sync::Arc;
 
@@ -15,25 +17,32 @@ use tgi_trtllm_chat::{Conversation, OutputParser};
 use self::grammar::GrammarChecker;
 pub(crate) use self::input::answer_format;
 pub(crate) use self::options::fanout;
-use crate::request::{Fanout, ReasoningLimit, TextRules, ValidRequest, fresh_seed};
+use crate::request::{Fanout, ReasoningLimit, Seeds, TextRules, ValidRequest};
 use crate::workers::Workers;
 use crate::{Error, Model, Prompt};
 
 /// Tokenizing this many bytes costs little more than handing them to another thread.
 const SMALL_BYTES: usize = 512;
 const ORDINARY_BYTES: usize = 64 << 10;
+const MAX_DECODED_TOKENS: usize = 1 << 20;
+const MAX_DECODED_BYTES: usize = 8 << 20;
 
 pub(crate) struct Validator {
     model: Arc<Model>,
     backend: Ready,
     workers: Workers,
     grammars: GrammarChecker,
+    seeds: Seeds,
 }
 
 impl Validator {
     pub(crate) fn new(model: Arc<Model>, backend: Ready) -> Self {
         let large_at_once = model.config.limits.validation_workers as usize;
+        if model.config.seed.is_some() && !backend.capabilities.has("seed") {
+            tracing::warn!("--seed has no effect, because this backend takes no seeds");
+        }
         Self {
+            seeds: Seeds::new(model.config.seed),
             workers: Workers::new(SMALL_BYTES, ORDINARY_BYTES, large_at_once),
             grammars: GrammarChecker::new(backend.grammar_check.clone()),
             model,
@@ -48,7 +57,15 @@ impl Validator {
         fanout: Fanout,
     ) -> Result<ValidRequest, Error> {
         let Prompt { input, options, .. } = prompt;
-        let shared = options::shared_request(&options, fanout, &self.model, &self.backend)?;
+        options::check_reasoning(&options, &input)?;
+        let mut shared = options::shared_request(&options, fanout, &self.model, &self.backend)?;
+        if !options.bad_words.is_empty() {
+            let size = bad_words::check(&options.bad_words, &self.backend)?;
+            let (model, words) = (self.model.clone(), options.bad_words.clone());
+            let limits = self.backend.limits;
+            let encode = move || bad_words::encode(&words, &model.tokenizer, limits);
+            shared.bad_words = self.workers.run(size, encode).await?;
+        }
         let mut rules = TextRules::new(&options);
         if let Some(grammar) = &options.grammar {
             self.grammars.check(grammar, "grammar").await?;
@@ -66,7 +83,9 @@ impl Validator {
             }
             None => options.grammar.clone(),
         };
-        if grammar.is_some() {
+        let narrows_strict_tools =
+            encoded.strict_schema.is_some() && !options.allowed_token_ids.is_empty();
+        if grammar.is_some() || narrows_strict_tools {
             options::check_may_end(&options)?;
         }
         let strict_grammar = (encoded.strict_schema).map(|text| Grammar::JsonSchema(text.into()));
@@ -97,7 +116,7 @@ impl Validator {
             request.max_new_tokens = shared.max_new_tokens.min(room);
             request.min_new_tokens = shared.min_new_tokens.min(room);
             request.grammar = grammar.clone();
-            request.sampling.seed = options.sampling.seed.unwrap_or_else(fresh_seed);
+            request.sampling.seed = options.sampling.seed.unwrap_or_else(|| self.seeds.draw());
             request
         };
         Ok(ValidRequest {
@@ -118,6 +137,20 @@ impl Validator {
     ) -> Result<T, Error> {
         let (model, size) = (self.model.clone(), text.len());
         self.workers.run(size, move || work(&model, text)).await
+    }
+
+    /// The text of a client's token ids, special tokens included.
+    pub(crate) async fn decode(&self, ids: Vec<TokenId>) -> Result<String, Error> {
+        checks::at_most("tokens", ids.len(), MAX_DECODED_TOKENS, "ids")?;
+        checks::check_ids("tokens", ids.iter().copied(), self.backend.limits)?;
+        let model = self.model.clone();
+        let size = ids.iter().map(|&id| model.tokenizer.bytes(id).len()).sum();
+        checks::at_most("tokens", size, MAX_DECODED_BYTES, "bytes of text")?;
+        let work = size.max(ids.len());
+        (self
+            .workers
+            .run(work, move || Ok(model.tokenizer.decode(&ids))))
+        .await
     }
 
     /// The prompt that the chat template makes of a conversation.

@@ -8,12 +8,12 @@ use tgi_trtllm_bridge::{Ready, Request};
 use super::checks::{at_most, check_ids, in_range, needs};
 use super::sampling;
 use crate::request::Fanout;
-use crate::{Error, Logprobs, Model, Options, Prompt, RequestLimits};
+use crate::{Error, Input, Logprobs, Model, Options, Prompt, RequestLimits};
 
 const MAX_STOP_STRING_BYTES: usize = 4096;
 const MAX_STOP_TOKEN_IDS: usize = 1024;
-/// Each sequence has its own copy.
-const MAX_BIASES: usize = 1 << 20;
+/// Of `logit_bias`, and of `allowed_token_ids`. Each sequence has its own copy.
+const MAX_ENTRIES: usize = 1 << 20;
 
 pub(crate) fn fanout(prompt: &Prompt, limits: &RequestLimits) -> Result<Fanout, Error> {
     let prompts = prompt.input.count();
@@ -34,7 +34,7 @@ pub(crate) fn fanout(prompt: &Prompt, limits: &RequestLimits) -> Result<Fanout, 
     })
 }
 
-/// The request that all sequences start from. It has no prompt, grammar or seed yet.
+/// The request that all sequences start from. It has no prompt, grammar, bad words or seed yet.
 pub(super) fn shared_request(
     options: &Options,
     fanout: Fanout,
@@ -50,6 +50,7 @@ pub(super) fn shared_request(
     check_lengths(options, backend)?;
     check_stops(options, &config.limits, backend)?;
     check_logit_bias(options, fanout, backend)?;
+    check_allowed(options, fanout, backend)?;
 
     let required = options.logprobs == Logprobs::Required;
     needs("logprobs", required, can.has("logprobs"))?;
@@ -80,6 +81,8 @@ pub(super) fn shared_request(
         stop_token_ids,
         sampling,
         logit_bias: options.logit_bias.clone().into_iter().collect(),
+        allowed_token_ids: options.allowed_token_ids.clone(),
+        bad_words: Vec::new(),
         grammar: None,
         logprobs: wanted && can.has("logprobs"),
         top_n: options.top_n.min(backend.limits.vocab_size),
@@ -124,13 +127,38 @@ fn check_logit_bias(options: &Options, fanout: Fanout, backend: &Ready) -> Resul
     let (biases, available) = (&options.logit_bias, backend.capabilities.has("logit_bias"));
     needs("logit_bias", !biases.is_empty(), available)?;
     let copies = biases.len().saturating_mul(fanout.sequences());
-    at_most("logit_bias", copies, MAX_BIASES, "entries over all samples")?;
+    at_most(
+        "logit_bias",
+        copies,
+        MAX_ENTRIES,
+        "entries over all samples",
+    )?;
     check_ids("logit_bias", biases.keys().copied(), backend.limits)?;
     let check = |&bias| in_range("logit_bias", bias, &(-100.0..=100.0));
     biases.values().try_for_each(check)
 }
 
-/// Once a grammar is complete it allows only EOS, so nothing may forbid that.
+fn check_allowed(options: &Options, fanout: Fanout, backend: &Ready) -> Result<(), Error> {
+    const FIELD: &str = "allowed_token_ids";
+    let ids = &options.allowed_token_ids;
+    needs(FIELD, !ids.is_empty(), backend.capabilities.has(FIELD))?;
+    let copies = ids.len().saturating_mul(fanout.sequences());
+    at_most(FIELD, copies, MAX_ENTRIES, "ids over all samples")?;
+    check_ids(FIELD, ids.iter().copied(), backend.limits)
+}
+
+/// Only a chat's answer is split into reasoning and the rest.
+pub(super) fn check_reasoning(options: &Options, input: &Input) -> Result<(), Error> {
+    let field = match input {
+        Input::Chat(_) => return Ok(()),
+        _ if options.max_reasoning_tokens.is_some() => "thinking_token_budget",
+        _ if options.hide_reasoning => "include_reasoning",
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(field, "is for chats, not for plain prompts"))
+}
+
+/// A grammar may allow just one token, such as EOS at its end, so nothing may forbid that.
 pub(super) fn check_may_end(options: &Options) -> Result<(), Error> {
     let field = match options {
         Options {
@@ -140,6 +168,7 @@ pub(super) fn check_may_end(options: &Options) -> Result<(), Error> {
             min_tokens: Some(1..),
             ..
         } => "min_tokens",
+        _ if !options.allowed_token_ids.is_empty() => "allowed_token_ids",
         _ => return Ok(()),
     };
     let problem = "cannot be combined with structured output or a forced tool call";

@@ -20,7 +20,7 @@ from tgi_trtllm._options import BackendOptions
 _log = logging.getLogger(__name__)
 _CAPABILITIES = Capabilities(
     {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
-    | {"logprobs", "prompt_logprobs"},
+    | {"allowed_token_ids", "bad_words", "logprobs", "prompt_logprobs"},
     max_top_n=20,
 )
 

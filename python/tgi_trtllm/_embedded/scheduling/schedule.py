@@ -58,6 +58,8 @@ class Schedule:
             request.top_n,
             sequence.constrained,
             sequence.captures and sequence.prefill is not None,
+            request.allowed_token_ids,
+            request.bad_words,
         )
         self.admitted.append(setup)
 

@@ -52,6 +52,24 @@ class _Biases(NamedTuple):
         )
 
 
+class _BadWords(NamedTuple):
+    """A word's last token is banned after its others, which are listed flat."""
+
+    last_tokens: NDArray[np.int64]
+    others: NDArray[np.int64]
+    """[tokens, 3]: the word's number, how far before the newest token it stands, and the token."""
+
+    @staticmethod
+    def of(setup: SlotSetup) -> "_BadWords":
+        others = [
+            (number, distance, token)
+            for number, word in enumerate(setup.bad_words)
+            for distance, token in enumerate(reversed(word[:-1]))
+        ]
+        last_tokens = np.array([word[-1] for word in setup.bad_words], np.int64)
+        return _BadWords(last_tokens, np.array(others, np.int64).reshape(-1, 3))
+
+
 class _Processors(NamedTuple):
     """What changes one sequence's logits."""
 
@@ -59,6 +77,9 @@ class _Processors(NamedTuple):
     sampling: Sampling
     prompt_length: int
     biases: _Biases
+    bad_words: _BadWords
+    allowed: NDArray[np.int64]
+    """Empty allows every token."""
 
 
 class Sampler:
@@ -73,7 +94,12 @@ class Sampler:
             self._is_processed[setup.slot] = processed = _changes_logits(setup)
             if processed:
                 self._processors[setup.slot] = _Processors(
-                    setup.slot, setup.sampling, setup.prompt_length, _Biases.of(setup)
+                    setup.slot,
+                    setup.sampling,
+                    setup.prompt_length,
+                    _Biases.of(setup),
+                    _BadWords.of(setup),
+                    np.array(setup.allowed_token_ids, np.int64),
                 )
 
     def sample(
@@ -100,6 +126,8 @@ class Sampler:
             self._add_biases(scores, processors, theirs.positions)
             longest = min(int(rows.lengths[some].max()), state.history.shape[1])
             self._penalize(padded, processors, slots[which], theirs.positions, longest)
+            self._ban_words(scores, processors, theirs.positions)
+            self._keep_allowed(scores, processors)
             self._mask(scores, processors, masks)
             self._keep_typical(scores, processors, theirs.options)
             tokens = sample(state.gpu, scores, theirs).tokens
@@ -143,6 +171,40 @@ class Sampler:
         padded.scatter_(1, generated, padded.gather(1, generated) - presence)
         padded.scatter_add_(1, generated, -frequency.expand_as(generated))
 
+    def _ban_words(self, scores: Tensor, processors: list[_Processors], positions: Tensor) -> None:
+        """As in vLLM, a word counts only if all of it would be in the answer."""
+        counts = [len(one.bad_words.last_tokens) for one in processors]
+        if not any(counts):
+            return
+        device, first_words = self._device, np.cumsum([0, *counts[:-1]])
+        rows = upload(np.repeat(np.arange(len(counts)), counts), device)
+        banned = torch.full(rows.shape, -_EXTREME, device=device)
+        others = np.concatenate(
+            [
+                one.bad_words.others + np.array([first, 0, 0])
+                for one, first in zip(processors, first_words, strict=True)
+            ]
+        )
+        if len(others):
+            words, distances, tokens = upload(others, device).unbind(dim=1)
+            sequences = upload([(one.slot, one.prompt_length) for one in processors], device)
+            slots, prompt_lengths = sequences[rows[words]].unbind(dim=1)
+            at = positions[rows[words]] - distances
+            differs = (at < prompt_lengths) | (self._state.history[slots, at.clamp(0)] != tokens)
+            banned *= torch.zeros_like(banned).index_add_(0, words, differs.float()) == 0
+        last_tokens = np.concatenate([one.bad_words.last_tokens for one in processors])
+        scores.index_put_((rows, upload(last_tokens, device)), banned, accumulate=True)
+
+    def _keep_allowed(self, scores: Tensor, processors: list[_Processors]) -> None:
+        counts = np.array([len(one.allowed) for one in processors])
+        if not counts.any():
+            return
+        rows = upload(np.repeat(np.arange(len(counts)), counts), self._device)
+        tokens = upload(np.concatenate([one.allowed for one in processors]), self._device)
+        kept = scores[rows, tokens]
+        scores.index_fill_(0, upload(counts.nonzero()[0], self._device), -torch.inf)
+        scores[rows, tokens] = kept
+
     def _mask(
         self, scores: Tensor, processors: list[_Processors], masks: Mapping[int, NDArray[np.int32]]
     ) -> None:
@@ -185,6 +247,8 @@ def _changes_logits(setup: SlotSetup) -> bool:
     return bool(
         setup.constrained
         or setup.logit_bias
+        or setup.allowed_token_ids
+        or setup.bad_words
         or (setup.min_new_tokens and setup.stop_token_ids)
         or _penalties(setup.sampling) != _NO_PENALTIES
         or setup.sampling.typical_p < 1

@@ -95,12 +95,13 @@ impl MessagesRequest {
         }
         let thinking = self.thinking.as_ref();
         let budget = thinking.and_then(|thinking| thinking.budget_tokens);
+        let shared = self.take_sampling()?;
         let options = Options {
             max_new_tokens: self.max_tokens.map(Count::get),
-            max_reasoning_tokens: budget.map(Count::get),
+            max_reasoning_tokens: budget.map(Count::get).or(shared.max_reasoning_tokens),
             grammar: self.take_grammar()?,
             stop: Strings::list(self.stop_sequences.take()),
-            ..self.take_sampling()?
+            ..shared
         };
         Ok(Prompt {
             input: Input::Chat(Box::new(self.into_conversation()?)),

@@ -5,6 +5,7 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::report::PromptLogprobs;
 use crate::api::sse::Events;
 use crate::api::{unique_id, unix_time};
 use crate::{End, Finish, Model, Usage};
@@ -29,11 +30,17 @@ impl Envelope {
         }
     }
 
-    pub(super) fn respond(self, choices: Vec<impl Serialize>, usage: Usage) -> Response {
+    pub(super) fn respond(
+        self,
+        choices: Vec<impl Serialize>,
+        usage: Usage,
+        prompt: PromptReport<'_>,
+    ) -> Response {
         let completion = Completion {
             envelope: self,
             choices,
             usage: Some(usage.into()),
+            prompt,
         };
         Json(completion).into_response()
     }
@@ -41,12 +48,23 @@ impl Envelope {
 
 /// A whole response. A stream's chunks have the same shape.
 #[derive(Serialize, ToSchema)]
-pub(super) struct Completion<Choice> {
+pub(super) struct Completion<'a, Choice> {
     #[serde(flatten)]
     envelope: Envelope,
     choices: Vec<Choice>,
     /// In a stream, only where `stream_options` asks for it.
     usage: Option<TokenUsage>,
+    #[serde(flatten)]
+    prompt: PromptReport<'a>,
+}
+
+/// A chat has one prompt, so what is reported of it stands beside the choices.
+#[derive(Default, Serialize, ToSchema)]
+pub(super) struct PromptReport<'a> {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) prompt_token_ids: Option<&'a [u32]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) prompt_logprobs: Option<PromptLogprobs<'a>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -144,6 +162,22 @@ impl Chunks {
             Some(true) => close_with_usage(usage, events),
             _ => _ = events.raw("]}\n\n"),
         }
+    }
+
+    /// As `write`, with the prompt's ids beside the choices.
+    pub(super) fn write_with_prompt(
+        &self,
+        choice: &impl Serialize,
+        prompt: &[u32],
+        usage: Usage,
+        events: &mut Events,
+    ) {
+        events.raw(&self.head).json(choice);
+        events.raw(r#"],"prompt_token_ids":"#).json(&prompt);
+        if self.options.continuous_usage_stats == Some(true) {
+            events.raw(r#","usage":"#).json(&TokenUsage::from(usage));
+        }
+        events.raw("}\n\n");
     }
 
     pub(super) fn end(&self, usage: Usage, events: &mut Events) {

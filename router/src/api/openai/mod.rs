@@ -6,6 +6,7 @@ mod envelope;
 mod error;
 pub(super) mod extensions;
 mod models;
+mod report;
 mod request;
 
 use axum::Router;

@@ -1,5 +1,6 @@
 //! `/v1/models`. There is one model, and requests may call it anything.
 
+use std::iter::once;
 use std::sync::LazyLock;
 
 use axum::Json;
@@ -32,26 +33,29 @@ struct ModelCard<'a> {
     max_model_len: u32,
 }
 
-fn card(generator: &Generator) -> ModelCard<'_> {
-    ModelCard {
-        id: generator.model().name(),
+/// One for each of the model's names.
+fn cards(generator: &Generator) -> impl Iterator<Item = ModelCard<'_>> {
+    let model = generator.model();
+    let aliases = model.config.served_model_aliases.iter().map(String::as_str);
+    once(model.name()).chain(aliases).map(|id| ModelCard {
+        id,
         object: "model",
         created: *FIRST_LISTED,
         owned_by: "tgi-trtllm",
-        root: &generator.model().config.model_id,
+        root: &model.config.model_id,
         max_model_len: generator.client().backend().limits.max_total_tokens,
-    }
+    })
 }
 
 /// List the served model
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", operation_id = "list_models", responses(
-    (status = 200, description = "A list of one", body = ModelList),
+    (status = 200, description = "The model, under each of its names", body = ModelList),
     (status = "default", description = "An error", body = OpenAiError),
 ))]
 pub(super) async fn list(State(generator): State<Generator>) -> Response {
     let list = ModelList {
         object: "list",
-        data: vec![card(&generator)],
+        data: cards(&generator).collect(),
     };
     Json(list).into_response()
 }
@@ -68,10 +72,13 @@ pub(super) async fn retrieve(
     State(generator): State<Generator>,
     name: Result<Path<String>, PathRejection>,
 ) -> Reply<OpenAi> {
-    let card = card(&generator);
-    if !name.is_ok_and(|Path(name)| name == card.id) {
-        let message = format!("this server has only the model {}", card.id);
+    let is_named = |card: &ModelCard<'_>| name.as_ref().is_ok_and(|name| name.0 == card.id);
+    let Some(card) = cards(&generator).find(is_named) else {
+        let message = format!(
+            "this server has only the model {}",
+            generator.model().name()
+        );
         return Err(Error::new(ErrorKind::NotFound, message).into());
-    }
+    };
     Ok(Json(card).into_response())
 }

@@ -9,6 +9,7 @@ macro_rules! request {
     ($(#[$attribute:meta])* $visibility:vis struct $name:ident { $($own:tt)* }) => {
         use $crate::api::openai::envelope::StreamOptions;
         use $crate::api::openai::extensions::{StructuredOutputs, constraint};
+        use $crate::api::openai::report::Report;
         use $crate::api::openai::request::{refuse_if_set, truncation};
         use $crate::api::structured::Format;
         use $crate::api::{Count, Strings};
@@ -32,10 +33,16 @@ macro_rules! request {
                 skip_special_tokens: Option<bool>,
                 /// By default true for completions and false for chat.
                 add_special_tokens: Option<bool>,
-                /// Keeps only the last so many tokens of the prompt; -1 for as many as fit.
+                /// Keeps only so many tokens of the prompt; -1 for all that fit with `max_tokens`.
                 truncate_prompt_tokens: Option<i64>,
+                /// The side to cut: by default the left. Naming it spares BOS and its like.
+                truncation_side: Option<$crate::Side>,
+                /// Scores the prompt, with so many likeliest tokens at each position. Not in streams.
+                prompt_logprobs: Option<Count>,
+                /// Writes the tokens in `logprobs` as `token_id:5`.
+                return_tokens_as_token_ids: Option<bool>,
                 /// Adds `token_ids` and `prompt_token_ids` to each choice.
-                pub(super) return_token_ids: Option<bool>,
+                return_token_ids: Option<bool>,
                 pub(super) stream: Option<bool>,
                 pub(super) stream_options: Option<StreamOptions>,
                 response_format: Option<Format>,
@@ -49,29 +56,32 @@ macro_rules! request {
                 use_beam_search: Option<bool>,
                 /// Refused unless 1.
                 length_penalty: Option<f32>,
-                /// Refused unless empty.
-                bad_words: Option<serde_json::Value>,
-                /// Refused unless empty.
-                allowed_token_ids: Option<serde_json::Value>,
-                /// Refused; use `echo` and `logprobs` on `/v1/completions`.
-                prompt_logprobs: Option<serde_json::Value>,
                 /// Refused.
                 lora_request: Option<serde_json::Value>,
             }
         }
 
         impl $name {
+            fn shared_report(&self, logprobs: Option<u32>) -> Report {
+                Report {
+                    logprobs,
+                    prompt_logprobs: self.prompt_logprobs.map(Count::get),
+                    token_ids: self.return_token_ids == Some(true),
+                    names_by_id: self.return_tokens_as_token_ids == Some(true),
+                }
+            }
+
             /// Also gives the name of the field that holds the grammar.
             fn shared_options(&mut self) -> Result<($crate::Options, &'static str), $crate::Error> {
                 let length_penalty = self.length_penalty.filter(|&penalty| penalty != 1.0);
                 refuse_if_set([
                     ("use_beam_search", self.use_beam_search.map(Into::into)),
                     ("length_penalty", length_penalty.map(Into::into)),
-                    ("bad_words", self.bad_words.take()),
-                    ("allowed_token_ids", self.allowed_token_ids.take()),
-                    ("prompt_logprobs", self.prompt_logprobs.take()),
                     ("lora_request", self.lora_request.take()),
                 ])?;
+                if self.prompt_logprobs.is_some() && self.stream == Some(true) {
+                    return Err($crate::Error::invalid("prompt_logprobs", "cannot be streamed"));
+                }
                 let guided = StructuredOutputs {
                     json: self.guided_json.take(),
                     regex: self.guided_regex.take(),
@@ -90,6 +100,9 @@ macro_rules! request {
                     n: self.n.map(Count::get),
                     best_of: self.best_of.map(Count::get),
                     truncate: self.truncate_prompt_tokens.map(truncation),
+                    truncation_side: self.truncation_side,
+                    prompt_logprobs: self.prompt_logprobs.is_some(),
+                    top_n: self.prompt_logprobs.map_or(0, Count::get),
                     add_special_tokens: self.add_special_tokens,
                     ..self.take_sampling()?
                 };

@@ -12,8 +12,7 @@ use crate::{Error, Input, Logprobs, Options, Prompt};
 
 const GUIDE_FIELD: &str = "guided_decoding_guide";
 /// Inputs of TensorRT-LLM's `ensemble` that this server refuses, unless they ask for nothing.
-const UNSUPPORTED: [&str; 12] = [
-    "bad_words",
+const UNSUPPORTED: [&str; 11] = [
     "decoder_text_input",
     "embedding_bias_words",
     "image_input",
@@ -88,9 +87,13 @@ impl TritonRequest {
             .filter(is_given)
             .collect();
         // `scalar` has unwrapped a list of one id.
-        if let Some(id @ Value::Number(_)) = fields.get_mut("stop_token_ids") {
-            *id = vec![id.take()].into();
+        for name in ["stop_token_ids", "allowed_token_ids"] {
+            if let Some(id @ Value::Number(_)) = fields.get_mut(name) {
+                *id = vec![id.take()].into();
+            }
         }
+        // TensorRT-LLM's default, which asks for nothing.
+        fields.retain(|name, value| name != "priority" || *value != 0.5);
         let asks = |value: &Value| {
             value != false && value != 0 && value.as_array().is_none_or(|list| !list.is_empty())
         };

@@ -10,13 +10,13 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 
 pub(in crate::api) use self::request::ChatRequest;
-use self::response::{ChatChoice, Layout};
+use self::response::ChatChoice;
 use self::stream::{ChatChunkChoice, ChatEvents};
-use super::envelope::{Chunks, Completion, Envelope};
+use super::envelope::{Chunks, Completion, Envelope, PromptReport};
 use super::{OpenAi, OpenAiError};
 use crate::api::headers::stream_headers;
 use crate::api::{JsonBody, Reply, sse, whole};
-use crate::{Answer, Generator, Logprobs, Tokenizer};
+use crate::{Answer, Generator, Tokenizer};
 
 /// Answer a chat
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest, responses(
@@ -31,25 +31,27 @@ pub(in crate::api) async fn chat(
 ) -> Reply<OpenAi> {
     let characters = request.characters();
     let prompt = request.take_prompt()?;
-    let layout = Layout {
-        logprobs: prompt.options.logprobs == Logprobs::Required,
-        token_ids: request.return_token_ids == Some(true),
-    };
+    let report = request.report();
     let model = generator.model();
     if request.stream == Some(true) {
         let generation = generator.stream(prompt).await?;
         let envelope = Envelope::new("chatcmpl-", "chat.completion.chunk", model);
         let chunks = Chunks::new(&envelope, request.stream_options);
-        let events = sse::respond(generation, ChatEvents::new(model.clone(), chunks, layout));
+        let events = sse::respond(generation, ChatEvents::new(model.clone(), chunks, report));
         return Ok((stream_headers(characters), events).into_response());
     }
 
     let envelope = Envelope::new("chatcmpl-", "chat.completion", model);
     let answer = generator.answer(prompt).await?;
     let write = move |answer: &Answer, tokenizer: &Tokenizer| {
-        let choice = |(index, choice)| ChatChoice::new(index, choice, layout, tokenizer);
+        let choice = |(index, choice)| ChatChoice::new(index, choice, report, tokenizer);
         let choices = answer.choices.iter().enumerate().map(choice);
-        envelope.respond(choices.collect(), answer.usage)
+        let first = &answer.choices[0];
+        let prompt = PromptReport {
+            prompt_token_ids: report.token_ids.then_some(&first.prompt),
+            prompt_logprobs: report.prompt(&first.prefill.tokens, tokenizer),
+        };
+        envelope.respond(choices.collect(), answer.usage, prompt)
     };
     Ok(whole::respond(answer, characters, model, write).await?)
 }

@@ -35,6 +35,8 @@ request! {
         reasoning_effort: Option<Value>,
         /// Only `text`.
         modalities: Option<Vec<String>>,
+        /// Refused if true; `/chat_tokenize` gives the text.
+        return_prompt_text: Option<Value>,
         /// Refused; use `tools`.
         functions: Option<Value>,
         /// Refused; use `--chat-template`.
@@ -60,10 +62,15 @@ impl ChatRequest {
             field_names: vec![
                 ("input", "messages"),
                 ("grammar", grammar_field),
-                ("top_n", "top_logprobs"),
+                ("top_n", self.report().top_n_field("top_logprobs")),
                 ("truncate", "truncate_prompt_tokens"),
             ],
         })
+    }
+
+    pub(super) fn report(&self) -> Report {
+        let count = self.top_logprobs.map_or(0, Count::get);
+        self.shared_report((self.logprobs == Some(true)).then_some(count))
     }
 
     pub(in crate::api) fn take_options(&mut self) -> Result<Options, Error> {
@@ -75,6 +82,7 @@ impl ChatRequest {
         let beyond_text = modalities.any(|modality| modality != "text");
         refuse_if_set([
             ("modalities", Some(beyond_text.into())),
+            ("return_prompt_text", self.return_prompt_text.take()),
             ("functions", self.functions.take()),
             ("chat_template", self.chat_template.take()),
             ("echo", self.echo.take()),
@@ -88,10 +96,11 @@ impl ChatRequest {
         if options.max_new_tokens == Some(0) {
             return Err(Error::invalid(length_field, "must be at least 1"));
         }
-        options.top_n = self.top_logprobs.map_or(0, Count::get);
+        let top_n = self.top_logprobs.map_or(0, Count::get);
+        options.top_n = options.top_n.max(top_n);
         if self.logprobs == Some(true) {
             options.logprobs = Logprobs::Required;
-        } else if options.top_n > 0 {
+        } else if top_n > 0 {
             return Err(Error::invalid("top_logprobs", "needs `logprobs: true`"));
         }
         Ok((options, grammar_field))

@@ -6,15 +6,9 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use crate::api::openai::envelope::{StopReason, finish_reason};
+use crate::api::openai::report::Report;
 use crate::generation::LEAST_LOGPROB;
 use crate::{Call, Choice, Token, Tokenizer};
-
-/// What each choice holds besides its message.
-#[derive(Clone, Copy)]
-pub(super) struct Layout {
-    pub(super) logprobs: bool,
-    pub(super) token_ids: bool,
-}
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct ChatChoice<'a> {
@@ -67,7 +61,7 @@ impl<'a> ChatChoice<'a> {
     pub(super) fn new(
         index: usize,
         choice: &'a Choice,
-        layout: Layout,
+        report: Report,
         tokenizer: &'a Tokenizer,
     ) -> Self {
         let call = |call: &'a Call| ChatCall {
@@ -80,7 +74,7 @@ impl<'a> ChatChoice<'a> {
         };
         let only_calls = choice.text.is_empty() && !choice.tool_calls.is_empty();
         let reasoning = Some(choice.reasoning.as_str()).filter(|text| !text.is_empty());
-        let logprobs = || ChatLogprobs::new(&choice.tokens, tokenizer);
+        let logprobs = |_| ChatLogprobs::new(&choice.tokens, report, tokenizer);
         let token_ids = || choice.tokens.iter().map(|token| token.id).collect();
         Self {
             index,
@@ -92,11 +86,11 @@ impl<'a> ChatChoice<'a> {
                 reasoning_content: reasoning,
                 tool_calls: choice.tool_calls.iter().map(call).collect(),
             },
-            logprobs: layout.logprobs.then(logprobs),
+            logprobs: report.logprobs.map(logprobs),
             finish_reason: finish_reason(&choice.end),
             stop_reason: StopReason::of(&choice.end),
-            prompt_token_ids: layout.token_ids.then_some(&choice.prompt),
-            token_ids: layout.token_ids.then(token_ids),
+            prompt_token_ids: report.token_ids.then_some(&choice.prompt),
+            token_ids: report.token_ids.then(token_ids),
         }
     }
 }
@@ -127,15 +121,15 @@ struct TokenLogprob<'a> {
 }
 
 impl<'a> ChatLogprobs<'a> {
-    pub(super) fn new(tokens: &[Token], tokenizer: &'a Tokenizer) -> Self {
+    pub(super) fn new(tokens: &[Token], report: Report, tokenizer: &'a Tokenizer) -> Self {
         let entry = |(id, logprob)| TokenLogprob {
-            token: tokenizer.text(id),
+            token: report.name(id, || tokenizer.text(id)),
             logprob,
             bytes: tokenizer.bytes(id),
         };
         let chosen = |token: &Token| ChosenLogprob {
             chosen: entry((token.id, token.logprob.unwrap_or(LEAST_LOGPROB))),
-            top_logprobs: token.top.iter().copied().map(entry).collect(),
+            top_logprobs: report.likeliest(token).iter().copied().map(entry).collect(),
         };
         Self {
             content: tokens.iter().map(chosen).collect(),

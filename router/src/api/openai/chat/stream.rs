@@ -6,9 +6,10 @@ use serde::Serialize;
 use tgi_trtllm_chat::Delta;
 use utoipa::ToSchema;
 
-use super::response::{ChatLogprobs, Layout};
+use super::response::ChatLogprobs;
 use crate::api::openai::OpenAi;
 use crate::api::openai::envelope::{Chunks, StopReason, finish_reason};
+use crate::api::openai::report::Report;
 use crate::api::sse::{Encoder, Events};
 use crate::{Generation, Model, Step, Usage};
 
@@ -97,16 +98,16 @@ impl ChatDelta {
 pub(super) struct ChatEvents {
     model: Arc<Model>,
     chunks: Chunks,
-    layout: Layout,
+    report: Report,
     opened: bool,
 }
 
 impl ChatEvents {
-    pub(super) fn new(model: Arc<Model>, chunks: Chunks, layout: Layout) -> Self {
+    pub(super) fn new(model: Arc<Model>, chunks: Chunks, report: Report) -> Self {
         Self {
             model,
             chunks,
-            layout,
+            report,
             opened: false,
         }
     }
@@ -127,10 +128,13 @@ impl ChatEvents {
                     content: blank_content(generation),
                     ..ChatDelta::default()
                 },
-                prompt_token_ids: self.layout.token_ids.then(|| &**generation.prompt(index)),
+                prompt_token_ids: self.report.token_ids.then(|| &**generation.prompt(index)),
                 ..ChatChunkChoice::default()
             };
-            self.chunks.write(&choice, usage, events);
+            match choice.prompt_token_ids {
+                Some(ids) => self.chunks.write_with_prompt(&choice, ids, usage, events),
+                None => self.chunks.write(&choice, usage, events),
+            }
         }
     }
 }
@@ -151,16 +155,16 @@ impl Encoder for ChatEvents {
         step.deltas.into_iter().for_each(|part| delta.add(part));
         delta.content = delta.content.or_else(|| blank_content(generation));
         let (tokens, end) = (step.token.as_slice(), step.end.as_deref());
-        let logprobs = || ChatLogprobs::new(tokens, self.model.tokenizer());
+        let logprobs = |_| ChatLogprobs::new(tokens, self.report, self.model.tokenizer());
         let token_ids = || tokens.iter().map(|token| token.id).collect();
         let choice = ChatChunkChoice {
             index: step.choice,
             delta,
-            logprobs: self.layout.logprobs.then(logprobs),
+            logprobs: self.report.logprobs.map(logprobs),
             finish_reason: end.map(finish_reason),
             stop_reason: end.and_then(StopReason::of),
             prompt_token_ids: None,
-            token_ids: self.layout.token_ids.then(token_ids),
+            token_ids: self.report.token_ids.then(token_ids),
         };
         self.chunks.write(&choice, generation.usage(), events);
     }

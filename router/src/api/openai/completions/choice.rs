@@ -7,6 +7,7 @@ use tgi_trtllm_bridge::TokenId;
 use utoipa::ToSchema;
 
 use crate::api::openai::envelope::{StopReason, finish_reason};
+use crate::api::openai::report::{PromptLogprobs, Report};
 use crate::tokenizer::Span;
 use crate::{End, Token, Tokenizer};
 
@@ -15,8 +16,7 @@ pub(super) struct Layout {
     /// For each prompt to be echoed, its text, unless that has to come from its tokens.
     pub(super) echo: Option<Vec<Option<String>>>,
     pub(super) choices_per_prompt: usize,
-    pub(super) logprobs: bool,
-    pub(super) token_ids: bool,
+    pub(super) report: Report,
 }
 
 pub(super) struct Stretch<'a> {
@@ -43,6 +43,8 @@ pub(super) struct CompletionChoice<'a> {
     prompt_token_ids: Option<&'a [u32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_logprobs: Option<PromptLogprobs<'a>>,
 }
 
 impl<'a> CompletionChoice<'a> {
@@ -54,13 +56,14 @@ impl<'a> CompletionChoice<'a> {
         tokenizer: &'a Tokenizer,
     ) -> Self {
         let mut text = Cow::from(stretch.text);
-        let mut logprobs = layout.logprobs.then(CompletionLogprobs::default);
+        let report = layout.report;
+        let mut logprobs = report.logprobs.map(|_| CompletionLogprobs::default());
         if let (Some(echoes), Some((ids, scored))) = (&layout.echo, stretch.prompt) {
             let sent = echoes[stretch.index / layout.choices_per_prompt].as_deref();
             let echo = sent.map_or_else(|| tokenizer.texts(ids).concat(), String::from);
             if let Some(logprobs) = &mut logprobs {
                 for (token, start) in scored.iter().zip(prompt_offsets(scored, sent, tokenizer)) {
-                    logprobs.add(token, start, tokenizer);
+                    logprobs.add(token, start, report, tokenizer);
                 }
                 *offset = echo.chars().count();
             }
@@ -68,7 +71,7 @@ impl<'a> CompletionChoice<'a> {
         }
         if let Some(logprobs) = &mut logprobs {
             for token in stretch.tokens {
-                logprobs.add(token, *offset, tokenizer);
+                logprobs.add(token, *offset, report, tokenizer);
                 *offset += token.shown_text().chars().count();
             }
         }
@@ -80,8 +83,10 @@ impl<'a> CompletionChoice<'a> {
             logprobs,
             finish_reason: stretch.end.map(finish_reason),
             stop_reason: stretch.end.and_then(StopReason::of),
-            prompt_token_ids: prompt_ids.filter(|_| layout.token_ids),
-            token_ids: layout.token_ids.then(token_ids),
+            prompt_token_ids: prompt_ids.filter(|_| report.token_ids),
+            token_ids: report.token_ids.then(token_ids),
+            prompt_logprobs: (stretch.prompt)
+                .and_then(|(_, scored)| report.prompt(scored, tokenizer)),
         }
     }
 }
@@ -110,19 +115,20 @@ impl Serialize for Rivals<'_> {
 }
 
 impl<'a> CompletionLogprobs<'a> {
-    fn add(&mut self, token: &Token, offset: usize, tokenizer: &'a Tokenizer) {
+    fn add(&mut self, token: &Token, offset: usize, report: Report, tokenizer: &'a Tokenizer) {
+        let name = |id| report.name(id, || label(id, tokenizer));
         let rivals = |logprob| {
             let mut rivals = Vec::with_capacity(token.top.len() + 1);
-            for &(id, logprob) in token.top.iter().chain([&(token.id, logprob)]) {
+            for &(id, logprob) in report.likeliest(token).iter().chain([&(token.id, logprob)]) {
                 // Of two tokens with the same text, the likelier is kept.
-                let label = label(id, tokenizer);
+                let label = name(id);
                 if !rivals.iter().any(|(other, _)| *other == label) {
                     rivals.push((label, logprob));
                 }
             }
             Rivals(rivals)
         };
-        self.tokens.push(label(token.id, tokenizer));
+        self.tokens.push(name(token.id));
         self.token_logprobs.push(token.logprob);
         self.top_logprobs.push(token.logprob.map(rivals));
         self.text_offset.push(offset);

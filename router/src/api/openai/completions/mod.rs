@@ -10,7 +10,7 @@ use axum::response::IntoResponse;
 
 use self::choice::{CompletionChoice, Layout, Stretch};
 use self::request::CompletionRequest;
-use super::envelope::{Chunks, Completion, Envelope};
+use super::envelope::{Chunks, Completion, Envelope, PromptReport};
 use super::{OpenAi, OpenAiError};
 use crate::api::headers::stream_headers;
 use crate::api::sse::{self, Encoder, Events};
@@ -56,7 +56,7 @@ pub(in crate::api) async fn complete(
             };
             CompletionChoice::new(all, &mut 0, &layout, tokenizer)
         });
-        envelope.respond(choices.collect(), answer.usage)
+        envelope.respond(choices.collect(), answer.usage, PromptReport::default())
     };
     Ok(whole::respond(answer, characters, model, write).await?)
 }

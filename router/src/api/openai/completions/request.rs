@@ -104,9 +104,11 @@ impl CompletionRequest {
         }
         if let Some(count) = self.logprobs {
             options.logprobs = Logprobs::Required;
-            options.top_n = count.get();
-            options.prompt_logprobs = echo;
+            options.top_n = options.top_n.max(count.get());
+            options.prompt_logprobs |= echo;
         }
+        let report = self.shared_report(self.logprobs.map(Count::get));
+        let scoring_field = report.prompt_logprobs.map_or("echo", |_| "prompt_logprobs");
 
         let prompts = std::mem::take(&mut self.prompt.0);
         let as_sent = |prompt: &RawPrompt| match prompt {
@@ -116,8 +118,7 @@ impl CompletionRequest {
         let layout = Layout {
             echo: echo.then(|| prompts.iter().map(as_sent).collect()),
             choices_per_prompt: options.n.unwrap_or(1) as usize,
-            logprobs: self.logprobs.is_some(),
-            token_ids: self.return_token_ids == Some(true),
+            report,
         };
         let prompt = Prompt {
             input: Input::Prompts(prompts),
@@ -125,8 +126,8 @@ impl CompletionRequest {
             field_names: vec![
                 ("input", "prompt"),
                 ("grammar", grammar_field),
-                ("top_n", "logprobs"),
-                ("prompt_logprobs", "echo"),
+                ("top_n", report.top_n_field("logprobs")),
+                ("prompt_logprobs", scoring_field),
                 ("truncate", "truncate_prompt_tokens"),
             ],
         };

@@ -1,41 +1,62 @@
-//! TGI's `/tokenize`, and its `/chat_tokenize`, which takes OpenAI's chat request.
+//! TGI's `/tokenize`, and its `/chat_tokenize`, which takes OpenAI's chat request. vLLM has a
+//! `/tokenize` too, with other bodies.
+
+mod vllm;
 
 use std::borrow::Cow;
 
 use axum::Router;
 use axum::body::Body;
-use axum::extract::State;
+use axum::extract::{Request, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use futures_util::stream;
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{OpenApi, ToSchema};
 
 use super::openai::ChatRequest;
 use super::tgi::{Tgi, TgiError};
-use super::{JsonBody, Reply};
+use super::{JsonBody, Reply, body};
 use crate::tokenizer::Span;
 use crate::{Error, Generator, Model};
 
 const TOKENS_PER_FRAME: usize = 512;
 
 #[derive(OpenApi)]
-#[openapi(paths(tokenize, chat_tokenize))]
+#[openapi(paths(tokenize, chat_tokenize, vllm::detokenize))]
 pub(super) struct ApiDoc;
 
 pub(super) fn routes() -> Router<Generator> {
     Router::new()
         .route("/tokenize", post(tokenize))
         .route("/chat_tokenize", post(chat_tokenize))
+        .route("/detokenize", post(vllm::detokenize))
 }
 
 #[derive(Deserialize, ToSchema)]
 struct TokenizeRequest {
-    inputs: String,
-    /// True by default.
+    /// TGI's name for the text. The answer is a list of tokens.
+    inputs: Option<String>,
+    /// vLLM's name for the text. The answer and any error are vLLM's too.
+    prompt: Option<String>,
+    /// Makes the body a chat request, which is answered as by vLLM.
+    #[schema(value_type = Option<Vec<Object>>)]
+    messages: Option<IgnoredAny>,
+    /// By default true for a text and false for a chat.
     add_special_tokens: Option<bool>,
+    /// Adds `token_strs` to vLLM's answer.
+    return_token_strs: Option<bool>,
+}
+
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "describes the reply in the OpenAPI document")]
+enum TokenizeResponse<'a> {
+    Tgi(Vec<TextToken<'a>>),
+    Vllm(vllm::TokenIds<'a>),
 }
 
 #[derive(Serialize, ToSchema)]
@@ -56,18 +77,35 @@ struct ChatTokenizeResponse<'a> {
 
 /// Split a text into tokens
 #[utoipa::path(post, path = "/tokenize", tag = "TGI", request_body = TokenizeRequest, responses(
-    (status = 200, description = "The tokens", body = Vec<TextToken>),
-    (status = "default", description = "An error", body = TgiError),
+    (status = 200, description = "The tokens", body = TokenizeResponse),
+    (status = "default", description = "An error, as TGI's or as OpenAI's", body = Value),
 ))]
-async fn tokenize(
-    State(generator): State<Generator>,
-    JsonBody(request, _): JsonBody<TokenizeRequest, Tgi>,
-) -> Reply<Tgi> {
+async fn tokenize(State(generator): State<Generator>, request: Request) -> Reply<Tgi> {
+    let bytes = body::read(request).await?;
+    let request: TokenizeRequest = body::parse(bytes.clone()).await?;
     let add_special_tokens = request.add_special_tokens.unwrap_or(true);
+    let with_names = request.return_token_strs == Some(true);
+    let text = match (request.inputs, request.messages, request.prompt) {
+        (Some(text), ..) => text,
+        (_, Some(_), _) => {
+            let reply = async {
+                let (text, special) = render(&generator, body::parse(bytes).await?).await?;
+                vllm::tokenize(&generator, text, special, with_names).await
+            };
+            return Ok(reply.await.into_response());
+        }
+        (.., Some(text)) => {
+            drop(bytes);
+            let reply = vllm::tokenize(&generator, text, add_special_tokens, with_names);
+            return Ok(reply.await.into_response());
+        }
+        _ => return Err(Error::invalid("inputs", "is required, or `prompt` or `messages`").into()),
+    };
+    drop(bytes);
     let respond = move |model: &Model, text: String| {
         Ok(Tokens::of(model, text, add_special_tokens)?.respond("", String::new()))
     };
-    Ok(generator.tokenizing(request.inputs, respond).await?)
+    Ok(generator.tokenizing(text, respond).await?)
 }
 
 /// Show the prompt and the tokens that a chat becomes
@@ -77,17 +115,22 @@ async fn tokenize(
 ))]
 async fn chat_tokenize(
     State(generator): State<Generator>,
-    JsonBody(mut request, _): JsonBody<ChatRequest, Tgi>,
+    JsonBody(request, _): JsonBody<ChatRequest, Tgi>,
 ) -> Reply<Tgi> {
-    let (options, conversation) = (request.take_options()?, request.take_conversation()?);
-    let text = generator.render(conversation, options.grammar.as_ref());
-    let add_special_tokens = options.add_special_tokens.unwrap_or(false);
+    let (text, add_special_tokens) = render(&generator, request).await?;
     let respond = move |model: &Model, text: String| {
         let after = format!(r#","templated_text":{}}}"#, Value::from(text.as_str()));
         let tokens = Tokens::of(model, text, add_special_tokens)?;
         Ok(tokens.respond(r#"{"tokenize_response":"#, after))
     };
-    Ok(generator.tokenizing(text.await?, respond).await?)
+    Ok(generator.tokenizing(text, respond).await?)
+}
+
+/// A chat's prompt, and whether the tokenizer is to add its special tokens.
+async fn render(generator: &Generator, mut request: ChatRequest) -> Result<(String, bool), Error> {
+    let (options, conversation) = (request.take_options()?, request.take_conversation()?);
+    let text = generator.render(conversation, options.grammar.as_ref());
+    Ok((text.await?, options.add_special_tokens.unwrap_or(false)))
 }
 
 /// A text's tokens, kept small: as JSON they can take fifty times the text's size.

@@ -1,0 +1,287 @@
+//! vLLM's request fields and routes. The shapes are those of its 0.36 release.
+
+use serde_json::{Value, json};
+use tgi_trtllm_bridge::{Prefill, Token};
+
+use super::harness::{CHAT, COMPLETIONS, CONTEXT, Harness, body, joined, merged, updates};
+use super::vocabularies::{BOS, EOS, Kind, VOCAB_SIZE, bytes};
+
+/// A request with these options on each API.
+fn on_every_api(options: &Value) -> [(&'static str, Value); 6] {
+    let with = |base| merged(&base, options.clone());
+    [
+        (CHAT, body(CHAT, options.clone())),
+        (COMPLETIONS, body(COMPLETIONS, options.clone())),
+        ("/generate", body("/generate", options.clone())),
+        ("/v1/messages", body(CHAT, options.clone())),
+        ("/v1/responses", with(json!({"input": "go"}))),
+        ("/v2/models/m/generate", with(json!({"text_input": "go"}))),
+    ]
+}
+
+#[test]
+fn allowed_tokens_and_bad_words_reach_the_backend_from_every_api() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let options = json!({"allowed_token_ids": [EOS], "bad_words": [" no"]});
+    for (path, request) in on_every_api(&options) {
+        harness.whole(path, &request);
+        let request = harness.submitted().pop().unwrap();
+        assert_eq!(request.allowed_token_ids, [EOS], "{path}");
+        assert_eq!(request.bad_words, [bytes(" no"), bytes("no")], "{path}");
+    }
+    let message = harness.refusal(CHAT, merged(&options, json!({"guided_regex": "a"})));
+    assert!(message.starts_with("`allowed_token_ids` cannot be combined"));
+}
+
+#[test]
+fn what_this_server_lacks_is_refused_by_every_api_unless_it_asks_for_nothing() {
+    let harness = Harness::new(Kind::ByteLevel);
+    for (field, value, nothing) in [
+        ("priority", json!(-1), json!(0)),
+        ("logits_processors", json!(["a.B"]), json!([])),
+        ("logprob_token_ids", json!([1, 2]), json!([])),
+        ("prompt_embeds", json!("AAAA"), json!(null)),
+        ("repetition_detection", json!({"min_count": 2}), json!(null)),
+        ("watermarking", json!(true), json!(false)),
+        ("vllm_xargs", json!({"a": 1}), json!({})),
+        ("kv_transfer_params", json!({"a": true}), json!({})),
+    ] {
+        for (path, request) in on_every_api(&json!({field: value})) {
+            let (status, error) = harness.post(path, &request);
+            let is_named = error.to_string().contains(&format!("`{field}`"));
+            assert!(status.is_client_error() && is_named, "{path}: {error}");
+        }
+        for (path, request) in on_every_api(&json!({field: nothing})) {
+            harness.whole(path, &request);
+        }
+    }
+}
+
+#[test]
+fn a_prompt_is_cut_on_either_side_and_a_named_side_spares_bos() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let long = format!("start{}end", "鲸".repeat(50_000));
+    let with_bos = |text| [&[BOS], &bytes(text)[..]].concat();
+    for (prompt, side, expected) in [
+        (json!("hello"), json!(null), bytes("ello")),
+        (json!("hello"), json!("left"), with_bos("llo")),
+        (json!("hello"), json!("right"), with_bos("hel")),
+        (json!("hi"), json!("right"), with_bos("hi")),
+        (json!(long), json!("left"), with_bos("end")),
+        (json!(long), json!("right"), with_bos("sta")),
+        (json!(bytes("hello")), json!("left"), bytes("ello")),
+        (json!(bytes("hello")), json!("right"), bytes("hell")),
+    ] {
+        let options =
+            json!({"prompt": prompt, "truncate_prompt_tokens": 4, "truncation_side": side});
+        assert_eq!(*harness.request_for(COMPLETIONS, options).prompt, expected);
+    }
+    let options = json!({"prompt": long, "truncate_prompt_tokens": -1, "max_tokens": 56});
+    let request = harness.request_for(COMPLETIONS, options);
+    assert_eq!(request.prompt.len() as u32, CONTEXT - 56);
+    assert_eq!(request.max_new_tokens, 56);
+}
+
+/// At every position the likeliest tokens are `o`, `x` and `y`.
+fn scoring() -> Harness {
+    let harness = Harness::new(Kind::ByteLevel);
+    harness.script(|request| {
+        let top = bytes("oxy").into_iter().zip([-0.5, -1.0, -2.0]);
+        let top: Vec<_> = top.take(request.top_n as usize).collect();
+        let scored = |&id| Token {
+            id,
+            logprob: Some(if id == u32::from(b'o') { -0.5 } else { -4.0 }),
+            top: top.clone(),
+        };
+        let mut updates = updates(request, &[EOS], &[1]);
+        updates[0].tokens[0] = scored(&EOS);
+        updates[0].prefill = Some(Box::new(Prefill {
+            logprobs: request.prompt[1..].iter().map(scored).collect(),
+            ..Prefill::default()
+        }));
+        updates
+    });
+    harness
+}
+
+#[test]
+fn the_prompt_and_the_answer_each_get_the_likeliest_tokens_that_they_ask_for() {
+    let harness = scoring();
+    let entry = |text, logprob: f32, rank: Option<u32>| json!({"logprob": logprob, "rank": rank, "decoded_token": text});
+    let (o, x) = (entry("o", -0.5, Some(1)), entry("x", -1.0, Some(2)));
+    let expected = json!([
+        null,
+        {"103": entry("g", -4.0, None), "111": o, "120": x},
+        {"111": o, "120": x},
+    ]);
+    for count in [1, 3] {
+        let options = json!({"prompt_logprobs": 2, "logprobs": true, "top_logprobs": count});
+        let chat = harness.whole(CHAT, &body(CHAT, options));
+        assert_eq!(chat["prompt_logprobs"], expected);
+        let top = &chat["choices"][0]["logprobs"]["content"][0]["top_logprobs"];
+        assert_eq!(top.as_array().unwrap().len(), count);
+
+        let options = json!({"prompt_logprobs": 2, "logprobs": count});
+        let choice = &harness.whole(COMPLETIONS, &body(COMPLETIONS, options))["choices"][0];
+        assert_eq!(choice["prompt_logprobs"], expected);
+        let top = choice["logprobs"]["top_logprobs"].as_array().unwrap();
+        assert_eq!(
+            (top.len(), top[0].as_object().unwrap().len()),
+            (1, count + 1)
+        );
+    }
+    for options in [
+        json!({"prompt_logprobs": 21}),
+        json!({"prompt_logprobs": 1, "stream": true}),
+    ] {
+        for path in [CHAT, COMPLETIONS] {
+            assert!(
+                harness
+                    .refusal(path, options.clone())
+                    .starts_with("`prompt_logprobs`")
+            );
+        }
+    }
+}
+
+#[test]
+fn tokens_can_be_named_by_their_ids() {
+    let (harness, eos) = (scoring(), format!("token_id:{EOS}"));
+    let both = |path, options| {
+        let request = merged(
+            &body(path, options),
+            json!({"return_tokens_as_token_ids": true}),
+        );
+        let answers = [
+            harness.whole(path, &request),
+            harness.events(path, &request).pop().unwrap(),
+        ];
+        answers.map(|answer| answer["choices"][0]["logprobs"].clone())
+    };
+    for logprobs in both(CHAT, json!({"logprobs": true, "top_logprobs": 1})) {
+        assert_eq!(logprobs["content"][0]["token"], eos);
+        assert_eq!(
+            logprobs["content"][0]["top_logprobs"][0]["token"],
+            "token_id:111"
+        );
+    }
+    for logprobs in both(COMPLETIONS, json!({"logprobs": 1})) {
+        assert_eq!(logprobs["tokens"], json!([eos]));
+        assert_eq!(
+            logprobs["top_logprobs"],
+            json!([{"token_id:111": -0.5, &eos: -4.0}])
+        );
+    }
+}
+
+#[test]
+fn a_chats_prompt_ids_are_beside_the_choices_too() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let options =
+        json!({"return_token_ids": true, "stream_options": {"continuous_usage_stats": true}});
+    let request = body(CHAT, options);
+    for answer in [
+        harness.whole(CHAT, &request),
+        harness.events(CHAT, &request).remove(0),
+    ] {
+        assert_eq!(answer["prompt_token_ids"], json!([BOS, b'g', b'o']));
+        assert_eq!(
+            answer["choices"][0]["prompt_token_ids"],
+            answer["prompt_token_ids"]
+        );
+        assert_eq!(answer["usage"]["prompt_tokens"], 3);
+    }
+}
+
+#[test]
+fn reasoning_can_be_limited_or_left_out() {
+    let harness = Harness::with(Kind::ByteLevel, |config, _| {
+        let template = "{{ messages[0].content }}<think>";
+        config.chat_templates = [("default".into(), template.into())].into();
+    });
+    harness.script(|request| {
+        let closed = request.prompt.ends_with(&bytes("</think>\n\n"));
+        let text = if closed { "Hm" } else { "123456</think>Yes" };
+        updates(request, &[bytes(text), vec![EOS]].concat(), &[1])
+    });
+    for (options, reasoning, content) in [
+        (json!({"thinking_token_budget": 3}), "123", "Hm"),
+        (json!({"thinking_token_budget": -1}), "123456", "Yes"),
+        (json!({"include_reasoning": false}), "", "Yes"),
+    ] {
+        let request = body(CHAT, options);
+        let (whole, events) = (
+            [harness.whole(CHAT, &request)],
+            harness.events(CHAT, &request),
+        );
+        for (answers, part) in [(&whole[..], "message"), (&events, "delta")] {
+            let text = |field| joined(answers, &format!("/choices/0/{part}/{field}"));
+            assert_eq!([text("reasoning"), text("content")], [reasoning, content]);
+        }
+    }
+    let harness = Harness::new(Kind::ByteLevel);
+    for (field, value) in [
+        ("thinking_token_budget", json!(3)),
+        ("include_reasoning", json!(false)),
+    ] {
+        let message = harness.refusal(COMPLETIONS, json!({field: value}));
+        assert!(message.starts_with(&format!("`{field}` is for chats")));
+    }
+}
+
+#[test]
+fn a_request_wins_over_the_operators_template_variables() {
+    let harness = Harness::with(Kind::ByteLevel, |config, _| {
+        let template =
+            "{{ messages[0].content }} {{ 'on' if enable_thinking else 'off' }} {{ mood }}";
+        config.chat_templates = [("default".into(), template.into())].into();
+        let defaults = json!({"enable_thinking": true, "mood": "calm"});
+        config.chat_template_kwargs = serde_json::from_value(defaults).unwrap();
+    });
+    for (options, expected) in [
+        (json!({}), "go on calm"),
+        (
+            json!({"chat_template_kwargs": {"mood": "glad"}}),
+            "go on glad",
+        ),
+        (json!({"reasoning_effort": "none"}), "go off calm"),
+    ] {
+        assert_eq!(*harness.request_for(CHAT, options).prompt, bytes(expected));
+    }
+}
+
+#[test]
+fn the_servers_seed_repeats_its_series_of_seeds() {
+    let series = |seed| {
+        let harness = Harness::with(Kind::ByteLevel, |config, _| config.seed = seed);
+        [(); 2].map(|()| harness.request_for(CHAT, json!({})).sampling.seed)
+    };
+    let [first, second] = series(Some(1));
+    assert_eq!(series(Some(1)), [first, second]);
+    assert_ne!(first, second);
+    assert!(!series(Some(2)).contains(&second));
+    assert_ne!(series(None), series(None));
+}
+
+#[test]
+fn text_and_chats_become_ids_and_ids_text() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let ids = json!([BOS, b' ', b'o']);
+    let expected = json!({"count": 3, "max_model_len": CONTEXT, "tokens": ids, "token_strs": null});
+    assert_eq!(
+        harness.whole("/tokenize", &json!({"prompt": " o"})),
+        expected
+    );
+    let chat = json!({"messages": [{"role": "user", "content": " o"}], "return_token_strs": true});
+    let named = merged(&expected, json!({"token_strs": ["<s>", "Ġ", "o"]}));
+    assert_eq!(harness.whole("/tokenize", &chat), named);
+    let text = harness.whole("/detokenize", &json!({"tokens": ids}));
+    assert_eq!(text, json!({"prompt": "<s> o"}));
+    for tokens in [json!([VOCAB_SIZE]), json!(vec![0; (1 << 20) + 1])] {
+        let (status, error) = harness.post("/detokenize", &json!({"tokens": tokens}));
+        assert_eq!(
+            (status.as_u16(), &error["error"]["param"]),
+            (400, &json!("tokens"))
+        );
+    }
+}
