@@ -164,7 +164,7 @@ def test_only_a_plain_yes_trusts_a_models_code(parse, variable):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, f in SERVER_FLAGS.items() if f.type in (int, float)]
+    "name", [name for name, f in SERVER_FLAGS.items() if f.type in (int, float) and f.variables]
 )
 def test_a_limit_is_not_lifted_by_an_empty_or_malformed_value(parse, name):
     assert vars(parse(**{name.upper(): ""})) == vars(parse())

@@ -11,6 +11,7 @@ from huggingface_hub import constants, file_download, scan_cache_dir, snapshot_d
 from tests.cli.folders import model_files
 from tests.cli.hub import Hub, commit_of
 from tests.support.models import model_folder
+from tgi_trtllm._cli.app import app
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.hub import _listings, faults
 from tgi_trtllm._options import RuntimeOptions
@@ -86,6 +87,16 @@ def test_only_the_needed_files_are_downloaded_and_only_once(hub):
 def test_weights_that_would_not_be_used_stay_on_the_hub(hub, options):
     start("team/model", **options)
     assert set(hub.downloads) == SMALL_FILES
+
+
+def test_download_fetches_what_serve_needs(hub, monkeypatch, capsys):
+    app(["download", "team/model", "--draft-model-id", "team/draft"], standalone_mode=False)
+    drafts = REPOSITORIES["team/draft"]["main"]
+    needed = [*SMALL_FILES, *SHARDS, "model.safetensors.index.json", *drafts]
+    assert sorted(hub.downloads) == sorted(needed)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    planned = start("team/model", draft_model_id="team/draft", speculate=1)
+    assert capsys.readouterr().out == f"{planned.model.folder}\n"
 
 
 def test_revision(hub):

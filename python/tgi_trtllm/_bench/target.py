@@ -1,7 +1,9 @@
-"""The server under test, and the untimed requests: finding its model, and the warm-up."""
+"""A running server, and the untimed requests: finding its model, the warm-up, and a chat."""
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -55,6 +57,18 @@ class Target:
         path = self.url.raw_path.decode() + _route(workload)
         return f"POST {path} HTTP/1.1\r\n{lines}\r\n{body}".encode()
 
+    def events(self, route: str, body: dict[str, Any]) -> Iterator[str]:
+        """The data of a stream's events. Closing the iterator cancels the request."""
+        with self._open("POST", route, body) as response:
+            rest = b""
+            # `iter_lines` would also break at U+2028 and its like, which JSON may hold.
+            for received in response.iter_bytes():
+                *lines, rest = (rest + received).split(b"\n")
+                for line in lines:
+                    name, _, data = line.decode(errors="replace").partition(":")
+                    if name == "data" and data.strip() != "[DONE]":
+                        yield data
+
     def _first_model(self) -> str:
         try:
             return str(self._call("GET", "models", None)["data"][0]["id"])
@@ -62,24 +76,32 @@ class Target:
             raise UserError(f"{self.url}models lists no model. Name one with --model.") from error
 
     def _call(self, method: str, route: str, body: dict[str, Any] | None) -> Any:
+        with self._open(method, route, body) as response:
+            try:
+                return json.loads(response.read())
+            except ValueError as error:
+                raise UserError(f"{response.url} did not answer with JSON.") from error
+
+    @contextmanager
+    def _open(
+        self, method: str, route: str, body: dict[str, Any] | None
+    ) -> Iterator[httpx.Response]:
         url = self.url.join(route)
         try:
-            response = httpx.request(
+            with httpx.stream(
                 method,
                 url,
-                json=body,
-                headers=self._headers,
+                content=json.dumps(body) if body else None,
+                headers=self._headers | {"Content-Type": "application/json"},
                 timeout=self._timeout,
                 trust_env=False,
-            )
+            ) as response:
+                if response.status_code != 200:
+                    reason = response.read().decode(errors="replace").strip()[:400]
+                    raise UserError(f"{url} answered {response.status_code}: {reason}")
+                yield response
         except httpx.HTTPError as error:
             raise UserError(f"Cannot reach {url}: {error}. Is the server running?") from error
-        if response.status_code != 200:
-            raise UserError(f"{url} answered {response.status_code}: {response.text.strip()[:400]}")
-        try:
-            return response.json()
-        except ValueError as error:
-            raise UserError(f"{url} did not answer with JSON.") from error
 
 
 def _route(workload: Workload) -> str:

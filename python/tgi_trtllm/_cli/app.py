@@ -14,6 +14,8 @@ from tgi_trtllm._cli.batch import batch
 from tgi_trtllm._cli.bench import bench
 from tgi_trtllm._cli.build_engine import build_engine
 from tgi_trtllm._cli.capture import capture
+from tgi_trtllm._cli.chat import chat
+from tgi_trtllm._cli.download import download
 from tgi_trtllm._cli.inspect import inspect
 from tgi_trtllm._cli.serve import serve
 from tgi_trtllm._errors import UserError
@@ -33,7 +35,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[serve, batch, build_engine, inspect, bench, capture],
+    commands=[serve, chat, download, batch, build_engine, inspect, bench, capture],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, "--version", "-V", message="tgi-trtllm %(version)s")

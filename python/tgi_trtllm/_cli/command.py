@@ -1,6 +1,8 @@
 """click's commands and options, with headings in the help and options made from `Flag`s."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
+from decimal import Decimal
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -8,6 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from tgi_trtllm._options import Flag, flag_name
+from tgi_trtllm._options.flag import SIZES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -80,6 +83,8 @@ def _option(flag: Flag) -> Callable[[F], F]:
             "multiple": flag.type is list,
             "metavar": flag.metavar or ("NAME" if flag.choices else _METAVARS.get(flag.type)),
         }
+    if flag.type is int and flag.section == SIZES:
+        settings["type"] = _size
     if parse := flag.parse:
         settings["callback"] = lambda _context, _option, text: None if text is None else parse(text)
     if flag.choices:
@@ -87,7 +92,7 @@ def _option(flag: Flag) -> Callable[[F], F]:
     return option(
         flag.name,
         name,
-        *flag.aliases,
+        *flag.other_names,
         help=help,
         hidden=not help,
         section=flag.section,
@@ -95,6 +100,18 @@ def _option(flag: Flag) -> Callable[[F], F]:
         envvar=flag.variables or None,
         **settings,
     )
+
+
+def _size(text: str) -> int:
+    """A count, which may have vLLM's suffixes: `32k` is 32,000 and `32K` is 32,768."""
+    if scaled := re.fullmatch(r"(\d+(?:\.\d+)?)([kmg])|(\d+)([KMG])", text.strip()):
+        number, suffix = filter(None, scaled.groups())
+        base = 1000 if suffix.islower() else 1024
+        return int(Decimal(number) * base ** ("kmg".index(suffix.lower()) + 1))
+    try:
+        return int(text)
+    except ValueError:
+        raise click.BadParameter(f"{text!r} is not a size such as 8192, 8K or 25.6k.") from None
 
 
 def _describe(default: Any) -> str | None:

@@ -23,7 +23,13 @@ class _CommandOnly:
 
     huggingface_hub_cache: Annotated[
         Path | None,
-        Flag("Where downloads are kept.", MODEL, "FOLDER", default_text="the Hub library's"),
+        Flag(
+            "Where downloads are kept.",
+            MODEL,
+            "FOLDER",
+            default_text="the Hub library's",
+            aliases=["--download-dir"],
+        ),
     ] = None
     sharded: Annotated[
         bool | None,
@@ -42,6 +48,14 @@ MODEL_FLAGS = {
     for name, flag in (RUNTIME_FLAGS | flags_of(_CommandOnly)).items()
     if flag.section == section
 }
+
+
+def name_model(argument: str | None, values: dict[str, Any]) -> None:
+    """Takes a command's argument as its --model-id."""
+    if argument is not None:
+        if values["model_id"] not in (None, argument):
+            raise UserError(f"Two models are named: {values['model_id']} and {argument}.")
+        values["model_id"] = argument
 
 
 def runtime_options(values: Mapping[str, Any]) -> RuntimeOptions:

@@ -6,16 +6,18 @@ import signal
 import sys
 import threading
 from collections.abc import Collection
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import click
 
 from tgi_trtllm import _native
 from tgi_trtllm._cli import logs
-from tgi_trtllm._cli.command import command, options
-from tgi_trtllm._cli.model_flags import MODEL_FLAGS, runtime_options
+from tgi_trtllm._cli.command import PATH, option, options
+from tgi_trtllm._cli.model_flags import MODEL_FLAGS, name_model, runtime_options
 from tgi_trtllm._cli.server_flags import SERVER_FLAGS, ServerOptions, server_options
 from tgi_trtllm._cli.tgi_flags import TGI_FLAGS, tgi_notes
+from tgi_trtllm._cli.vllm import Translation, VllmCommand
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._options.watchdog import watchdog_seconds
@@ -26,22 +28,28 @@ _BACKEND_EXIT_SECONDS = 4
 _CLEAN_UP_SECONDS = 3
 
 
-@command()
+@click.command(cls=VllmCommand)
 @click.argument("model", required=False)
 @options((MODEL_FLAGS | SERVER_FLAGS | TGI_FLAGS).values())
-def serve(model: str | None, **values: Any) -> None:
+@option(
+    "--config",
+    type=PATH,
+    metavar="FILE",
+    expose_value=False,
+    help="A YAML or JSON file of flags, such as `port: 8000`. The command line wins over it, "
+    "and it wins over variables. It has no variable.",
+)
+def serve(model: str | None, vllm: Translation, **values: Any) -> None:
     """Serve a model over HTTP.
 
     MODEL is another way to give --model-id. Each flag is also an environment variable:
-    --max-input-tokens is MAX_INPUT_TOKENS. TGI's other flags are accepted too.
+    --max-input-tokens is MAX_INPUT_TOKENS. TGI's and vLLM's flags are accepted too.
     """
     logs.to_router(json=values["json_output"])
-    if model is not None:
-        if values["model_id"] not in (None, model):
-            raise UserError(f"Two models are named: {values['model_id']} and {model}.")
-        values["model_id"] = model
+    notes = vllm.notes()
+    name_model(model, values)
     asked, serving = runtime_options(values), server_options(values)
-    for note in tgi_notes(values):
+    for note in notes + tgi_notes(values):
         logger.info("%s", note)
     _stop_at_signals()
     try:
@@ -69,6 +77,7 @@ def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
         sys.exit(status)
     server = server or _listen(serving, asked, planned.backend.devices)
 
+    planned = replace(planned, model=serving.sampling_defaults.apply(planned.model))
     runtime = Runtime(planned, serving.router)
     try:
         runtime.start()

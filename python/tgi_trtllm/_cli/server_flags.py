@@ -7,10 +7,13 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from tgi_trtllm import _native
+from tgi_trtllm._cli.sampling_defaults import SamplingDefaults
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import Flag, checked, flags_of
+from tgi_trtllm._options.flag import json_object
 from tgi_trtllm._options.watchdog import CPU_WATCHDOG_SECONDS
 
+_DEFAULTS = "Defaults for requests"
 _TYPES: dict[str, Any] = {kind.__name__: kind for kind in (bool, int, float, str, list)}
 
 
@@ -42,6 +45,33 @@ class _OtherFlags:
             default_text="by the backend's batch size",
         ),
     ] = None
+    generation_config: Annotated[
+        str,
+        Flag(
+            "Where sampling defaults come from: `auto` is the model's `generation_config.json`, a "
+            "folder is the one in it, and `vllm` is none.",
+            _DEFAULTS,
+            "SOURCE",
+        ),
+    ] = "auto"
+    override_generation_config: Annotated[
+        str | None,
+        Flag('Sampling defaults on top of those, such as `{"top_p": 0.9}`.', _DEFAULTS, "JSON"),
+    ] = None
+    default_chat_template_kwargs: Annotated[
+        str | None,
+        Flag('Template variables, such as `{"enable_thinking": false}`.', _DEFAULTS, "JSON"),
+    ] = None
+    seed: Annotated[
+        int | None,
+        Flag(
+            "Requests without a seed get the same seeds in every run. It has no variable.",
+            _DEFAULTS,
+            reads_variable=False,
+            minimum=0,
+            maximum=2**32 - 1,
+        ),
+    ] = None
     json_output: Annotated[bool, Flag("Log in JSON, without progress bars.", "Telemetry")] = False
 
 
@@ -61,6 +91,7 @@ class ServerOptions:
     """For `_native.Server`."""
     router: dict[str, Any]
     """For `_native.Router`."""
+    sampling_defaults: SamplingDefaults
 
 
 def server_options(values: Mapping[str, Any]) -> ServerOptions:
@@ -74,10 +105,23 @@ def server_options(values: Mapping[str, Any]) -> ServerOptions:
     other = _OtherFlags(**checked(flags_of(_OtherFlags), values))
     router = {
         "served_model_name": other.served_model_name,
+        "served_model_aliases": values.get("served_model_aliases"),
+        "chat_template_kwargs": _template_variables(other.default_chat_template_kwargs) or None,
+        "seed": other.seed,
         "max_concurrent_requests": other.max_concurrent_requests,
         "limits": checked(_REQUEST_LIMITS, values),
     }
-    return ServerOptions(server, router)
+    router = {name: value for name, value in router.items() if value is not None}
+    defaults = SamplingDefaults.of(other.generation_config, other.override_generation_config)
+    return ServerOptions(server, router, defaults)
+
+
+def _template_variables(text: str | None) -> dict[str, Any]:
+    name = "--default-chat-template-kwargs"
+    variables = json_object(name, text)
+    if reserved := variables.keys() & {"messages", "tools", "add_generation_prompt"}:
+        raise UserError(f"{name} cannot set `{min(reserved)}`, which is a field of each request.")
+    return variables
 
 
 def _refuse_empty_key() -> None:

@@ -83,7 +83,8 @@ class BackendOptions:
             "The type of weights and activations.",
             BACKEND,
             default_text="the backend's",
-            synonyms={"auto": None, "half": "float16", "fp16": "float16", "bf16": "bfloat16"},
+            synonyms={"auto": None, "float": "float32", "bf16": "bfloat16"}
+            | dict.fromkeys(("half", "fp16"), "float16"),
         ),
     ] = None
     quantize: Annotated[

@@ -6,6 +6,7 @@ That gives `--max-batch-size`, `MAX_BATCH_SIZE`, `LLM(max_batch_size=...)`, the 
 and the row in docs/options.md.
 """
 
+import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -39,7 +40,7 @@ class Flag:
     """Read, in this order, if the variable of the flag's own name is unset or empty."""
     reads_variable: bool = True
     vllm_keyword: str | None = None
-    """Not accepted, but the error then suggests this flag."""
+    """Also a name of the flag, unless that is a switch. `LLM` refuses it, and suggests its own."""
 
     minimum: int | None = None
     """Without one, a number must be positive."""
@@ -55,6 +56,11 @@ class Flag:
     """`bool`, `int`, `float`, `str`, `Path`, or `list` for a flag that can be repeated."""
     choices: Sequence[str] = ()
     default: Any = None
+
+    @property
+    def other_names(self) -> list[str]:
+        is_alias = self.vllm_keyword and self.type is not bool
+        return [*self.aliases, *([flag_name(str(self.vllm_keyword))] if is_alias else [])]
 
     @property
     def variables(self) -> list[str]:
@@ -102,6 +108,17 @@ class Flag:
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def json_object(name: str, text: str | None) -> dict[str, Any]:
+    """The value of the flag `name`, which is empty if it is not given."""
+    try:
+        value = json.loads("{}" if text is None else text)
+    except ValueError as error:
+        raise UserError(f"{name} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict):
+        raise UserError(f"{name} must be a JSON object, such as '{{\"name\": 1}}'.")
+    return value
 
 
 def flags_of(options: type) -> dict[str, Flag]:
