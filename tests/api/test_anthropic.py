@@ -143,6 +143,21 @@ def test_blocks_that_hold_text_are_text(scripted, block, text):
     assert echo([{"type": "tool_result", "tool_use_id": "c1", "content": [block]}]) == text
 
 
+def test_a_deferred_tool_is_defined_once_where_it_is_loaded(scripted):
+    tools = [{"name": "search", "input_schema": {}}, TOOLS[0] | {"defer_loading": True}]
+    reference = {"type": "tool_reference", "tool_name": "find_book"}
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": [reference] * 2}
+
+    def size(tools):
+        chat = [{"role": "user", "content": "Hi"}]
+        return messages(scripted).count_tokens(model="any", messages=chat, tools=tools).input_tokens
+
+    hosted_search = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
+    assert size(tools[:1]) == size(tools) < size([*tools, hosted_search])
+    echo = messages(scripted).create(**request([result], tools=tools)).content[0].text
+    assert echo.count("Finds a book.") == 1
+
+
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 

@@ -1,5 +1,6 @@
 //! A chat request as every API hands it over.
 
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use serde_json::{Map, Value};
@@ -9,6 +10,7 @@ use serde_json::{Map, Value};
 pub struct Conversation {
     pub messages: Vec<Message>,
     pub tools: Vec<Tool>,
+    pub deferred: DeferredTools,
     pub tool_choice: ToolChoice,
     /// `parallel_tool_calls: false`: at most one call in an answer.
     pub single_tool_call: bool,
@@ -72,6 +74,15 @@ pub struct Tool {
     pub as_sent: Option<Value>,
     /// Its arguments must fit `parameters` even if the model is free not to call it.
     pub strict: bool,
+}
+
+/// Tools that stay out of the template's list. The model finds each in the result of the search
+/// that loads it, so the prompt keeps its prefix.
+#[derive(Clone, Debug, Default)]
+pub struct DeferredTools {
+    pub names: HashSet<String>,
+    /// By the id of a call, the names that its result loads.
+    pub loaded: HashMap<String, Vec<String>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

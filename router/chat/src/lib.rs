@@ -21,7 +21,9 @@ mod transcript;
 
 use std::collections::BTreeMap;
 
-pub use conversation::{AnswerFormat, Content, Conversation, Message, Tool, ToolCall, ToolChoice};
+pub use conversation::{
+    AnswerFormat, Content, Conversation, DeferredTools, Message, Tool, ToolCall, ToolChoice,
+};
 pub use error::ChatError;
 use output::format::CallFormat;
 pub use output::{Delta, EndOfReasoning, OutputParser};

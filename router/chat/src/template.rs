@@ -92,9 +92,10 @@ impl Template {
         let continued = take_continuation(&mut chat)?;
 
         let after_result = chat.messages.last().is_some_and(|last| last.role == "tool");
+        let listed = tools::defer(&mut chat);
         let mut messages = self.fit(chat.messages, !chat.tools.is_empty());
         if !chat.tools.is_empty() && !profile.prints_tools {
-            let text = tools::instructions(&chat.tools, &chat.tool_choice, constrained);
+            let text = tools::instructions(&chat.tools[..listed], &chat.tool_choice, constrained);
             history::instruct(&mut messages, text, profile);
             let may_answer = after_result && chat.tool_choice == ToolChoice::Auto;
             if let Some(last) = messages
@@ -116,7 +117,7 @@ impl Template {
         variables.insert("messages".into(), history::to_json(&messages, profile));
         let add_prompt = chat.add_generation_prompt.unwrap_or(continued.is_none());
         variables.insert("add_generation_prompt".into(), add_prompt.into());
-        let mut text = self.render(&variables, &mut chat.tools)?;
+        let mut text = self.render(&variables, &mut chat.tools[..listed])?;
         if continued.is_some() {
             cut_for_continuation(&mut text)?;
         }

@@ -1,13 +1,13 @@
 //! The tools of a request: checked, and written out for the model.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use minijinja::Value as TemplateValue;
 use minijinja::value::Serde;
 use serde_json::{Value, json};
 
 use crate::jinja::dumps;
-use crate::{ChatError, Tool, ToolChoice};
+use crate::{ChatError, Conversation, DeferredTools, Tool, ToolChoice};
 
 /// A small model that was never trained on tools tends to repeat its call unless told this.
 pub(crate) const AFTER_RESULT: &str = "If this is enough, tell me the answer in your own words.";
@@ -39,6 +39,36 @@ pub(crate) fn check(tools: &[Tool], choice: &ToolChoice) -> Result<(), ChatError
         _ => return Ok(()),
     };
     Err(ChatError::invalid("tool_choice", problem))
+}
+
+/// Writes deferred tools into the results that loaded them, and moves them to the end of the
+/// tools. Returns how many come before them, for the template to list.
+pub(crate) fn defer(chat: &mut Conversation) -> usize {
+    let DeferredTools { names, loaded } = &mut chat.deferred;
+    if let ToolChoice::Named(name) = &chat.tool_choice {
+        names.remove(name);
+    }
+    let is_deferred = |tool: &Tool| names.contains(&tool.name);
+    let listed = chat.tools.iter().filter(|tool| !is_deferred(tool)).count();
+    // With an empty list, a template would not say how to call a tool.
+    if listed == 0 || listed == chat.tools.len() {
+        return chat.tools.len();
+    }
+    chat.tools.sort_by_key(is_deferred);
+    let deferred = chat.tools[listed..].iter();
+    let mut unseen: HashMap<_, _> = deferred.map(|tool| (&tool.name, tool)).collect();
+    for message in &mut chat.messages {
+        let names = message
+            .tool_call_id
+            .as_ref()
+            .and_then(|id| loaded.remove(id));
+        let tools = names
+            .into_iter()
+            .flatten()
+            .filter_map(|name| unseen.remove(&name));
+        tools.for_each(|tool| message.append(&dumps(tool.function())));
+    }
+    listed
 }
 
 impl Tool {

@@ -127,6 +127,22 @@ impl InputBlock {
 }
 
 impl InputMessage {
+    /// For its results, the id of the call and the names in `tool_reference` blocks.
+    pub(super) fn loaded_tools(&self) -> impl Iterator<Item = (String, Vec<String>)> {
+        let blocks = match &self.content {
+            TextOrBlocks::Blocks(blocks) => blocks.as_slice(),
+            TextOrBlocks::Text(_) => &[],
+        };
+        blocks.iter().filter_map(|block| {
+            let parts = block.content.as_ref()?.as_array()?.iter();
+            let names = parts.filter_map(|part| part["tool_name"].as_str());
+            Some((
+                block.tool_use_id.clone()?,
+                names.map(String::from).collect(),
+            ))
+        })
+    }
+
     /// Neighbours of one role become one turn. `index` is its place in `messages`, for errors.
     pub(super) fn add_to(self, turns: &mut Turns, index: usize) -> Result<(), Error> {
         let role = match self.role {

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tgi_trtllm_bridge::Grammar;
-use tgi_trtllm_chat::{Conversation, Tool, ToolChoice};
+use tgi_trtllm_chat::{Conversation, DeferredTools, Tool, ToolChoice};
 use utoipa::ToSchema;
 
 use super::messages::{InputMessage, TextOrBlocks};
@@ -14,12 +14,13 @@ use crate::api::{Count, Strings, hosted};
 use crate::{Error, Input, Options, Prompt};
 
 const FORMAT_FIELD: &str = "output_config.format";
+const TOOL_SEARCH: &str = "tool_search_tool";
 /// How the types of the tools that Anthropic runs begin. A date follows.
 const SERVER_TOOLS: [&str; 5] = [
     "web_search",
     "web_fetch",
     "code_execution",
-    "tool_search_tool",
+    TOOL_SEARCH,
     "advisor",
 ];
 
@@ -54,6 +55,8 @@ struct MessageTool {
     input_schema: Option<Value>,
     /// The input fits `input_schema` under `tool_choice: auto` too.
     strict: Option<bool>,
+    /// The model sees the tool from the first `tool_reference` to it.
+    defer_loading: Option<bool>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -123,7 +126,25 @@ impl MessagesRequest {
         format.map_or(Ok(None), |format| format.grammar(FORMAT_FIELD))
     }
 
+    fn deferred_tools(&self) -> DeferredTools {
+        let tools = || self.tools.iter().flatten();
+        // That search is left out, so nothing would ever load them.
+        if tools().any(|tool| tool.server_kind() == Some(TOOL_SEARCH)) {
+            return DeferredTools::default();
+        }
+        let deferred = tools().filter(|tool| tool.defer_loading == Some(true));
+        DeferredTools {
+            names: deferred.map(|tool| tool.name.clone()).collect(),
+            loaded: self
+                .messages
+                .iter()
+                .flat_map(InputMessage::loaded_tools)
+                .collect(),
+        }
+    }
+
     pub(super) fn into_conversation(self) -> Result<Conversation, Error> {
+        let deferred = self.deferred_tools();
         if self.mcp_servers.is_some_and(|servers| !servers.is_empty()) {
             return Err(Error::unsupported("mcp_servers"));
         }
@@ -152,6 +173,7 @@ impl MessagesRequest {
         Ok(Conversation {
             messages: turns.0,
             tools: tools.collect::<Result<_, _>>()?,
+            deferred,
             single_tool_call: choice.disable_parallel_tool_use == Some(true),
             tool_choice: match (choice.r#type, choice.name) {
                 (MessageToolMode::Auto, _) => ToolChoice::Auto,

@@ -118,13 +118,19 @@ impl InputItem {
             "tool_search_output" => {
                 let found = functions(self.tools)?;
                 let names: Value = found.iter().map(Function::name).collect();
-                items.push(Item::Tools(found));
+                items.push(Item::Tools {
+                    functions: found,
+                    search: call_id.clone(),
+                });
                 Item::Output {
                     call_id,
                     text: format!("Tools found: {names}"),
                 }
             }
-            "additional_tools" => Item::Tools(functions(self.tools)?),
+            "additional_tools" => Item::Tools {
+                functions: functions(self.tools)?,
+                search: None,
+            },
             kind => return Err(only_text(field(), kind)),
         };
         items.push(item);

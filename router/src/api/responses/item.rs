@@ -3,6 +3,7 @@
 use tgi_trtllm_chat::{Message, ToolCall};
 
 use super::tools::Function;
+use super::toolset::Toolset;
 use crate::api::blocks::{Block, BlockKind};
 use crate::api::turns::Turns;
 
@@ -23,7 +24,11 @@ pub(super) enum Item {
         text: String,
     },
     /// Tools that the client has added along the way.
-    Tools(Vec<Function>),
+    Tools {
+        functions: Vec<Function>,
+        /// The id of the call that found them.
+        search: Option<String>,
+    },
 }
 
 impl From<&Block> for Item {
@@ -57,18 +62,21 @@ impl Item {
                 arguments,
             } => optional(id) + name.capacity() + optional(arguments),
             Self::Output { call_id, text } => optional(call_id) + text.capacity(),
-            Self::Tools(functions) => functions.iter().map(Function::bytes).sum(),
+            Self::Tools { functions, search } => {
+                optional(search) + functions.iter().map(Function::bytes).sum::<usize>()
+            }
         };
         size_of::<Self>() + held
     }
 }
 
-/// The conversation's messages, and the tools that its items add.
+/// The conversation's messages. The tools that its items add go to `tools`.
 pub(super) fn to_messages(
     instructions: Option<&str>,
     items: impl Iterator<Item = Item>,
-) -> (Vec<Message>, Vec<Function>) {
-    let (mut turns, mut added) = (Turns::default(), Vec::new());
+    tools: &mut Toolset,
+) -> Vec<Message> {
+    let mut turns = Turns::default();
     let instructions = instructions.filter(|text| !text.is_empty());
     turns
         .0
@@ -97,8 +105,8 @@ pub(super) fn to_messages(
                 });
             }
             Item::Output { call_id, text } => turns.result(call_id, text),
-            Item::Tools(functions) => added.extend(functions),
+            Item::Tools { functions, search } => tools.add(functions, search),
         }
     }
-    (turns.0, added)
+    turns.0
 }

@@ -12,6 +12,7 @@ mod store;
 mod stream;
 mod tool_choice;
 mod tools;
+mod toolset;
 
 use std::sync::Arc;
 

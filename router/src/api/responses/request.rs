@@ -1,6 +1,5 @@
 //! A Responses request, and the prompt it stands for.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use serde::de::IgnoredAny;
@@ -13,7 +12,8 @@ use super::response::Head;
 use super::settings::{FIXED, FORMAT_FIELD, ReasoningConfig, ResponseSettings, TextConfig};
 use super::store::{Draft, Store};
 use super::tool_choice::ResponseToolChoice;
-use super::tools::{self, Function, ResponseTool};
+use super::tools::{self, ResponseTool};
+use super::toolset::Toolset;
 use crate::api::openai::extensions::{StructuredOutputs, constraint_beside};
 use crate::api::sampling::sampling_request;
 use crate::api::{Count, Strings};
@@ -81,7 +81,9 @@ impl ResponsesRequest {
         };
         let draft = recall.draft(&input, self.store != Some(false));
         let items = recall.earlier_items().cloned().chain(input);
-        let (messages, added) = to_messages(self.instructions.as_deref(), items);
+        let offered = tools::offer(self.tools.unwrap_or_default())?;
+        let mut toolset = Toolset::new(tools::functions(&offered));
+        let messages = to_messages(self.instructions.as_deref(), items, &mut toolset);
         let (text, grammar) = TextConfig::resolve(self.text)?;
         let defaults = &model.config.sampling_defaults;
         let settings = ResponseSettings {
@@ -92,7 +94,7 @@ impl ResponsesRequest {
             top_p: self.top_p.or(defaults.top_p).unwrap_or(1.0),
             presence_penalty: self.presence_penalty.unwrap_or_default(),
             frequency_penalty: self.frequency_penalty.unwrap_or_default(),
-            tools: tools::offer(self.tools.unwrap_or_default())?,
+            tools: offered,
             tool_choice: self.tool_choice.unwrap_or_default(),
             parallel_tool_calls: self.parallel_tool_calls != Some(false),
             text,
@@ -109,12 +111,12 @@ impl ResponsesRequest {
             .as_ref()
             .and_then(|reasoning| reasoning.effort.as_deref());
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
-        let functions = with_added(tools::functions(&settings.tools), added);
-        let (tools, tool_choice) = settings.tool_choice.apply(&functions)?;
+        let (tools, tool_choice) = settings.tool_choice.apply(&toolset.functions)?;
         let conversation = Conversation {
             messages,
             tools,
             tool_choice,
+            deferred: toolset.deferred,
             single_tool_call: !settings.parallel_tool_calls,
             // A final message from the assistant is an earlier answer, not the start of this one.
             add_generation_prompt: Some(true),
@@ -135,7 +137,11 @@ impl ResponsesRequest {
             options,
             field_names: vec![("messages", "input"), ("grammar", grammar_field)],
         };
-        Ok((prompt, Head::new(model, settings, functions)?, draft))
+        Ok((
+            prompt,
+            Head::new(model, settings, toolset.functions)?,
+            draft,
+        ))
     }
 
     fn refuse_unsupported(&self) -> Result<(), Error> {
@@ -166,15 +172,4 @@ impl ResponsesRequest {
             None => Ok(()),
         }
     }
-}
-
-/// A search may find a tool that the model already has.
-fn with_added(mut functions: Vec<Function>, added: Vec<Function>) -> Vec<Function> {
-    let mut names: HashSet<_> = functions.iter().map(Function::name).collect();
-    functions.extend(
-        added
-            .into_iter()
-            .filter(|function| names.insert(function.name())),
-    );
-    functions
 }
