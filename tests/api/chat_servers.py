@@ -52,18 +52,23 @@ HISTORY = [
 ]
 
 
+def marked_model(folder):
+    """A model folder with no weights, whose tokenizer has the markers."""
+    copy_tokenizer(folder)
+    shutil.copyfile(model_folder() / "config.json", folder / "config.json")
+    for path in folder.glob("tokenizer*.json"):
+        text = path.read_text(encoding="utf-8")
+        for spare, marker in MARKERS.items():
+            text = text.replace(spare, marker)
+        path.write_text(text, encoding="utf-8")
+    return folder
+
+
 class TemplateServer(Server):
     """The synthetic backend behind the given templates, with transformers' tokenizer for them."""
 
     def __init__(self, folder, **templates):
-        copy_tokenizer(folder)
-        shutil.copyfile(model_folder() / "config.json", folder / "config.json")
-        for path in folder.glob("tokenizer*.json"):
-            text = path.read_text(encoding="utf-8")
-            for spare, marker in MARKERS.items():
-                text = text.replace(spare, marker)
-            path.write_text(text, encoding="utf-8")
-        path = folder / "tokenizer_config.json"
+        path = marked_model(folder) / "tokenizer_config.json"
         named = [
             {"name": name, "template": (TEMPLATES / file).read_text(encoding="utf-8")}
             for name, file in templates.items()

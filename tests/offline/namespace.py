@@ -34,7 +34,7 @@ def run_confined(command, folder, env=None, timeout=280):
     """The model must be in the cache already."""
     prefix = _confinement()
     if prefix is None:
-        pytest.skip("needs a network namespace (unshare and ip) to confine Ray to loopback")
+        pytest.skip("needs a network namespace (unshare and ip) to keep a program on loopback")
     # Short, because Ray's socket paths have a length limit.
     with tempfile.TemporaryDirectory(prefix="ray", dir="/tmp") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
