@@ -2,7 +2,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from tests.embedded.checkpoints import save_random
+from tests.embedded.checkpoints import VARIANTS, save_random
+
+# transformers 4 has no Qwen3.5.
+collect_ignore = [] if "qwen3.5" in VARIANTS else ["test_recurrent.py"]
 
 
 class Tiny(NamedTuple):

@@ -7,7 +7,7 @@ import sys
 from dataclasses import asdict
 
 import pytest
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from tests.embedded.checkpoints import MIXED_WINDOWS, VARIANTS, edit_config, save_random
 from tests.embedded.driving import answer_all, assert_greedy, load, random_prompt
@@ -28,12 +28,15 @@ def assert_serves_as_transformers_loads(folder, **options):
     return engine
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family in CONFIG_MAPPING])
 def test_a_builder_reads_every_setting_that_transformers_does(family):
     assert family in {name for name, _ in VARIANTS.values()}, "add it to checkpoints.VARIANTS"
     config = read_config(AutoConfig.for_model(family).to_dict())
     FAMILIES[family](reader := ConfigReader(config))
-    assert {"hidden_act", "rms_norm_eps", "rope_parameters.rope_theta"} <= set(config.used)
+    known = {"hidden_act", "rms_norm_eps", "rope_parameters.rope_theta"}
+    if family in ("gemma3_text", "gemma4_text", "gpt_oss"):
+        known = {"rms_norm_eps", "sliding_window", "rope_parameters.rope_type"}
+    assert known <= set(config.used)
     # These two are refused whenever a checkpoint changes them.
     unread = set(config.used) - reader.read - INERT_SETTINGS - {"is_causal", "per_layer_config"}
     assert not unread, f"transformers' model reads {unread}, and the builder does not"
@@ -104,7 +107,7 @@ def test_a_llama_whose_heads_do_not_divide_its_hidden_size(tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"is_causal": False}, "sets is_causal"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"model_type": "granite"}, "no native definition"),
+        ({"model_type": "gemma2"}, "no native definition"),
         (
             {"model_type": "smollm3", "num_hidden_layers": 3} | MIXED_WINDOWS,
             "use_sliding_window is False",

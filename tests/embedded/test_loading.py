@@ -161,8 +161,6 @@ def test_experts_saved_as_one_tensor(tmp_path):
         tensors[f"{new}.gate.weight"] = tensors.pop(f"{old}.gate.weight")
     save_file({name: t.clone() for name, t in tensors.items()}, tmp_path / "model.safetensors")
     assert_serves(tmp_path, reference)
-    with pytest.raises(UserError, match=r"mixture of experts.*Leave out --quantize"):
-        load(tmp_path, quantize="fp8")
 
 
 def compressed(*schemes, **more):

@@ -17,6 +17,7 @@ from tests.embedded.driving import (
 from tests.embedded.other_checkpoints import OTHERS, save_other, small_config
 from tests.support.models import model_folder
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.models.registry import FAMILIES
 from tgi_trtllm._errors import UserError
 
 CRAMPED = {"max_batch_total_tokens": 256, "max_batch_prefill_tokens": 40}
@@ -36,10 +37,19 @@ def growing(count, tokens):
     return [Request(100 + id, shared + random_prompt(3, id), tokens) for id in range(count)]
 
 
-@pytest.mark.parametrize("family", OTHERS)
+@pytest.mark.parametrize("family", [one for one in OTHERS if one not in FAMILIES])
 def test_a_crowd_agrees_with_transformers(tmp_path, family):
     reference = save_other(tmp_path, family)
     engine = load(tmp_path, LIKE_A_GPU, **CRAMPED)
+    assert_crowd_agrees(engine, reference, [*growing(6, 50), *crowd(4)])
+
+
+@pytest.mark.parametrize("family", [one for one in OTHERS if one in FAMILIES])
+def test_native_families_can_run_through_transformers_too(tmp_path, monkeypatch, family):
+    monkeypatch.delitem(FAMILIES, family)
+    reference = save_other(tmp_path, family)
+    engine = load(tmp_path, LIKE_A_GPU, **CRAMPED)
+    assert not engine.worker.model.capturable
     assert_crowd_agrees(engine, reference, [*growing(6, 50), *crowd(4)])
 
 
@@ -66,7 +76,7 @@ def test_speculation_and_prompt_scores(tmp_path):
 
 
 def test_auxiliary_states_are_the_residual_stream(tmp_path):
-    reference = save_other(tmp_path, "gemma3_text")
+    reference = save_other(tmp_path, "gemma2")
     engine = load(tmp_path, {"aux_layers": (0, 2, 3, 4)}, **CRAMPED)
     prompt, chunks = random_prompt(60), []
     engine.add(Request(1, prompt, 1), capture=chunks.append)
@@ -171,7 +181,7 @@ def test_a_leak_that_bfloat16_would_hide_is_refused(tmp_path, scratch_modules):
     [
         ("bloom", {}, "ALiBi"),
         ("falcon", {"alibi": True}, "ALiBi"),
-        ("gpt_oss", {"num_local_experts": 4}, "attention sinks"),
+        ("gpt_oss", {"num_local_experts": 4, "swiglu_limit": 5.0}, "attention sinks"),
         ("mamba", {}, "recurrent"),
         ("qwen3_next", {}, "linear_attention"),
         ("llama4_text", {}, "chunked attention"),

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.embedded.checkpoints import SHAPE, save_random
+from tests.embedded.checkpoints import BEYOND_LLAMA, SHAPE, save_random
 from tests.embedded.drafts import save_draft
 from tests.embedded.driving import (
     LIKE_A_GPU,
@@ -20,6 +20,7 @@ from tests.embedded.driving import (
 )
 from tests.embedded.ranks import parameter_bytes, processes
 from tests.embedded.test_loading import save_fp8
+from tests.embedded.test_quantized_experts import save_block_fp8, save_mxfp4
 from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.parallel import Parallel
@@ -115,6 +116,20 @@ def test_two_ranks_give_one_ranks_logits_from_half_of_the_weights(
     torch.testing.assert_close(actual, all_logprobs(whole, 40), atol=1e-4, rtol=0)
     # Routers, and a KV head that cannot be shared, are whole on each.
     assert 0.5 <= halves.worker.parameter_bytes / parameter_bytes(whole.worker.model.blocks) < 0.53
+
+
+@pytest.mark.parametrize("variant", BEYOND_LLAMA)
+def test_two_ranks_serve_every_family(two_ranks, tmp_path, variant):
+    reference, request = save_random(tmp_path, variant), Request(1, random_prompt(30), 4)
+    with two_ranks(tmp_path) as engine:
+        assert_greedy(reference, request, answer_all(engine, [request])[0], 1e-3)
+
+
+@pytest.mark.parametrize("save", [save_mxfp4, lambda folder: save_block_fp8(folder, "qwen3-moe")])
+def test_quantized_experts_are_cut_with_their_scales(two_ranks, tmp_path, save):
+    reference, request = save(tmp_path), Request(1, random_prompt(30), 4)
+    with two_ranks(tmp_path, {"has_fp8": True}) as engine:
+        assert_greedy(reference, request, answer_all(engine, [request])[0], 1e-3)
 
 
 @pytest.mark.parametrize("kind", ["compressed-tensors", "blocks"])

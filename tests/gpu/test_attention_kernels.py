@@ -12,6 +12,8 @@ from tests.gpu.compare import assert_near, needs_kernels, sizes
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
 from tgi_trtllm._embedded.kernels.attention import attend, store_kv
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.mla import attend_latent, store_latent
+from tgi_trtllm._embedded.kernels.mla.params import MlaParams
 from tgi_trtllm._embedded.kernels.operands import FP8, Norm
 from tgi_trtllm._embedded.layers.rope import Rope
 from tgi_trtllm._embedded.step import Capacity, PrefillChunk, StepInput
@@ -24,12 +26,21 @@ LAYERS = sizes(
     [
         {"heads": 3, "kv_heads": 1, "head_dim": 24, "normed": True, "fp8": True},
         {"heads": 2, "kv_heads": 2, "head_dim": 16, "window": 37, "softcap": 5.0},
+        {"heads": 2, "kv_heads": 1, "head_dim": 24, "rotated": 8, "rope_span": 4, "gated": True}
+        | {"normed": True, "value_norm": True, "sinks": True, "query_scales": True},
+        {"heads": 2, "kv_heads": 1, "head_dim": 16, "rotated": 4, "window": 37, "stores": False},
     ],
     [
         {"heads": 32, "kv_heads": 8, "head_dim": 128},
         {"heads": 32, "kv_heads": 8, "head_dim": 128, "fp8": True},
         {"heads": 14, "kv_heads": 2, "head_dim": 64, "normed": True, "window": 100},
         {"heads": 8, "kv_heads": 4, "head_dim": 256},
+        {"heads": 64, "kv_heads": 8, "head_dim": 64, "window": 128, "sinks": True},
+        {"heads": 24, "kv_heads": 4, "head_dim": 256, "rotated": 64, "rope_span": 32}
+        | {"normed": True, "gated": True},
+        {"heads": 16, "kv_heads": 2, "head_dim": 512, "rotated": 128}
+        | {"normed": True, "value_norm": True},
+        {"heads": 8, "kv_heads": 2, "head_dim": 512, "normed": True, "stores": False, "fp8": True},
     ],
 )
 # Each is a list of (tokens in the cache, new tokens), and the padded size if there is one.
@@ -77,7 +88,11 @@ def make_batch(bench, layer, chunks, padded_rows, cache_dtype):
 def test_store_and_attend(bench, settings, chunks, padded_rows):
     settings = dict(settings)
     normed, fp8, size = settings.pop("normed", 0), settings.pop("fp8", 0), settings["head_dim"]
-    rope = Rope.read({"rope_type": "default", "rope_theta": 1e4}, size, 8192)
+    rotated = settings.pop("rotated", size)
+    rope = Rope.read({"rope_type": "default", "rope_theta": 1e4}, rotated, 8192)
+    for name, length in ("sinks", settings["heads"]), ("query_scales", 8192):
+        if name in settings:
+            settings[name] = 1 + bench.random(length, scale=0.5).float()
     norms = [Norm(1 + bench.random(size, scale=0.2), 1e-6) if normed else None for _ in "qk"]
     layer = AttentionParams(
         layer=0,
@@ -91,12 +106,13 @@ def test_store_and_attend(bench, settings, chunks, padded_rows):
     )
     batch, rows = make_batch(bench, layer, chunks, padded_rows, FP8 if fp8 else bench.dtype)
     reference_batch = replace(batch, cache=deepcopy(batch.cache))
-    qkv = bench.random(len(batch.tokens), (layer.heads + 2 * layer.kv_heads) * size, scale=1.5)
+    query_heads = layer.heads * layer.query_step
+    qkv = bench.random(len(batch.tokens), (query_heads + 2 * layer.new_kv_heads) * size, scale=1.5)
     reference_qkv = qkv.clone()
 
     store_kv(bench.gpu, qkv, layer, batch)
     store_kv(None, reference_qkv, layer, reference_batch)
-    queries = slice(layer.heads * size)
+    queries = slice(query_heads * size)
     assert_near(qkv[:, queries], reference_qkv[:, queries], 0.01)
     entries = (
         side.layer_cache(0).entries.float()[:, :, PAGE_SIZE:-PAGE_SIZE].permute(2, 0, 1, 3)
@@ -106,3 +122,40 @@ def test_store_and_attend(bench, settings, chunks, padded_rows):
 
     expected = attend(None, qkv.float(), layer, batch)
     assert_near(attend(bench.gpu, qkv, layer, batch)[:rows], expected[:rows], 0.01)
+
+
+@pytest.mark.parametrize(("chunks", "padded_rows"), BATCHES)
+@pytest.mark.parametrize(
+    ("heads", "latent", "rotated", "interleaved", "fp8"),
+    sizes(
+        [(3, 24, 12, True, False), (2, 16, 8, False, True)],
+        [(20, 512, 64, True, False), (128, 512, 64, True, True)],
+    ),
+)
+def test_latent_attention(bench, heads, latent, rotated, interleaved, fp8, chunks, padded_rows):
+    rope = Rope.read({"rope_type": "default", "rope_theta": 1e4}, rotated, 8192)
+    layer = MlaParams(
+        *(0, heads, 1, latent + rotated, latent**-0.5),
+        rope=rope.table(8192, bench.device),
+        key_norm=Norm(1 + bench.random(latent, scale=0.2), 1e-6),
+        latent_dim=latent,
+        interleaved=interleaved,
+    )
+    batch, rows = make_batch(bench, layer, chunks, padded_rows, FP8 if fp8 else bench.dtype)
+    reference_batch, tokens = replace(batch, cache=deepcopy(batch.cache)), len(batch.tokens)
+    queries, new = bench.random(tokens, heads, 16 + rotated), bench.random(tokens, latent + rotated)
+    reference_queries = queries.clone()
+
+    store_latent(None, reference_queries, new.clone(), layer, reference_batch)
+    store_latent(bench.gpu, queries, new, layer, batch)
+    assert_near(queries, reference_queries, 0.01)
+    entries = (
+        side.layer_cache(0).entries.float()[0, 0, PAGE_SIZE:-PAGE_SIZE]
+        for side in (batch, reference_batch)
+    )
+    assert_near(*entries, 0.06 if fp8 else 0.01)
+
+    absorbed = bench.random(heads, tokens, latent, scale=1.5)
+    expected = attend_latent(None, absorbed.float(), queries.float(), layer, batch)
+    actual = attend_latent(bench.gpu, absorbed, queries, layer, batch)
+    assert_near(actual[:rows], expected[:rows], 0.01)

@@ -5,11 +5,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
-from tgi_trtllm._embedded.kernels.norm_act import materialize
+from tests.gpu.compare import INTERPRETED, assert_near, block_scaled, needs_kernels, sizes
+from tgi_trtllm._embedded.kernels.norm_act import add_normed, materialize
 from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
-from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
+from tgi_trtllm._embedded.kernels.operands import Gated, Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.mlp import DenseMlp
+from tgi_trtllm._embedded.weights.formats.block_fp8 import BlockFp8Linear
 from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
 from tgi_trtllm._embedded.weights.linear import Linear
@@ -89,3 +90,42 @@ def test_a_layer_of_matmuls(bench, monkeypatch, rows, prefill, width, intermedia
     expected = run(None, 1, torch.float32)
     for actual, reference in zip(run(bench.gpu, 0, bench.dtype), expected, strict=True):
         assert_near(actual, reference, TOLERANCE[rounded])
+
+
+@pytest.mark.parametrize("rows", sizes([1, 3, 65], [16, 17, 64, 300]))
+@pytest.mark.parametrize(
+    ("width", "intermediate_size", "block"),
+    sizes([(80, 48, (16, 32))], [(5120, 17408, (128, 128)), (2816, 2112, (64, 128))]),
+)
+def test_block_fp8_weights(bench, rows, width, intermediate_size, block):
+    gate_up = block_scaled(bench, (2 * intermediate_size, width), block)
+    down = block_scaled(bench, (width, intermediate_size), block)
+    value, bias = bench.random(rows, width), bench.random(width)
+    norm = Norm(1 + bench.random(width, scale=0.2).float(), 1e-5)
+
+    def run(gpu, dtype):
+        mlp = DenseMlp(BlockFp8Linear(gate_up, None), BlockFp8Linear(down, bias.to(dtype)), "geglu")
+        stream = Residual(value.to(dtype, copy=True))
+        mlp(Normed(stream, norm), stream, SimpleNamespace(gpu=gpu))
+        return stream.settle()
+
+    assert_near(run(bench.gpu, bench.dtype), run(None, torch.float32), 0.01)
+
+
+@pytest.mark.parametrize("glu", ["geglu", "clamped_swiglu"])
+def test_glus(bench, glu):
+    x = bench.random(3, 2 * 43, scale=5)
+    expected = materialize(None, Gated(x.float(), glu))
+    assert_near(materialize(bench.gpu, Gated(x, glu)), expected, 0.005)
+
+
+@pytest.mark.parametrize("branches", [1, 2])
+@pytest.mark.parametrize("width", sizes([72], [2816, 5376]))
+def test_adding_normed_branches(bench, width, branches):
+    stream, *updates = (bench.random(3, width, scale=2 + index) for index in range(1 + branches))
+    last, *norms = (Norm(1 + bench.random(width, scale=0.2).float(), 0.1) for _ in range(3))
+    pairs = list(zip(updates, norms if branches == 2 else [None], strict=True))
+    expected = stream.float()
+    add_normed(None, expected, [(update.float(), norm) for update, norm in pairs], last, 0.7)
+    add_normed(bench.gpu, stream, pairs, last, 0.7)
+    assert_near(stream, expected, 0.005)

@@ -1,16 +1,17 @@
 """Routing and experts against their references, which run in float32 on the same values."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
-from tgi_trtllm._embedded.kernels.moe import add_experts, route, router_logits
+from tests.gpu.compare import INTERPRETED, assert_near, block_scaled, needs_kernels, sizes
+from tgi_trtllm._embedded.kernels.moe import route, router_logits, run_experts
+from tgi_trtllm._embedded.kernels.moe.reference import Experts, Gating
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
-from tgi_trtllm._embedded.layers.moe import Moe
+from tgi_trtllm._embedded.layers.moe import Moe, Router
 from tgi_trtllm._embedded.parallel import ONE_RANK
 
 pytestmark = needs_kernels
@@ -20,6 +21,7 @@ TOLERANCE = {torch.bfloat16: 0.01, torch.float16: 0.002, torch.float32: 1e-5}
 DTYPES = sizes([torch.float16, torch.float32], [torch.bfloat16])
 # Experts, top-k, hidden size and intermediate size.
 ODD, SPARSE = (5, 3, 136, 43), (24, 2, 12, 8)
+GPT_OSS, QWEN3_5, GEMMA_4 = (32, 4, 2880, 2880), (256, 8, 2048, 512), (128, 8, 2816, 704)
 QWEN3_30B, MIXTRAL = (128, 8, 2048, 768), (8, 2, 4096, 14_336)
 
 
@@ -37,8 +39,11 @@ def weights_for(bench, experts, hidden, inner):
 @pytest.mark.parametrize(("experts", "hidden"), sizes([(5, 136)], [(128, 2048), (60, 2880)]))
 def test_router_logits(bench, tokens, experts, hidden):
     x, weight = bench.random(tokens, hidden), bench.random(experts, hidden)
-    expected = router_logits(None, x.float(), weight.float())
-    assert_near(router_logits(bench.gpu, x, weight), expected, TOLERANCE[bench.dtype])
+    bias = bench.random(experts, scale=9) if tokens % 2 else None
+    expected = router_logits(
+        None, x.float(), weight.float(), bias if bias is None else bias.float()
+    )
+    assert_near(router_logits(bench.gpu, x, weight, bias), expected, TOLERANCE[bench.dtype])
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -55,8 +60,7 @@ def test_routing(bench, dtype, experts, top_k, renormalize):
     logits[5] = 1 + last_bits
     logits[slots == PADDING] = torch.nan
     actual, expected = (
-        route(gpu, logits, slots, PADDING, top_k, renormalize=renormalize)
-        for gpu in (bench.gpu, None)
+        route(gpu, logits, slots, PADDING, Gating(top_k, renormalize)) for gpu in (bench.gpu, None)
     )
     assert torch.equal(actual.experts, expected.experts)
     assert_near(actual.weights[slots != PADDING], expected.weights[slots != PADDING], 1e-5)
@@ -68,25 +72,52 @@ def test_a_token_that_overflowed_still_names_different_experts_that_exist(bench,
     values = [[torch.nan], [-torch.nan], [torch.inf], [-torch.inf]]
     logits = torch.tensor(values, dtype=dtype, device=bench.device).repeat(1, 5)
     slots = torch.zeros(4, dtype=torch.int64, device=bench.device)
-    for chosen in route(bench.gpu, logits, slots, PADDING, 5, renormalize=True).experts:
+    for chosen in route(bench.gpu, logits, slots, PADDING, Gating(5)).experts:
         assert sorted(chosen.tolist()) == list(range(5))
 
 
-def check_experts(bench, shape, tokens, skew=0.0):
+@pytest.mark.parametrize(
+    ("experts", "top_k", "renormalize", "groups", "top_groups"),
+    [(12, 3, True, 4, 2), (64, 4, False, 1, 1), (256, 8, True, 8, 4)],
+)
+def test_sigmoid_routing(bench, experts, top_k, renormalize, groups, top_groups):
+    random, slots = bench._replace(dtype=torch.float32).random, slots_for(bench, 6)
+    gating = Gating(top_k, renormalize, random(experts), random(experts), groups, top_groups)
+    logits = random(6, experts)
+    actual, expected = (route(gpu, logits, slots, PADDING, gating) for gpu in (bench.gpu, None))
+    assert torch.equal(actual.experts, expected.experts)
+    assert_near(actual.weights, expected.weights, 1e-5)
+
+
+def experts_for(bench, kind, count, hidden, inner):
+    if kind == "mxfp4":
+        sides = (2 * inner, hidden), (hidden, inner)
+        weights = (block_scaled(bench, (count, *side), (1, 32), fp4=True) for side in sides)
+        biases = (bench.random(count, outputs) for outputs, _ in sides)
+        return Experts(*weights, "clamped_swiglu", *biases)
+    if isinstance(kind, tuple):
+        gate_up = block_scaled(bench, (count, 2 * inner, hidden), kind)
+        return Experts(gate_up, block_scaled(bench, (count, hidden, inner), kind))
+    return Experts(*weights_for(bench, count, hidden, inner), kind)
+
+
+def check_experts(bench, shape, tokens, skew=0.0, kind="swiglu"):
     experts, top_k, hidden, inner = shape
-    gate_up, down = weights_for(bench, experts, hidden, inner)
+    weights = experts_for(bench, kind, experts, hidden, inner)
+    parts = (getattr(weights, field.name) for field in fields(weights))
+    wide = Experts(*(part.float() if torch.is_tensor(part) else part for part in parts))
     x, slots = bench.random(tokens, hidden), slots_for(bench, tokens)
     x[slots == PADDING] = torch.nan
     logits = bench.random(tokens, experts) + bench.random(experts, scale=skew)
-    routing = route(None, logits, slots, PADDING, top_k, renormalize=True)
+    routing = route(None, logits, slots, PADDING, Gating(top_k))
     before = bench.random(tokens, hidden, scale=0.1)
     actual, again, expected = before.clone(), before.clone(), before.float().clone()
-    add_experts(bench.gpu, x, routing, gate_up, down, actual)
-    add_experts(None, x.float(), routing, gate_up.float(), down.float(), expected)
+    run_experts(bench.gpu, x, routing, weights, actual)
+    run_experts(None, x.float(), routing, wide, expected)
     assert_near(actual, expected, TOLERANCE[bench.dtype])
     assert torch.equal(actual[slots == PADDING], before[slots == PADDING])
     if not INTERPRETED:
-        add_experts(bench.gpu, x, routing, gate_up, down, again)
+        run_experts(bench.gpu, x, routing, weights, again)
         assert torch.equal(again, actual)
 
 
@@ -112,6 +143,34 @@ def test_experts(bench, shape, dtype, tokens):
     check_experts(bench._replace(dtype=dtype), shape, tokens)
 
 
+@pytest.mark.parametrize(
+    ("shape", "kind", "tokens"),
+    sizes(
+        [
+            (shape, kind, tokens)
+            for shape, kind in [
+                ((3, 2, 96, 32), "mxfp4"),
+                ((3, 2, 80, 24), (8, 32)),
+                (SPARSE, "geglu"),
+            ]
+            for tokens in (1, 7)
+        ],
+        [
+            (shape, kind, tokens)
+            for shape, kind in [
+                (GPT_OSS, "mxfp4"),
+                (QWEN3_5, (128, 128)),
+                (GEMMA_4, "geglu"),
+                (GEMMA_4, (1, 4096)),
+            ]
+            for tokens in (1, *kernel_sizes(*shape[:2]))
+        ],
+    ),
+)
+def test_other_formats_and_activations(bench, shape, kind, tokens):
+    check_experts(bench, shape, tokens, kind=kind)
+
+
 @pytest.mark.parametrize(("shape", "tokens"), sizes([(SPARSE, 3), (SPARSE, 20)], [(ODD, 2500)]))
 def test_all_tokens_may_choose_the_same_experts(bench, shape, tokens):
     check_experts(bench, shape, tokens, skew=1000)
@@ -128,8 +187,8 @@ def test_a_layer(bench, tokens, ranks):
     bench = bench._replace(dtype=torch.float32)
     experts, top_k, hidden, inner = SPARSE
     parallel = ONE_RANK if ranks == 1 else SimpleNamespace(size=2, all_reduce=lambda x: 2 * x)
-    router = bench.random(experts, hidden, scale=0.3)
-    layer = Moe(router, *weights_for(bench, experts, hidden, inner), top_k, False, parallel)
+    router = Router(bench.random(experts, hidden, scale=0.3), Gating(top_k, renormalize=False))
+    layer = Moe(router, Experts(*weights_for(bench, experts, hidden, inner)), parallel)
     value, pending = bench.random(tokens, hidden), bench.random(tokens, hidden)
     norm = Norm(1 + bench.random(hidden, scale=0.2), 1e-5)
 
@@ -137,6 +196,6 @@ def test_a_layer(bench, tokens, ranks):
         stream = Residual(value.clone(), pending)
         batch = SimpleNamespace(gpu=gpu, slots=slots_for(bench, tokens), padding_slot=PADDING)
         layer(Normed(stream, norm), stream, batch)
-        return stream.settle()
+        return stream.settle()[batch.slots != PADDING]
 
     assert_near(run(bench.gpu), run(None), 1e-5)

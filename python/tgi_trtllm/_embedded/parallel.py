@@ -15,12 +15,14 @@ class Parallel:
     rank: int = 0
     size: int = 1
 
-    def share(self, name: str, length: int, unit: int = 1, *, replicates: bool = False) -> slice:
+    def share(
+        self, name: str, length: int, unit: int = 1, *, what: str = "", replicates: bool = False
+    ) -> slice:
         """This rank's part of `length`, in whole units. With `replicates`, several ranks may hold
         the same unit, as they must when there are fewer KV heads than ranks."""
         units = length // unit
         if units % self.size and not (replicates and self.size % units == 0):
-            what = "heads" if unit > 1 else "channels"
+            what = what or ("heads" if unit > 1 else "channels")
             raise UserError(
                 f"{name} has {units} {what}, which {self.size} ranks cannot share equally. Use a "
                 "--num-shard that divides them."

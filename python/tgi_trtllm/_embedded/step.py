@@ -35,6 +35,8 @@ class Capacity:
     vocab_size: int = 0
     kernel_sizes: tuple[int, ...] = ()
     """The batch sizes, in tokens, from which another kernel takes over."""
+    states: int = 0
+    """Entries for recurrent states: more than `slots`, if the model has any."""
 
 
 class SlotSetup(NamedTuple):
@@ -55,6 +57,8 @@ class SlotSetup(NamedTuple):
     """Whether to return the prompt's auxiliary hidden states."""
     allowed_token_ids: Sequence[int] = ()
     bad_words: Sequence[Sequence[int]] = ()
+    state: int = 0
+    """Its entry among the recurrent states."""
 
 
 class PrefillChunk(NamedTuple):
@@ -85,6 +89,8 @@ class StepInput:
     drafts: int
     chunks: Sequence[PrefillChunk]
     """Shortest first."""
+    state_copies: Sequence[tuple[int, int]] = ()
+    """Sources and targets among the recurrent states, to be copied in order before the step."""
 
     @property
     def speculative_tokens(self) -> int:

@@ -20,7 +20,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.memo import memo_path, memoized
 from tgi_trtllm._model.rope import for_transformers_4, rope_parameters
 
-_FORMAT = 1
+_FORMAT = 2
 _SIZES = (
     "hidden_size",
     "intermediate_size",
@@ -35,6 +35,15 @@ _NULL_IS_ABSENT = {"rope_scaling", "rope_parameters", "rope_theta", "max_window_
 _READ_FOR_EVERY_MODEL = {"is_causal", "per_layer_config"}
 """By transformers' shared code, and so not named in a family's own file."""
 _ATTRIBUTE = re.compile(r'\bconfig\.([a-z]\w*)|attr\([\w.]*config, "([a-z]\w*)"')
+_WRAPPERS = {
+    "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
+    "mistral3": ("mistral", True),
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
+}
+"""Models that put an image encoder before a decoder, and compute text as that decoder alone does.
+Each has its decoder's usual type, and whether its head is tied by default."""
 _PREFETCH = f"""
 import json, sys
 sys.path, saved = json.load(sys.stdin)
@@ -56,8 +65,21 @@ class ModelConfig:
     """Those of them that differ from the family's defaults."""
 
 
+def decoder_config(saved: dict[str, Any]) -> dict[str, Any]:
+    """The content of `config.json` without a known wrapper."""
+    kind, text = str(saved.get("model_type")), saved.get("text_config")
+    if kind not in _WRAPPERS or not isinstance(text, dict):
+        return saved
+    if kind == "gemma3":  # transformers' wrapper has a head of its own, without the cap.
+        text = text | {"final_logit_softcapping": None}
+    usual_type, tied = _WRAPPERS[kind]
+    tied = saved.get("tie_word_embeddings", tied) or text.get("tie_word_embeddings")
+    return {"model_type": usual_type} | text | {"tie_word_embeddings": bool(tied)}
+
+
 def read_config(saved: dict[str, Any]) -> ModelConfig:
     """Takes the content of `config.json`. No code of the checkpoint's own runs."""
+    saved = decoder_config(saved)
     for key in _SIZES:
         if saved.get(key) is not None:
             require_size(key, saved[key])
@@ -69,7 +91,7 @@ def read_config(saved: dict[str, Any]) -> ModelConfig:
 def prefetch_config(saved: dict[str, Any]) -> None:
     """Fills the cache from another process, while this one imports PyTorch. If that fails,
     `read_config` does the work and reports why."""
-    path = _cache_path(saved)
+    path = _cache_path(decoder_config(saved))
     if not (path.exists() or path in _prefetches or "transformers" in sys.modules):
         # -I, because the working folder may be a checkpoint with Python files of its own.
         command = [sys.executable, "-I", "-c", _PREFETCH]
@@ -140,9 +162,16 @@ def _tidy(saved: dict[str, Any]) -> dict[str, Any]:
     """transformers 5 refuses much that 4 took, and that published checkpoints have."""
     from transformers import CONFIG_MAPPING
 
-    defaults, tidy = CONFIG_MAPPING[saved["model_type"]]().to_dict(), {}
+    if (kind := saved["model_type"]) not in CONFIG_MAPPING:
+        raise UserError(
+            f"transformers {version('transformers')} does not know the model_type {kind}. Check "
+            "config.json, or upgrade transformers."
+        )
+    defaults, tidy = CONFIG_MAPPING[kind]().to_dict(), {}
+    types = inspect.get_annotations(CONFIG_MAPPING[kind])
     for key, value in saved.items():
         default = defaults.get(key)
+        is_float = isinstance(default, float) or str(types.get(key)) == "float | None"
         if (
             key in _IRRELEVANT
             or key.endswith("_token_id")
@@ -151,9 +180,9 @@ def _tidy(saved: dict[str, Any]) -> dict[str, Any]:
             continue
         if isinstance(default, bool) and value in (None, 0, 1):
             value = bool(value)
-        elif isinstance(default, float) and isinstance(value, int):
+        elif is_float and isinstance(value, int):
             value = float(value)
-        elif not isinstance(default, float):
+        elif not is_float:
             value = _whole(value)
         tidy[key] = value
     # Pruned models and drafts keep the whole model's list.

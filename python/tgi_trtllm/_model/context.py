@@ -54,8 +54,7 @@ def static_length(config: dict[str, Any]) -> int | None:
         kind = one.get("rope_type")
         if kind == "dynamic":
             length = min(length, stated_length(config) or length)
-        # Llama 4's scaling goes by a token's place in the batch, as transformers computes it.
-        elif kind in ("longrope", "su") or one.get("llama_4_scaling_beta"):
+        elif kind in ("longrope", "su"):
             length = min(filter(None, (length, one.get(_ORIGINAL), text.get(_ORIGINAL))))
     return length
 

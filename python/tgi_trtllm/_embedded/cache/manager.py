@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tgi_trtllm._embedded.cache.groups import CacheGroup
 from tgi_trtllm._embedded.cache.pages import PagePool
+from tgi_trtllm._embedded.cache.snapshots import StatePool, snapshot_positions
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, pages_for
 
 
@@ -50,6 +51,10 @@ class Allocation:
     cached: int = 0
     """How many of its pages have been offered to the prefix cache."""
     keys: list[bytes] = field(default_factory=list)
+    state: int = 0
+    """Its entry among the recurrent states."""
+    snapshots: list[int] = field(default_factory=list)
+    """The positions at which its state is to be offered to later sequences."""
 
 
 class Hit(NamedTuple):
@@ -61,12 +66,17 @@ class Hit(NamedTuple):
     """The pages that the sequence needs besides, once its prompt is computed."""
     free_pages: int
     """What would be left."""
+    paged_tokens: int
+    """How long the prefix would be if recurrent layers did not need a snapshot."""
 
 
 class CacheManager:
-    def __init__(self, groups: Sequence[CacheGroup], pages: int, key_lookahead: int = 0) -> None:
+    def __init__(
+        self, groups: Sequence[CacheGroup], pages: int, key_lookahead: int = 0, states: int = 0
+    ) -> None:
         """`key_lookahead` is how many tokens after its own a cache entry depends on."""
         self.pool = PagePool(pages)
+        self.states = StatePool(states) if states else None
         self._groups = groups
         self._lookahead = key_lookahead
         self._new_pages: list[tuple[int, int, int, int]] = []
@@ -86,11 +96,18 @@ class CacheManager:
         def is_cached(group: int, index: int) -> bool:
             return (group, self._key(allocation, index)) in self.pool.cached
 
-        hit, agreed = reusable_tokens // PAGE_SIZE if allocation.reuses else 0, None
-        while hit != agreed:
-            agreed = hit
-            for number, group in enumerate(self._groups):
-                hit = group.longest_hit(partial(is_cached, number), hit)
+        def longest(hit: int, states: StatePool | None) -> int:
+            agreed = None
+            while hit != agreed:
+                agreed = hit
+                for number, group in enumerate(self._groups):
+                    hit = group.longest_hit(partial(is_cached, number), hit)
+                while states and hit and not states.has(self._key(allocation, hit - 1)):
+                    hit -= 1
+            return hit
+
+        paged = longest(reusable_tokens // PAGE_SIZE if allocation.reuses else 0, None)
+        hit = longest(paged, self.states) if self.states else paged
 
         length, tables, owned, unheld = len(allocation.tokens), [], 0, 0
         for number, group in enumerate(self._groups):
@@ -99,7 +116,9 @@ class CacheManager:
             tables.append(BlockTable(first, pages))
             owned += min(group.pages_held(length), pages_for(length) - hit)
             unheld += self.pool.unheld(pages)
-        return Hit(hit * PAGE_SIZE, tables, owned, self.pool.free - owned - unheld)
+        return Hit(
+            hit * PAGE_SIZE, tables, owned, self.pool.free - owned - unheld, paged * PAGE_SIZE
+        )
 
     def admit(self, allocation: Allocation, slot: int, hit: Hit) -> None:
         allocation.slot, allocation.tables = slot, hit.tables
@@ -111,6 +130,12 @@ class CacheManager:
         for number, group in enumerate(self._groups):
             self._extend(allocation, number, group.reserved(len(allocation.tokens)))
         allocation.length = min(table.end for table in hit.tables) * PAGE_SIZE
+        if self.states:
+            snapshot = self._key(allocation, allocation.shared - 1) if hit.tokens else None
+            allocation.state = self.states.allocate(snapshot)
+            if allocation.reuses:
+                length = len(allocation.tokens)
+                allocation.snapshots = snapshot_positions(hit.tokens, hit.paged_tokens, length)
 
     def pages_missing(self, allocation: Allocation, length: int) -> int:
         end = pages_for(length)
@@ -140,6 +165,12 @@ class CacheManager:
                 self.pool.cache(table.pages[index - table.first], (number, key))
         allocation.cached = max(allocation.cached, end)
 
+    def snapshot(self, allocation: Allocation, computed: int) -> None:
+        """After a chunk, offers the recurrent state to later sequences if that was planned."""
+        if self.states and allocation.snapshots[:1] == [computed]:
+            del allocation.snapshots[0]
+            self.states.snapshot(allocation.state, self._key(allocation, computed // PAGE_SIZE - 1))
+
     def trim(self, allocation: Allocation, computed: int) -> None:
         """Frees the pages that no query from position `computed` on reads."""
         self.cache_pages(allocation, computed)
@@ -153,6 +184,8 @@ class CacheManager:
     def release(self, allocation: Allocation) -> None:
         for table in allocation.tables:
             self.pool.release(table.pages)
+        if self.states:
+            self.states.release(allocation.state)
         allocation.tables, allocation.length, allocation.owned = [], 0, 0
 
     def growing_groups(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:

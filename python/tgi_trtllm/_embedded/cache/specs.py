@@ -22,6 +22,23 @@ class Paged:
 
 
 @dataclass(frozen=True)
+class Recurrent:
+    """One entry for each sequence: a float32 state, and a ring of the layer's latest inputs."""
+
+    state: tuple[int, ...]
+    inputs: int
+    """Values for each token."""
+    history: int
+    """How many earlier tokens' inputs a token reads."""
+
+    def ring_size(self, drafts: int) -> int:
+        return self.history + 1 + drafts
+
+    def entry_bytes(self, drafts: int, input_itemsize: int) -> int:
+        return 4 * prod(self.state) + self.ring_size(drafts) * self.inputs * input_itemsize
+
+
+@dataclass(frozen=True)
 class CacheLayout:
     """The layers of a group have one window and one block table.
 
@@ -35,9 +52,11 @@ class CacheLayout:
     """The entry shape of each."""
     layers: tuple[tuple[int, int], ...]
     """Each layer's group and buffer."""
+    recurrent: tuple[Recurrent, ...] = ()
+    """The layers that have a state instead of pages."""
 
     @staticmethod
-    def of(specs: Sequence[Paged]) -> "CacheLayout":
+    def of(specs: Sequence[Paged], recurrent: Sequence[Recurrent] = ()) -> "CacheLayout":
         size = _group_size(list(Counter(spec.window for spec in specs).values()))
         groups: dict[tuple[int | None, int], int] = {}
         buffers: dict[tuple[tuple[int, ...], int], int] = {}
@@ -51,7 +70,8 @@ class CacheLayout:
             in_group[group][spec.entry] += 1
             layers.append((group, buffer))
         windows = tuple(window for window, _ in groups)
-        return CacheLayout(windows, tuple(entry for entry, _ in buffers), tuple(layers))
+        entries = tuple(entry for entry, _ in buffers)
+        return CacheLayout(windows, entries, tuple(layers), tuple(recurrent))
 
     @property
     def page_values(self) -> int:

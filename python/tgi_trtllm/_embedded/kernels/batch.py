@@ -2,13 +2,14 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.states import LayerStates, RecurrentStates
 
 
 class KvCache:
@@ -88,10 +89,18 @@ class Batch:
     is padding."""
     round_activations: bool = False
     """A weight format that rounds the activations of large batches must do so in this one too."""
+    recurrent: tuple[RecurrentStates, Tensor] | None = None
+    """The states, and what `RecurrentStates.begin` gave."""
+    layer_inputs: Tensor | None = None
+    """[tokens, layers, size], in a model with per-layer embeddings."""
 
     def layer_cache(self, layer: int) -> LayerCache:
         entries, block_table, group = self.cache.layers[layer]
         return LayerCache(entries, block_table, self.slot_mappings[group])
+
+    def layer_states(self, layer: int) -> LayerStates:
+        pool, runs = cast(tuple[RecurrentStates, Tensor], self.recurrent)
+        return LayerStates(pool.states[layer], pool.rings[layer], runs)
 
     @cached_property
     def runs(self) -> list[Run]:

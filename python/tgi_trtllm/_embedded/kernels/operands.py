@@ -1,7 +1,7 @@
-"""Activations, as the kernels take them."""
+"""Activations and weights, as the kernels take them."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,11 @@ FP8 = torch.float8_e4m3fn
 FP8_MAX = 448.0
 MIN_SCALE = 1e-12
 """Keeps a row of zeros from being divided by zero."""
+
+Glu = Literal["swiglu", "geglu", "clamped_swiglu"]
+"""GeGLU has GELU's tanh form. The clamped SwiGLU is gpt-oss's."""
+GLU_ALPHA, GLU_LIMIT = 1.702, 7.0
+"""Of the clamped SwiGLU."""
 
 
 class Quantized(NamedTuple):
@@ -24,6 +29,7 @@ class Norm:
     """RMSNorm."""
 
     weight: Tensor
+    """In the activations' type, or float32."""
     eps: float
 
 
@@ -54,9 +60,10 @@ class Normed(NamedTuple):
 
 
 class Gated(NamedTuple):
-    """SwiGLU of a tensor's two halves, gate and up, not yet computed."""
+    """A GLU of a tensor's two halves, gate and up, not yet computed."""
 
     gate_up: Tensor
+    glu: Glu = "swiglu"
 
 
 Activations = Tensor | Normed | Gated
@@ -68,3 +75,36 @@ def source_of(x: Activations) -> Tensor:
     if isinstance(x, Normed):
         return x.stream.value
     return x.gate_up if isinstance(x, Gated) else x
+
+
+@dataclass(frozen=True, slots=True)
+class BlockScaled:
+    """A weight of [..., outputs, inputs] in 8 or 4 bits, with a scale for each block."""
+
+    values: Tensor
+    """FP8, or uint8 for pairs of FP4 (E2M1) values, the even input in the low nibble."""
+    scales: Tensor
+    """[..., blocks down, blocks across]: float32, or uint8 for powers of two (E8M0)."""
+    block: tuple[int, int]
+    """The outputs and the inputs that share a scale. The latter are a power of two from 16."""
+
+    @property
+    def shape(self) -> torch.Size:
+        *rest, columns = self.values.shape
+        return torch.Size((*rest, columns if self.values.is_floating_point() else 2 * columns))
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def __getitem__(self, expert: int) -> "BlockScaled":
+        return BlockScaled(self.values[expert], self.scales[expert], self.block)
+
+
+Weight = Tensor | BlockScaled
+
+
+def unpack(weight: Weight) -> tuple[Tensor, Tensor | None, tuple[int, int]]:
+    """A kernel's arguments: the values, their scales if they have any, and the block."""
+    if isinstance(weight, Tensor):
+        return weight, None, (1, 1)
+    return weight.values, weight.scales, weight.block

@@ -1,13 +1,14 @@
 """Grouped-query attention over the paged KV cache. Ranks share it by heads."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.attention import attend, store_kv
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.operands import Activations, Residual
+from tgi_trtllm._embedded.kernels.operands import Activations, Norm, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.layers.rope import Rope
 from tgi_trtllm._embedded.weights.linear import Linear
@@ -20,8 +21,13 @@ class Attention:
     output: Linear
 
     def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
-        qkv = self.store(x, batch)
-        self.output.add_to(stream, attend(batch.gpu, qkv, self.params, batch), batch)
+        self.output.add_to(stream, self._attend(x, batch), batch)
+
+    def result(self, x: Activations, batch: Batch) -> Tensor:
+        return self.output(self._attend(x, batch), batch)
+
+    def _attend(self, x: Activations, batch: Batch) -> Tensor:
+        return attend(batch.gpu, self.store(x, batch), self.params, batch)
 
     def store(self, x: Activations, batch: Batch) -> Tensor:
         """Caches the tokens' keys and values, and returns them after the queries."""
@@ -43,40 +49,73 @@ class AttentionSpec:
     output_bias: bool = False
     qk_norm: bool = False
     """An RMSNorm over each query head and each key head, before RoPE."""
+    value_norm: bool = False
+    """With `qk_norm`: one without a weight over each value head."""
+    keys_as_values: bool = False
+    """There is no `v_proj`: values are the keys before their norm and RoPE."""
+    scale: float | None = None
+    """Of the scores, if it is not one over the root of the head size."""
+    query_growth: tuple[float, int] | None = None
+    """Llama 4's beta and period: a query is scaled by 1 + beta * ln(1 + position // period)."""
+    sinks: bool = False
+    gated: bool = False
+    """`q_proj` also gives each head a gate for its result."""
+    shares_cache: int | None = None
+    """The earlier attention layer whose keys and values it reads, having none of its own."""
 
     def load(self, context: LoadContext, block: str, inputs: int | None = None) -> Attention:
         """`inputs` is the size of what it reads, if that is not the hidden size."""
         weights, hidden, size = context.weights, context.hidden_size, self.head_dim
-        name, queries, keys = f"{block}.self_attn", self.heads * size, self.kv_heads * size
-        query_share = weights.parallel.share(f"{name}.q_proj", queries, size)
-        key_share = weights.parallel.share(f"{name}.k_proj", keys, size, replicates=True)
-        query_norm, key_norm = (
-            weights.norm(f"{name}.{which}_norm", size, context.norm_eps) if self.qk_norm else None
-            for which in "qk"
-        )
-        params = AttentionParams(
-            layer=len(context.attention),
-            heads=(query_share.stop - query_share.start) // size,
-            kv_heads=(key_share.stop - key_share.start) // size,
-            head_dim=size,
-            scale=size**-0.5,
-            window=self.window if self.window and self.window < context.max_positions else None,
-            rope=None if self.rope is None else context.rope_table(self.rope),
-            query_norm=query_norm,
-            key_norm=key_norm,
-            key_scale=weights.cache_scale(name, "k"),
-            value_scale=weights.cache_scale(name, "v"),
-        )
-        context.attention.append(params)
-        modules = {
-            f"{name}.q_proj": (queries, query_share),
-            f"{name}.k_proj": (keys, key_share),
-            f"{name}.v_proj": (keys, key_share),
-        }
+        name, keys, query_step = f"{block}.self_attn", self.kv_heads * size, 1 + self.gated
+        queries = self.heads * size * query_step
+        query_share = weights.parallel.share(f"{name}.q_proj", queries, size * query_step)
+        head_share = weights.parallel.share(name, self.heads)
+        modules = [(f"{name}.q_proj", queries, query_share)]
+        query_norm = context.norm(f"{name}.q_norm", size) if self.qk_norm else None
+        if self.shares_cache is None:
+            key_share = weights.parallel.share(f"{name}.k_proj", keys, size, replicates=True)
+            projections = "kk" if self.keys_as_values else "kv"
+            modules += [(f"{name}.{which}_proj", keys, key_share) for which in projections]
+            params = self._params(context, name, head_share, key_share, query_norm)
+            context.attention.append(params)
+        else:
+            source = context.attention[self.shares_cache]
+            params = replace(source, stores=False, query_norm=query_norm, key_norm=None)
+        results = slice(head_share.start * size, head_share.stop * size)
         return Attention(
             weights.column_parallel(modules, inputs or hidden, bias=self.qkv_bias),
             params,
             weights.row_parallel(
-                f"{name}.o_proj", hidden, queries, query_share, bias=self.output_bias
+                f"{name}.o_proj", hidden, self.heads * size, results, bias=self.output_bias
             ),
+        )
+
+    def _params(
+        self, context: LoadContext, name: str, heads: slice, keys: slice, query_norm: Norm | None
+    ) -> AttentionParams:
+        weights, size = context.weights, self.head_dim
+        sinks = query_scales = None
+        if self.sinks:
+            sinks = weights.exact(f"{name}.sinks", self.heads, slices=(heads,))
+        if self.query_growth:
+            beta, period = self.query_growth
+            positions = torch.arange(context.max_positions, device=weights.tensors.device)
+            query_scales = 1 + beta * torch.log1p(positions // period)
+        return AttentionParams(
+            layer=len(context.attention),
+            heads=heads.stop - heads.start,
+            kv_heads=(keys.stop - keys.start) // size,
+            head_dim=size,
+            scale=size**-0.5 if self.scale is None else self.scale,
+            window=self.window if self.window and self.window < context.max_positions else None,
+            rope=None if self.rope is None else context.rope_table(self.rope),
+            rope_span=self.rope.span if self.rope else 0,
+            query_norm=query_norm,
+            key_norm=context.norm(f"{name}.k_norm", size) if self.qk_norm else None,
+            key_scale=weights.cache_scale(name, "k"),
+            value_scale=weights.cache_scale(name, "v"),
+            value_norm=self.value_norm,
+            query_scales=query_scales,
+            sinks=sinks,
+            gated=self.gated,
         )

@@ -1,44 +1,80 @@
-"""A mixture of SwiGLU experts. Every rank has a share of each expert's intermediate channels."""
+"""A mixture of experts, and the shared expert that every token may pass beside them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
-from tgi_trtllm._embedded.kernels.moe import add_experts, route, router_logits
+from tgi_trtllm._embedded.kernels.moe import route, router_logits, run_experts
+from tgi_trtllm._embedded.kernels.moe.reference import Experts, Gating, Routing
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.norm_act import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Residual
-from tgi_trtllm._embedded.layers.base import LoadContext
+from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Residual
+from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
+from tgi_trtllm._embedded.layers.mlp import DenseMlp, MlpSpec
 from tgi_trtllm._embedded.parallel import Parallel
+from tgi_trtllm._embedded.weights.experts import ExpertNames, ExpertReader
+
+
+@dataclass(frozen=True, slots=True)
+class Router:
+    weight: Tensor
+    gating: Gating
+    bias: Tensor | None = None
+
+    def __call__(self, x: Activations, batch: Batch) -> Routing:
+        # Sigmoid scores lie close together, so they are computed in float32.
+        if self.gating.choice_bias is not None:
+            x = materialize(batch.gpu, x).float()
+        logits = router_logits(batch.gpu, x, self.weight, self.bias)
+        return route(batch.gpu, logits, batch.slots, batch.padding_slot, self.gating)
+
+
+@dataclass(frozen=True, slots=True)
+class SharedExpert:
+    mlp: DenseMlp
+    gate: Tensor | None
+    """[1, hidden size]. The sigmoid of its logit scales the result."""
+
+    def result(self, x: Activations, batch: Batch) -> Tensor:
+        result = self.mlp.result(x, batch)
+        if self.gate is not None:
+            result *= router_logits(batch.gpu, x, self.gate).sigmoid_()
+        return result
 
 
 @dataclass(frozen=True, slots=True)
 class Moe:
-    router: Tensor
-    gate_up: Tensor
-    down: Tensor
-    top_k: int
-    renormalize: bool
+    router: Router
+    experts: Experts
     parallel: Parallel
+    shared: SharedExpert | None = None
 
     def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
-        gpu = batch.gpu
-        # GEMVs fuse the norm. Beyond them, the router and the experts share one.
-        if len(stream.value) > MAX_GEMV_TOKENS:
-            x = materialize(gpu, x)
-        logits = router_logits(gpu, x, self.router)
-        routing = route(
-            gpu, logits, batch.slots, batch.padding_slot, self.top_k, renormalize=self.renormalize
-        )
+        x = for_several_readers(x, batch)
+        # It comes first because `x` may read the stream, which the experts change.
+        shared = self.shared.result(x, batch) if self.shared else None
+        routing = self.router(x, batch)
         if self.parallel.size == 1:
-            add_experts(gpu, x, routing, self.gate_up, self.down, stream.settle())
+            run_experts(batch.gpu, x, routing, self.experts, stream.settle())
         else:
-            partial = torch.zeros_like(stream.value)
-            add_experts(gpu, x, routing, self.gate_up, self.down, partial)
-            stream.add(self.parallel.all_reduce(partial))
+            stream.add(self.routed(x, routing, batch))
+        if shared is not None:
+            stream.add(shared)
+
+    def routed(self, x: Activations, routing: Routing, batch: Batch) -> Tensor:
+        return self.parallel.all_reduce(run_experts(batch.gpu, x, routing, self.experts))
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """DeepSeek-V3's. See `Gating`."""
+
+    groups: int
+    top_groups: int
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -49,17 +85,42 @@ class MoeSpec:
     """Of one expert."""
     renormalize: bool = True
     """Whether the weights of a token's experts are scaled to sum to one."""
-    module: str = "mlp"
-    projections: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    glu: Glu = "swiglu"
+    sigmoid: SigmoidRouting | None = None
+    """None routes by softmax."""
+    router_bias: bool = False
+    shared: MlpSpec | None = None
+    gates_shared: bool = False
+    names: Sequence[ExpertNames] = (ExpertNames(),)
+    """The ways in which the family is saved. The router's name tells them apart."""
 
     def load(self, context: LoadContext, block: str) -> Moe:
         weights, hidden = context.weights, context.hidden_size
-        # transformers 5 can save all experts as one tensor, and then always under `mlp`.
-        fused = weights.tensors.has(f"{block}.mlp.experts.gate_up_proj")
-        name = f"{block}.{'mlp' if fused else self.module}"
-        gate_up, down = weights.experts(
-            f"{name}.experts", self.projections, self.experts, hidden, self.intermediate_size
-        )
-        router = weights.tensor(f"{name}.gate.weight", self.experts, hidden)
+        present = (one for one in self.names if weights.tensors.has(f"{block}.{one.router}.weight"))
+        names = next(present, self.names[0])
+        reader = ExpertReader(weights, self.experts, hidden, self.intermediate_size)
+        experts, shared = reader.read(block, names, self.glu), None
+        if self.shared:
+            gate = f"{block}.{self.shared.module}_gate.weight"
+            shared = SharedExpert(
+                self.shared.load(context, block),
+                weights.tensor(gate, 1, hidden) if self.gates_shared else None,
+            )
         context.sublayer_sizes.update(kernel_sizes(self.experts, self.top_k))
-        return Moe(router, gate_up, down, self.top_k, self.renormalize, weights.parallel)
+        router = self._router(context, f"{block}.{names.router}")
+        return Moe(router, experts, weights.parallel, shared)
+
+    def _router(self, context: LoadContext, name: str) -> Router:
+        weights, gating = context.weights, Gating(self.top_k, self.renormalize)
+        read = weights.exact if self.sigmoid else weights.tensor
+        if self.sigmoid:
+            choice_bias = read(f"{name}.e_score_correction_bias", self.experts)
+            gating = replace(
+                gating,
+                scales=torch.full_like(choice_bias, self.sigmoid.scale),
+                choice_bias=choice_bias,
+                groups=self.sigmoid.groups,
+                top_groups=self.sigmoid.top_groups,
+            )
+        bias = read(f"{name}.bias", self.experts) if self.router_bias else None
+        return Router(read(f"{name}.weight", self.experts, context.hidden_size), gating, bias)

@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 # "dynamic" only departs from the default beyond the trained length, which is never served.
-ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "yarn")
+ROPE_TYPES = ("default", "dynamic", "linear", "llama3", "proportional", "yarn")
 ROPE_KEYS = (
     *("rope_type", "type", "rope_theta", "factor", "original_max_position_embeddings"),
     *("low_freq_factor", "high_freq_factor"),
@@ -20,7 +21,10 @@ ROPE_KEYS = (
 @dataclass(frozen=True, eq=False)
 class Rope:
     frequencies: Tensor
+    """One for each pair of channels that rotates."""
     amplitude: float = 1.0
+    span: int = 0
+    """The distance between a pair's two channels, if that is not half the head."""
 
     @staticmethod
     def read(parameters: dict[str, Any], head_dim: int, max_positions: int) -> "Rope":
@@ -31,6 +35,9 @@ class Rope:
                 return Rope(frequencies / parameters["factor"])
             case "llama3":
                 return Rope(_llama3(frequencies, parameters))
+            case "proportional":
+                pairs = int(parameters.get("partial_rotary_factor", 1) * head_dim // 2)
+                return Rope(frequencies[:pairs] / parameters.get("factor", 1))
             case "yarn":
                 return _yarn(frequencies, parameters, max_positions)
         return Rope(frequencies)
@@ -52,6 +59,10 @@ def _llama3(frequencies: Tensor, parameters: dict[str, Any]) -> Tensor:
     return _blend(frequencies, parameters["factor"], (turns - low) / (high - low))
 
 
+def yarn_mscale(factor: float, strength: float) -> float:
+    return 1.0 if factor <= 1 else 0.1 * strength * math.log(factor) + 1.0
+
+
 def _yarn(frequencies: Tensor, parameters: dict[str, Any], max_positions: int) -> Rope:
     trained = parameters.get("original_max_position_embeddings") or max_positions
     factor = parameters.get("factor") or max_positions / trained
@@ -61,9 +72,7 @@ def _yarn(frequencies: Tensor, parameters: dict[str, Any], max_positions: int) -
         theta = parameters["rope_theta"]
         return pairs * math.log(trained / (turns * 2 * math.pi)) / math.log(theta)
 
-    def mscale(strength: float) -> float:
-        return 1.0 if factor <= 1 else 0.1 * strength * math.log(factor) + 1.0
-
+    mscale = partial(yarn_mscale, factor)
     first = pair_making(parameters.get("beta_fast") or 32)
     last = pair_making(parameters.get("beta_slow") or 1)
     if parameters.get("truncate", True):

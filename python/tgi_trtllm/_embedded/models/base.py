@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from tgi_trtllm._embedded.cache.specs import Recurrent
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
 
@@ -20,10 +21,13 @@ class Forward(NamedTuple):
 class CausalModel(Protocol):
     vocab_size: int
     max_positions: int
+    depth: int
     embedding: Tensor
     """[vocabulary, hidden size]. A draft model may share it."""
     attention: Sequence[AttentionParams]
     """Every layer that has a KV cache, in the cache's order."""
+    recurrent: Sequence[Recurrent]
+    """Every layer that has a recurrent state."""
     capturable: bool
     """Whether a forward pass can be recorded as a CUDA graph."""
     kernel_sizes: Set[int]

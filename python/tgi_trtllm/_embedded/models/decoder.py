@@ -1,16 +1,20 @@
-"""The one decoder behind every native family: an embedding, pre-norm blocks, and a head."""
+"""The one decoder behind every native family: an embedding, blocks, and a head."""
 
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from tgi_trtllm._embedded.cache.specs import Recurrent
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext, Sublayer, SublayerSpec
+from tgi_trtllm._embedded.layers.layer_inputs import LayerEmbeddingSpec
+from tgi_trtllm._embedded.layers.moe import MoeSpec
+from tgi_trtllm._embedded.layers.sandwich import SandwichSpec
 from tgi_trtllm._embedded.models.base import Forward
 from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 from tgi_trtllm._embedded.weights.loader import WeightLoader
@@ -34,12 +38,15 @@ class BlockSpec:
     mixer: SublayerSpec
     feed_forward: SublayerSpec
 
+    @property
+    def has_experts(self) -> bool:
+        return isinstance(self.feed_forward, MoeSpec)
+
     def load(self, context: LoadContext, name: str) -> Block:
-        weights, size, eps = context.weights, context.hidden_size, context.norm_eps
         return Block(
-            weights.norm(f"{name}.input_layernorm", size, eps),
+            context.norm(f"{name}.input_layernorm"),
             self.mixer.load(context, name),
-            weights.norm(f"{name}.post_attention_layernorm", size, eps),
+            context.norm(f"{name}.post_attention_layernorm"),
             self.feed_forward.load(context, name),
         )
 
@@ -52,44 +59,79 @@ class DecoderSpec:
     max_positions: int
     tied: bool
     """Whether the embedding is the head too."""
-    blocks: Sequence[BlockSpec]
+    blocks: Sequence[BlockSpec | SandwichSpec]
+    zero_centred_norms: bool = False
+    """Whether norms multiply by one plus their weight."""
+    embedding_scale: float = 1.0
+    residual_scale: float = 1.0
+    """Of what each sublayer adds to the stream."""
+    logit_divisor: float = 1.0
+    logit_softcap: float | None = None
+    layer_embedding: LayerEmbeddingSpec | None = None
+    mtp: BlockSpec | None = None
+    """The block of its multi-token prediction head, if the family may have one."""
+
+    def context(self, weights: WeightLoader) -> LoadContext:
+        # The stream is kept divided by `residual_scale`, so that no sublayer has to apply it. Norms
+        # undo that, if their epsilon is divided too.
+        eps = self.norm_eps / self.residual_scale**2
+        return LoadContext(
+            weights, self.hidden_size, eps, self.max_positions, self.zero_centred_norms
+        )
 
 
 class Decoder:
     capturable = True
 
     def __init__(self, spec: DecoderSpec, weights: WeightLoader) -> None:
+        self.spec, self.depth = spec, len(spec.blocks)
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
-        context = LoadContext(weights, spec.hidden_size, spec.norm_eps, spec.max_positions)
+        self.context = context = spec.context(weights)
         vocabulary = (spec.vocab_size, spec.hidden_size)
         self.embedding = weights.tensor("model.embed_tokens.weight", *vocabulary)
+        # Gemma was trained with its scale rounded to the activations' type.
+        rounded_scale = float(torch.tensor(spec.embedding_scale, dtype=self.embedding.dtype))
+        self._embedding_scale = rounded_scale / spec.residual_scale
+        self._layer_embedding = spec.layer_embedding and spec.layer_embedding.load(context)
         self.blocks = [
             block.load(context, f"model.layers.{index}")
             for index, block in enumerate(track(spec.blocks, "Loading weights"))
         ]
-        self._norm = weights.norm("model.norm", spec.hidden_size, spec.norm_eps)
+        self._norm = context.norm("model.norm")
         # The head is never quantized: its rounding would land directly on the logits.
         tied = spec.tied and not weights.tensors.has("lm_head.weight")
-        self._head = DenseLinear(
+        self.head = DenseLinear(
             self.embedding if tied else weights.tensor("lm_head.weight", *vocabulary)
         )
-        self.attention: Sequence[AttentionParams] = context.attention
+        self.attention: Sequence[AttentionParams] = tuple(context.attention)
+        self.recurrent: Sequence[Recurrent] = context.recurrent
         self.kernel_sizes: Set[int] = context.kernel_sizes
         limits = (linear.unrounded_tokens for linear in weights.linear_types)
         self.unrounded_tokens = min(filter(None, limits), default=None)
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
-        stream = Residual(self.embedding.index_select(0, batch.tokens))
-        states, depth = {}, len(self.blocks)
+        stream, states = Residual(self.embedding.index_select(0, batch.tokens)), {}
+        if self._embedding_scale != 1:
+            stream.value *= self._embedding_scale
+        if self._layer_embedding:
+            batch = replace(batch, layer_inputs=self._layer_embedding(stream.value, batch))
         for index, block in enumerate(self.blocks):
             if index in aux_layers:
-                states[index] = stream.settle().clone()
+                states[index] = stream.settle() * self.spec.residual_scale
             block(stream, batch)
-        hidden = states[depth] = stream.settle()
-        if depth + 1 in aux_layers:
-            states[depth + 1] = materialize(batch.gpu, Normed(stream, self._norm))
+        hidden = stream.settle()
+        if self.depth in aux_layers:
+            states[self.depth] = hidden * self.spec.residual_scale
+        if self.depth + 1 in aux_layers:
+            states[self.depth + 1] = materialize(batch.gpu, Normed(stream, self._norm))
         aux_states = [states[layer] for layer in aux_layers]
         return Forward(hidden, torch.stack(aux_states, dim=1) if aux_states else None)
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
-        return self._head(Normed(Residual(hidden), self._norm), batch)
+        logits, cap = (
+            self.head(Normed(Residual(hidden), self._norm), batch),
+            self.spec.logit_softcap,
+        )
+        if (divisor := self.spec.logit_divisor * (cap or 1)) != 1:
+            logits /= divisor
+        return logits.tanh_().mul_(cap) if cap else logits

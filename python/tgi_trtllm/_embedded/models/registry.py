@@ -5,16 +5,35 @@ from typing import Any
 
 from tgi_trtllm._embedded.models.config_reader import ConfigReader, NotNative
 from tgi_trtllm._embedded.models.decoder import DecoderSpec
-from tgi_trtllm._embedded.models.families import llama, mistral, qwen, smollm
-from tgi_trtllm._model.config import read_config
+from tgi_trtllm._embedded.models.families import (
+    deepseek,
+    gemma,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    qwen,
+    smollm,
+)
+from tgi_trtllm._model.config import decoder_config, read_config
 
 FAMILIES: dict[str, Callable[[ConfigReader], DecoderSpec]] = {
+    "deepseek_v3": deepseek.deepseek_v3,
+    "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma.gemma4,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
+    "granitemoe": granite.granite_moe,
     "llama": llama.llama,
     "ministral": mistral.ministral,
+    "ministral3": mistral.ministral3,
     "mistral": mistral.mistral,
     "mixtral": mistral.mixtral,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen.qwen3_5_moe,
+    "qwen3_5_text": qwen.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
     "smollm3": smollm.smollm3,
 }
@@ -35,7 +54,7 @@ INERT_SETTINGS = {
 def native_spec(saved: dict[str, Any]) -> DecoderSpec:
     """Takes the content of `config.json`. Raises `NotNative` unless the family's builder has read
     every setting that transformers' own model reads and that the checkpoint changes."""
-    _builder(saved.get("model_type"))
+    _builder(decoder_config(saved).get("model_type"))
     config = read_config(saved)
     reader = ConfigReader(config)
     spec = _builder(config.model_type)(reader)

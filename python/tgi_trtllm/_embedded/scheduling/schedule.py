@@ -37,6 +37,7 @@ class Schedule:
     chunks: list[ScheduledChunk] = field(default_factory=list)
     admitted: list[SlotSetup] = field(default_factory=list)
     new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)
+    state_copies: list[tuple[int, int]] = field(default_factory=list)
     sampling: list[Sequence] = field(default_factory=list)
     """Those that sample one token. `sample_input` settles it."""
 
@@ -60,6 +61,7 @@ class Schedule:
             sequence.captures and sequence.prefill is not None,
             request.allowed_token_ids,
             request.bad_words,
+            sequence.allocation.state,
         )
         self.admitted.append(setup)
 
@@ -78,6 +80,7 @@ class Schedule:
             speculating=len(self.speculating),
             drafts=self.drafts,
             chunks=[_prefill_chunk(chunk) for chunk in self.chunks],
+            state_copies=self.state_copies,
         )
 
     def sample_input(self, masks: Mapping[int, NDArray[np.int32]]) -> SampleInput:

@@ -19,7 +19,7 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         groups = [group_for(window, capacity.drafts) for window in capacity.windows]
-        self.cache = CacheManager(groups, capacity.pages, capacity.key_lookahead)
+        self.cache = CacheManager(groups, capacity.pages, capacity.key_lookahead, capacity.states)
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}
         self.preemptions = 0
@@ -41,8 +41,9 @@ class Scheduler:
         """Plans the next step. The one before may still be running on the device."""
         schedule, capacity, preemptions = Schedule(drafts), self.capacity, self.preemptions
         # A long chunk leaves many pages behind a window, which others may be about to need.
-        for sequence, _, _ in self._last_chunks:
+        for sequence, _, end in self._last_chunks:
             if sequence.slot != NO_SLOT:
+                self.cache.snapshot(sequence.allocation, end)
                 self.cache.trim(sequence.allocation, sequence.committed)
         prefilling = self._schedule_decodes(schedule)
         # Drafts take no room from prompts, which are therefore cut as in plain decoding.
@@ -60,6 +61,8 @@ class Scheduler:
             schedule.drop_drafts()
         schedule.chunks.sort(key=lambda chunk: chunk.size)
         schedule.new_pages, self._last_chunks = self.cache.take_new_pages(), schedule.chunks
+        if self.cache.states and schedule.tokens:
+            schedule.state_copies = self.cache.states.take_copies()
         return schedule
 
     def _schedule_decodes(self, schedule: Schedule) -> list[Sequence]:
@@ -130,7 +133,8 @@ class Scheduler:
 
     def _schedule_chunk(self, schedule: Schedule, sequence: Sequence, room: int) -> int:
         start, allocation = sequence.num_computed, sequence.allocation
-        end = self.cache.affordable(allocation, min(start + room, sequence.prefill_end))
+        stop = min(start + room, sequence.prefill_end, *allocation.snapshots)
+        end = self.cache.affordable(allocation, stop)
         self.cache.extend(allocation, end)
         schedule.chunks.append(chunk := ScheduledChunk(sequence, start, end))
         sequence.num_computed = end

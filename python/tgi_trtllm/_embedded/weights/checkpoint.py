@@ -60,7 +60,9 @@ def random_tensor(
     name: str, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """What transformers would start training from. The name is the seed."""
-    if len(shape) == 1 and name.endswith(".weight"):
+    if len(shape) == 1 and name.endswith((".weight", "scale", "scalar")):
         return torch.ones(shape, dtype=dtype, device=device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    if dtype == torch.uint8:
+        return torch.empty(shape, dtype=dtype, device=device).random_(generator=generator)
     return torch.empty(shape, dtype=dtype, device=device).normal_(std=0.02, generator=generator)

@@ -1,7 +1,7 @@
 """Reads what a checkpoint declares of its quantization, and refuses what would compute wrongly."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from tgi_trtllm._embedded.weights.formats import fp8
 from tgi_trtllm._embedded.weights.formats.dense import DenseFormat
@@ -10,7 +10,7 @@ from tgi_trtllm._embedded.weights.tensors import Unreadable
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json_if_present
 
-QUANTIZERS: dict[str, Quantizer] = {"fp8": fp8.quantize}
+QUANTIZERS: dict[str, Quantizer] = {"fp8": fp8.QUANTIZER}
 """By the value of --quantize."""
 
 _FP8_METHODS = ("fp8", "fbgemm_fp8")
@@ -20,20 +20,28 @@ _MODELOPT_BLOCK = (128, 128)
 """ModelOpt does not record it."""
 
 
-def detect_formats(folder: Path, config: dict[str, Any], *, has_fp8: bool) -> list[LinearFormat]:
-    """Those that the checkpoint's weights may be in, each set up for this device."""
-    return [fp8.Fp8Format(has_fp8, _fp8_block(folder, config)), DenseFormat()]
+class Declared(NamedTuple):
+    fp8: bool = False
+    block: tuple[int, int] | None = None
+    """Of FP8 weights, if they are scaled by blocks."""
+    mxfp4: bool = False
+
+    def formats(self, *, has_fp8: bool) -> list[LinearFormat]:
+        """Those that the checkpoint's weights may be in, each set up for this device."""
+        return [fp8.Fp8Format(has_fp8, self.block, self.fp8), DenseFormat()]
 
 
-def _fp8_block(folder: Path, config: dict[str, Any]) -> tuple[int, int] | None:
-    """Refuses every quantized checkpoint but FP8, and returns its block size if it has one."""
+def read_quantization(folder: Path, config: dict[str, Any]) -> Declared:
+    """Refuses every format that the engine cannot read."""
     saved = config.get("quantization_config") or config.get("compression_config")
     # Older ModelOpt releases write only this file.
     saved = saved or read_json_if_present(folder / "hf_quant_config.json")
     try:
         if "quantization" in saved:
             saved = {"quant_method": "modelopt"} | saved["quantization"]
-        return _read(saved) if saved else None
+        if saved.get("quant_method") == "mxfp4" and config.get("model_type") == "gpt_oss":
+            return Declared(mxfp4=True)
+        return _read(saved) if saved else Declared()
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
             f"The quantization settings in {folder} are malformed ({error!r}). Restore the "
@@ -41,7 +49,7 @@ def _fp8_block(folder: Path, config: dict[str, Any]) -> tuple[int, int] | None:
         ) from error
 
 
-def _read(saved: dict[str, Any]) -> tuple[int, int] | None:
+def _read(saved: dict[str, Any]) -> Declared:
     method, algorithm = saved.get("quant_method"), (saved.get("quant_algo") or "").upper()
     groups = [_group(*named) for named in (saved.get("config_groups") or {}).items()]
     groups += (saved.get("quantized_layers") or {}).values()
@@ -65,7 +73,8 @@ def _read(saved: dict[str, Any]) -> tuple[int, int] | None:
     if len(sizes) > 1:
         raise Unreadable("has blocks of several sizes")
     by_blocks = any(name.startswith(("FP8_PB", "FP8_BLOCK")) for name in algorithms)
-    return next(iter(sizes), _MODELOPT_BLOCK if by_blocks else None)
+    has_weights = method in _FP8_METHODS or bool(schemes) or any(algorithms)
+    return Declared(has_weights, next(iter(sizes), _MODELOPT_BLOCK if by_blocks else None))
 
 
 def _group(name: str, group: Any) -> Any:

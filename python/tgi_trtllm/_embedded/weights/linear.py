@@ -3,12 +3,12 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Residual
+from tgi_trtllm._embedded.kernels.operands import Activations, BlockScaled, Gated, Glu, Residual
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors
 
@@ -24,16 +24,18 @@ class Linear(ABC):
     @abstractmethod
     def __call__(self, x: Activations, batch: Batch) -> Tensor: ...
 
-    def gated(self, x: Activations, batch: Batch) -> Activations:
-        """SwiGLU of the result's two halves."""
-        return Gated(self(x, batch))
+    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
+        """A GLU of the result's two halves."""
+        return Gated(self(x, batch), glu)
 
     def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
         stream.add(self(x, batch))
 
 
-Quantizer = Callable[[Tensor, Tensor | None], Linear | None]
-"""Takes a dense weight and its bias. None leaves them dense."""
+class Quantizer(NamedTuple):
+    linear: Callable[[Tensor, Tensor | None], Linear | None]
+    """Takes a dense weight and its bias. None leaves them dense."""
+    experts: Callable[[Tensor], BlockScaled]
 
 
 class LinearFormat(Protocol):
@@ -42,6 +44,9 @@ class LinearFormat(Protocol):
 
     def load(self, tensors: Tensors, parts: Sequence[Part], bias: Tensor | None) -> Linear | None:
         """The parts joined by rows, as they were saved. None if no kernel here takes them so."""
+
+    def block_scaled(self, tensors: Tensors, parts: Sequence[Part]) -> BlockScaled | None:
+        """The same, for experts. A part may be a stack of them."""
 
     def dequantize(self, tensors: Tensors, part: Part) -> Tensor:
         """In the activations' type."""

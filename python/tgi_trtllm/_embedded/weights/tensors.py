@@ -10,13 +10,22 @@ from torch import Tensor
 from tgi_trtllm._embedded.weights.checkpoint import random_tensor
 from tgi_trtllm._errors import UserError
 
+ALL = slice(None)
+_SPELLINGS = (
+    ("model.", ""),  # Saved from the bare decoder.
+    ("model.", "model.language_model."),
+    ("model.", "language_model.model."),
+    ("lm_head.", "language_model.lm_head."),
+)
+"""What a name's prefix may be instead."""
+
 
 class Unreadable(UserError):
     def __init__(self, reason: str) -> None:
         super().__init__(
             f"This checkpoint {reason}, and the embedded engine reads only unquantized and plain "
-            "FP8 weights. Serve the original checkpoint (with --quantize fp8 to halve it), or use "
-            "a TensorRT-LLM backend."
+            "FP8 weights, and gpt-oss's MXFP4. Serve the original checkpoint (with --quantize fp8 "
+            "to halve it), or use a TensorRT-LLM backend."
         )
 
 
@@ -53,28 +62,29 @@ class Tensors:
         """As it is in its file, which is mapped and not yet read."""
         if self.saved is None:
             return None
-        # A checkpoint saved from the bare decoder has no prefix.
-        return self.saved.get(name if name in self.saved else name.removeprefix("model."))
+        others = (new + name.removeprefix(old) for old, new in _SPELLINGS if name.startswith(old))
+        return next((self.saved[one] for one in (name, *others) if one in self.saved), None)
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
 
-    def read(self, part: Part) -> Tensor:
-        """On the device, in the floating-point type that it was saved in."""
+    def read(self, part: Part, dtype: torch.dtype | None = None) -> Tensor:
+        """On the device, as it was saved: in `dtype`, or else in any floating-point type."""
         name, shape, slices = part
         if self.saved is None:
-            return random_tensor(name, shape, self.dtype, self.device)[slices].contiguous()
+            return random_tensor(name, shape, dtype or self.dtype, self.device)[slices].contiguous()
         if (tensor := self.find(name)) is None:
             raise MissingTensor(name)
-        if tensor.shape != shape or not tensor.is_floating_point():
+        has_type = tensor.dtype == dtype if dtype else tensor.is_floating_point()
+        if tensor.shape != shape or not has_type:
             raise UserError(
                 f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, but config.json "
-                f"calls for floating point {list(shape)}. Use the weights' own config."
+                f"calls for {dtype or 'floating point'} {list(shape)}. Use the weights' own config."
             )
         # A view of the mapped file would change when the file does.
         return tensor[slices].to(self.device, copy=True, memory_format=torch.contiguous_format)
 
 
-def stack(parts: list[Tensor]) -> Tensor:
-    """Joins them by rows, without copying a single one."""
-    return parts[0] if len(parts) == 1 else torch.cat(parts)
+def stack(parts: list[Tensor], dim: int = 0) -> Tensor:
+    """Joins them, without copying a single one."""
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

@@ -13,7 +13,6 @@ import torch
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.operands import FP8
-from tgi_trtllm._embedded.layers.moe import MoeSpec
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.models.config_reader import NotNative
 from tgi_trtllm._embedded.models.decoder import Decoder
@@ -21,13 +20,14 @@ from tgi_trtllm._embedded.models.registry import native_spec
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.step import Capacity
 from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
-from tgi_trtllm._embedded.weights.detect import QUANTIZERS, detect_formats
+from tgi_trtllm._embedded.weights.detect import QUANTIZERS, read_quantization
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 from tgi_trtllm._embedded.weights.tensors import Tensors
 from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES
 from tgi_trtllm._embedded.worker.drafters.base import MAX_SPECULATIVE_TOKENS, Drafter
 from tgi_trtllm._embedded.worker.drafters.eagle import EagleDrafter
 from tgi_trtllm._embedded.worker.drafters.eagle_config import read_eagle_config
+from tgi_trtllm._embedded.worker.drafters.mtp import MtpDrafter, has_mtp_head
 from tgi_trtllm._embedded.worker.drafters.ngram import NgramDrafter
 from tgi_trtllm._embedded.worker.memory import size_cache
 from tgi_trtllm._embedded.worker.worker import Worker
@@ -57,14 +57,14 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
             model.max_positions,
             context,
         )
-    drafter = _load_drafter(model, config)
+    drafter = _load_drafter(model, saved, config)
     specs = [layer.cache_spec for layer in model.attention]
     # A draft's cache is updated some steps late, when a window's pages may be another's.
     draft_layers = drafter.attention if drafter else ()
     specs += [replace(layer.cache_spec, window=None) for layer in draft_layers]
-    layout = CacheLayout.of(specs)
+    layout = CacheLayout.of(specs, model.recurrent)
     aux_layers = drafter.aux_layers if drafter else config.aux_layers
-    pages, max_length = size_cache(model, layout, aux_layers, config, parallel)
+    pages, max_length, states = size_cache(model, layout, aux_layers, config, parallel)
     # Rounding activations changes answers, and drafts must not. So they go only into steps that
     # do not round: small ones without prefill.
     speculative_tokens = model.unrounded_tokens or MAX_SPECULATIVE_TOKENS
@@ -74,7 +74,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         *(drafter.kernel_sizes if drafter else ()),
     }
     capacity = Capacity(
-        slots=config.slots,
+        slots=min(config.slots, states - 1) if states else config.slots,
         max_batched_tokens=config.max_batched_tokens,
         pages=pages,
         max_length=max_length,
@@ -85,6 +85,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         speculates_beside_prefill=model.unrounded_tokens is None,
         vocab_size=model.vocab_size,
         kernel_sizes=tuple(sorted(kernel_sizes)),
+        states=states,
     )
     return Worker(model, drafter, layout, capacity, config)
 
@@ -113,8 +114,7 @@ def _load_model(
         reason = str(error)
     else:
         decoder = Decoder(spec, _weights(folder, saved, config, parallel))
-        has_experts = any(isinstance(block.feed_forward, MoeSpec) for block in spec.blocks)
-        if config.random_weights and has_experts:
+        if config.random_weights and any(block.has_experts for block in spec.blocks):
             decoder.embedding *= _RANDOM_EMBEDDING_GAIN
         return decoder
     from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
@@ -130,19 +130,27 @@ def _load_model(
     return model
 
 
-def _load_drafter(model: CausalModel, config: EngineConfig) -> Drafter | None:
+def _load_drafter(
+    model: CausalModel, saved: dict[str, Any], config: EngineConfig
+) -> Drafter | None:
     if (folder := config.draft_model) is not None:
-        eagle = read_eagle_config(folder, len(model.attention))
+        eagle = read_eagle_config(folder, model.depth)
         weights = _weights(folder, read_json(folder / "config.json"), config, ONE_RANK)
         return EagleDrafter(eagle, weights, model, config.slots)
-    return NgramDrafter() if config.drafts else None
+    if not config.drafts:
+        return None
+    if isinstance(model, Decoder) and model.spec.mtp and has_mtp_head(model, saved):
+        _log.info("Drafts come from the model's own MTP head")
+        return MtpDrafter(model, model.spec.mtp, config.slots)
+    return NgramDrafter()
 
 
 def _weights(
     folder: Path, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
 ) -> WeightLoader:
+    declared = read_quantization(folder, saved)
     # Asked to, the CPU emulates FP8.
-    formats = detect_formats(folder, saved, has_fp8=config.has_fp8 or config.quantize == "fp8")
+    formats = declared.formats(has_fp8=config.has_fp8 or config.quantize == "fp8")
     checkpoint = None
     if not config.random_weights:
         checkpoint = Checkpoint(folder, allow_pickle=config.trust_remote_code)
@@ -152,4 +160,5 @@ def _weights(
         QUANTIZERS[config.quantize] if config.quantize else None,
         parallel,
         scales_cache=config.cache_dtype == FP8,
+        mxfp4=declared.mxfp4,
     )

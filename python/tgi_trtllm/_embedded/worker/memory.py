@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,15 @@ _UPCAST_COPIES = 10
 _PROFILED_TOKENS = 1024
 _ACTIVATION_MARGIN = 1.5
 """Other batch sizes take other kernels, and fragment the allocator's memory."""
+_LEAST_STATES_WANTED = 16
+
+
+class CacheSize(NamedTuple):
+    pages: int
+    max_length: int
+    """The longest sequence that the pages allow."""
+    states: int
+    """Entries for recurrent states."""
 
 
 def size_cache(
@@ -38,8 +48,7 @@ def size_cache(
     aux_layers: Sequence[int],
     config: EngineConfig,
     parallel: Parallel,
-) -> tuple[int, int]:
-    """The cache's pages, and the longest sequence that they allow."""
+) -> CacheSize:
     length = config.max_total_tokens or model.max_positions
     if length > model.max_positions:
         raise UserError(
@@ -48,7 +57,14 @@ def size_cache(
         )
     groups = [group_for(window, config.drafts) for window in layout.windows]
     token_bytes = len(groups) * layout.page_values * config.cache_dtype.itemsize // PAGE_SIZE
-    asked = config.cache_tokens
+    asked, itemsize = config.cache_tokens, config.dtype.itemsize
+    state_bytes = sum(layer.entry_bytes(config.drafts, itemsize) for layer in layout.recurrent)
+
+    def states_within(budget: int) -> int:
+        """One for each slot, and as many for snapshots. A sequence can run on two."""
+        wanted = max(2 * config.slots, _LEAST_STATES_WANTED)
+        return min(wanted, max(budget // state_bytes, 2)) if state_bytes else 0
+
     if config.device.type == "cuda":
         activations = _profile(model, layout, aux_layers, config, parallel)
         spare = parallel.least(spare_bytes(config), config.device)
@@ -57,6 +73,8 @@ def size_cache(
         tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
         spare -= tables + _step_bytes(model, aux_layers, config, reach, activations)
         spare = parallel.least(spare, config.device)
+        states = states_within(min(spare // 2, spare - (asked or 0) * token_bytes - state_bytes))
+        spare -= (states + 1) * state_bytes
         if (affordable := spare // token_bytes) < max(asked or 0, 2 * PAGE_SIZE):
             raise UserError(
                 f"After the weights, the GPU has room to cache {max(affordable, 0)} tokens"
@@ -65,6 +83,7 @@ def size_cache(
                 "--max-batch-prefill-tokens, or use --quantize fp8."
             )
     else:
+        states = states_within(_CPU_CACHE_BYTES)
         affordable = max(_CPU_CACHE_BYTES // token_bytes, config.max_total_tokens or 0)
     pages_each = pages_for(asked or min(affordable, config.slots * length))
     longest = longest_sequence(groups, pages_each * len(groups), length)
@@ -74,7 +93,7 @@ def size_cache(
             "or enlarge the cache with --max-batch-total-tokens, --cuda-memory-fraction or "
             "--kv-cache-dtype fp8."
         )
-    return pages_each * len(groups), longest
+    return CacheSize(pages_each * len(groups), longest, states)
 
 
 def spare_bytes(config: EngineConfig) -> int:

@@ -12,6 +12,7 @@ from tgi_trtllm._contract import Sampling
 from tgi_trtllm._embedded.cache.specs import CacheLayout, pages_for
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.batch import Batch, KvCache
+from tgi_trtllm._embedded.kernels.states import RecurrentStates
 from tgi_trtllm._embedded.step import Capacity, StepInput
 from tgi_trtllm._embedded.worker.batch import PLACEHOLDER_ID, Shape
 from tgi_trtllm._embedded.worker.transfer import upload
@@ -32,6 +33,11 @@ class DeviceState:
 
         table_shape = slots, pages_for(capacity.max_length)
         self.cache = KvCache(layout, capacity.pages, table_shape, config.cache_dtype, self.device)
+        self.recurrent = None
+        if layout.recurrent:
+            self.recurrent = RecurrentStates(
+                layout.recurrent, capacity.states, slots, capacity.drafts, config.dtype, self.device
+            )
         self.history = zeros(slots, capacity.max_length, dtype=torch.int32)
         """Each sequence's tokens, for penalties and n-grams. They outlast a window's pages."""
         self.last_position = zeros(slots)
@@ -47,6 +53,8 @@ class DeviceState:
         if len(step.new_pages):
             groups, slots, indexes, pages = upload(step.new_pages, device).unbind(dim=1)
             self.cache.block_tables[groups, slots, indexes] = pages.int()
+        if self.recurrent:
+            _apply_to_states(self.recurrent, step, device)
         if not step.admitted:
             return
         slots = upload([setup.slot for setup in step.admitted], device)
@@ -62,9 +70,11 @@ class DeviceState:
         """Completes what the host packed with what only the device knows."""
         split_size, given, slots, offsets, decode_tiles, prefill_tiles = shape.unpack(packed)
         decodes = given == PLACEHOLDER_ID
-        positions = torch.addcmul(offsets, self.last_position[slots], decodes)
+        last_position = self.last_position[slots]
+        positions = torch.addcmul(offsets, last_position, decodes)
         tokens = torch.where(decodes, self.next_tokens[slots, offsets * decodes], given)
         self.history[slots, positions] = tokens.int()
+        states = self.recurrent
         return Batch(
             gpu=self.gpu,
             cache=self.cache,
@@ -79,12 +89,25 @@ class DeviceState:
             split_size=split_size,
             prefill_tiles=prefill_tiles.view(-1, 3) if shape.prefill_tiles else None,
             round_activations=round_activations,
+            recurrent=(states, states.begin(slots, decodes, last_position)) if states else None,
         )
 
     def advance(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:
         """Records the tokens that were sampled after these positions."""
         self.last_position[slots] = positions + 1
         self.next_tokens[:, 0][slots] = tokens
+
+
+def _apply_to_states(states: RecurrentStates, step: StepInput, device: torch.device) -> None:
+    for source, target in step.state_copies:
+        states.copy(source, target)
+    if step.admitted:
+        slots, entries = upload([(one.slot, one.state) for one in step.admitted], device).T
+        states.entries[slots] = entries
+    if step.chunks:
+        ends = [(chunk.slot, chunk.start + len(chunk.tokens)) for chunk in step.chunks]
+        slots, positions = upload(ends, device).T
+        states.positions[slots] = positions
 
 
 def _options(sampling: Sampling) -> tuple[float, float, float, float]:

@@ -14,6 +14,7 @@ from tgi_trtllm._embedded.kernels.attention.online_softmax import (
     causal_mask,
     load_cached,
     online_softmax_step,
+    start_softmax,
 )
 from tgi_trtllm._embedded.kernels.attention.params import MAX_KV_SPLITS, AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
@@ -25,6 +26,8 @@ _FEW_SPLITS = 4
 
 def _tiling(gpu: Gpu, head_bytes: int, splits: int) -> tuple[int, int, int]:
     """Keys for each pass, warps and pipeline stages, as measured on Hopper GPUs."""
+    if head_bytes > 512 and not gpu.large_shared_memory:
+        return 16, 4, 1
     if head_bytes > 256 or not gpu.large_shared_memory:
         return 32, 4, 2
     return (64, 4, 2) if splits > _FEW_SPLITS else (32, 1, 2)
@@ -41,27 +44,34 @@ def decode_attention(
     key_scale, value_scale = layer.cache_scales(entries)
     keys_per_pass, warps, stages = _tiling(gpu, size * entries.itemsize, splits)
     _attend[len(batch.decode_tiles) * layer.kv_heads, splits](
-        qkv, entries, parts, weights, block_table, batch.decode_tiles, batch.slots, batch.positions,
-        batch.split_size, entries.shape[2], block_table.shape[1], layer.scale * key_scale,
-        value_scale, layer.heads, layer.kv_heads, size, size_block, layer.decode_tile_queries,
-        keys_per_pass, layer.window or 0, layer.softcap,
+        qkv, entries, layer.sinks, parts, weights, block_table, batch.decode_tiles, batch.slots,
+        batch.positions, batch.split_size, entries.shape[2], block_table.shape[1],
+        layer.scale * key_scale, value_scale, layer.heads, layer.kv_heads, qkv.shape[1] // size,
+        layer.query_step, size, size_block, layer.decode_tile_queries, keys_per_pass,
+        layer.window or 0, layer.softcap,
         num_warps=warps, num_stages=stages, **gpu.pdl,
     )  # fmt: skip
     if splits > 1:
-        split_block, warps = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (MAX_KV_SPLITS, 4)
-        _merge[(tokens * layer.heads,)](
-            parts, weights, output, splits, size, size_block, split_block,
-            num_warps=warps, **gpu.pdl,
-        )  # fmt: skip
+        merge_splits(gpu, parts, weights, output)
+
+
+def merge_splits(gpu: Gpu, parts: Tensor, weights: Tensor, output: Tensor) -> None:
+    """`weights` has the base-2 logarithm of each part's softmax denominator."""
+    tokens, heads, splits, size = parts.shape
+    split_block, warps = (_FEW_SPLITS, 1) if splits <= _FEW_SPLITS else (MAX_KV_SPLITS, 4)
+    _merge[(tokens * heads,)](
+        parts, weights, output, splits, size, max(power_of_two(size), 16), split_block,
+        num_warps=warps, **gpu.pdl,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["capacity", "block_table_stride"])
 def _attend(
-    qkv, cache, parts, weights, block_table, tiles, slots, positions, split_size, capacity,
+    qkv, cache, sinks, parts, weights, block_table, tiles, slots, positions, split_size, capacity,
     block_table_stride, scale, value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QKV_HEADS: tl.constexpr, QUERY_STEP: tl.constexpr,
+    HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr,
+    WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head = tl.program_id(0) // KV_HEADS, tl.program_id(0) % KV_HEADS
@@ -90,15 +100,15 @@ def _attend(
     if start >= end:
         tl.store(weights + result, tl.full([BLOCK_M], NEG_INF, tl.float32), token < count)
         return
-    query_heads = (first_token + token) * (HEADS + 2 * KV_HEADS) + head
-    queries = tl.load(qkv + query_heads[:, None] * HEAD_DIM + lane, inside, 0.0)
+    query_heads = (first_token + token) * QKV_HEADS + head * QUERY_STEP
+    sources = qkv + query_heads[:, None] * HEAD_DIM + lane
+    queries = tl.load(sources, inside, 0.0)
     if cache.dtype.element_ty != qkv.dtype.element_ty:
         # The GPU upcasts FP8 to float16 in one instruction, but not to bfloat16.
         queries = queries.to(tl.float16)
 
     output = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    total = tl.zeros([BLOCK_M], tl.float32)
-    running_max = tl.full([BLOCK_M], NEG_INF, tl.float32)
+    total, running_max = start_softmax(sinks, head, split == 0)
     for first_key in range(start, end, BLOCK_N):
         key_positions = first_key + tl.arange(0, BLOCK_N)
         k, v = load_cached(
@@ -112,6 +122,8 @@ def _attend(
 
     total = tl.where(total == 0, 1.0, total)
     output *= (value_scale / total)[:, None]
+    if QUERY_STEP == 2:
+        output *= tl.sigmoid(tl.load(sources + HEAD_DIM, inside, 0.0).to(tl.float32))
     tl.store(parts + result[:, None] * HEAD_DIM + lane, output.to(parts.dtype.element_ty), inside)
     tl.store(weights + result, running_max + tl.log2(total), token < count)
 

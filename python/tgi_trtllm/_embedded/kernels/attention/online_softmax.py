@@ -12,6 +12,17 @@ NEG_INF = tl.constexpr(-1e30)
 
 
 @triton.jit
+def start_softmax(sinks, heads, counts_sinks):
+    """`total` and `running_max` before the first key, for rows with these heads."""
+    total = tl.zeros(heads.shape, tl.float32)
+    running_max = tl.full(heads.shape, NEG_INF, tl.float32)
+    if sinks is not None:
+        total = tl.where(counts_sinks, 1.0, total)
+        running_max = tl.where(counts_sinks, tl.load(sinks + heads) * LOG2_E, running_max)
+    return total, running_max
+
+
+@triton.jit
 def online_softmax_step(
     output, total, running_max, queries, keys, values, visible, scale,
     SOFTCAP: tl.constexpr,

@@ -25,12 +25,40 @@ class AttentionParams:
     """Positions that a query sees, its own included."""
     softcap: float = 0.0
     rope: Tensor | None = None
-    """float32 [positions, head_dim]: cosines, then sines."""
+    """float32 [positions, 2 * pairs]: cosines, then sines. Further channels are not rotated."""
+    rope_span: int = 0
+    """The distance between a pair's two channels, if that is not half the head."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     key_scale: float = 1.0
     """An FP8 cache holds keys divided by this."""
     value_scale: float = 1.0
+    value_norm: bool = False
+    """An RMSNorm without a weight, with the query norm's epsilon."""
+    query_scales: Tensor | None = None
+    """float32 [positions]"""
+    sinks: Tensor | None = None
+    """float32 [heads]: a score that joins the softmax and has no value."""
+    gated: bool = False
+    """Whether a gate follows each query head. Its sigmoid scales that head's result."""
+    stores: bool = True
+    """If not, it has only queries, and reads the cache of the earlier layer `layer`."""
+
+    @property
+    def query_step(self) -> int:
+        """From one query to the next in a token's QKV, in heads."""
+        return 1 + self.gated
+
+    @property
+    def new_kv_heads(self) -> int:
+        """Those in a token's QKV."""
+        return self.kv_heads * self.stores
+
+    @property
+    def rope_pairs(self) -> tuple[int, int]:
+        """How many pairs rotate, and the distance between a pair's two channels."""
+        half = self.head_dim // 2
+        return half if self.rope is None else self.rope.shape[1] // 2, self.rope_span or half
 
     @property
     def cache_spec(self) -> Paged:

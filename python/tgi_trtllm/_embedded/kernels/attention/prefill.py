@@ -6,10 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.attention.online_softmax import (
-    NEG_INF,
     causal_mask,
     load_cached,
     online_softmax_step,
+    start_softmax,
 )
 from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE, AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
@@ -19,6 +19,8 @@ from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
 def _tiling(gpu: Gpu, head_bytes: int) -> tuple[int, int, int, int]:
     """Queries for each program, keys for each pass, warps and stages. Measured on Hopper GPUs."""
+    if head_bytes > 512:
+        return (32, 32, 8, 1) if gpu.large_shared_memory else (16, 16, 4, 1)
     if head_bytes > 256:
         return 32, 32, 4, 1
     return (128, 128, 8, 3) if gpu.is_hopper and gpu.large_shared_memory else (64, 32, 4, 2)
@@ -32,22 +34,22 @@ def prefill_attention(
     entries, block_table, _ = batch.layer_cache(layer.layer)
     key_scale, value_scale = layer.cache_scales(entries)
     _attend[layer.heads * (PREFILL_TILE // queries), len(tiles)](
-        qkv, entries, output, block_table, tiles, batch.slots, batch.positions,
+        qkv, entries, layer.sinks, output, block_table, tiles, batch.slots, batch.positions,
         entries.shape[2], block_table.shape[1], layer.scale * key_scale, value_scale,
-        layer.heads, layer.kv_heads, layer.head_dim, size_block, queries, keys,
-        layer.window or 0, layer.softcap, num_warps=warps, num_stages=stages, **gpu.pdl,
+        layer.heads, layer.kv_heads, qkv.shape[1], layer.query_step, layer.stores, layer.head_dim,
+        size_block, queries, keys, layer.window or 0, layer.softcap,
+        num_warps=warps, num_stages=stages, **gpu.pdl,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["capacity", "block_table_stride"])
 def _attend(
-    qkv, cache, outputs, block_table, tiles, slots, positions, capacity, block_table_stride,
+    qkv, cache, sinks, outputs, block_table, tiles, slots, positions, capacity, block_table_stride,
     scale, value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr,
-    BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr,
-    PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, STRIDE: tl.constexpr, QUERY_STEP: tl.constexpr,
+    STORES: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    STRIDE: tl.constexpr = (HEADS + 2 * KV_HEADS) * HEAD_DIM
     head = tl.program_id(0) % HEADS
     kv_head = head // (HEADS // KV_HEADS)
     tile = tiles + 3 * tl.program_id(1)
@@ -62,51 +64,56 @@ def _attend(
     chunk = qkv + first_token * STRIDE
     token, lane = offset + tl.arange(0, BLOCK_M), tl.arange(0, BLOCK_D)[None, :]
     inside = (token < length)[:, None] & (lane < HEAD_DIM)
-    queries = tl.load(chunk + token[:, None] * STRIDE + head * HEAD_DIM + lane, inside, 0.0)
+    sources = chunk + token[:, None] * STRIDE + head * QUERY_STEP * HEAD_DIM + lane
+    queries = tl.load(sources, inside, 0.0)
     output = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
-    total = tl.zeros([BLOCK_M], tl.float32)
-    running_max = tl.full([BLOCK_M], NEG_INF, tl.float32)
+    total, running_max = start_softmax(sinks, tl.full([BLOCK_M], head, tl.int32), True)
 
-    oldest = 0
+    oldest, tile_end = 0, tl.minimum(offset + BLOCK_M, length)
+    end = cached if STORES else cached + tile_end
     if WINDOW > 0:
         oldest = tl.maximum(cached + offset + 1 - WINDOW, 0)
     keys = cache + kv_head.to(tl.int64) * capacity * HEAD_DIM
     values = cache + (KV_HEADS + kv_head).to(tl.int64) * capacity * HEAD_DIM
-    for first_key in range(oldest // BLOCK_N * BLOCK_N, cached, BLOCK_N):
+    for first_key in range(oldest // BLOCK_N * BLOCK_N, end, BLOCK_N):
         key_positions = first_key + tl.arange(0, BLOCK_N)
         k, v = load_cached(
-            keys, values, pages, key_positions, oldest, cached, HEAD_DIM, BLOCK_D, WINDOW
+            keys, values, pages, key_positions, oldest, end, HEAD_DIM, BLOCK_D, WINDOW
         )
-        visible = (key_positions < cached)[None, :]
-        if WINDOW > 0:
+        visible = (key_positions < end)[None, :]
+        if WINDOW > 0 or not STORES:
             visible &= causal_mask(cached + token, key_positions, WINDOW)
         output, total, running_max = online_softmax_step(
             output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
             visible, scale, SOFTCAP,
         )  # fmt: skip
 
-    own = chunk + (HEADS + kv_head) * HEAD_DIM + tl.arange(0, BLOCK_N)[:, None] * STRIDE + lane
-    masked_from = offset // BLOCK_N * BLOCK_N
-    if WINDOW > 0:
-        masked_from = tl.maximum(oldest - cached, 0) // BLOCK_N * BLOCK_N
-    else:
-        # Every query of the tile sees these keys, so they need no mask.
-        for first_key in range(0, masked_from, BLOCK_N):
-            k = tl.load(own + first_key * STRIDE, lane < HEAD_DIM, 0.0)
-            v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, lane < HEAD_DIM, 0.0)
+    if STORES:
+        first_own = (HEADS * QUERY_STEP + kv_head) * HEAD_DIM
+        own = chunk + first_own + tl.arange(0, BLOCK_N)[:, None] * STRIDE + lane
+        masked_from = offset // BLOCK_N * BLOCK_N
+        if WINDOW > 0:
+            masked_from = tl.maximum(oldest - cached, 0) // BLOCK_N * BLOCK_N
+        else:
+            # Every query of the tile sees these keys, so they need no mask.
+            for first_key in range(0, masked_from, BLOCK_N):
+                k = tl.load(own + first_key * STRIDE, lane < HEAD_DIM, 0.0)
+                v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, lane < HEAD_DIM, 0.0)
+                output, total, running_max = online_softmax_step(
+                    output, total, running_max, queries, k, v, None, scale, SOFTCAP
+                )
+        for first_key in range(masked_from, tile_end, BLOCK_N):
+            key_tokens = first_key + tl.arange(0, BLOCK_N)
+            exists = (key_tokens < length)[:, None] & (lane < HEAD_DIM)
+            k = tl.load(own + first_key * STRIDE, exists, 0.0)
+            v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, exists, 0.0)
+            causal = causal_mask(token, key_tokens, WINDOW)
             output, total, running_max = online_softmax_step(
-                output, total, running_max, queries, k, v, None, scale, SOFTCAP
+                output, total, running_max, queries, k, v, causal, scale, SOFTCAP
             )
-    for first_key in range(masked_from, tl.minimum(offset + BLOCK_M, length), BLOCK_N):
-        key_tokens = first_key + tl.arange(0, BLOCK_N)
-        exists = (key_tokens < length)[:, None] & (lane < HEAD_DIM)
-        k = tl.load(own + first_key * STRIDE, exists, 0.0)
-        v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, exists, 0.0)
-        causal = causal_mask(token, key_tokens, WINDOW)
-        output, total, running_max = online_softmax_step(
-            output, total, running_max, queries, k, v, causal, scale, SOFTCAP
-        )
 
     output *= (value_scale / total)[:, None]
+    if QUERY_STEP == 2:
+        output *= tl.sigmoid(tl.load(sources + HEAD_DIM, inside, 0.0).to(tl.float32))
     targets = outputs + ((first_token + token[:, None]) * HEADS + head) * HEAD_DIM + lane
     tl.store(targets, output.to(outputs.dtype.element_ty), inside)

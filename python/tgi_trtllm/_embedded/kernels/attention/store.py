@@ -20,21 +20,24 @@ def store_kv(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Non
     entries, _, slot_mapping = batch.layer_cache(layer.layer)
     key_scale, value_scale = layer.cache_scales(entries)
     query_norm, key_norm = layer.query_norm, layer.key_norm
-    _store[len(qkv), -(-(layer.heads + 2 * layer.kv_heads) // _HEADS_PER_PROGRAM)](
-        qkv, entries, layer.rope, query_norm and query_norm.weight, key_norm and key_norm.weight,
-        batch.positions, slot_mapping, entries.shape[2],
+    heads = layer.heads + 2 * layer.new_kv_heads
+    _store[len(qkv), -(-heads // _HEADS_PER_PROGRAM)](
+        qkv, entries, layer.rope, layer.query_scales, query_norm and query_norm.weight,
+        key_norm and key_norm.weight, batch.positions, slot_mapping, entries.shape[2],
         query_norm.eps if query_norm else 0.0, key_scale, value_scale,
-        layer.heads, layer.kv_heads, layer.head_dim // 2, power_of_two(layer.head_dim // 2),
-        _HEADS_PER_PROGRAM, **gpu.pdl,
+        layer.heads, layer.new_kv_heads, layer.query_step, layer.head_dim // 2,
+        power_of_two(layer.head_dim // 2), _HEADS_PER_PROGRAM, *layer.rope_pairs, layer.value_norm,
+        **gpu.pdl,
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["slot_mapping"])
 def _store(
-    qkv, cache, rope, query_weight, key_weight, positions, slot_mapping, capacity,
+    qkv, cache, rope, query_scales, query_weight, key_weight, positions, slot_mapping, capacity,
     eps, key_scale, value_scale,
-    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, HALF: tl.constexpr, HALF_BLOCK: tl.constexpr,
-    HEAD_BLOCK: tl.constexpr, PDL: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QUERY_STEP: tl.constexpr, HALF: tl.constexpr,
+    HALF_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAIRS: tl.constexpr, SPAN: tl.constexpr,
+    VALUE_NORM: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
@@ -44,55 +47,59 @@ def _store(
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     dtype = qkv.dtype.element_ty
     location = tl.load(slot_mapping + token)
+    # Each lane has a pair of channels. Those that RoPE leaves alone are paired too.
+    low_lane, high_lane = lane, lane + HALF
+    if SPAN < HALF:
+        low_lane = lane + tl.where(lane < SPAN, 0, SPAN)
+        high_lane = lane + tl.where(lane < SPAN, SPAN, HALF)
     if rope is not None:
-        angles = rope + tl.load(positions + token) * 2 * HALF + lane
-        cos, sin = tl.load(angles, in_head), tl.load(angles + HALF, in_head)
+        angles = rope + tl.load(positions + token) * 2 * PAIRS + lane
+        cos, sin = tl.load(angles, lane < PAIRS, 1.0), tl.load(angles + PAIRS, lane < PAIRS, 0.0)
     wait_for_inputs(PDL)
 
-    sources = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * 2 * HALF + lane
-    low = tl.load(sources, inside, 0.0).to(tl.float32)
-    high = tl.load(sources + HALF, inside, 0.0).to(tl.float32)
+    place = head + tl.minimum(head, HEADS) * (QUERY_STEP - 1)
+    sources = qkv + (token * (HEADS * QUERY_STEP + 2 * KV_HEADS) + place) * 2 * HALF
+    low = tl.load(sources + low_lane, inside, 0.0).to(tl.float32)
+    high = tl.load(sources + high_lane, inside, 0.0).to(tl.float32)
     if query_weight is not None:
         size = tl.rsqrt(tl.sum(low * low + high * high, axis=1)[:, None] / (2 * HALF) + eps)
-        low *= tl.where(
-            is_value, 1.0, size * _norm_weight(query_weight, key_weight, is_query, lane, in_head)
-        )
-        high *= tl.where(
-            is_value,
-            1.0,
-            size * _norm_weight(query_weight, key_weight, is_query, HALF + lane, in_head),
-        )
+        for_values = size if VALUE_NORM else 1.0
+        low_weight = _norm_weight(query_weight, key_weight, is_query, low_lane, in_head)
+        high_weight = _norm_weight(query_weight, key_weight, is_query, high_lane, in_head)
+        low *= tl.where(is_value, for_values, size * low_weight)
+        high *= tl.where(is_value, for_values, size * high_weight)
     if rope is not None:
         low, high = (
             tl.where(is_value, low, low * cos - high * sin),
             tl.where(is_value, high, high * cos + low * sin),
         )
+    if query_scales is not None:
+        scale = tl.where(is_query, tl.load(query_scales + tl.load(positions + token)), 1.0)
+        low, high = low * scale, high * scale
 
-    low, high = low.to(dtype), high.to(dtype)
-    targets = cache + ((head - HEADS).to(tl.int64) * capacity + location) * 2 * HALF + lane
+    low, high, is_cached = low.to(dtype), high.to(dtype), inside & ~is_query
+    targets = cache + ((head - HEADS).to(tl.int64) * capacity + location) * 2 * HALF
     if cache.dtype.element_ty == dtype:
-        tl.store(targets, low, inside & ~is_query)
-        tl.store(targets + HALF, high, inside & ~is_query)
+        tl.store(targets + low_lane, low, is_cached)
+        tl.store(targets + high_lane, high, is_cached)
     else:
         shrink = 1 / tl.where(is_value, value_scale, key_scale)
-        low = tl.where(is_query, low, _store_fp8(targets, low, shrink, inside & ~is_query))
-        high = tl.where(
-            is_query, high, _store_fp8(targets + HALF, high, shrink, inside & ~is_query)
-        )
-    tl.store(sources, low, inside)
-    tl.store(sources + HALF, high, inside)
+        low = tl.where(is_query, low, store_fp8(targets + low_lane, low, shrink, is_cached))
+        high = tl.where(is_query, high, store_fp8(targets + high_lane, high, shrink, is_cached))
+    tl.store(sources + low_lane, low, inside)
+    tl.store(sources + high_lane, high, inside)
 
 
 @triton.jit
 def _norm_weight(query_weight, key_weight, is_query, lane, inside):
-    weight = tl.where(
-        is_query, tl.load(query_weight + lane, inside), tl.load(key_weight + lane, inside)
-    )
+    weight = tl.load(query_weight + lane, inside)
+    if key_weight is not None:
+        weight = tl.where(is_query, weight, tl.load(key_weight + lane, inside))
     return weight.to(tl.float32)
 
 
 @triton.jit
-def _store_fp8(targets, x, shrink, inside):
+def store_fp8(targets, x, shrink, inside):
     rounded = tl.clamp(x.to(tl.float32) * shrink, -_FP8_MAX, _FP8_MAX).to(targets.dtype.element_ty)
     tl.store(targets, rounded, inside)
     return rounded.to(tl.float32).to(x.dtype)

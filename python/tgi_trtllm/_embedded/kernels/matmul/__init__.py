@@ -1,4 +1,4 @@
-"""Matmuls with dense and FP8 weights. A large dense one is PyTorch's own."""
+"""Matmuls with dense, FP8 and block-scaled weights. A large dense one is PyTorch's own."""
 
 from tgi_trtllm._embedded.kernels.dispatch import dispatch
 from tgi_trtllm._embedded.kernels.matmul import reference
@@ -6,3 +6,4 @@ from tgi_trtllm._embedded.kernels.matmul import reference
 gemv = dispatch(reference.gemv)
 w8a16_gemm = dispatch(reference.w8a16_gemm)
 w8a8_gemm = dispatch(reference.w8a8_gemm)
+block_scaled_gemm = dispatch(reference.block_scaled_gemm)

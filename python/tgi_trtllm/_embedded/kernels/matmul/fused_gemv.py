@@ -13,8 +13,9 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
-from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Normed
+from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns, load_scales, load_values
+from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu, materialize
+from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight, unpack
 
 VECTOR = tl.constexpr(8)
 """Neighbouring columns for each thread. If weights and inputs differed in this, as FP8 and
@@ -29,12 +30,12 @@ class Tiling(NamedTuple):
     warps: int
 
 
-def _tiling(tokens: int, weight: Tensor) -> Tiling:
+def _tiling(tokens: int, weight: Weight) -> Tiling:
     """Measured on Hopper GPUs."""
     outputs, inputs = weight.shape
     if tokens > 1:
         return Tiling(8 if inputs < outputs <= 8192 else 4, 512, 2)
-    if weight.itemsize == 1:
+    if not isinstance(weight, Tensor) or weight.itemsize == 1:
         return Tiling(4, 1024 if inputs > 8192 else 2048, 4)
     if outputs > 16_384:
         return Tiling(2, 2048, 4)
@@ -48,23 +49,24 @@ def pass_columns(inputs: int, limit: int) -> int:
 def gemv(
     gpu: Gpu,
     x: Activations,
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     scale: Tensor | None = None,
     *,
-    gated: bool = False,
+    glu: Glu | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
     x, norm = (x.stream.settle(), x.norm) if isinstance(x, Normed) else (materialize(gpu, x), None)
     tokens, inputs = x.shape
-    outputs = len(weight) // 2 if gated else len(weight)
+    outputs = len(weight) // 2 if glu else len(weight)
     output = x.new_empty(tokens, outputs) if add_to is None else add_to
     tiling = _tiling(tokens, weight)
     columns = pass_columns(inputs, tiling.inputs)
+    values, block_scales, block = unpack(weight)
     gemv_kernel[(-(-len(weight) // tiling.outputs),)](
-        x, norm and norm.weight, weight, scale, bias, output,
+        x, norm and norm.weight, values, block_scales, scale, bias, output,
         tokens, norm.eps if norm else 0.0, outputs, inputs, 1 if tokens == 1 else MAX_GEMV_TOKENS,
-        tiling.outputs, columns, gated, add_to is not None,
+        tiling.outputs, columns, *block, glu, add_to is not None,
         num_warps=tiling.warps, **gpu.pdl,
     )  # fmt: skip
     return output
@@ -72,33 +74,41 @@ def gemv(
 
 @triton.jit(do_not_specialize=["tokens"])
 def gemv_kernel(
-    x, norm_weight, weight, scale, bias, output, tokens, eps,
+    x, norm_weight, weight, block_scales, scale, bias, output, tokens, eps,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
-    PASS: tl.constexpr, GATED: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
+    PASS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, GLU: tl.constexpr,
+    ADD: tl.constexpr, PDL: tl.constexpr, first_row=0,
 ):  # fmt: skip
+    """`first_row` picks one of several stacked weights."""
     # Past the end, rows of either operand repeat the last one, and their results are not stored.
     lanes = tl.program_id(0) * TILE + tl.arange(0, TILE)
-    if GATED:
+    if GLU is not None:
         weight_rows = tl.minimum(lanes // 2, OUTPUTS - 1) + lanes % 2 * OUTPUTS
     else:
         weight_rows = tl.minimum(lanes, OUTPUTS - 1)
-    weights = weight + weight_rows.to(tl.int64)[None, :, None] * INPUTS
+    weight_rows += first_row
     inputs = x + tl.minimum(tl.arange(0, TOKENS), tokens - 1)[:, None, None] * INPUTS
     columns = tl.max_contiguous(tl.arange(0, PASS), VECTOR)[None, None, :]
     # The first weights are on their way while the kernel before is still finishing.
-    w = load_columns(weights, columns, INPUTS, PASS, "evict_first")
+    w = _load_weights(weight, weight_rows, 0, columns, INPUTS, PASS)
     wait_for_inputs(PDL)
 
     sums = tl.zeros([TOKENS, TILE, PASS // VECTOR], tl.float32)
     squares = tl.zeros([TOKENS, 1, PASS // VECTOR], tl.float32)
     for start in tl.static_range(0, INPUTS, PASS):
         if start > 0:
-            w = load_columns(weights, start + columns, INPUTS, PASS, "evict_first")
+            w = _load_weights(weight, weight_rows, start, columns, INPUTS, PASS)
         values = load_columns(inputs, start + columns, INPUTS, PASS, "").to(tl.float32)
         if norm_weight is not None:
             squares += fold(values * values)
             values *= load_columns(norm_weight, start + columns, INPUTS, PASS, "").to(tl.float32)
-        sums += fold(w.to(tl.float32) * values)
+        products = fold(w.to(tl.float32) * values)
+        if block_scales is not None:
+            firsts = start + tl.arange(0, PASS // VECTOR) * VECTOR
+            products *= load_scales(
+                block_scales, weight_rows, firsts, INPUTS, BLOCK_ROWS, BLOCK_COLUMNS
+            )[None, :, :]
+        sums += products
 
     y = tl.sum(sums, axis=2)
     if norm_weight is not None:
@@ -107,9 +117,9 @@ def gemv_kernel(
         y *= tl.load(scale + weight_rows)[None, :]
     if bias is not None:
         y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
-    if GATED:
+    if GLU is not None:
         gate, up = tl.split(tl.reshape(y, [TOKENS, TILE // 2, 2]))
-        y = gate * up / (1 + tl.exp(-gate))
+        y = apply_glu(gate, up, GLU)
     row = tl.arange(0, TOKENS)[:, None]
     column = tl.program_id(0) * y.shape[1] + tl.arange(0, y.shape[1])[None, :]
     inside = (row < tokens) & (column < OUTPUTS)
@@ -120,11 +130,12 @@ def gemv_kernel(
 
 
 @triton.jit
-def load_columns(pointers, columns, INPUTS: tl.constexpr, PASS: tl.constexpr, EVICT: tl.constexpr):
-    if INPUTS % PASS == 0:
-        return tl.load(pointers + columns, eviction_policy=EVICT)
+def _load_weights(weight, rows, start, columns, INPUTS: tl.constexpr, PASS: tl.constexpr):
+    if weight.dtype.element_ty == tl.uint8:
+        return load_values(weight, rows, start, INPUTS, PASS, "evict_first")[None, :, :]
     else:
-        return tl.load(pointers + columns, columns < INPUTS, 0.0, eviction_policy=EVICT)
+        weights = weight + rows.to(tl.int64)[None, :, None] * INPUTS
+        return load_columns(weights, start + columns, INPUTS, PASS, "evict_first")
 
 
 @triton.jit

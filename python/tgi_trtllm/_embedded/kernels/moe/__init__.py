@@ -8,4 +8,4 @@ from tgi_trtllm._embedded.kernels.moe import reference
 
 router_logits = dispatch(reference.router_logits)
 route = dispatch(reference.route)
-add_experts = dispatch(reference.add_experts)
+run_experts = dispatch(reference.run_experts)

@@ -11,61 +11,78 @@ from tgi_trtllm._embedded.kernels.matmul.fused_gemv import (
     Tiling,
     fold,
     gemv_kernel,
-    load_columns,
     pass_columns,
 )
-from tgi_trtllm._embedded.kernels.moe.reference import Routing
+from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns
+from tgi_trtllm._embedded.kernels.moe.combine import combine
+from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Normed
+from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight, unpack
 
 # Measured on Hopper GPUs.
-_GATE_UP = Tiling(8, 1024, 4)
+_PROJECTION = Tiling(8, 1024, 4)
 _DOWN = Tiling(4, 2048, 8)
 """Its columns are those of all a token's experts together."""
 
 
-def add_experts(
-    gpu: Gpu, x: Activations, routing: Routing, gate_up: Tensor, down: Tensor, add_to: Tensor
-) -> None:
-    x, norm = (x.stream.settle(), x.norm) if isinstance(x, Normed) else (materialize(gpu, x), None)
-    tokens, top_k = routing.experts.shape
-    _, hidden, inner = down.shape
-    activations = x.new_empty(tokens * top_k, inner)
-    _gate_up[-(-2 * inner // _GATE_UP.outputs), tokens * top_k](
-        x, norm and norm.weight, gate_up, routing.experts, activations, norm.eps if norm else 0.0,
-        top_k, inner, hidden, _GATE_UP.outputs, pass_columns(hidden, _GATE_UP.inputs),
-        num_warps=_GATE_UP.warps, **gpu.pdl,
-    )  # fmt: skip
-    ranks = power_of_two(top_k)
+def run_experts(
+    gpu: Gpu, x: Activations, routing: Routing, experts: Experts, add_to: Tensor | None
+) -> Tensor:
+    (tokens, top_k), down = routing.experts.shape, experts.down
+    activations = _project(gpu, x, routing, experts.gate_up, experts.gate_up_bias, experts.glu)
+    if not isinstance(down, Tensor) or experts.down_bias is not None:
+        outputs = _project(gpu, activations, routing, down, experts.down_bias, None)
+        return combine(gpu, outputs, routing, add_to)
+    (_, hidden, inner), ranks = down.shape, power_of_two(top_k)
+    result = activations.new_empty(tokens, hidden) if add_to is None else add_to
     _down[-(-hidden // _DOWN.outputs), tokens](
-        activations, down, *routing, add_to,
-        top_k, ranks, hidden, inner, _DOWN.outputs, pass_columns(inner, _DOWN.inputs // ranks),
+        activations, down, *routing, result, top_k, ranks, hidden, inner, _DOWN.outputs,
+        pass_columns(inner, _DOWN.inputs // ranks), add_to is not None,
         num_warps=_DOWN.warps, **gpu.pdl,
     )  # fmt: skip
+    return result
+
+
+def _project(
+    gpu: Gpu, x: Activations, routing: Routing, weight: Weight, bias: Tensor | None, glu: Glu | None
+) -> Tensor:
+    """A row for each assignment, from a row for each token or each assignment."""
+    x, norm = (x.stream.settle(), x.norm) if isinstance(x, Normed) else (materialize(gpu, x), None)
+    assignments, (_, rows, inputs) = routing.experts.numel(), weight.shape
+    output = x.new_empty(assignments, rows // 2 if glu else rows)
+    values, scales, block = unpack(weight)
+    _expert_gemv[-(-rows // _PROJECTION.outputs), assignments](
+        x, norm and norm.weight, values, scales, bias, routing.experts, output,
+        norm.eps if norm else 0.0, assignments // len(x), rows, output.shape[1], inputs,
+        _PROJECTION.outputs, pass_columns(inputs, _PROJECTION.inputs), *block, glu,
+        num_warps=_PROJECTION.warps, **gpu.pdl,
+    )  # fmt: skip
+    return output
 
 
 @triton.jit
-def _gate_up(
-    x, norm_weight, weight, experts, output, eps,
-    TOP_K: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TILE: tl.constexpr,
-    PASS: tl.constexpr, PDL: tl.constexpr,
+def _expert_gemv(
+    x, norm_weight, weight, scales, bias, experts, output, eps,
+    READERS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
+    TILE: tl.constexpr, PASS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
+    GLU: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     assignment = tl.program_id(1)
     wait_for_inputs(PDL)
-    expert = tl.load(experts + assignment).to(tl.int64)
+    expert = tl.load(experts + assignment)
     if expert >= 0:
         gemv_kernel(
-            x + assignment // TOP_K * INPUTS, norm_weight, weight + expert * 2 * OUTPUTS * INPUTS,
-            None, None, output + assignment * OUTPUTS, 1, eps, OUTPUTS, INPUTS,
-            TOKENS=1, TILE=TILE, PASS=PASS, GATED=True, ADD=False, PDL=False,
+            x + assignment // READERS * INPUTS, norm_weight, weight, scales, None, bias,
+            output + assignment * OUTPUTS, 1, eps, OUTPUTS, INPUTS, 1, TILE, PASS,
+            BLOCK_ROWS, BLOCK_COLUMNS, GLU, ADD=False, PDL=False, first_row=expert * ROWS,
         )  # fmt: skip
 
 
 @triton.jit
 def _down(
-    x, weight, experts, routing_weights, add_to,
+    x, weight, experts, routing_weights, result,
     TOP_K: tl.constexpr, RANKS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TILE: tl.constexpr, PASS: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, PASS: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """A program sums a few outputs over all of a token's experts, so it needs no atomics."""
     token = tl.program_id(1)
@@ -92,8 +109,8 @@ def _down(
     w = load_columns(weights, columns, INPUTS, PASS, "evict_first")
     wait_for_inputs(PDL)
 
-    targets = add_to + token * OUTPUTS + outputs[None, :]
-    y = tl.load(targets, outputs[None, :] < OUTPUTS).to(tl.float32)
+    targets = result + token * OUTPUTS + outputs[None, :]
+    y = tl.load(targets, outputs[None, :] < OUTPUTS).to(tl.float32) if ADD else 0.0
     sums = tl.zeros([1, TILE, RANKS * PASS // VECTOR], tl.float32)
     for start in tl.static_range(0, INPUTS, PASS):
         if start > 0:
@@ -101,4 +118,4 @@ def _down(
         values = load_columns(inputs, start + columns, INPUTS, PASS, "").to(tl.float32)
         sums += fold(w.to(tl.float32) * (values * shares))
     y += tl.sum(sums, axis=2)
-    tl.store(targets, y.to(add_to.dtype.element_ty), outputs[None, :] < OUTPUTS)
+    tl.store(targets, y.to(result.dtype.element_ty), outputs[None, :] < OUTPUTS)

@@ -4,6 +4,7 @@ The grid has room for the worst routing, and each program finds its tile from th
 An expert with no tokens is not read.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import triton
@@ -12,11 +13,11 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.matmul.fused_gemv import load_columns
-from tgi_trtllm._embedded.kernels.moe.reference import Routing
+from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns, load_tile
+from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.moe.routing import Groups, group
-
-_COMBINED_COLUMNS = 1024
+from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu
+from tgi_trtllm._embedded.kernels.operands import Glu, Weight, unpack
 
 
 class Tiling(NamedTuple):
@@ -49,35 +50,43 @@ def _tiling(gpu: Gpu, x: Tensor, level: int, gated: bool) -> Tiling:
     return Tiling(64, 128, 128, 4, 3)
 
 
-def add_experts(
-    gpu: Gpu, x: Tensor, routing: Routing, gate_up: Tensor, down: Tensor, add_to: Tensor, level: int
-) -> None:
-    """`level` indexes the last of `kernel_sizes` that the batch reaches."""
-    (tokens, hidden), top_k = x.shape, routing.experts.shape[1]
-    groups = group(gpu, routing, len(down), 1024 if level else 256)
-    activations = _gemm(gpu, x, gate_up, groups, top_k, level, gated=True)
-    outputs = _gemm(gpu, activations, down, groups, top_k, level, gated=False)
-    _combine[tokens, -(-hidden // _COMBINED_COLUMNS)](
-        outputs, *routing, add_to, top_k, hidden, _COMBINED_COLUMNS, **gpu.pdl
-    )
+def outputs(gpu: Gpu, x: Tensor, routing: Routing, experts: Experts, level: int) -> Tensor:
+    """A row for each assignment. `level` indexes the last of `kernel_sizes` that `x` reaches."""
+    groups = group(gpu, routing, len(experts.down), 1024 if level else 256)
+    gemm = partial(_gemm, gpu, groups, routing.experts.shape[1], level)
+    activations = gemm(x, experts.gate_up, experts.gate_up_bias, experts.glu)
+    return gemm(activations, experts.down, experts.down_bias, None)
 
 
 def _gemm(
-    gpu: Gpu, x: Tensor, weight: Tensor, groups: Groups, top_k: int, level: int, *, gated: bool
+    gpu: Gpu,
+    groups: Groups,
+    top_k: int,
+    level: int,
+    x: Tensor,
+    weight: Weight,
+    bias: Tensor | None,
+    glu: Glu | None,
 ) -> Tensor:
     """The gated GEMM reads tokens and writes rows that are sorted by expert. The other one reads
     those, and writes a row for each assignment."""
+    values, scales, block = unpack(weight)
     experts, weight_rows, inputs = weight.shape
     tokens = groups.assignments.shape[1]
     assignments = tokens * top_k
-    output = x.new_empty(assignments, weight_rows // 2 if gated else weight_rows)
-    tiling = _tiling(gpu, x, level, gated)
+    output = x.new_empty(assignments, weight_rows // 2 if glu else weight_rows)
+    tiling = _tiling(gpu, x, level, glu is not None)
+    if scales is not None:
+        # The widened tile takes registers beside the sums.
+        tiling = tiling._replace(
+            outputs=min(tiling.outputs, 128), input_bytes=min(tiling.input_bytes, 256)
+        )
     # At worst, every expert that can have a token leaves its last tile all but empty.
     tiles = (assignments + min(experts, assignments) * (tiling.tokens - 1)) // tiling.tokens
     _grouped_gemm[(tiles * -(-weight_rows // tiling.outputs),)](
-        x, weight, *groups, output, tokens,
-        experts, power_of_two(experts), top_k, output.shape[1], inputs, gated,
-        tiling.tokens, tiling.outputs, tiling.input_bytes // x.itemsize,
+        x, values, scales, bias, *groups, output, tokens,
+        experts, power_of_two(experts), top_k, output.shape[1], inputs, glu,
+        tiling.tokens, tiling.outputs, tiling.input_bytes // x.itemsize, *block,
         num_warps=tiling.warps, num_stages=tiling.stages, **gpu.pdl,
     )  # fmt: skip
     return output
@@ -85,11 +94,12 @@ def _gemm(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_gemm(
-    x, weight, assignments, counts, output, tokens,
+    x, weight, scales, bias, assignments, counts, output, tokens,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr, GATED: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    PASS: tl.constexpr, PDL: tl.constexpr,
+    INPUTS: tl.constexpr, GLU: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
+    PASS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    GATED: tl.constexpr = GLU is not None
     HALVES: tl.constexpr = 2 if GATED else 1
     COLUMNS: tl.constexpr = TILE // HALVES
     # For the second GEMM the groups are two kernels old, so it finds its tile before it waits.
@@ -117,40 +127,23 @@ def _grouped_gemm(
     lanes = tl.arange(0, TILE)
     weight_rows = tl.minimum(first_column + lanes // HALVES, OUTPUTS - 1)
     weight_rows += (expert * HALVES + lanes % HALVES) * OUTPUTS
-    weights = weight + weight_rows.to(tl.int64)[:, None] * INPUTS
     values = x + (assignment // TOP_K if GATED else sorted_rows).to(tl.int64)[:, None] * INPUTS
 
     y = tl.zeros([ROWS, TILE], tl.float32)
     for start in range(0, INPUTS, PASS):
         inputs = start + tl.arange(0, PASS)[None, :]
         v = load_columns(values, inputs, INPUTS, PASS, "")
-        w = load_columns(weights, inputs, INPUTS, PASS, "evict_first" if ROWS <= 32 else "")
-        y = tl.dot(v, w.T, y, input_precision="ieee")
+        w = load_tile(
+            weight, scales, weight_rows, start, INPUTS, PASS, BLOCK_ROWS, BLOCK_COLUMNS,
+            "evict_first" if ROWS <= 32 else "",
+        )  # fmt: skip
+        y = tl.dot(v, w.to(v.dtype).T, y, input_precision="ieee")
+    if bias is not None:
+        y += tl.load(bias + weight_rows).to(tl.float32)[None, :]
     if GATED:
         gate, up = tl.split(tl.reshape(y, [ROWS, COLUMNS, 2]))
-        y = tl.fdiv(gate * up, 1 + tl.exp(-gate))
+        y = apply_glu(gate, up, GLU)
     columns = first_column + tl.arange(0, COLUMNS)[None, :]
     targets = output + (sorted_rows if GATED else assignment).to(tl.int64)[:, None] * OUTPUTS
     inside = (rows < count)[:, None] & (columns < OUTPUTS)
     tl.store(targets + columns, y.to(output.dtype.element_ty), inside)
-
-
-@triton.jit
-def _combine(
-    outputs, experts, routing_weights, add_to,
-    TOP_K: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    """Adds a token's experts in the order of their ranks, so every run gives the same sum."""
-    token = tl.program_id(0).to(tl.int64)
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    is_real = tl.load(experts + token * TOP_K) >= 0
-    wait_for_inputs(PDL)
-    if is_real:
-        inside = columns < WIDTH
-        targets = add_to + token * WIDTH + columns
-        total = tl.load(targets, inside).to(tl.float32)
-        for rank in tl.static_range(TOP_K):
-            assignment = token * TOP_K + rank
-            y = tl.load(outputs + assignment * WIDTH + columns, inside).to(tl.float32)
-            total += tl.load(routing_weights + assignment) * y
-        tl.store(targets, total.to(add_to.dtype.element_ty), inside)

@@ -1,13 +1,43 @@
 """A mixture of experts in plain PyTorch."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
 from tgi_trtllm._embedded.kernels.norm_act.reference import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Gated
+from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Glu, Weight
+
+
+@dataclass(frozen=True, slots=True)
+class Experts:
+    gate_up: Weight
+    """[experts, gates and then ups, hidden size]"""
+    down: Weight
+    """[experts, hidden size, intermediate size]"""
+    glu: Glu = "swiglu"
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Gating:
+    """How a token's logits choose its experts and weigh them."""
+
+    top_k: int
+    renormalize: bool = True
+    """Whether the weights of a token's experts are made to sum to one."""
+    scales: Tensor | None = None
+    """float32 [experts]: multiplies the weights last."""
+    choice_bias: Tensor | None = None
+    """float32 [experts]. With it, weights are sigmoids, and it is added to them only to choose.
+    Without it, they are a softmax."""
+    groups: int = 1
+    top_groups: int = 1
+    """Sigmoids choose only within this many groups: those whose two best experts are best."""
 
 
 class Routing(NamedTuple):
@@ -19,30 +49,49 @@ class Routing(NamedTuple):
     """float32"""
 
 
-def router_logits(x: Activations, weight: Tensor) -> Tensor:
-    return functional.linear(materialize(x), weight)
+def router_logits(x: Activations, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return functional.linear(materialize(x), weight, bias)
 
 
-def route(
-    logits: Tensor, slots: Tensor, padding_slot: int, top_k: int, *, renormalize: bool
-) -> Routing:
-    """Softmax and top-k. Of equal logits, the first wins."""
-    experts = logits.argsort(dim=-1, descending=True, stable=True)[:, :top_k]
-    weights = logits.float().softmax(dim=-1).gather(1, experts)
-    if renormalize:
-        weights /= weights.sum(dim=-1, keepdim=True)
+def route(logits: Tensor, slots: Tensor, padding_slot: int, gating: Gating) -> Routing:
+    """Of equal scores, the first wins."""
+    if gating.choice_bias is None:
+        scores, weights = logits, logits.float().softmax(dim=-1)
+    else:
+        weights = logits.float().sigmoid()
+        scores = (weights + gating.choice_bias).unflatten(1, (gating.groups, -1))
+        if gating.top_groups < gating.groups:
+            left_out = _ranking(scores.topk(2).values.sum(dim=-1))[:, gating.top_groups :]
+            scores[torch.arange(len(scores))[:, None], left_out] = -torch.inf
+        scores = scores.flatten(1)
+    experts = _ranking(scores)[:, : gating.top_k]
+    weights = weights.gather(1, experts)
+    if gating.renormalize:
+        weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
+    if gating.scales is not None:
+        weights *= gating.scales[experts]
     return Routing(experts.int().masked_fill_((slots == padding_slot)[:, None], -1), weights)
 
 
-def add_experts(
-    x: Activations, routing: Routing, gate_up: Tensor, down: Tensor, add_to: Tensor
-) -> None:
-    """Adds the weighted sum of each token's SwiGLU experts to `add_to`, which `x` may read."""
+def _ranking(scores: Tensor) -> Tensor:
+    return scores.argsort(dim=-1, descending=True, stable=True)
+
+
+def run_experts(
+    x: Activations, routing: Routing, experts: Experts, add_to: Tensor | None = None
+) -> Tensor:
+    """The weighted sum of each token's experts. `add_to` receives it, and `x` may read that."""
     x = materialize(x)
+
+    def project(x: Tensor, weight: Weight, bias: Tensor | None, expert: int) -> Tensor:
+        own_bias = None if bias is None else bias[expert]
+        return functional.linear(x, dequantize(weight[expert], x.dtype), own_bias)
+
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in routing.experts[routing.experts >= 0].unique().tolist():
         tokens, ranks = (routing.experts == expert).nonzero(as_tuple=True)
-        inner = materialize(Gated(functional.linear(x[tokens], gate_up[expert])))
-        weights = routing.weights[tokens, ranks, None]
-        total.index_add_(0, tokens, functional.linear(inner, down[expert]) * weights)
-    add_to += total
+        gate_up = project(x[tokens], experts.gate_up, experts.gate_up_bias, expert)
+        inner = materialize(Gated(gate_up, experts.glu))
+        outputs = project(inner, experts.down, experts.down_bias, expert)
+        total.index_add_(0, tokens, outputs * routing.weights[tokens, ranks, None])
+    return total.to(x.dtype) if add_to is None else add_to.add_(total)

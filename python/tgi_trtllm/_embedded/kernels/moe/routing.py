@@ -12,7 +12,7 @@ from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.matmul.fused_gemv import Tiling, gemv, gemv_kernel, pass_columns
 from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
-from tgi_trtllm._embedded.kernels.moe.reference import Routing
+from tgi_trtllm._embedded.kernels.moe.reference import Gating, Routing
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, source_of
 
@@ -28,17 +28,17 @@ class Groups(NamedTuple):
     """int32 [experts]"""
 
 
-def router_logits(gpu: Gpu, x: Activations, weight: Tensor) -> Tensor:
+def router_logits(gpu: Gpu, x: Activations, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """So small a matmul is all latency, and GEMVs side by side have less of it than cuBLAS."""
     tokens, (experts, hidden) = len(source_of(x)), weight.shape
     if tokens <= MAX_GEMV_TOKENS:
-        return gemv(gpu, x, weight, None)
+        return gemv(gpu, x, weight, bias)
     x = materialize(gpu, x)
     if tokens > _MAX_ROUTER_TOKENS:
-        return functional.linear(x, weight)
+        return functional.linear(x, weight, bias)
     logits = x.new_empty(tokens, experts)
     _router_logits[-(-experts // _ROUTER.outputs), -(-tokens // MAX_GEMV_TOKENS)](
-        x, weight, logits, tokens, experts, hidden, MAX_GEMV_TOKENS, _ROUTER.outputs,
+        x, weight, bias, logits, tokens, experts, hidden, MAX_GEMV_TOKENS, _ROUTER.outputs,
         pass_columns(hidden, _ROUTER.inputs), num_warps=_ROUTER.warps, **gpu.pdl,
     )  # fmt: skip
     return logits
@@ -46,39 +46,37 @@ def router_logits(gpu: Gpu, x: Activations, weight: Tensor) -> Tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _router_logits(
-    x, weight, logits, tokens,
+    x, weight, bias, logits, tokens,
     EXPERTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
     PASS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     first = tl.program_id(1) * TOKENS
     gemv_kernel(
-        x + first * INPUTS, None, weight, None, None, logits + first * EXPERTS, tokens - first, 0.0,
-        EXPERTS, INPUTS, TOKENS, TILE, PASS, GATED=False, ADD=False, PDL=PDL,
+        x + first * INPUTS, None, weight, None, None, bias, logits + first * EXPERTS,
+        tokens - first, 0.0, EXPERTS, INPUTS, TOKENS, TILE, PASS, 1, 1, None, ADD=False, PDL=PDL,
     )  # fmt: skip
 
 
-def route(
-    gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, top_k: int, *, renormalize: bool
-) -> Routing:
-    tokens, experts = logits.shape
+def route(gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, gating: Gating) -> Routing:
+    (tokens, experts), top_k = logits.shape, gating.top_k
     routing = Routing(
         logits.new_empty(tokens, top_k, dtype=torch.int32),
         logits.new_empty(tokens, top_k, dtype=torch.float32),
     )
     # Within one warp, the maximum of 32-bit integers is a single instruction.
     _route[(tokens,)](
-        logits, slots, *routing, padding_slot,
-        experts, power_of_two(experts), top_k, power_of_two(top_k), renormalize,
-        num_warps=1, **gpu.pdl,
+        logits, gating.choice_bias, gating.scales, slots, *routing, padding_slot,
+        experts, power_of_two(experts), top_k, power_of_two(top_k), gating.renormalize,
+        gating.groups, gating.top_groups, num_warps=1, **gpu.pdl,
     )  # fmt: skip
     return routing
 
 
 @triton.jit(do_not_specialize=["padding_slot"])
 def _route(
-    logits, slots, experts, weights, padding_slot,
+    logits, choice_bias, scales, slots, experts, weights, padding_slot,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
-    RENORMALIZE: tl.constexpr, PDL: tl.constexpr,
+    RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
     logits += token * EXPERTS
@@ -86,12 +84,17 @@ def _route(
     is_padding = tl.load(slots + token) == padding_slot
     wait_for_inputs(PDL)
 
-    # A key sorts as its logit does and ends in its expert's number, inverted. So keys differ,
-    # and even a row of NaN names experts that exist.
     scores = tl.load(logits + lanes, lanes < EXPERTS, -float("inf")).to(tl.float32)
+    if choice_bias is not None:
+        scores = tl.sigmoid(scores) + tl.load(choice_bias + lanes, lanes < EXPERTS, -float("inf"))
+        if TOP_GROUPS < GROUPS:
+            scores = _within_best_groups(scores, lanes, EXPERTS // GROUPS, GROUPS, TOP_GROUPS)
+
+    # A key sorts as its score does and ends in its expert's number, inverted. So keys differ,
+    # and even a row of NaN names experts that exist.
     bits = scores.to(tl.int32, bitcast=True)
     bits ^= (bits >> 31) & 0x7FFFFFFF
-    if logits.dtype.element_ty == tl.float32:
+    if logits.dtype.element_ty == tl.float32 or choice_bias is not None:
         # Only a 16-bit logit leaves bits to spare.
         bits = bits.to(tl.int64) << 32
     lowest = tl.full([BLOCK], bits.dtype.get_int_min_value(), bits.dtype)
@@ -103,10 +106,36 @@ def _route(
         chosen = tl.where(ranks == rank, ~best.to(tl.int32) & (BLOCK - 1), chosen)
 
     top = tl.load(logits + chosen, ranks < TOP_K, -float("inf")).to(tl.float32)
-    highest = tl.max(top)
-    total = tl.sum(tl.exp((top if RENORMALIZE else scores) - highest))
+    if choice_bias is None:
+        highest = tl.max(top)
+        total = tl.sum(tl.exp((top if RENORMALIZE else scores) - highest))
+        shares = tl.exp(top - highest) / total
+    else:
+        shares = tl.sigmoid(top)
+        if RENORMALIZE:
+            shares /= tl.sum(shares) + 1e-20
+    if scales is not None:
+        shares *= tl.load(scales + chosen)
     tl.store(experts + token * TOP_K + ranks, tl.where(is_padding, -1, chosen), ranks < TOP_K)
-    tl.store(weights + token * TOP_K + ranks, tl.exp(top - highest) / total, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, shares, ranks < TOP_K)
+
+
+@triton.jit
+def _within_best_groups(
+    scores, lanes, SIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr
+):
+    own = lanes // SIZE
+    merits = tl.full(scores.shape, -float("inf"), tl.float32)
+    for group in tl.static_range(GROUPS):
+        members = tl.where(own == group, scores, -float("inf"))
+        best, where = tl.max(members, axis=0, return_indices=True)
+        second = tl.max(tl.where(lanes == where, -float("inf"), members))
+        merits = tl.where(own == group, best + second, merits)
+    kept = tl.full(scores.shape, -float("inf"), tl.float32)
+    for _ in tl.static_range(TOP_GROUPS):
+        wins = own == tl.argmax(merits, axis=0) // SIZE
+        kept, merits = tl.where(wins, scores, kept), tl.where(wins, -float("inf"), merits)
+    return kept
 
 
 def group(gpu: Gpu, routing: Routing, experts: int, tokens_per_pass: int) -> Groups:

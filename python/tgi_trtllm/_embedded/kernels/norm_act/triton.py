@@ -1,4 +1,6 @@
-"""Fused passes over activations: residual add and RMSNorm, SwiGLU, and FP8 quantization."""
+"""Fused passes over activations: residual add and RMSNorm, GLUs, and FP8 quantization."""
+
+from collections.abc import Sequence
 
 import torch
 import triton
@@ -8,18 +10,41 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels import operands
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Normed, Quantized, source_of
+from tgi_trtllm._embedded.kernels.operands import (
+    Activations,
+    Gated,
+    Norm,
+    Normed,
+    Quantized,
+    source_of,
+)
 
 _FP8_MAX = tl.constexpr(operands.FP8_MAX)
 _MIN_SCALE = tl.constexpr(operands.MIN_SCALE)
+_GLU_ALPHA, _GLU_LIMIT = tl.constexpr(operands.GLU_ALPHA), tl.constexpr(operands.GLU_LIMIT)
 _PIECE = 2048
 """Columns for each program, where nothing needs the whole row."""
 
 
 @triton.jit
+def apply_glu(gate, up, GLU: tl.constexpr):
+    """Each is the gate, times up, times a sigmoid."""
+    if GLU == "geglu":
+        # (1 + tanh(x)) / 2 is sigmoid(2x), and the factor is 2 sqrt(2 / pi).
+        logit = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    elif GLU == "clamped_swiglu":
+        gate = tl.minimum(gate, _GLU_LIMIT)
+        up = tl.clamp(up, -_GLU_LIMIT, _GLU_LIMIT) + 1
+        logit = _GLU_ALPHA * gate
+    else:
+        logit = gate
+    return tl.fdiv(gate * up, 1 + tl.exp(-logit))
+
+
+@triton.jit
 def _norm_act(
     source, pending, weight, output, scales, eps,
-    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, GATED: tl.constexpr, PDL: tl.constexpr,
+    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, GLU: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -28,10 +53,10 @@ def _norm_act(
     dtype = source.dtype.element_ty
     wait_for_inputs(PDL)
 
-    if GATED:
+    if GLU is not None:
         gate = tl.load(source + row * CHANNELS + offsets, inside, 0.0).to(tl.float32)
         up = tl.load(source + (row + 1) * CHANNELS + offsets, inside, 0.0).to(tl.float32)
-        x = tl.fdiv(gate * up, 1 + tl.exp(-gate))
+        x = apply_glu(gate, up, GLU)
     else:
         x = tl.load(source + offsets, inside, 0.0).to(tl.float32)
     if pending is not None:
@@ -51,17 +76,21 @@ def _norm_act(
 def _run(
     gpu: Gpu, x: Activations, dtype: torch.dtype | None = None, scales: Tensor | None = None
 ) -> Tensor:
-    source, gated, pending, norm = source_of(x), isinstance(x, Gated), None, None
+    source, glu, pending, norm = source_of(x), x.glu if isinstance(x, Gated) else None, None, None
     if isinstance(x, Normed):
         pending, norm, x.stream.pending = x.stream.pending, x.norm, None
-    tokens, channels = len(source), source.shape[1] // (2 if gated else 1)
+    tokens, channels = len(source), source.shape[1] // (2 if glu else 1)
     output = source.new_empty(tokens, channels, dtype=dtype)
     block = power_of_two(channels) if norm or scales is not None else _PIECE
     _norm_act[tokens, -(-channels // block)](
         source, pending, norm and norm.weight, output, scales, norm.eps if norm else 0.0,
-        channels, block, gated, num_warps=min(max(block // 1024, 4), 16), **gpu.pdl,
+        channels, block, glu, num_warps=_warps(block), **gpu.pdl,
     )  # fmt: skip
     return output
+
+
+def _warps(block: int) -> int:
+    return min(max(block // 1024, 4), 16)
 
 
 def materialize(gpu: Gpu, x: Activations) -> Tensor:
@@ -75,6 +104,48 @@ def quantize(gpu: Gpu, x: Activations, dtype: torch.dtype) -> Quantized:
     return Quantized(_run(gpu, x, dtype, scales), scales)
 
 
+def add_normed(
+    gpu: Gpu,
+    stream: Tensor,
+    branches: Sequence[tuple[Tensor, Norm | None]],
+    norm: Norm,
+    scale: float = 1.0,
+) -> None:
+    (first, first_norm), (second, second_norm), *_ = *branches, (None, None)
+    tokens, channels = stream.shape
+    block = power_of_two(channels)
+    _add_normed[(tokens,)](
+        stream, first, first_norm and first_norm.weight, second, second_norm and second_norm.weight,
+        norm.weight, norm.eps, scale, channels, block, num_warps=_warps(block), **gpu.pdl,
+    )  # fmt: skip
+
+
+@triton.jit
+def _add_normed(
+    stream, first, first_weight, second, second_weight, weight, eps, scale,
+    CHANNELS: tl.constexpr, BLOCK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    inside = columns < CHANNELS
+    offsets = tl.program_id(0).to(tl.int64) * CHANNELS + columns
+    wait_for_inputs(PDL)
+    x = _normed(tl.load(first + offsets, inside, 0.0), first_weight, eps, CHANNELS)
+    if second is not None:
+        x += _normed(tl.load(second + offsets, inside, 0.0), second_weight, eps, CHANNELS)
+    x = _normed(x, weight, eps, CHANNELS) + tl.load(stream + offsets, inside).to(tl.float32)
+    tl.store(stream + offsets, (x * scale).to(stream.dtype.element_ty), inside)
+
+
+@triton.jit
+def _normed(x, weight, eps, CHANNELS: tl.constexpr):
+    y = x.to(tl.float32)
+    if weight is not None:
+        columns = tl.arange(0, y.shape[0])
+        y *= tl.rsqrt(tl.sum(y * y) / CHANNELS + eps)
+        y *= tl.load(weight + columns, columns < CHANNELS, 0.0).to(tl.float32)
+    return y
+
+
 @triton.jit
 def _rescale(
     sums, row_scales, column_scales, bias, output,
@@ -83,7 +154,7 @@ def _rescale(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < CHANNELS
-    scales = tl.load(column_scales + columns, inside)
+    scales = 1.0 if column_scales is None else tl.load(column_scales + columns, inside)
     wait_for_inputs(PDL)
     x = tl.load(sums + row * CHANNELS + columns, inside)
     for split in tl.static_range(1, SPLITS):
@@ -98,7 +169,7 @@ def rescale(
     gpu: Gpu,
     sums: Tensor,
     token_scales: Tensor,
-    output_scales: Tensor,
+    output_scales: Tensor | None,
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:

@@ -1,9 +1,15 @@
-"""Qwen2, Qwen2.5 and Qwen3, dense or with experts."""
+"""Qwen2, Qwen2.5, Qwen3 and Qwen3.5 (which 3.6 and 3.8 are too), dense or with experts."""
+
+from dataclasses import replace
 
 from tgi_trtllm._embedded.layers.attention import AttentionSpec
-from tgi_trtllm._embedded.layers.moe import MoeSpec
-from tgi_trtllm._embedded.models.config_reader import ConfigReader
+from tgi_trtllm._embedded.layers.base import SublayerSpec
+from tgi_trtllm._embedded.layers.delta_net import DeltaNetSpec
+from tgi_trtllm._embedded.layers.mlp import MlpSpec
+from tgi_trtllm._embedded.models.config_reader import ConfigReader, NotNative
 from tgi_trtllm._embedded.models.decoder import BlockSpec, DecoderSpec
+
+_EXPERT_SIZES = "num_experts", "num_experts_per_tok", "moe_intermediate_size"
 
 
 def qwen2(config: ConfigReader) -> DecoderSpec:
@@ -18,15 +24,39 @@ def qwen3(config: ConfigReader) -> DecoderSpec:
 
 def qwen3_moe(config: ConfigReader) -> DecoderSpec:
     attention, mlp = _qwen3_attention(config, config.window()), config.mlp()
-    moe = MoeSpec(
-        experts=config.size("num_experts"),
-        top_k=config.size("num_experts_per_tok"),
-        intermediate_size=config.size("moe_intermediate_size"),
-        renormalize=config.flag("norm_topk_prob"),
-    )
+    moe = config.moe(*_EXPERT_SIZES, renormalize=config.flag("norm_topk_prob"))
     every, dense = config.size("decoder_sparse_step"), config.get("mlp_only_layers")
     sparse = [(layer + 1) % every == 0 and layer not in dense for layer in range(config.layers)]
     return config.decoder([BlockSpec(attention, moe if one else mlp) for one in sparse])
+
+
+def qwen3_5(config: ConfigReader) -> DecoderSpec:
+    return _qwen3_5(config, config.mlp())
+
+
+def qwen3_5_moe(config: ConfigReader) -> DecoderSpec:
+    config.get("intermediate_size")  # No layer is dense.
+    shared = MlpSpec(config.size("shared_expert_intermediate_size"), module="mlp.shared_expert")
+    return _qwen3_5(config, config.moe(*_EXPERT_SIZES, shared=shared, gates_shared=True))
+
+
+def _qwen3_5(config: ConfigReader, feed_forward: SublayerSpec) -> DecoderSpec:
+    config.rope_setting("mrope_section")  # For text, M-RoPE's three positions are one.
+    config.rope_setting("mrope_interleaved")
+    rotated = int(config.head_dim * (config.rope_setting("partial_rotary_factor") or 1))
+    rope, bias = replace(config.rope(rotated), span=rotated // 2), config.flag("attention_bias")
+    attention = config.attention(
+        rope=rope, qkv_bias=bias, output_bias=bias, qk_norm=True, gated=True
+    )
+    value_heads, key_heads = config.heads("linear_num_value_heads", "linear_num_key_heads")
+    sizes = "linear_key_head_dim", "linear_value_head_dim", "linear_conv_kernel_dim"
+    delta_net = DeltaNetSpec(key_heads, value_heads, *map(config.size, sizes))
+    full = BlockSpec(attention, feed_forward)
+    blocks = {"full_attention": full, "linear_attention": BlockSpec(delta_net, feed_forward)}
+    types = config.per_layer("layer_types")
+    if "full_attention" not in types or set(types) - blocks.keys():
+        raise NotNative(f"layer_types has {', '.join(sorted(set(types)))}")
+    return config.decoder([blocks[kind] for kind in types], zero_centred_norms=True, mtp=full)
 
 
 def _qwen3_attention(config: ConfigReader, window: int | None) -> AttentionSpec:

@@ -15,6 +15,7 @@ from transformers import (
 from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._model.config import transformers_config
 from tgi_trtllm._model.context import static_length
+from tgi_trtllm._model.rope import rope_parameters
 
 _OTHER_TASKS = re.compile(r"For(\w+Classification|MaskedLM|QuestionAnswering|MultipleChoice)$")
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
@@ -55,6 +56,9 @@ def longest_sequence(config: Any) -> int:
             "its config.json does not say how long a sequence may be",
             'Add "max_position_embeddings" to it.',
         )
+    # Llama 4's scaling goes by a token's place in the batch, as transformers computes it.
+    if (rope := rope_parameters(settings)).get("llama_4_scaling_beta"):
+        return min(length, int(rope.get("original_max_position_embeddings") or length))
     return length
 
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from tgi_trtllm._embedded.cache.specs import Recurrent
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import Forward
@@ -34,6 +35,7 @@ class TransformersModel:
     capturable = False
     kernel_sizes: Set[int] = frozenset()
     unrounded_tokens: int | None = None
+    recurrent: Sequence[Recurrent] = ()
 
     def __init__(self, model: Any, max_positions: int) -> None:
         """`model` has its own eager attention, which is the reference for the self-check."""
@@ -52,6 +54,7 @@ class TransformersModel:
         probe = self._probe(tokens[0], max_positions)
         self.max_positions = probe.max_positions
         self.attention: Sequence[AttentionParams] = probe.layers
+        self.depth = len(probe.layers)
         self._require_agreement(tokens, expected[..., : self.vocab_size])
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:

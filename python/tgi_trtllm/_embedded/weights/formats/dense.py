@@ -10,7 +10,7 @@ from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.matmul import gemv
 from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
 from tgi_trtllm._embedded.kernels.norm_act import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Residual, source_of
+from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Residual, source_of
 from tgi_trtllm._embedded.weights.linear import Linear
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, stack
 
@@ -28,10 +28,10 @@ class DenseLinear(Linear):
             return gemv(batch.gpu, x, self.weight, self.bias)
         return functional.linear(materialize(batch.gpu, x), self.weight, self.bias)
 
-    def gated(self, x: Activations, batch: Batch) -> Activations:
+    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
         if _is_gemv(x):
-            return gemv(batch.gpu, x, self.weight, self.bias, gated=True)
-        return super().gated(x, batch)
+            return gemv(batch.gpu, x, self.weight, self.bias, glu=glu)
+        return super().gated(x, glu, batch)
 
     def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
         if _is_gemv(x):
@@ -47,6 +47,9 @@ class DenseFormat:
 
     def load(self, tensors: Tensors, parts: Sequence[Part], bias: Tensor | None) -> Linear:
         return DenseLinear(stack([self.dequantize(tensors, part) for part in parts]), bias)
+
+    def block_scaled(self, tensors: Tensors, parts: Sequence[Part]) -> None:
+        return None
 
     def dequantize(self, tensors: Tensors, part: Part) -> Tensor:
         return tensors.read(part).to(tensors.dtype)

@@ -8,12 +8,13 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.norm_act import materialize
-from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
+from tgi_trtllm._embedded.kernels.operands import Normed, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 from tgi_trtllm._embedded.weights.tensors import Tensors
 from tgi_trtllm._embedded.worker.drafters.eagle_config import EagleConfig
+from tgi_trtllm._embedded.worker.drafters.rollout import normalize, roll_out
 from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._errors import UserError
 
@@ -49,7 +50,8 @@ class EagleDrafter:
         self._fc = weights.linear("fc", size, fused, bias=has("fc.bias"))
 
         name = "layers.0" if has("layers.0.hidden_norm.weight") else "midlayer"
-        context = LoadContext(weights, size, eps, target.max_positions, list(target.attention))
+        context = LoadContext(weights, size, eps, target.max_positions)
+        context.attention += target.attention
         self._embedding_norm = weights.norm(f"{name}.input_layernorm", size, eps)
         self._hidden_norm = weights.norm(f"{name}.hidden_norm", size, eps)
         self._attention = config.attention.load(context, name, inputs=2 * size)
@@ -66,33 +68,17 @@ class EagleDrafter:
     def propose(
         self, state: DeviceState, slots: Tensor, split_size: Tensor, kv_splits: int
     ) -> None:
-        indexes = torch.arange(len(slots), device=slots.device)
-        tiles = torch.stack([indexes, torch.ones_like(indexes)], dim=1)
-        steps = torch.arange(state.next_tokens.shape[1] - 1, device=slots.device)[:, None]
-        positions = (state.last_position[slots] - 1).clamp(min=0) + steps
-        slot_mappings = state.cache.locate(slots, positions)
-        hidden, drafts = self._newest[slots], [state.next_tokens[:, 0][slots]]
-        for step in range(len(steps)):
-            batch = Batch(
-                gpu=state.gpu,
-                cache=state.cache,
-                tokens=drafts[-1],
-                slots=slots,
-                positions=positions[step],
-                slot_mappings=slot_mappings[:, step],
-                padding_slot=state.padding_slot,
-                decode_tiles=tiles,
-                decode_tiled_tokens=len(slots),
-                kv_splits=kv_splits,
-                split_size=split_size,
-            )
-            x, stream = self._inputs(hidden, batch.tokens, batch)
-            self._attention(x, stream, batch)
-            self._mlp(Normed(stream, self._mlp_norm), stream, batch)
-            normed = Normed(stream, self._norm)
-            drafts.append(self._target_ids[self._head(normed, batch).argmax(dim=-1)])
-            hidden = materialize(batch.gpu, normed) if self._config.norm_output else stream.settle()
-        state.next_tokens[slots] = torch.stack(drafts, dim=1)
+        roll_out(self._step, self._newest[slots], state, slots, split_size, kv_splits)
+
+    def _step(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        x, stream = self._inputs(hidden, batch.tokens, batch)
+        self._attention(x, stream, batch)
+        self._mlp(Normed(stream, self._mlp_norm), stream, batch)
+        normed = Normed(stream, self._norm)
+        drafts = self._target_ids[self._head(normed, batch).argmax(dim=-1)]
+        return drafts, materialize(
+            batch.gpu, normed
+        ) if self._config.norm_output else stream.settle()
 
     def observe(
         self, batch: Batch, aux_states: Tensor, following: Tensor, newest: Tensor | None
@@ -100,10 +86,10 @@ class EagleDrafter:
         # With one layer, keys and values depend only on the inputs: no attention or MLP is needed.
         states = aux_states.flatten(1)
         if self._fc_norm:
-            states = _normalize(states, self._fc_norm, batch)
+            states = normalize(states, self._fc_norm, batch)
         if self._aux_norms:
             parts = zip(states.chunk(len(self.aux_layers), dim=1), self._aux_norms, strict=True)
-            states = torch.cat([_normalize(x.contiguous(), norm, batch) for x, norm in parts], 1)
+            states = torch.cat([normalize(x.contiguous(), norm, batch) for x, norm in parts], 1)
         hidden = self._fc(states, batch)
         self._attention.store(self._inputs(hidden, following, batch)[0], batch)
         if newest is not None:
@@ -111,14 +97,10 @@ class EagleDrafter:
 
     def _inputs(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> tuple[Tensor, Residual]:
         """What attention reads, and the residual stream that it adds to."""
-        embedded = _normalize(self._embedding.index_select(0, tokens), self._embedding_norm, batch)
-        normed = _normalize(hidden, self._hidden_norm, batch)
+        embedded = normalize(self._embedding.index_select(0, tokens), self._embedding_norm, batch)
+        normed = normalize(hidden, self._hidden_norm, batch)
         stream = Residual(normed if self._config.norm_before_residual else hidden)
         return torch.cat([embedded, normed], dim=1), stream
-
-
-def _normalize(x: Tensor, norm: Norm, batch: Batch) -> Tensor:
-    return materialize(batch.gpu, Normed(Residual(x), norm))
 
 
 def _target_ids(tensors: Tensors, draft_size: int, target_size: int) -> Tensor:

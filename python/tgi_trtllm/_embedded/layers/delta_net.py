@@ -1,0 +1,74 @@
+"""Gated DeltaNet: linear attention with a recurrent state. Ranks share it by heads."""
+
+from dataclasses import dataclass
+
+import torch
+
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.delta_net import gated_delta_net
+from tgi_trtllm._embedded.kernels.delta_net.params import DeltaNetParams
+from tgi_trtllm._embedded.kernels.operands import Activations, Residual
+from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
+from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
+from tgi_trtllm._embedded.weights.linear import Linear
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaNet:
+    qkvz: Linear
+    gates: Linear
+    params: DeltaNetParams
+    output: Linear
+
+    def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
+        x = for_several_readers(x, batch)
+        qkvz, gates = self.qkvz(x, batch), self.gates(x, batch)
+        mixed = gated_delta_net(batch.gpu, qkvz, gates, self.params, batch)
+        self.output.add_to(stream, mixed, batch)
+
+
+@dataclass(frozen=True)
+class DeltaNetSpec:
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    taps: int
+    """Of the convolution."""
+
+    def load(self, context: LoadContext, block: str) -> DeltaNet:
+        weights, hidden, name = context.weights, context.hidden_size, f"{block}.linear_attn"
+        keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
+        key_share = weights.parallel.share(name, keys, self.key_dim)
+        value_share = weights.parallel.share(name, values, self.value_dim)
+        heads = weights.parallel.share(name, self.value_heads)
+        channels = 2 * keys + values
+        shares = [
+            slice(first + share.start, first + share.stop)
+            for first, share in ((0, key_share), (keys, key_share), (2 * keys, value_share))
+        ]
+        convolution = weights.tensor(f"{name}.conv1d.weight", channels, 1, self.taps)[:, 0]
+        params = DeltaNetParams(
+            layer=len(context.recurrent),
+            key_heads=(key_share.stop - key_share.start) // self.key_dim,
+            value_heads=heads.stop - heads.start,
+            key_dim=self.key_dim,
+            value_dim=self.value_dim,
+            convolution=torch.cat([convolution[share] for share in shares]).T.contiguous(),
+            decay_rate=weights.exact(f"{name}.A_log", self.value_heads, slices=(heads,)).exp(),
+            decay_bias=weights.exact(f"{name}.dt_bias", self.value_heads, slices=(heads,)),
+            norm=weights.norm(f"{name}.norm", self.value_dim, context.norm_eps),
+        )
+        context.recurrent.append(params.cache_spec)
+        modules = [(f"{name}.in_proj_qkv", channels, share) for share in shares]
+        # Never quantized: an error in a decay compounds along the sequence.
+        gates = [
+            weights.tensor(f"{name}.in_proj_{which}.weight", self.value_heads, hidden)[heads]
+            for which in "ba"
+        ]
+        return DeltaNet(
+            weights.column_parallel([*modules, (f"{name}.in_proj_z", values, value_share)], hidden),
+            DenseLinear(torch.cat(gates)),
+            params,
+            weights.row_parallel(f"{name}.out_proj", hidden, values, value_share),
+        )

@@ -1,0 +1,104 @@
+"""Reads a layer's experts in any of the layouts that checkpoints have. Every rank gets a share of
+each expert's intermediate channels."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
+from tgi_trtllm._embedded.kernels.moe.reference import Experts
+from tgi_trtllm._embedded.kernels.operands import BlockScaled, Glu, Weight, unpack
+from tgi_trtllm._embedded.weights.formats import mxfp4
+from tgi_trtllm._embedded.weights.loader import WeightLoader
+from tgi_trtllm._embedded.weights.tensors import ALL, Part
+
+
+class ExpertNames(NamedTuple):
+    """Within a block."""
+
+    router: str = "mlp.gate"
+    experts: str = "mlp.experts"
+    stacked: tuple[str, str] = ("gate_up_proj", "down_proj")
+    """The tensors that have all experts."""
+    separate: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    """Each expert's modules, if it has its own."""
+    interleaved: bool = False
+    """gpt-oss's layout: gates and ups alternate, there are biases, and dense inputs come first."""
+
+
+@dataclass(frozen=True)
+class ExpertReader:
+    weights: WeightLoader
+    count: int
+    hidden: int
+    intermediate: int
+
+    def read(self, block: str, names: ExpertNames, glu: Glu) -> Experts:
+        prefix, tensors = f"{block}.{names.experts}", self.weights.tensors
+        gate_up, down = (f"{prefix}.{name}" for name in names.stacked)
+        if names.interleaved:
+            return self._interleaved(gate_up, down, glu)
+        share = self.weights.parallel.share(prefix, self.intermediate)
+        if tensors.saved is None or tensors.has(gate_up):
+            ups = slice(self.intermediate + share.start, self.intermediate + share.stop)
+            halves = [share, ups] if self.weights.parallel.size > 1 else [ALL]
+            shape = self.count, 2 * self.intermediate, self.hidden
+            inner = [[Part(gate_up, shape, (ALL, half)) for half in halves]]
+            outer = [[Part(down, (self.count, self.hidden, self.intermediate), (ALL, ALL, share))]]
+        else:
+            inner, outer, sides = [], [], (self.intermediate, self.hidden)
+            for expert in range(self.count):
+                *first, last = (f"{prefix}.{expert}.{name}.weight" for name in names.separate)
+                inner.append([Part(name, sides, (share,)) for name in first])
+                outer.append([Part(last, sides[::-1], (ALL, share))])
+        return Experts(self._stack(inner), self._stack(outer), glu)
+
+    def _stack(self, experts: Sequence[Sequence[Part]]) -> Weight:
+        """Takes each expert's parts, or one entry for all."""
+        weights = [self.weights.expert_weight(parts) for parts in experts]
+        if len(weights[0].shape) == 3:
+            return self._quantized(weights[0])
+        values, scales, blocks = zip(*map(unpack, weights), strict=True)
+        if len(set(blocks)) == 1 and scales[0] is not None:
+            stacked = torch.stack([one.view(torch.uint8) for one in values]).view(values[0].dtype)
+            return BlockScaled(stacked, torch.stack(scales), blocks[0])
+        # A quantizer may have left some experts as they were.
+        dtype = self.weights.tensors.dtype
+        return self._quantized(torch.stack([dequantize(weight, dtype) for weight in weights]))
+
+    def _quantized(self, weight: Weight) -> Weight:
+        quantize = self.weights.quantize
+        return quantize.experts(weight) if quantize and isinstance(weight, Tensor) else weight
+
+    def _interleaved(self, gate_up: str, down: str, glu: Glu) -> Experts:
+        weights, count, hidden, size = self.weights, self.count, self.hidden, self.intermediate
+        tensors = weights.tensors
+        packed = weights.mxfp4 if tensors.saved is None else tensors.has(f"{gate_up}_blocks")
+        unit, what = (mxfp4.BLOCK, "MXFP4 blocks") if packed else (1, "channels")
+        share = weights.parallel.share(down, size, unit, what=what)
+        pairs = slice(2 * share.start, 2 * share.stop)
+
+        def read(name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Weight:
+            if packed:
+                return mxfp4.read(tensors, name, (count, outputs, inputs), rows, columns)
+            saved = weights.tensor(name, count, inputs, outputs, slices=(ALL, columns, rows))
+            return self._quantized(saved.mT.contiguous())
+
+        inner = read(gate_up, 2 * size, hidden, pairs, slice(0, hidden))
+        values, scales, block = unpack(inner)
+        values = _gates_first(values)
+        down_bias = weights.tensor(f"{down}_bias", count, hidden)
+        return Experts(
+            values if scales is None else BlockScaled(values, _gates_first(scales), block),
+            read(down, hidden, size, ALL, share),
+            glu,
+            _gates_first(weights.tensor(f"{gate_up}_bias", count, 2 * size, slices=(ALL, pairs))),
+            down_bias if weights.parallel.rank == 0 else torch.zeros_like(down_bias),
+        )
+
+
+def _gates_first(rows: Tensor) -> Tensor:
+    return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2).contiguous()

@@ -1,0 +1,110 @@
+"""Every family has all that Llama has, and loads as it is published."""
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from tests.embedded.checkpoints import BEYOND_LLAMA, random_model, save_random
+from tests.embedded.driving import (
+    LIKE_A_GPU,
+    answer,
+    answer_all,
+    assert_greedy,
+    assert_same,
+    greedy_errors,
+    load,
+    random_prompt,
+    reference_logits,
+)
+from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.models.decoder import Decoder
+
+CRAMPED = {"max_batch_total_tokens": 208, "max_batch_prefill_tokens": 24, "max_batch_size": 6}
+TOLERANCE = 1e-3
+
+
+@pytest.fixture(scope="module", params=BEYOND_LLAMA)
+def family(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("family")
+    return folder, save_random(folder, request.param)
+
+
+def test_a_crowd_with_chunks_preemption_reuse_and_drafts(family, monkeypatch):
+    # Admission then expects no growth, so the cache runs out.
+    monkeypatch.setattr("tgi_trtllm._embedded.scheduling.scheduler._MAX_HORIZON", 1)
+    (folder, reference), shared = family, random_prompt(8) * 5
+    engine = load(folder, LIKE_A_GPU | {"draft_schedule": (True, False)}, speculate=2, **CRAMPED)
+    requests = [Request(id, shared + random_prompt(1 + id, id), 26) for id in range(6)]
+    answers = answer_all(engine, requests, arrivals_per_step=1)
+    assert engine.stats.preemptions > 0
+    assert any(answered.prefill.cached_tokens for answered in answers)
+    assert any(answered.drafted for answered in answers)
+    for request, answered in zip(requests, answers, strict=True):
+        assert_greedy(reference, request, answered, TOLERANCE)
+
+
+def test_prompt_scores_and_captured_states(family):
+    (folder, reference), prompt, states = family, random_prompt(70), []
+    depth = reference.config.num_hidden_layers
+    engine = load(folder, {"aux_layers": (0, 2, depth + 1)}, **CRAMPED)
+    scored = answer(engine, prompt, 1, prompt_logprobs=True).prefill.logprobs
+    rows = reference_logits(reference, prompt).log_softmax(-1)
+    expected = [row[token].item() for row, token in zip(rows, prompt[1:], strict=False)]
+    assert [token.logprob for token in scored] == pytest.approx(expected, abs=TOLERANCE)
+
+    engine.add(Request(2, prompt, 1), capture=states.append)
+    while engine.busy:
+        engine.step()
+    hidden = reference(torch.tensor([prompt]), output_hidden_states=True).hidden_states
+    expected = torch.stack([hidden[layer][0] for layer in (0, 2, depth)], dim=1)
+    torch.testing.assert_close(torch.cat(states), expected, atol=5e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("variant", BEYOND_LLAMA)
+def test_the_fp8_cache_stays_close_and_reuse_changes_nothing(tmp_path, variant):
+    """With small weights, since large ones magnify any rounding."""
+    reference, prompt = save_random(tmp_path, variant, initializer_range=0.05), random_prompt(45)
+    engine = load(tmp_path, kv_cache_dtype="fp8")
+    first, second = (answer(engine, prompt, 8) for _ in range(2))
+    assert second.prefill.cached_tokens == 32
+    assert_same(second, first)
+    assert 0 < greedy_errors(reference, prompt, first)[0].median() < 0.2
+
+
+def test_random_weights_in_bfloat16(family):
+    engine = load(family[0], random_weights=True, dtype="bfloat16")
+    assert answer(engine, random_prompt(9), 3).end == "length"
+
+
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_VISION = _SIGLIP | {"num_attention_heads": 2}
+_QWEN_VISION = {"hidden_size": 16, "intermediate_size": 16, "depth": 1, "num_heads": 2}
+WRAPPERS = {
+    "gemma3": ("gemma3", _VISION),
+    "gemma4-e": ("gemma4", None),
+    "ministral3": ("mistral3", _VISION | {"model_type": "pixtral", "head_dim": 8}),
+    "qwen3.5": ("qwen3_5", _QWEN_VISION),
+    "qwen3.5-moe": ("qwen3_5_moe", _QWEN_VISION),
+}
+
+
+@pytest.mark.parametrize("variant", [one for one in WRAPPERS if one in BEYOND_LLAMA])
+def test_a_model_that_also_takes_images_is_served_for_text(tmp_path, variant):
+    (wrapper, vision), text = WRAPPERS[variant], random_model(variant, pad_token_id=210)
+    config = AutoConfig.for_model(wrapper, text_config=text.config.to_dict(), vision_config=vision)
+    reference = AutoModelForImageTextToText.from_config(config).eval()
+    reference.model.language_model.load_state_dict(text.model.state_dict())
+    reference.save_pretrained(tmp_path)
+    engine, request = load(tmp_path), Request(1, random_prompt(30), 5)
+    assert isinstance(engine.worker.model, Decoder)
+    assert_greedy(reference, request, answer_all(engine, [request])[0], TOLERANCE)
+
+
+@pytest.mark.parametrize("variant", [one for one in BEYOND_LLAMA if "moe" in one])
+def test_tensors_under_transformers_own_names(tmp_path, variant):
+    """Saving gives them their published names and layout, unless a trainer writes them itself."""
+    reference, request = save_random(tmp_path, variant), Request(1, random_prompt(30), 5)
+    tensors = {name: tensor.clone() for name, tensor in reference.state_dict().items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_greedy(reference, request, answer_all(load(tmp_path), [request])[0], TOLERANCE)

@@ -1,0 +1,118 @@
+"""Experts and block-scaled weights stay as small as they were saved, and compute the same."""
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch.nn.functional import max_pool2d
+from transformers import AutoModelForCausalLM
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+from tests.embedded.checkpoints import VARIANTS, edit_config, save_random
+from tests.embedded.driving import (
+    answer,
+    answer_all,
+    assert_greedy,
+    greedy_errors,
+    load,
+    random_prompt,
+)
+from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.kernels.operands import FP8
+
+REQUEST = Request(1, random_prompt(70), 6)
+MXFP4 = {"quant_method": "mxfp4"}
+BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [32, 16]}
+
+
+def save_mxfp4(folder):
+    """Returns a reference with the weights as transformers unpacks them."""
+    reference = save_random(folder, "gpt-oss")
+    tensors = load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        shape = experts, outputs, inputs // 32
+        blocks = tensors[f"{name}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        scales = tensors[f"{name}_scales"] = torch.randint(121, 125, shape, dtype=torch.uint8)
+        reference.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
+    save_file(tensors, folder / "model.safetensors")
+    edit_config(folder, quantization_config=MXFP4)
+    return reference
+
+
+def save_block_fp8(folder, variant, ignored=()):
+    """Returns a reference that transformers loads from the rounded weights in float32."""
+    save_random(folder, variant)
+    tensors, quantized = load_file(folder / "model.safetensors"), {}
+    block = BLOCK_FP8["weight_block_size"]
+    for name, weight in tensors.items():
+        is_matrix = name.endswith(("proj.weight", "proj", "in_proj_qkv.weight", "in_proj_z.weight"))
+        if is_matrix and "router" not in name and not name.endswith(ignored):
+            scale = max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 448
+            spread = torch.kron(scale, torch.ones(block))[..., : weight.shape[-2], :]
+            spread = spread[..., : weight.shape[-1]]
+            quantized |= {name: (weight / spread).to(FP8), f"{name}_scale_inv": scale}
+            tensors[name] = quantized[name].float() * spread
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    reference = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    for parameter in reference.parameters():
+        parameter.data = parameter.data.clone()
+    save_file(tensors | quantized, folder / "exact")
+    (folder / "exact").replace(folder / "model.safetensors")
+    edit_config(folder, quantization_config=BLOCK_FP8)
+    return reference
+
+
+def experts_of(engine, layer=2):
+    block = engine.worker.model.blocks[layer]
+    return (
+        block.feed_forward.experts if hasattr(block, "feed_forward") else block.experts.moe.experts
+    )
+
+
+def test_mxfp4_experts_stay_in_4_bits(tmp_path):
+    reference = save_mxfp4(tmp_path)
+    engine = load(tmp_path)
+    assert experts_of(engine).gate_up.values.nbytes == 6 * 128 * 96 // 2
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0], 1e-3)
+
+
+@pytest.mark.parametrize("has_fp8", [False, True])
+@pytest.mark.parametrize(
+    "variant",
+    [one for one in ("qwen3-moe", "qwen3.5-moe", "gemma4-moe", "deepseek-v3") if one in VARIANTS],
+)
+def test_block_fp8_stays_in_8_bits_where_the_device_has_it(tmp_path, variant, has_fp8):
+    reference = save_block_fp8(tmp_path, variant)
+    engine = load(tmp_path, {"has_fp8": has_fp8})
+    if has_fp8:
+        assert experts_of(engine).down.values.dtype == FP8
+        assert engine.worker.model.blocks[1].mixer.output.weight.values.dtype == FP8
+    assert engine.worker.model.unrounded_tokens is None
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0], 1e-3)
+
+
+def test_an_expert_that_the_quantizer_left_out(tmp_path):
+    reference = save_block_fp8(tmp_path, "qwen3-moe", ignored=("experts.3.up_proj.weight",))
+    engine = load(tmp_path, {"has_fp8": True})
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0], 1e-3)
+
+
+@pytest.mark.parametrize("variant", ["mixtral", "granite-moe", "gpt-oss"])
+def test_quantize_fp8_halves_experts_too(tmp_path, variant):
+    reference = save_random(tmp_path, variant, initializer_range=0.05)
+    engine = load(tmp_path, quantize="fp8")
+    assert experts_of(engine).gate_up.values.dtype == experts_of(engine).down.values.dtype == FP8
+    errors, _ = greedy_errors(reference, REQUEST.prompt, answer_all(engine, [REQUEST])[0])
+    assert 0 < errors.median() < 0.1
+
+
+@pytest.mark.parametrize(
+    ("variant", "declared", "dtype"),
+    [("gpt-oss", MXFP4, torch.uint8), ("qwen3-moe", BLOCK_FP8, FP8)],
+)
+def test_random_weights_are_in_the_declared_format(tmp_path, variant, declared, dtype):
+    save_random(tmp_path, variant)
+    edit_config(tmp_path, quantization_config=declared)
+    engine = load(tmp_path, {"has_fp8": True}, random_weights=True)
+    assert experts_of(engine).gate_up.values.dtype == dtype
+    assert answer(engine, random_prompt(9), 3).end == "length"
