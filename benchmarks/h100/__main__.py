@@ -1,8 +1,8 @@
-"""The embedded engine on one GPU, with Llama-3.1-8B's shape, beside transformers.
+"""The embedded engine on one GPU, with Llama-3.1-8B's shape beside transformers, and with others.
 
     .venv/bin/python -m benchmarks.h100 [PART ...] [--output FOLDER]
 
-All parts together take about ten minutes on an H100. Nothing is downloaded.
+Llama's parts together take about ten minutes on an H100. Nothing is downloaded.
 """
 
 import argparse
@@ -15,12 +15,14 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.h100 import baseline, capture, moe, offline, served, speculation
+from benchmarks.h100 import baseline, capture, families, offline, served, speculation
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
+from benchmarks.h100.shapes import SHAPES
 
 PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "transformers": baseline.measure_transformers,
@@ -32,14 +34,14 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "speculation": speculation.measure_step_cost,
     "back-off": speculation.measure_backing_off,
     "capture": capture.measure_capture,
-    "moe": moe.measure_moe,
+    **{name: partial(families.measure_family, name) for name in SHAPES},
 }
 
 
 def run_part(name: str, model: Path, output: Path) -> list[Figure]:
     kernels = model.parent / "kernels"
     os.environ["TRITON_CACHE_DIR"] = str(kernels)
-    if name in ("bf16", "fp8", "moe"):  # These time a cold start.
+    if name in ("bf16", "fp8", *SHAPES):  # These time a cold start.
         shutil.rmtree(kernels, ignore_errors=True)
     arguments = (model, output / "latency-throughput.png") if name == "curve" else (model,)
     figures = []

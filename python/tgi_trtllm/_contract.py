@@ -21,6 +21,7 @@ class Capabilities:
     """Names as in `/info`, such as "sampling" and "min_p". An unknown one stops the start."""
     max_top_k: int | None = None
     max_top_n: int = 0
+    model_implementation: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

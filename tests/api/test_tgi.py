@@ -163,6 +163,7 @@ def test_hub_client_reads_health_and_info(server, reference):
     assert client.health_check()
     info = client.get_endpoint_info()
     assert (info["model_id"], info["backend"]) == (DEFAULT_MODEL, "embedded")
+    assert info["model_implementation"] == "native"
     assert info["vocab_size"] == reference.model.config.vocab_size
     assert info["max_input_tokens"] < info["max_total_tokens"]
     assert info["capabilities"]["grammar"]

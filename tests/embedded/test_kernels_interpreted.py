@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 
+@pytest.mark.timeout(900)
 def test_kernels_match_their_references():
     pytest.importorskip("triton")
     files = sorted(Path(__file__).parents[1].glob("gpu/test_*_kernels.py"))

@@ -49,7 +49,7 @@ def test_native_families_can_run_through_transformers_too(tmp_path, monkeypatch,
     monkeypatch.delitem(FAMILIES, family)
     reference = save_other(tmp_path, family)
     engine = load(tmp_path, LIKE_A_GPU, **CRAMPED)
-    assert not engine.worker.model.capturable
+    assert engine.worker.capacity.model_implementation == "transformers"
     assert_crowd_agrees(engine, reference, [*growing(6, 50), *crowd(4)])
 
 

@@ -30,6 +30,8 @@ pub struct Capabilities {
     pub max_top_k: Option<u32>,
     /// The most alternatives that can be reported for each token.
     pub max_top_n: u32,
+    /// Which of its ways to run a model the backend took, if it has several.
+    pub model_implementation: Option<String>,
 }
 
 impl Capabilities {
@@ -45,6 +47,7 @@ impl Capabilities {
             options: Self::names().into_iter().map(Into::into).collect(),
             max_top_k: None,
             max_top_n: 20,
+            model_implementation: None,
         }
     }
 

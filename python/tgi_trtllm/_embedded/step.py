@@ -6,7 +6,7 @@ slot: its row in the device's tables, from admission until it ends or is preempt
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,7 @@ class Capacity:
     """The batch sizes, in tokens, from which another kernel takes over."""
     states: int = 0
     """Entries for recurrent states: more than `slots`, if the model has any."""
+    model_implementation: Literal["native", "transformers"] = "native"
 
 
 class SlotSetup(NamedTuple):

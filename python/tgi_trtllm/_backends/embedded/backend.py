@@ -3,6 +3,7 @@
 import gc
 import logging
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
@@ -67,7 +68,8 @@ def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
 def _serve(engine: Engine, port: _native.Port) -> None:
     # A full collection would walk all of PyTorch's objects, and stall every stream meanwhile.
     gc.freeze()
-    with closing(engine), Link(port, engine.limits, _CAPABILITIES, engine.grammars.check) as link:
+    can = replace(_CAPABILITIES, model_implementation=engine.worker.capacity.model_implementation)
+    with closing(engine), Link(port, engine.limits, can, engine.grammars.check) as link:
         link.report(engine.stats)
         while (commands := link.receive(wait=not engine.busy)) is not None:
             for command in commands:

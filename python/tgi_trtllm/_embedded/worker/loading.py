@@ -86,6 +86,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         vocab_size=model.vocab_size,
         kernel_sizes=tuple(sorted(kernel_sizes)),
         states=states,
+        model_implementation="native" if isinstance(model, Decoder) else "transformers",
     )
     return Worker(model, drafter, layout, capacity, config)
 

@@ -30,6 +30,8 @@ struct Info<'a> {
 
     served_model_name: &'a str,
     backend: &'a str,
+    /// `native` or `transformers` on the embedded engine, and null on other backends.
+    model_implementation: Option<&'a str>,
     max_top_n_tokens: u32,
     /// Sequences that run at once.
     max_batch_size: u32,
@@ -86,6 +88,7 @@ pub(super) async fn info(State(generator): State<Generator>) -> Response {
         docker_label: None,
         served_model_name: model.name(),
         backend: &config.backend,
+        model_implementation: backend.capabilities.model_implementation.as_deref(),
         max_top_n_tokens: limits.max_top_n_tokens.min(backend.capabilities.max_top_n),
         max_batch_size: backend.limits.max_batch_size,
         vocab_size: backend.limits.vocab_size,

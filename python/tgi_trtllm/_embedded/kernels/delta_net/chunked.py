@@ -73,7 +73,8 @@ def _prepare(
     if offset >= length:
         return
 
-    dtype, index = qkvz.dtype.element_ty, tl.arange(0, BLOCK)
+    dtype = qkvz.dtype.element_ty
+    index = tl.arange(0, BLOCK)
     is_real, token = offset + index < length, first + offset + index
     position, targets = (
         (first_position + offset + index)[:, None],
@@ -149,11 +150,13 @@ def _scan(
     if (length == 0) | (tl.load(tile + 2) > 0):
         return
 
-    dtype, index, lane = mixed.dtype.element_ty, tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
+    dtype = mixed.dtype.element_ty
+    index, lane = tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)
     row = tl.program_id(0) * BLOCK_V + tl.arange(0, BLOCK_V)[None, :]
     saved = pool + ((tl.load(runs + first) * HEADS + head) * VALUE_DIM + row) * KEY_DIM
     in_state = (lane < KEY_DIM)[:, None] & (row < VALUE_DIM)
-    state = tl.load(saved + lane[:, None], in_state & (tl.load(positions + first) > 0), 0.0)
+    state = tl.load(saved + lane[:, None], in_state, 0.0)
+    state = tl.where(tl.load(positions + first) > 0, state, 0.0)
     queries = head // (HEADS // KEY_HEADS) * KEY_DIM + lane[None, :]
     for offset in range(0, length, BLOCK):
         token, is_real = (first + offset + index)[:, None], (offset + index < length)[:, None]

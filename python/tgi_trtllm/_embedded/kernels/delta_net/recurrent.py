@@ -56,7 +56,7 @@ def _recur(
     saved = pool + ((entry * HEADS + head) * VALUE_DIM + row[:, None]) * KEY_DIM + lane[None, :]
     in_state = (row < VALUE_DIM)[:, None] & (lane < KEY_DIM)[None, :]
     # The state is a step old, so it is on its way while the kernel before is still finishing.
-    state = tl.load(saved, in_state & (start > 0), 0.0)
+    state = tl.where(start > 0, tl.load(saved, in_state, 0.0), 0.0)
 
     tap = tl.arange(0, TAP_BLOCK)[:, None]
     queries = (head // (HEADS // KEY_HEADS) * KEY_DIM + lane)[None, :]

@@ -170,6 +170,6 @@ def _attend(
     total = tl.where(total == 0, 1.0, total)
     result = (token * HEADS + head) * splits + split
     output = (output / total[:, None]).to(parts.dtype.element_ty)
-    tl.store(parts + result[:, None] * LATENT + lane, output, inside & (start < end))
+    tl.store(parts + result[:, None] * LATENT + lane, output, inside)
     if weights is not None:
         tl.store(weights + result, running_max + tl.log2(total), is_real)

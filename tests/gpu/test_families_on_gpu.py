@@ -1,0 +1,53 @@
+"""The families beyond Llama through the whole GPU path, against transformers."""
+
+import pytest
+import torch
+
+from tests.embedded.checkpoints import BEYOND_LLAMA, save_random
+from tests.embedded.driving import answer_all, assert_greedy, burst, crowd, greedy_errors, load
+from tests.embedded.test_quantized_experts import save_block_fp8, save_mxfp4
+from tests.gpu.test_engine_on_gpu import CRAMPED, both_widths, drift, requests, run_crowded
+from tgi_trtllm._embedded.warm_up import warm_up
+
+pytestmark = pytest.mark.gpu
+
+SETTINGS = {"initializer_range": 0.08, "max_position_embeddings": 2048}
+
+
+@pytest.mark.parametrize("variant", BEYOND_LLAMA)
+def test_float32_agrees_closely(tmp_path, variant):
+    model = save_random(tmp_path, variant, **SETTINGS).cuda()
+    engine = load(tmp_path, dtype="float32", speculate=3, **CRAMPED)
+    for request, answered in run_crowded(engine, burst()):
+        assert_greedy(model, request, answered, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("variant", BEYOND_LLAMA)
+def test_bfloat16_is_as_close_as_transformers_and_nothing_compiles_late(
+    tmp_path, monkeypatch, variant
+):
+    import triton
+
+    model, narrow = both_widths(save_random(tmp_path, variant, **SETTINGS))
+    engine, compiled = load(tmp_path, **CRAMPED), []
+    warm_up(engine)
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
+    ours, theirs = [], []
+    for request, answered in zip(asked := requests(), answer_all(engine, asked), strict=True):
+        ours.append(greedy_errors(model, request.prompt, answered)[0])
+        theirs.append(drift(model, narrow, request, answered))
+    assert torch.cat(ours).mean() < 1.25 * torch.cat(theirs).mean()
+    assert compiled == []
+
+
+@pytest.mark.parametrize("save", [save_mxfp4, lambda folder: save_block_fp8(folder, "qwen3-moe")])
+def test_quantized_weights_give_what_they_do_widened(tmp_path, save):
+    model, asked = save(tmp_path).cuda(), crowd()
+    answers = answer_all(load(tmp_path, dtype="float32", **CRAMPED), asked)
+    errors = [
+        greedy_errors(model, one.prompt, its)[0] for one, its in zip(asked, answers, strict=True)
+    ]
+    # FP8 weights meet activations in float16.
+    assert torch.cat(errors).median() < 0.01
