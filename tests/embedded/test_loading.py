@@ -289,7 +289,7 @@ def test_older_modelopt_declares_itself_only_in_a_file_of_its_own(tmp_path):
         load(tmp_path)
     declare("FP8_PB_WO")
     assert_serves(tmp_path, reference)
-    edit_config(tmp_path, model_type="granite")
+    edit_config(tmp_path, model_type="gemma2")
     with pytest.raises(UserError, match="Serve the unquantized checkpoint"):
         load(tmp_path)
 
