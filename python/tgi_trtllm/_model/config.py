@@ -72,8 +72,8 @@ def decoder_config(saved: dict[str, Any]) -> dict[str, Any]:
         return saved
     if kind == "gemma3":  # transformers' wrapper has a head of its own, without the cap.
         text = text | {"final_logit_softcapping": None}
-    usual_type, tied = _WRAPPERS[kind]
-    tied = saved.get("tie_word_embeddings", tied) or text.get("tie_word_embeddings")
+    usual_type, usually_tied = _WRAPPERS[kind]
+    tied = saved.get("tie_word_embeddings", usually_tied) or text.get("tie_word_embeddings")
     return {"model_type": usual_type} | text | {"tie_word_embeddings": bool(tied)}
 
 

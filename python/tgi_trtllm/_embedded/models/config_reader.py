@@ -114,7 +114,7 @@ class ConfigReader:
 
     def moe(self, experts: str, top_k: str, intermediate_size: str, **features: Any) -> MoeSpec:
         """Takes the keys of the three sizes."""
-        spec = MoeSpec(*map(self.size, (experts, top_k, intermediate_size)))
+        spec = MoeSpec(self.size(experts), self.size(top_k), self.size(intermediate_size))
         if spec.top_k > spec.experts:
             raise UserError(
                 f"config.json gives each token {spec.top_k} of {spec.experts} experts. Restore the "

@@ -101,4 +101,4 @@ class ExpertReader:
 
 
 def _gates_first(rows: Tensor) -> Tensor:
-    return rows.unflatten(1, (-1, 2)).transpose(1, 2).flatten(1, 2).contiguous()
+    return torch.unflatten(rows, 1, (-1, 2)).transpose(1, 2).flatten(1, 2).contiguous()

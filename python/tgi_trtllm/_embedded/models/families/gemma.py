@@ -62,7 +62,7 @@ def _head_sizes(config: ConfigReader, layer: int, window: int | None) -> dict[st
         kv_heads = config.flag("attention_k_eq_v") and config.get("num_global_key_value_heads")
         sizes = {"head_dim": config.get("global_head_dim"), "kv_heads": kv_heads}
         return {field: size for field, size in sizes.items() if size and window is None}
-    own = next((own for index, own in by_layer.items() if int(index) == layer), {})
+    own = {int(index): sizes for index, sizes in by_layer.items()}.get(layer, {})
     fields = {"head_dim": "head_dim", "num_key_value_heads": "kv_heads"}
     if others := own.keys() - fields.keys():
         raise NotNative(f"per_layer_config sets {min(others)}")
