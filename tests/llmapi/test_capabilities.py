@@ -21,6 +21,7 @@ def assert_documented(heading, declared):
     assert documented.pop("max_top_k") == (
         f"{declared.max_top_k:,}" if declared.max_top_k else "any"
     )
+    del documented["grammar"]  # A backend declares it by giving a check.
     assert documented.pop("max_top_n") == str(declared.max_top_n or "no")
     assert {name for name, cell in documented.items() if cell != "no"} == set(declared.options)
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.llmapi.environment import RELEASES
+from tgi_trtllm._backends.llmapi.logits import LogitsProcessor
 from tgi_trtllm._contract import Grammar, Sampling
 
 PROMPT = [5, 5, *range(0, 90, 3)]
@@ -115,6 +116,42 @@ def test_a_temperature_alone_samples_and_a_seed_repeats(start, greedy, release):
 
     assert sample(2**64 - 1) == sample(2**64 - 1) != sample(1)
     assert sample(1, min_p=1.0) == sample(1, top_k=1) == greedy(12)[0]
+
+
+@pytest.mark.parametrize("filters", [{}, {"top_k": 9}, {"top_p": 0.6}, {"min_p": 0.3}])
+def test_typical_p_keeps_what_transformers_keeps(filters):
+    from transformers.generation import logits_process as warpers
+
+    logits = 3 * torch.randn(1, 500, generator=torch.Generator().manual_seed(0))
+    kinds = {
+        "top_k": warpers.TopKLogitsWarper,
+        "top_p": warpers.TopPLogitsWarper,
+        "min_p": warpers.MinPLogitsWarper,
+    }
+    expected = logits / 1.5
+    for warper in [
+        *(kinds[name](filters[name]) for name in filters),
+        warpers.TypicalLogitsWarper(0.4),
+    ]:
+        expected = warper(None, expected)
+    processor = LogitsProcessor(Sampling(1.5, typical_p=0.4, **filters), {}, 1, 1)
+    processor(0, logits[None], [[0]], None, None)
+    torch.testing.assert_close(logits / 1.5, expected)
+
+
+def test_late_releases_score_the_prompt_outside_the_cache(start, tiny, monkeypatch):
+    monkeypatch.setattr("tgi_trtllm._backends.llmapi.generation.SEGMENT_TOKENS", 2)
+    backend = start("1.3.0")
+    answer = backend.generate(PROMPT, 4, prompt_logprobs=True, top_n=2)
+    rows = tiny[1](torch.tensor([PROMPT])).logits[0, :-1].log_softmax(-1)
+    for token, id, row in zip(answer.updates[0].prefill.logprobs, PROMPT[1:], rows, strict=True):
+        assert (token.id, token.logprob) == (id, pytest.approx(row[id].item(), abs=1e-4))
+        assert [other for other, _ in token.top] == row.topk(2).indices.tolist()
+    _, first, second = backend.calls("generate_async")
+    assert first["cache_salt"] and second["prompt_logprobs"] is None
+    assert (
+        "prompt_logprobs" not in start("1.3.0", max_batch_prefill_tokens=2**23).capabilities.options
+    )
 
 
 def test_prefix_reuse_is_counted_and_can_be_declined(start):

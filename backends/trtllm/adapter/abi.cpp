@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdio>
+#include <deque>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -27,6 +28,7 @@ struct TgiExecutor {
   // The last step, which only the awaiting thread touches.
   std::vector<tle::Response> responses;
   std::vector<TgiOutput> outputs;
+  std::deque<tgi::Scores> scores;
   TgiStats stats{};
 };
 
@@ -78,7 +80,7 @@ char const* tgi_enqueue(TgiExecutor* self, TgiRequest const* request,
                         uint64_t* executor_id) noexcept {
   return guarded([&] {
     auto translated = tgi::to_request(*request, self->vocab_size);
-    if (tgi::edits_logits(*request)) self->rules.add(*request);
+    if (tgi::needs_processor(*request)) self->rules.add(*request);
     try {
       *executor_id = self->executor.enqueueRequest(translated);
     } catch (...) {
@@ -97,9 +99,14 @@ char const* tgi_await(TgiExecutor* self, uint32_t timeout_ms, TgiStep* step) noe
     // Freed before the wait, while the GPU is busy, and not between it and the new tokens.
     self->outputs.clear();
     self->responses.clear();
+    self->scores.clear();
     self->responses = self->executor.awaitResponses(std::chrono::milliseconds(timeout_ms));
     for (auto const& response : self->responses) {
-      auto const& output = self->outputs.emplace_back(tgi::to_output(response));
+      auto& output = self->outputs.emplace_back(tgi::to_output(response));
+      auto rule = self->rules.any_top_n() ? self->rules.find(output.client_id) : nullptr;
+      if (rule && rule->options.top_n > 0) {
+        tgi::add_scores(output, rule->distributions, self->scores.emplace_back());
+      }
       if (output.finish != TgiFinish::kNotFinished) self->rules.remove(output.client_id);
     }
     tgi::update_stats(self->stats, self->executor.getLatestIterationStats());

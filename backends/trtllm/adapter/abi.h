@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TGI_ABI_VERSION 2
+#define TGI_ABI_VERSION 3
 #define TGI_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Borrowed for the length of a call. `data` may be anything when `size` is 0.
@@ -54,11 +54,17 @@ struct TgiSampling {
   float repetition_penalty;
   float frequency_penalty;
   float presence_penalty;
+  float typical_p = 1;  // Not with a grammar, or with `min_new_tokens`.
 };
 
 struct TgiBias {
   int32_t token;
   float bias;
+};
+
+struct TgiScore {
+  int32_t token;
+  float logprob;
 };
 
 enum class TgiGrammar : uint8_t { kNone, kJsonSchema, kRegex };
@@ -77,6 +83,7 @@ struct TgiRequest {
   TgiText grammar;
   TgiGrammar grammar_kind;
   bool logprobs;
+  int32_t top_n;        // Not with pipeline stages.
   uint64_t cache_salt;  // Unless it is 0, cached blocks are shared only with the same salt.
 };
 
@@ -101,6 +108,7 @@ struct TgiOutput {
   uint64_t client_id;
   TgiTokens tokens;          // The new ones: none, one or several.
   TgiSlice<float> logprobs;  // One for each of `tokens`, or none.
+  TgiSlice<TgiScore> top;    // `top_n` for each of `tokens`.
   TgiText error;
   TgiProgress progress;
   TgiFinish finish;
@@ -122,7 +130,7 @@ struct TgiStep {
 
 // `abi.rs` asserts the same sizes.
 static_assert(sizeof(TgiConfig) == 120 && sizeof(TgiRequest) == 160);
-static_assert(sizeof(TgiOutput) == 80 && sizeof(TgiStep) == 40);
+static_assert(sizeof(TgiOutput) == 96 && sizeof(TgiStep) == 40);
 
 struct TgiExecutor;
 

@@ -1,32 +1,46 @@
-// Each request's penalties and bias, on their way to the logits processor.
+// What each request asks of the logits processor, and what that leaves for its responses.
 #pragma once
 
+#include <atomic>
+#include <deque>
 #include <filesystem>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "abi.h"
+#include "distribution.h"
 
 namespace tgi {
 
-struct Penalties {
-  int32_t prompt_length;
-  float repetition;
-  float frequency;
-  float presence;
+// From the thread that samples to the one that reads responses, an entry for each token.
+class DistributionQueue {
+ public:
+  void push(Distribution distribution);
+  std::optional<Distribution> pop();
+
+ private:
+  std::mutex mutex_;
+  std::deque<Distribution> entries_;
 };
 
 struct LogitRule {
-  Penalties penalties;
+  struct Options {
+    TgiSampling sampling;
+    int32_t prompt_length;
+    int32_t top_n;
+  } options;
   std::vector<TgiBias> bias;
+  DistributionQueue distributions;
 };
 
-bool edits_logits(TgiRequest const& request);
+bool needs_processor(TgiRequest const& request);
 
 // By client id, for any thread. With pipeline stages the last one samples, in another process, and
-// a request can carry nothing of ours to it. So each rule is then also a file in a shared folder.
+// a request can carry nothing of ours to it. So each rule is then also a file in a shared folder,
+// and no distribution comes back.
 class LogitRules {
  public:
   explicit LogitRules(std::filesystem::path shared_folder) : folder_(std::move(shared_folder)) {}
@@ -34,14 +48,17 @@ class LogitRules {
   void add(TgiRequest const& request);
   void remove(uint64_t client_id);
   // Null once the request has ended.
-  std::shared_ptr<LogitRule const> find(uint64_t client_id) const;
+  std::shared_ptr<LogitRule> find(uint64_t client_id) const;
+  // Takes no lock.
+  bool any_top_n() const { return with_top_n_ > 0; }
 
  private:
   std::filesystem::path file(uint64_t client_id) const;
 
   std::filesystem::path const folder_;
   mutable std::mutex mutex_;
-  std::unordered_map<uint64_t, std::shared_ptr<LogitRule const>> rules_;
+  std::unordered_map<uint64_t, std::shared_ptr<LogitRule>> rules_;
+  std::atomic<int32_t> with_top_n_ = 0;
 };
 
 }  // namespace tgi

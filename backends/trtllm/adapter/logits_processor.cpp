@@ -1,7 +1,11 @@
 // Applies penalties and biases, in place of the Executor's sampler. That keeps token counts by
 // position in the batch, so under load one request is penalised for another's tokens. And it fails
 // the whole batch on a bias if the vocabulary does not divide by the number of ranks.
+// Typical-p and the likeliest tokens are here because that sampler lacks them.
 
+#include <cuda_fp16.h>
+
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -10,6 +14,25 @@
 
 namespace tgi {
 namespace {
+
+// The row without its padding. A copy to pageable memory waits for the stream.
+std::vector<float> download(tle::Tensor const& row, size_t size, tle::StreamPtr const& stream) {
+  auto copy = row.copyToCpu(stream);
+  auto widen = [&](auto const* values) { return std::vector<float>(values, values + size); };
+  return row.getDataType() == tle::DataType::kFP16
+             ? widen(static_cast<__half const*>(copy.getData()))
+             : widen(static_cast<float const*>(copy.getData()));
+}
+
+void upload(std::vector<float> const& values, tle::Tensor& row, tle::StreamPtr const& stream) {
+  auto copy = row.copyToCpu(stream);
+  if (row.getDataType() == tle::DataType::kFP16) {
+    std::ranges::copy(values, static_cast<__half*>(copy.getData()));
+  } else {
+    std::ranges::copy(values, static_cast<float*>(copy.getData()));
+  }
+  row.setFrom(copy, stream);
+}
 
 // It counts each sequence anew in every step, while the GPU is busy with the forward pass.
 class LogitsProcessor {
@@ -21,21 +44,37 @@ class LogitsProcessor {
                   std::vector<std::reference_wrapper<tle::BeamTokens const>> const& beams,
                   tle::StreamPtr const& stream,
                   std::vector<std::optional<tle::IdType>> const& client_ids) {
+    std::vector<std::pair<tle::Tensor*, std::shared_ptr<LogitRule>>> rows;
     edits_.clear();
     for (size_t row = 0; row < logits.size(); ++row) {
       if (auto rule = rules_->find(client_ids[row].value())) {
         plan(*rule, beams[row].get().front(), logits[row].getData());
+        rows.emplace_back(&logits[row], std::move(rule));
       }
     }
-    if (edits_.empty()) return;
-    auto bytes = static_cast<int64_t>(edits_.size() * sizeof(LogitEdit));
-    auto on_gpu = tle::Tensor::of(tle::DataType::kUINT8, edits_.data(), {bytes}).copyToGpu(stream);
-    apply_edits(static_cast<LogitEdit const*>(on_gpu.getData()), edits_.size(),
-                logits.front().getDataType() == tle::DataType::kFP16);
+    for (auto const& [row, rule] : rows) {
+      if (auto top_n = static_cast<size_t>(rule->options.top_n)) {
+        rule->distributions.push({download(*row, places_.size(), stream), top_n});
+      }
+    }
+    if (!edits_.empty()) apply(logits.front().getDataType(), stream);
+    for (auto const& [row, rule] : rows) {
+      if (!is_typical(rule->options.sampling)) continue;
+      auto values = download(*row, places_.size(), stream);
+      keep_typical(values, rule->options.sampling);
+      upload(values, *row, stream);
+    }
   }
 
  private:
   static constexpr size_t kUnedited = SIZE_MAX;
+
+  void apply(tle::DataType type, tle::StreamPtr const& stream) {
+    auto bytes = static_cast<int64_t>(edits_.size() * sizeof(LogitEdit));
+    auto on_gpu = tle::Tensor::of(tle::DataType::kUINT8, edits_.data(), {bytes}).copyToGpu(stream);
+    apply_edits(static_cast<LogitEdit const*>(on_gpu.getData()), edits_.size(),
+                type == tle::DataType::kFP16);
+  }
 
   void plan(LogitRule const& rule, std::span<int32_t const> tokens, void* row) {
     auto first = edits_.size();
@@ -48,15 +87,15 @@ class LogitsProcessor {
       return edits_[place];
     };
 
-    auto const& penalties = rule.penalties;
-    if (penalties.frequency != 0 || penalties.presence != 0) {
-      for (auto token : tokens.subspan(static_cast<size_t>(penalties.prompt_length))) {
-        edit(token).penalty += penalties.frequency;
+    auto const& sampling = rule.options.sampling;
+    if (sampling.frequency_penalty != 0 || sampling.presence_penalty != 0) {
+      for (auto token : tokens.subspan(static_cast<size_t>(rule.options.prompt_length))) {
+        edit(token).penalty += sampling.frequency_penalty;
       }
-      for (auto& present : std::span(edits_).subspan(first)) present.penalty += penalties.presence;
+      for (auto& seen : std::span(edits_).subspan(first)) seen.penalty += sampling.presence_penalty;
     }
-    if (penalties.repetition != 1) {
-      for (auto token : tokens) edit(token).repetition_penalty = penalties.repetition;
+    if (sampling.repetition_penalty != 1) {
+      for (auto token : tokens) edit(token).repetition_penalty = sampling.repetition_penalty;
     }
     for (auto [token, bias] : rule.bias) edit(token).bias += bias;
 

@@ -41,9 +41,12 @@ tle::SamplingConfig sampling_config(TgiRequest const& request) {
   } else {
     config.setTemperature(finite(sampling.temperature, "temperature"));
     // Even at 1: with neither top-k nor top-p the Executor is greedy at any temperature.
-    config.setTopP(sampling.top_p);
-    if (sampling.top_k > 0) config.setTopK(sampling.top_k);
-    if (sampling.min_p > 0) config.setMinP(sampling.min_p);
+    config.setTopP(1);
+    if (!is_typical(sampling)) {  // Otherwise the logits processor has applied the filters.
+      config.setTopP(sampling.top_p);
+      if (sampling.top_k > 0) config.setTopK(sampling.top_k);
+      if (sampling.min_p > 0) config.setMinP(sampling.min_p);
+    }
     config.setSeed(sampling.seed);
   }
   // Even at 0: the default is 1.
@@ -73,7 +76,7 @@ tle::GuidedDecodingParams guide(TgiRequest const& request) {
 tle::Request to_request(TgiRequest const& request, int32_t vocab_size) {
   tle::OutputConfig output;
   // Only on demand: every response then carries all the values so far.
-  output.returnLogProbs = request.logprobs;
+  output.returnLogProbs = request.logprobs && request.top_n == 0;
   output.returnPerfMetrics = true;
 
   tle::Request result(checked(request.tokens, vocab_size), request.max_new_tokens,
@@ -86,7 +89,7 @@ tle::Request to_request(TgiRequest const& request, int32_t vocab_size) {
   if (request.banned_tokens.size > 0) {
     result.setBadWords(one_word_each(request.banned_tokens, vocab_size));
   }
-  if (edits_logits(request)) {
+  if (needs_processor(request)) {
     check_logit_rule(request, vocab_size);
     result.setLogitsPostProcessorName(tle::Request::kBatchedPostProcessorName);
   }

@@ -74,6 +74,17 @@ TgiOutput to_output(tle::Response const& response) {
   return output;
 }
 
+void add_scores(TgiOutput& output, DistributionQueue& distributions, Scores& scores) {
+  for (auto token : output.tokens) {
+    auto distribution = distributions.pop();
+    if (!distribution) return;
+    scores.logprobs.push_back(distribution->logprob(token));
+    scores.top.insert(scores.top.end(), distribution->top().begin(), distribution->top().end());
+  }
+  output.logprobs = {scores.logprobs.data(), scores.logprobs.size()};
+  output.top = {scores.top.data(), scores.top.size()};
+}
+
 void update_stats(TgiStats& stats, std::deque<tle::IterationStats> const& iterations) {
   stats.prefill_iterations = 0;
   stats.decode_iterations = 0;

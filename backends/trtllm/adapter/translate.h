@@ -25,6 +25,14 @@ tle::Request to_request(TgiRequest const& request, int32_t vocab_size);
 // The output points into the response.
 TgiOutput to_output(tle::Response const& response);
 
+struct Scores {
+  std::vector<float> logprobs;
+  std::vector<TgiScore> top;
+};
+
+// Gives the output its log probabilities from the logits processor. It then points into `scores`.
+void add_scores(TgiOutput& output, DistributionQueue& distributions, Scores& scores);
+
 // Counts the iterations anew, and keeps the cache figures if none of them has any.
 void update_stats(TgiStats& stats, std::deque<tle::IterationStats> const& iterations);
 

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 
-pub(crate) const VERSION: u32 = 2;
+pub(crate) const VERSION: u32 = 3;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -77,12 +77,19 @@ pub(crate) struct Sampling {
     pub(crate) repetition_penalty: f32,
     pub(crate) frequency_penalty: f32,
     pub(crate) presence_penalty: f32,
+    pub(crate) typical_p: f32,
 }
 
 #[repr(C)]
 pub(crate) struct Bias {
     pub(crate) token: u32,
     pub(crate) bias: f32,
+}
+
+#[repr(C)]
+pub(crate) struct Score {
+    pub(crate) token: u32,
+    pub(crate) logprob: f32,
 }
 
 #[repr(u8)]
@@ -107,6 +114,7 @@ pub(crate) struct Request<'a> {
     pub(crate) grammar: Text<'a>,
     pub(crate) grammar_kind: Grammar,
     pub(crate) logprobs: bool,
+    pub(crate) top_n: u32,
     pub(crate) cache_salt: u64,
 }
 
@@ -138,6 +146,7 @@ pub(crate) struct Output<'a> {
     pub(crate) client_id: u64,
     pub(crate) tokens: Tokens<'a>,
     pub(crate) logprobs: Slice<'a, f32>,
+    pub(crate) top: Slice<'a, Score>,
     pub(crate) error: Text<'a>,
     pub(crate) progress: Progress,
     pub(crate) finish: Finish,
@@ -161,7 +170,7 @@ pub(crate) struct Step<'a> {
 
 // `abi.h` asserts the same sizes.
 const _: () = assert!(size_of::<Config>() == 120 && size_of::<Request>() == 160);
-const _: () = assert!(size_of::<Output>() == 80 && size_of::<Step>() == 40);
+const _: () = assert!(size_of::<Output>() == 96 && size_of::<Step>() == 40);
 
 /// Null, or what went wrong.
 pub(crate) type Status = *const c_char;

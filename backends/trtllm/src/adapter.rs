@@ -178,9 +178,21 @@ impl Responses {
 fn copy_output(output: &abi::Output) -> Output {
     let mut logprobs = output.logprobs.get().iter().copied();
     let tokens = output.tokens.get().iter();
+    let mut tokens: SmallVec<[Token; 1]> =
+        tokens.map(|&id| Token::new(id, logprobs.next())).collect();
+    let top = output.top.get();
+    if !top.is_empty() {
+        let positions = top.chunks(top.len() / tokens.len());
+        for (token, scores) in tokens.iter_mut().zip(positions) {
+            token.top = scores
+                .iter()
+                .map(|score| (score.token, score.logprob))
+                .collect();
+        }
+    }
     Output {
         id: output.client_id,
-        tokens: tokens.map(|&id| Token::new(id, logprobs.next())).collect(),
+        tokens,
         progress: output.progress,
         finish: output.finish,
         error: match output.error.get() {

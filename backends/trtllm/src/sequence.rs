@@ -46,6 +46,9 @@ impl Sequence {
             if request.min_new_tokens > 0 {
                 return Err("a grammar cannot be combined with a minimum number of tokens");
             }
+            if request.sampling.typical_p < 1.0 {
+                return Err("a grammar cannot be combined with typical_p");
+            }
             // Another segment would start the grammar again.
             max_segment_tokens = u32::MAX;
             // Even under `ignore_eos`: xgrammar throws if asked to go on, and that fails the batch.
@@ -91,10 +94,12 @@ impl Sequence {
         let request = &self.request;
         let length = (request.max_new_tokens - self.generated).min(self.max_segment_tokens);
         let short_by = request.min_new_tokens.saturating_sub(self.generated);
+        // The logits processor knows nothing of `endId`.
+        let processed = request.top_n > 0 || request.sampling.typical_p < 1.0;
         match request.stop_token_ids[..] {
             [] => (length, Stops::Allowed),
             _ if short_by == 0 => (length, Stops::Allowed),
-            [token] if short_by < length => (length, Stops::After(short_by, token)),
+            [token] if short_by < length && !processed => (length, Stops::After(short_by, token)),
             _ => (length.min(short_by), Stops::Banned),
         }
     }
@@ -129,6 +134,7 @@ impl Sequence {
             grammar: grammar.into(),
             grammar_kind,
             logprobs: request.logprobs,
+            top_n: request.top_n,
             cache_salt: request.cache_namespace,
         };
         match stops {
@@ -154,6 +160,7 @@ impl Sequence {
             repetition_penalty: sampling.repetition_penalty,
             frequency_penalty: sampling.frequency_penalty,
             presence_penalty: sampling.presence_penalty,
+            typical_p: sampling.typical_p,
         }
     }
 

@@ -153,6 +153,7 @@ TEST_F(Abi, OneThreadWaitsWhileAnotherEnqueuesAndCancels) {
       auto request = greedy(prompt_, id % 2 ? 900000 : 3);
       request.client_id = id;
       request.sampling.repetition_penalty = id % 3 ? 1 : 2;
+      request.top_n = id % 50 == 0;
       EXPECT_EQ(enqueue(request), "");
       EXPECT_STREQ(id % 2 ? tgi_cancel(executor_, last_id_) : nullptr, nullptr);
     }

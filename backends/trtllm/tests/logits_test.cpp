@@ -3,6 +3,7 @@
 #include <cuda_fp16.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstdlib>
 
 #include "requests.h"
@@ -27,11 +28,12 @@ std::vector<Logits> processed(LogitRules const& rules, std::vector<Row<Logit>> r
   std::vector<std::reference_wrapper<tle::BeamTokens const>> tokens;
   std::vector<std::optional<tle::IdType>> client_ids;
   for (auto& row : rows) {
-    tensors.push_back({type, row.logits.data()});
+    tensors.push_back(tle::Tensor::of(type, row.logits.data(), {std::ssize(row.logits)}));
     tokens.emplace_back(row.tokens);
     client_ids.emplace_back(row.client_id);
   }
-  logits_processor(rules, kVocabSize).processorBatched({}, tensors, tokens, nullptr, client_ids);
+  auto vocab_size = static_cast<int32_t>(rows.front().logits.size());
+  logits_processor(rules, vocab_size).processorBatched({}, tensors, tokens, nullptr, client_ids);
   std::vector<Logits> result;
   for (auto const& row : rows) result.emplace_back(row.logits.begin(), row.logits.end());
   return result;
@@ -81,6 +83,56 @@ TEST(Logits, EditsFillSeveralBlocksOfThreads) {
   Row<float> row{1, {{}}, Logits(700, 4)};
   for (int32_t token = 0; token < 700; ++token) row.tokens.front().push_back(token);
   EXPECT_EQ(processed<float>(rules, {row}).front(), Logits(700, 2));
+}
+
+// The entropy of these is 1.54, which 0.2 is nearest to in surprise, then 0.15, 0.35 and 0.1.
+Logits const kSpread{std::log(0.1F), std::log(0.35F), std::log(0.15F), std::log(0.2F),
+                     std::log(0.2F)};
+
+template <typename Logit = float>
+std::vector<int32_t> survivors(TgiSampling sampling, std::vector<int32_t> const& banned = {}) {
+  auto request = penalised(1, 1, 0, 0);
+  request.sampling = sampling;
+  request.banned_tokens = slice(banned);
+  LogitRules rules("");
+  rules.add(request);
+  auto row = processed<Logit>(rules, {{1, {{0, 1}}, {kSpread.begin(), kSpread.end()}}}).front();
+  std::vector<int32_t> tokens;
+  for (int32_t token = 0; token < std::ssize(row); ++token) {
+    if (std::isfinite(row[static_cast<size_t>(token)])) tokens.push_back(token);
+  }
+  return tokens;
+}
+
+TEST(Logits, TypicalPKeepsTheTokensNearestTheEntropy) {
+  EXPECT_EQ(survivors({0, 1, 0, 1, 0, 1, 0, 0, 0.1F}), (std::vector{3, 4}));
+  EXPECT_EQ(survivors({0, 1, 0, 1, 0, 1, 0, 0, 0.5F}), (std::vector{2, 3, 4}));
+  EXPECT_EQ(survivors<__half>({0, 1, 0, 1, 0, 1, 0, 0, 0.8F}), (std::vector{1, 2, 3, 4}));
+}
+
+TEST(Logits, TypicalPComesAfterBansAndTheOtherFilters) {
+  EXPECT_EQ(survivors({0, 1, 0, 1, 0, 1, 0, 0, 0.1F}, {2, 3, 4}), (std::vector{1}));
+  EXPECT_EQ(survivors({0, 0.1F, 0, 1, 0, 1, 0, 0, 0.5F}), (std::vector{1}));
+  EXPECT_EQ(survivors({0, 1, 2, 1, 0, 1, 0, 0, 0.99F}), (std::vector{1, 3, 4}));
+  EXPECT_EQ(survivors({0, 1, 0, 0.3F, 0, 1, 0, 0, 0.99F}), (std::vector{1}));
+  EXPECT_EQ(survivors({0, 1, 0, 1, 0.4F, 1, 0, 0, 0.99F}), (std::vector{1, 2, 3, 4}));
+}
+
+TEST(Logits, LogProbabilitiesAreTakenBeforeAnyEdit) {
+  auto request = penalised(1, 2, 0, 0);
+  request.top_n = 2;
+  LogitRules rules("");
+  rules.add(request);
+  processed<float>(rules, {{1, {{0, 1}}, kSpread}});
+  std::vector<int32_t> drawn{0};
+  TgiOutput output{};
+  output.tokens = slice(drawn);
+  Scores scores;
+  add_scores(output, rules.find(1)->distributions, scores);
+  ASSERT_EQ(output.top.size, 2U);
+  EXPECT_NEAR(output.logprobs.data[0], std::log(0.1F), 1e-6);
+  EXPECT_NEAR(output.top.data[0].logprob, std::log(0.35F), 1e-6);
+  EXPECT_EQ((std::pair{output.top.data[0].token, output.top.data[1].token}), (std::pair{1, 3}));
 }
 
 TEST(Logits, TheLastPipelineStageReadsTheLeadersRules) {

@@ -48,7 +48,7 @@ inline void process_logits(Engine const& engine, std::vector<LogitsRow> const& r
   std::vector<std::optional<tle::IdType>> client_ids;
   for (auto const& row : rows) {
     ids.push_back(row.id);
-    logits.push_back({tle::DataType::kFP32, row.logits});
+    logits.push_back(tle::Tensor::of(tle::DataType::kFP32, row.logits, {engine.vocab_size}));
     tokens.emplace_back(row.tokens);
     client_ids.emplace_back(row.client_id);
   }

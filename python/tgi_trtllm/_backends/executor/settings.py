@@ -86,10 +86,12 @@ def speculates(engine: TrtEngine) -> bool:
 
 
 def capabilities(engine: TrtEngine) -> Capabilities:
-    options = {"seed"}
-    if not speculates(engine):
-        options |= {"sampling", "min_p", "penalties", "logit_bias", "min_new_tokens", "logprobs"}
-    return Capabilities(options, max_top_k=_MAX_TOP_K)
+    if speculates(engine):
+        return Capabilities({"seed"}, max_top_k=_MAX_TOP_K)
+    options = {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias"}
+    # With pipeline stages, the logits are in another process than the responses.
+    top_n = 20 if engine.pipeline_parallel == 1 else 0
+    return Capabilities(options | {"min_new_tokens", "logprobs"}, _MAX_TOP_K, top_n)
 
 
 def fit_to_cache(

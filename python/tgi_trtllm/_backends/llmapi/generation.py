@@ -3,9 +3,10 @@
 import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
+from tgi_trtllm._backends.llmapi.logits import is_typical
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.segments import SEGMENT_TOKENS
 from tgi_trtllm._contract import Prefill, Request, Token, Update
@@ -25,12 +26,15 @@ class Generator:
 
     async def generate(self, request: Request, deliver: Callable[[Update], None]) -> None:
         """Raises what the library raises. Cancelling the task aborts the request."""
-        if request.grammar and request.min_new_tokens:
-            error = "a grammar cannot be combined with a minimum number of tokens"
+        if request.grammar and (request.min_new_tokens or is_typical(request.sampling)):
+            other = "a minimum number of tokens" if request.min_new_tokens else "typical_p"
+            error = f"a grammar cannot be combined with {other}"
             return deliver(Update(request.id, end="failed", error=error))
         stops = list(dict.fromkeys(request.stop_token_ids))
         # The library reuses a prefix only under the salt that stored it.
-        namespace = request.cache_namespace if request.reuse_prefix else secrets.randbits(64)
+        # A reused block yields no logits, so a prompt that is scored gets a salt of its own.
+        reuses = request.reuse_prefix and not request.prompt_logprobs
+        namespace = request.cache_namespace if reuses else secrets.randbits(64)
         salt = f"{namespace:x}" if namespace else None
         generation = _Generation(self, request, salt, deliver, [])
         guarded = request.grammar and "logit_bias" in self.sampler.capabilities.options
@@ -88,6 +92,9 @@ class _Generation:
                 if not self.started:
                     self.started = True
                     update.prefill = Prefill(cached_tokens=result.cached_tokens)
+                    if request.prompt_logprobs:
+                        update.prefill.logprobs = self._prompt_scores(output)
+                        self.request = replace(request, prompt_logprobs=False)
                 if result.finished and update.end is None and read < count:
                     self._end_early(update, output.finish_reason, stops)
                 self.ended = update.end is not None
@@ -99,6 +106,11 @@ class _Generation:
             if not result.finished:
                 with suppress(Exception):  # It fails if the library has shut down.
                     result.abort()
+
+    def _prompt_scores(self, output: Any) -> list[Token]:
+        """Entry i scores token i + 1, so the last is the answer's first."""
+        entries = zip(self.request.prompt[1:], output.prompt_logprobs[:-1], strict=True)
+        return [_token(id, entry, self.request.top_n) for id, entry in entries]
 
     def _update(self, output: Any, start: int, stops: Sequence[int]) -> Update:
         """The end follows from the tokens, since the samplers break ties differently."""

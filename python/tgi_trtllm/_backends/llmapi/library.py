@@ -43,6 +43,11 @@ class Library:
         return self.takes("sampler_type")
 
     @property
+    def scores_prompts(self) -> bool:
+        """Earlier releases give each position's likeliest tokens, and not the prompt's own."""
+        return not self.has_two_samplers and self.samples_with("prompt_logprobs_simple_format")
+
+    @property
     def caches_unread_prompts(self) -> bool:
         """Whether a request that is aborted between two chunks leaves all of its prompt's blocks
         for reuse, also those never written. Only the version tells."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from math import inf, log
 from typing import TYPE_CHECKING, Any
 
 from tgi_trtllm._contract import Sampling
@@ -20,8 +21,12 @@ def has_penalties(sampling: Sampling) -> bool:
     )
 
 
+def is_typical(sampling: Sampling) -> bool:
+    return sampling.temperature > 0 and sampling.typical_p < 1
+
+
 class LogitsProcessor:
-    """Adds one request's bias and then applies its penalties, without waiting for the GPU.
+    """Applies one request's bias, penalties and typical-p, without waiting for the GPU.
 
     The C++ sampler keeps token counts by position in the batch, so under load it penalises a
     request for another's tokens. Penalties need the overlap scheduler off: with it, the library
@@ -54,6 +59,8 @@ class LogitsProcessor:
         values = row[ids] + bias
         values = (values * repetition).where(values < 0, values / repetition)
         row[ids] = values.sub_(penalty).clamp_(-_EXTREME, _EXTREME).to(row.dtype)
+        if is_typical(self._sampling):
+            _keep_typical(row, self._sampling)
 
     def _start(self, tokens: list[int], row: "Tensor") -> None:
         import torch
@@ -89,3 +96,24 @@ class LogitsProcessor:
     def _penalty(self, token: int) -> float:
         count, sampling = self._counts[token], self._sampling
         return count and sampling.presence_penalty + count * sampling.frequency_penalty
+
+
+def _keep_typical(row: "Tensor", sampling: Sampling) -> None:
+    """Typical-p comes after top-k, top-p and min-p, so this applies all four."""
+    scores = (row.float() - row.max()) / sampling.temperature
+    if 0 < sampling.top_k < len(row):
+        scores.masked_fill_(scores < scores.topk(sampling.top_k).values[-1], -inf)
+    if sampling.top_p < 1:
+        _keep_mass(scores, -scores, sampling.top_p)
+    if sampling.min_p:
+        scores.masked_fill_(scores < log(sampling.min_p), -inf)
+    mean = (scores.softmax(0) * scores).nansum()
+    _keep_mass(scores, (scores - mean).abs(), sampling.typical_p)
+    row.masked_fill_(scores == -inf, -inf)
+
+
+def _keep_mass(scores: "Tensor", ranks: "Tensor", share: float) -> None:
+    """Keeps the fewest tokens of the lowest ranks that hold this share of the probability."""
+    ranked, order = ranks.sort()
+    last = (scores.softmax(0)[order].cumsum(0) < share).sum(0, keepdim=True)
+    scores.masked_fill_(ranks > ranked[last.clamp_(max=len(ranks) - 1)], -inf)

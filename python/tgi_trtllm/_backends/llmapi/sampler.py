@@ -5,17 +5,19 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tgi_trtllm._backends.llmapi.library import Library
-from tgi_trtllm._backends.llmapi.logits import LogitsProcessor, has_penalties
+from tgi_trtllm._backends.llmapi.logits import LogitsProcessor, has_penalties, is_typical
 from tgi_trtllm._backends.llmapi.speculation import Speculation
 from tgi_trtllm._contract import Capabilities, Request, Sampling
 
 _NO_TOKEN = -1
 _NEVER = -1e9
 """A bias that no logit overcomes. It is finite, so that it can be scaled by a temperature."""
+_PROMPT_LOGITS_BYTES = 2**31
+"""The library sets no GPU memory aside for them, and running out would end it."""
 
 
 @dataclass(frozen=True)
@@ -50,15 +52,18 @@ class LibrarySampler:
             penalties = bool(arguments["disable_overlap_scheduler"])
         else:
             penalties = complete and library.samples_with("prompt_ignore_length")
-        # No prompt_logprobs: the library gives each position's likeliest tokens, not the prompt's.
+        rows = max(arguments["max_seq_len"], arguments["max_num_tokens"] or 0)
+        prompt_logits_fit = 4 * rows * vocab_size <= _PROMPT_LOGITS_BYTES
         honoured = {
             "sampling": not greedy_only,
             "seed": complete,
             "min_p": complete,
+            "typical_p": is_cpp,
             "penalties": penalties,
             "logit_bias": not in_model,
             "min_new_tokens": not in_model,
             "logprobs": logprobs,
+            "prompt_logprobs": logprobs and library.scores_prompts and prompt_logits_fit,
         }
         capabilities = Capabilities(
             {name for name in honoured if honoured[name]},
@@ -92,6 +97,8 @@ class LibrarySampler:
         if request.logprobs or request.top_n:
             # Not 0, which some releases take for "none" and others for "the sampled token".
             keywords["logprobs"] = max(1, request.top_n)
+        if request.prompt_logprobs:
+            keywords["prompt_logprobs"] = request.top_n
         if grammar := request.grammar:
             kind = "json" if grammar.kind == "json_schema" else "regex"
             keywords["guided_decoding"] = api.GuidedDecodingParams(**{kind: grammar.source})
@@ -99,6 +106,8 @@ class LibrarySampler:
 
     def _sampling(self, sampling: Sampling, seed: int) -> dict[str, Any]:
         """Neutral values are spelt out, so that no release fills in a default of the model's."""
+        if is_typical(sampling):  # Our logits processor applies the filters.
+            sampling = replace(sampling, top_k=0, top_p=1.0, min_p=0.0)
         keywords: dict[str, Any] = {"top_k": 1}
         if sampling.temperature:
             keywords = {
@@ -113,13 +122,14 @@ class LibrarySampler:
         return keywords
 
     def _edits(self, request: Request, count: int, banned: Sequence[int]) -> dict[str, Any]:
-        """The bias and the penalties: by the library where it gets them right, else by us."""
+        """What changes the logits: by the library where it gets that right, else by us."""
         sampling, prompt_length = request.sampling, len(request.prompt)
         bias = defaultdict[int, float](float)
         for id, value in request.logit_bias:
             bias[id] += value
         bias.update(dict.fromkeys(banned, _NEVER))
-        if self.is_cpp and (has_penalties(sampling) or (bias and self.fails_on_bias)):
+        ours = has_penalties(sampling) or is_typical(sampling) or (bias and self.fails_on_bias)
+        if self.is_cpp and ours:
             return {"logits_processor": LogitsProcessor(sampling, bias, prompt_length, count)}
         keywords: dict[str, Any] = {"repetition_penalty": sampling.repetition_penalty}
         if sampling.frequency_penalty or sampling.presence_penalty:

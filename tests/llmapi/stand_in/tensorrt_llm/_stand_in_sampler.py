@@ -87,6 +87,7 @@ class Sampler:
             sampling=self._sampling(parameters),
             logprobs=True,
             top_n=0 if self.is_cpp else parameters.logprobs or 0,
+            prompt_logprobs=LATE and parameters.prompt_logprobs is not None,
             cache_namespace=0 if salt is None else hash(salt) % 2**64,
         )
 

@@ -24,6 +24,7 @@ _CACHE_TOKENS = 16384
 class Response:
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
     finish_reason: str | None = None
     at_stop_word: bool = False
     cached_tokens: int = 0
@@ -182,6 +183,9 @@ class Worker:
         response, parameters = self._unsent[update.id], self._results[update.id]._parameters
         if update.prefill:
             response.cached_tokens = update.prefill.cached_tokens
+            if (asked := parameters.prompt_logprobs) is not None:
+                scored = [*update.prefill.logprobs, update.tokens[0]]
+                response.prompt_logprobs = [self._sampler.logprobs(one, asked) for one in scored]
         for token in update.tokens:
             response.at_stop_word = update.end == "stop_token" and token.id != parameters.end_id
             if self._sampler.is_cpp and token.id == parameters.end_id:

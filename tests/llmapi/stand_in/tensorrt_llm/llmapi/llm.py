@@ -68,7 +68,12 @@ class LLM:
         if sampling_params.end_id is None:
             sampling_params.end_id = self.args.tokenizer.eos_token_id
         given = {f.name: getattr(sampling_params, f.name) for f in fields(sampling_params)}
-        record("generate_async", prompt=inputs, **given | {"embedding_bias": None})
+        record(
+            "generate_async",
+            prompt=inputs,
+            cache_salt=cache_salt,
+            **given | {"embedding_bias": None},
+        )
         return self._worker.submit(inputs, sampling_params, cache_salt)
 
     def get_stats(self, timeout=2):

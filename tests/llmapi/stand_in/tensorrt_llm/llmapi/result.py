@@ -15,6 +15,7 @@ class Logprob:
 class CompletionOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[dict[int, Logprob]] = field(default_factory=list)
+    prompt_logprobs: list[dict[int, Logprob]] = field(default_factory=list)
     finish_reason: str | None = None
 
 
@@ -47,6 +48,7 @@ class RequestOutput:
         output = self.outputs[0]
         output.token_ids += response.tokens
         output.logprobs += response.logprobs
+        output.prompt_logprobs += response.prompt_logprobs
         output.finish_reason = response.finish_reason
         self.finished = response.finish_reason is not None
         self.cached_tokens, self.decoding_iter = response.cached_tokens, response.iteration

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tensorrt_llm._stand_in_release import EARLY
+from tensorrt_llm._stand_in_release import EARLY, LATE
 
 
 @dataclass(slots=True, kw_only=True)
@@ -29,10 +29,13 @@ class SamplingParams:
     prompt_ignore_length: int | None = None
     min_p: float | None = None
     logprobs: int | None = None
+    prompt_logprobs: int | None = None
     guided_decoding: GuidedDecodingParams | None = None
     detokenize: bool = True
     if not EARLY:
         logprobs_mode: Any = None
+    if LATE:
+        prompt_logprobs_simple_format: bool = False
 
     def __post_init__(self):
         if not 0 <= (self.top_p or 0) <= 1 or (self.top_k or 0) < 0 or (self.temperature or 0) < 0:

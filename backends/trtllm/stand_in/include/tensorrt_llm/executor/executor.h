@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <cstring>
 #include <deque>
 #include <filesystem>
 #include <functional>
@@ -60,17 +61,26 @@ struct OutputConfig {
 
 enum class DataType { kUINT8, kFP16, kFP32 };
 
-// All memory is the CPU's here, so a tensor is a view.
+// All memory is the CPU's here.
 struct Tensor {
-  static Tensor of(DataType type, void* data, std::initializer_list<int64_t>) {
-    return {type, data};
+  static Tensor of(DataType type, void* data, std::initializer_list<int64_t> shape) {
+    auto width = type == DataType::kFP32 ? 4 : type == DataType::kFP16 ? 2 : 1;
+    return {type, data, static_cast<size_t>(*shape.begin() * width), nullptr};
   }
-  Tensor copyToGpu(StreamPtr) const { return *this; }
+  Tensor copyToCpu(StreamPtr) const {
+    auto* start = static_cast<char const*>(data);
+    auto copy = std::make_shared<std::vector<char>>(start, start + bytes);
+    return {type, copy->data(), bytes, copy};
+  }
+  Tensor copyToGpu(StreamPtr stream) const { return copyToCpu(stream); }
+  void setFrom(Tensor const& other, StreamPtr) { std::memcpy(data, other.data, other.bytes); }
   void* getData() { return data; }
   DataType getDataType() const { return type; }
 
   DataType type;
   void* data;
+  size_t bytes;
+  std::shared_ptr<std::vector<char>> owned;
 };
 
 using LogitsPostProcessorBatched =
