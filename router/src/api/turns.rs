@@ -6,6 +6,15 @@ use utoipa::ToSchema;
 
 use crate::Error;
 
+/// The types of the parts that hold text.
+pub(super) const TEXT_PARTS: [&str; 5] = [
+    "text",
+    "input_text",
+    "output_text",
+    "reasoning_text",
+    "refusal",
+];
+
 #[derive(Deserialize, ToSchema)]
 #[serde(
     untagged,
@@ -29,7 +38,7 @@ impl TextOrParts {
     /// `field` names this value in errors.
     pub(super) fn join(self, separator: &str, field: impl Fn() -> String) -> Result<String, Error> {
         let text = |part: TextPart| match (part.kind.as_str(), part.text.or(part.refusal)) {
-            ("text" | "input_text" | "output_text" | "reasoning_text" | "refusal", text) => {
+            (kind, text) if TEXT_PARTS.contains(&kind) => {
                 text.ok_or_else(|| Error::invalid(field(), "has a text part with no `text`"))
             }
             (kind, _) => Err(only_text(field(), kind)),

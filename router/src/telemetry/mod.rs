@@ -4,6 +4,7 @@ mod logging;
 mod metrics;
 mod observer;
 mod origin;
+mod reason;
 mod refusal;
 mod summary;
 mod traces;

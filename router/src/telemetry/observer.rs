@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tgi_trtllm_bridge::{End, Request, Update};
 
 use super::summary::{CANCELLED, Summary, Timings};
-use super::{Origin, Telemetry, refusal};
+use super::{Origin, Telemetry, reason};
 use crate::Error;
 
 #[derive(Clone)]
@@ -38,8 +38,8 @@ impl Observer {
 
     pub(crate) fn refused(&self, error: &Error) {
         let mut summary = self.summary();
-        summary.failure = Some(refusal::label(error.kind()));
-        summary.reason = Some(refusal::reason(error));
+        summary.failure = Some(reason::label(error.kind()));
+        summary.reason = Some(reason::reason(error));
     }
 
     /// Call just before submitting `request`.

@@ -6,7 +6,7 @@ use tgi_trtllm_chat::ToolCall;
 use utoipa::ToSchema;
 
 use crate::Error;
-use crate::api::turns::{Turns, only_text};
+use crate::api::turns::{TEXT_PARTS, Turns, only_text};
 
 /// Claude Code's first system block. It changes with each request, which defeats the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
@@ -40,6 +40,7 @@ pub(super) struct InputBlock {
     /// Images and PDF documents are refused.
     r#type: String,
     text: Option<String>,
+    refusal: Option<String>,
     thinking: Option<String>,
     id: Option<String>,
     name: Option<String>,
@@ -104,7 +105,9 @@ impl InputBlock {
         let mut source = self.source.unwrap_or_default();
         let mut take = |key| source.get_mut(key).map(Value::take);
         let (origin, body) = match self.r#type.as_str() {
-            "text" => return self.text.ok_or_else(|| missing("text")),
+            kind if TEXT_PARTS.contains(&kind) => {
+                return self.text.or(self.refusal).ok_or_else(|| missing("text"));
+            }
             "tool_reference" => {
                 let name = self.tool_name.ok_or_else(|| missing("tool_name"))?;
                 return Ok(format!("The tool {name} is available."));
