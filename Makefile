@@ -77,7 +77,7 @@ soak: build .venv/dev.stamp
 
 fuzz: build .venv/dev.stamp
 	PROPTEST_CASES=$(or $(EXAMPLES),20000) cargo test $(CARGO_FLAGS)
-	FUZZ_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest --timeout 0 tests/offline/test_fuzz.py tests/trt_engines/test_fuzz.py $(ARGS)
+	FUZZ_EXAMPLES=$(or $(EXAMPLES),20000) $(BIN)/pytest --timeout 0 tests/offline/test_fuzz.py tests/trt_engines/test_fuzz.py tests/schemas/test_random.py $(ARGS)
 
 wheel: rust-tools | $(BIN)/uv
 	$(BIN)/uv build --python $(BIN)/python --wheel --out-dir dist

@@ -39,7 +39,7 @@ class Sampling:
 
 @dataclass(frozen=True, slots=True)
 class Grammar:
-    kind: Literal["json_schema", "regex"]
+    kind: Literal["json_schema", "regex", "ebnf"]
     source: str
 
 

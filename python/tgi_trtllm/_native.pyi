@@ -13,7 +13,7 @@ class Port:
         self,
         limits: dict[str, Any],
         capabilities: dict[str, Any],
-        check_grammar: Callable[[dict[str, str]], str | None] | None,
+        check_grammar: Callable[[dict[str, str]], dict[str, str] | str | None] | None,
     ) -> Channel: ...
 
 class Channel:
@@ -33,7 +33,7 @@ class Executor:
         port: Port,
         limits: dict[str, Any],
         capabilities: dict[str, Any],
-        check_grammar: Callable[[dict[str, str]], str | None] | None,
+        check_grammar: Callable[[dict[str, str]], dict[str, str] | str | None] | None,
     ) -> None: ...
     def fail(self, reason: str) -> None: ...
     def close(self) -> None: ...

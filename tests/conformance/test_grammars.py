@@ -38,6 +38,13 @@ def test_a_regex_holds_under_sampling_and_ends_with_eos(backend):
     assert re.fullmatch(pattern, answer.text) and answer.finish_reason == "eos_token"
 
 
+def test_a_schema_that_neither_grammar_engine_takes_as_it_is(backend):
+    age = {"type": "integer", "minimum": 5, "maximum": 120, "not": {"minimum": 7, "maximum": 118}}
+    schema = {"properties": {"age": age}, "required": ["age"]}
+    answer = backend.generate("Age: ", 20, grammar={"type": "json", "value": schema})
+    assert json.loads(answer.text) in [{"age": age} for age in (5, 6, 119, 120)]
+
+
 def test_a_required_tool_is_really_called(backend):
     tools = [{"type": "function", "function": {"name": "mark", "parameters": RIPE}}]
     choice = backend.chat(

@@ -72,9 +72,7 @@ def wide(count, required=()):
 def test_the_widest_objects_are_enforced_to_their_end(padded, tokenizer, count, required):
     matcher = padded[0].grammars.start(Grammar("json_schema", wide(count, required)))
     document = json.dumps(dict.fromkeys(["p0", *required, f"p{count - 1}", "other"], 1))
-    for token in [*tokenizer.encode(document).ids, EOS[0]]:
-        assert matcher.mask()[token // 32] >> token % 32 & 1
-        matcher.accept(token)
+    assert follows(matcher, [*tokenizer.encode(document).ids, EOS[0]])
 
 
 @pytest.mark.parametrize(
@@ -90,6 +88,46 @@ def test_the_widest_objects_are_enforced_to_their_end(padded, tokenizer, count, 
 )
 def test_the_check_names_what_cannot_be_enforced(padded, kind, source, named):
     assert named in padded[0].grammars.check(Grammar(kind, source))
+
+
+def follows(matcher, tokens):
+    for token in tokens:
+        if not matcher.mask()[token // 32] >> token % 32 & 1:
+            return False
+        matcher.accept(token)
+    return True
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        # llguidance refuses the first two, and would let the others' invalid values through.
+        ({"type": "string", "format": "path", "maxLength": 2}, "/a", "/ab"),
+        ({"oneOf": [{"enum": [1, 2]}, {"enum": [2, 3]}]}, 3, 2),
+        ({"type": "number", "exclusiveMinimum": 0, "maximum": 0.5}, 0.25, 0),
+        ({"type": "string", "pattern": '^[^"]*$'}, "a", 'a"'),
+    ],
+)
+def test_a_schema_is_rewritten_for_llguidance(padded, tokenizer, schema, valid, invalid):
+    def allows(value):
+        matcher = padded[0].grammars.start(Grammar("json_schema", json.dumps(schema)))
+        return follows(matcher, [*tokenizer.encode(json.dumps(value)).ids, EOS[0]])
+
+    assert allows(valid) and not allows(invalid)
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "text"),
+    [
+        ("regex", "((a{1000}){1000}){1000}", "a" * 50),
+        ("json_schema", '{"type": "string", "pattern": "^(a{1000}){1000}$"}', '"' + "a" * 50),
+    ],
+)
+def test_a_long_forced_text_is_not_worked_out_ahead(padded, tokenizer, kind, source, text):
+    """Doing so takes llguidance a second, and then breaks its limits."""
+    matcher = padded[0].grammars.start(Grammar(kind, source))
+    assert follows(matcher, tokenizer.encode(text).ids)
+    assert not follows(matcher, tokenizer.encode("b").ids)
 
 
 class Gated:

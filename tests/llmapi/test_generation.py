@@ -169,17 +169,17 @@ def test_grammars_are_checked_and_enforced(start, monkeypatch, engine):
         monkeypatch.setattr("tgi_trtllm._backends.grammar.xgrammar.XGRAMMAR_VERSION", "9")
     backend = start()
     assert backend.calls("LLM")[0]["arguments"]["guided_decoding_backend"] == engine
-    assert backend.check("json_schema", '{"type": "wholenumber"}')
-    assert bool(backend.check("regex", r"(?i)yes")) == (engine == "xgrammar")
+    assert "wholenumber" in backend.check("json_schema", '{"type": "wholenumber"}')
+    assert isinstance(backend.check("regex", r"(?i)yes"), str) == (engine == "xgrammar")
 
     # Special tokens have no text in an answer, so however likely, they may not fill a grammar.
     eager = [(MARKER, 90.0), (END_OF_TEXT, 80.0)]
     for kind, source, accepts in (
         ("regex", "[!-~]{12}", lambda text: len(text) == 12),
         ("json_schema", '{"enum": ["ripe", "raw"]}', lambda text: json.loads(text)[0] == "r"),
+        ("json_schema", '{"enum": [1, 2], "not": {"const": 1}}', lambda text: text == "2"),
     ):
-        assert backend.check(kind, source) is None
-        grammar = Grammar(kind, source)
+        grammar = Grammar(**backend.check(kind, source))
         answer = backend.generate(PROMPT, 30, grammar=grammar, stop_token_ids=EOS, logit_bias=eager)
         assert answer.ids[-1] == END_OF_TURN
         assert accepts("".join(chr(33 + id) for id in answer.ids[:-1] if id < END_OF_TEXT))

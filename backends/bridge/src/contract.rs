@@ -28,9 +28,9 @@ pub struct Ready {
     pub grammar_check: Option<GrammarCheck>,
 }
 
-/// Says why the backend could not enforce a grammar. It may block, and may take Python's GIL, so
-/// call it from a blocking thread. Only grammars that pass may be submitted.
-pub type GrammarCheck = Arc<dyn Fn(&Grammar) -> Result<(), String> + Send + Sync>;
+/// Gives the form in which to submit a grammar, or says why the backend could not enforce it. It may
+/// block, and may take Python's GIL, so call it from a blocking thread.
+pub type GrammarCheck = Arc<dyn Fn(&Grammar) -> Result<Grammar, String> + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
@@ -90,13 +90,15 @@ impl Request {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(tag = "kind", content = "source", rename_all = "snake_case")]
 pub enum Grammar {
     /// A JSON Schema as text. "Any JSON object" is `{"type": "object"}`.
     JsonSchema(Arc<str>),
     /// A regular expression that the whole output matches.
     Regex(Arc<str>),
+    /// In xgrammar's syntax. Only a backend's own [`GrammarCheck`] makes one.
+    Ebnf(Arc<str>),
 }
 
 /// From the router to the backend.

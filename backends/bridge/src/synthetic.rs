@@ -29,7 +29,7 @@ pub fn run(port: Port, options: Options) {
     let (inbox, outbox) = port.open(Ready {
         limits: options.limits,
         capabilities: Capabilities::all(),
-        grammar_check: Some(Arc::new(|_| Ok(()))),
+        grammar_check: Some(Arc::new(|grammar| Ok(grammar.clone()))),
     });
     let mut batch = Batch::new(options.limits);
     let mut step_end = Instant::now();

@@ -67,7 +67,7 @@ struct TgiScore {
   float logprob;
 };
 
-enum class TgiGrammar : uint8_t { kNone, kJsonSchema, kRegex };
+enum class TgiGrammar : uint8_t { kNone, kJsonSchema, kRegex, kEbnf };
 
 struct TgiRequest {
   uint64_t client_id;  // Comes back in every output. No two running requests may share one.

@@ -66,7 +66,9 @@ void check_logit_rule(TgiRequest const& request, int32_t vocab_size) {
 
 tle::GuidedDecodingParams guide(TgiRequest const& request) {
   using Type = tle::GuidedDecodingParams::GuideType;
-  auto type = request.grammar_kind == TgiGrammar::kRegex ? Type::kREGEX : Type::kJSON_SCHEMA;
+  auto type = Type::kJSON_SCHEMA;
+  if (request.grammar_kind == TgiGrammar::kRegex) type = Type::kREGEX;
+  if (request.grammar_kind == TgiGrammar::kEbnf) type = Type::kEBNF_GRAMMAR;
   return tle::GuidedDecodingParams(type,
                                    std::string(request.grammar.begin(), request.grammar.end()));
 }

@@ -97,6 +97,7 @@ pub(crate) enum Grammar {
     None,
     JsonSchema,
     Regex,
+    Ebnf,
 }
 
 #[repr(C)]

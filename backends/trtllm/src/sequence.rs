@@ -116,6 +116,7 @@ impl Sequence {
             None => (abi::Grammar::None, ""),
             Some(Grammar::JsonSchema(source)) => (abi::Grammar::JsonSchema, &**source),
             Some(Grammar::Regex(source)) => (abi::Grammar::Regex, &**source),
+            Some(Grammar::Ebnf(source)) => (abi::Grammar::Ebnf, &**source),
         };
         let mut segment = abi::Request {
             client_id: self.id,

@@ -70,18 +70,19 @@ impl Port {
     }
 }
 
-/// Wraps a Python function that takes a grammar as a dict and returns its fault, or `None`.
+/// Wraps a Python function that takes a grammar as a dict. It returns the grammar's fault, one to
+/// submit in its place, or `None`.
 pub(crate) fn grammar_check(check: Py<PyAny>) -> GrammarCheck {
     Arc::new(move |grammar| {
-        let fault = Python::try_attach(|py| -> PyResult<Option<String>> {
-            check.bind(py).call1((pythonize(py, grammar)?,))?.extract()
+        let verdict = Python::try_attach(|py| -> PyResult<_> {
+            let verdict = check.bind(py).call1((pythonize(py, grammar)?,))?;
+            Ok(match verdict.extract::<Option<String>>() {
+                Ok(fault) => fault.map_or_else(|| Ok(grammar.clone()), Err),
+                Err(_) => Ok(depythonize(&verdict)?),
+            })
         });
-        match fault {
-            Some(Ok(None)) => Ok(()),
-            Some(Ok(Some(fault))) => Err(fault),
-            Some(Err(error)) => Err(error.to_string()),
-            None => Err("the server is shutting down".into()),
-        }
+        let verdict = verdict.ok_or("the server is shutting down")?;
+        verdict.map_err(|error| error.to_string())?
     })
 }
 

@@ -17,12 +17,17 @@ from tgi_trtllm._contract import (
     Step,
 )
 
-GrammarCheck = Callable[[Grammar], str | None]
-"""Says why a grammar cannot be enforced, or None. The router calls it from its own threads."""
+GrammarCheck = Callable[[Grammar], Grammar | str | None]
+"""Says why a grammar cannot be enforced, or gives one to submit in its place, or None. The router
+calls it from its own threads."""
 
 
-def native_grammar_check(check: GrammarCheck) -> Callable[[dict[str, Any]], str | None]:
-    return lambda fields: check(Grammar(**fields))
+def native_grammar_check(check: GrammarCheck) -> Callable[[dict[str, Any]], Any]:
+    def native(fields: dict[str, Any]) -> dict[str, str] | str | None:
+        verdict = check(Grammar(**fields))
+        return asdict(verdict) if isinstance(verdict, Grammar) else verdict
+
+    return native
 
 
 class Link:

@@ -6,6 +6,7 @@ mod body;
 mod failure;
 mod headers;
 mod hosted;
+mod implied;
 pub(crate) mod library;
 mod openai;
 mod openapi;

@@ -5,8 +5,12 @@ use serde_json::Value;
 use tgi_trtllm_bridge::Grammar;
 use utoipa::ToSchema;
 
+use super::implied::imply_objects;
 use crate::Error;
 use crate::json_values::JsonValues;
+
+/// As in TGI, an object in this field's schema has only the properties that it lists.
+pub(super) const TGI_FIELD: &str = "grammar";
 
 /// OpenAI's `response_format` and TGI's `grammar`. Each route takes the spellings of both.
 #[derive(Debug, Deserialize, ToSchema)]
@@ -80,7 +84,7 @@ pub(crate) fn any_object() -> Grammar {
 /// Takes a schema, or a string that holds one.
 pub(crate) fn json_schema(schema: Value, field: &'static str) -> Result<Grammar, Error> {
     let not_json = |cause| Error::invalid(field, format!("has a schema that is not JSON: {cause}"));
-    let schema = match schema {
+    let mut schema = match schema {
         Value::String(text) => {
             let mut values = JsonValues::default();
             values.add_text(&text);
@@ -90,6 +94,7 @@ pub(crate) fn json_schema(schema: Value, field: &'static str) -> Result<Grammar,
         }
         schema => schema,
     };
+    imply_objects(&mut schema, field == TGI_FIELD);
     match schema {
         Value::Object(_) => Ok(Grammar::JsonSchema(schema.to_string().into())),
         Value::Bool(true) => Ok(Grammar::JsonSchema("{}".into())),

@@ -52,7 +52,7 @@ impl Harness {
                 vocab_size: VOCAB_SIZE,
             },
             capabilities: Capabilities::all(),
-            grammar_check: Some(Arc::new(|_| Ok(()))),
+            grammar_check: Some(Arc::new(|grammar| Ok(grammar.clone()))),
         };
         adjust(&mut config, &mut ready);
 

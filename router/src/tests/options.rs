@@ -106,7 +106,7 @@ fn seeds_are_fresh_unless_given_and_differ_between_samples() {
 #[test]
 fn every_spelling_of_structured_output_reaches_the_backend() {
     let harness = Harness::new(Kind::ByteLevel);
-    let text = r#"{"type":"object","properties":{"z":{},"schema":{}}}"#;
+    let text = r#"{"type":"object","properties":{"z":{},"schema":{}},"additionalProperties":true}"#;
     let schema: serde_json::Value = serde_json::from_str(text).unwrap();
     let json_schema = |text: &str| Some(Grammar::JsonSchema(text.into()));
     let regex = |source: &str| Some(Grammar::Regex(source.into()));
@@ -176,6 +176,32 @@ fn every_spelling_of_structured_output_reaches_the_backend() {
 }
 
 #[test]
+fn what_has_properties_is_an_object_and_on_tgis_routes_has_no_others() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let sent = |path, field: &str, schema: &serde_json::Value| -> serde_json::Value {
+        let format = json!({field: {"type": "json", "value": schema}});
+        match harness.request_for(path, format).grammar {
+            Some(Grammar::JsonSchema(text)) => serde_json::from_str(&text).unwrap(),
+            other => panic!("{other:?}"),
+        }
+    };
+    let inner = json!({"properties": {"b": {}}});
+    let schema = json!({"properties": {"a": {"items": inner}}});
+    for (path, field, others) in [
+        ("/generate", "grammar", json!(false)),
+        (CHAT, "response_format", json!(null)),
+    ] {
+        let meant = sent(path, field, &schema);
+        for object in [&meant, &meant["properties"]["a"]["items"]] {
+            assert_eq!(object["type"], "object");
+            assert_eq!(object["additionalProperties"], others);
+        }
+    }
+    let combined = json!({"allOf": [{"$ref": "#/$defs/b"}, schema], "$defs": {"b": inner}});
+    assert_eq!(sent("/generate", "grammar", &combined), combined);
+}
+
+#[test]
 fn a_grammar_is_checked_once_and_one_that_fails_goes_no_further() {
     let checks = Arc::new(AtomicUsize::new(0));
     let counter = checks.clone();
@@ -183,13 +209,14 @@ fn a_grammar_is_checked_once_and_one_that_fails_goes_no_further() {
         backend.grammar_check = Some(Arc::new(move |grammar| {
             counter.fetch_add(1, Relaxed);
             match grammar {
-                Grammar::Regex(_) => Ok(()),
-                Grammar::JsonSchema(_) => Err("no such type".into()),
+                Grammar::Regex(_) => Ok(Grammar::Ebnf("its own".into())),
+                _ => Err("no such type".into()),
             }
         }));
     });
     for _ in 0..3 {
-        harness.request_for(CHAT, json!({"guided_regex": "a"}));
+        let request = harness.request_for(CHAT, json!({"guided_regex": "a"}));
+        assert_eq!(request.grammar, Some(Grammar::Ebnf("its own".into())));
     }
     assert_eq!(checks.load(Relaxed), 1);
     let message = harness.refusal(CHAT, json!({"guided_json": {}}));

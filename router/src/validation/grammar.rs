@@ -17,11 +17,14 @@ const REMEMBERED: usize = 64;
 /// `schema_shape` let them use, and only the part in use takes memory.
 const STACK_BYTES: usize = 256 << 20;
 
+/// A grammar as it was sent, and as the backend takes it.
+type Passed = (Grammar, Grammar);
+
 pub(super) struct GrammarChecker {
     check: Option<GrammarCheck>,
     pool: BlockingPool,
     /// The latest grammars that passed. An application sends the same few again and again.
-    passed: Mutex<VecDeque<Grammar>>,
+    passed: Mutex<VecDeque<Passed>>,
 }
 
 impl GrammarChecker {
@@ -33,11 +36,16 @@ impl GrammarChecker {
         }
     }
 
-    pub(super) async fn check(&self, grammar: &Grammar, field: &'static str) -> Result<(), Error> {
+    /// Gives the grammar to submit.
+    pub(super) async fn check(
+        &self,
+        grammar: &Grammar,
+        field: &'static str,
+    ) -> Result<Grammar, Error> {
         let refuse = move |problem| Error::invalid(field, problem);
         let (kind, size, limit) = match grammar {
             Grammar::JsonSchema(schema) => ("schema", schema.len(), MAX_SCHEMA_BYTES),
-            Grammar::Regex(regex) => ("regex", regex.len(), MAX_REGEX_BYTES),
+            Grammar::Regex(regex) | Grammar::Ebnf(regex) => ("regex", regex.len(), MAX_REGEX_BYTES),
         };
         if size > limit {
             let problem = format!("has a {kind} of {size} bytes, and the limit is {limit}");
@@ -47,8 +55,8 @@ impl GrammarChecker {
             let problem = "cannot be enforced: this backend has no constrained decoding";
             return Err(refuse(problem.into()));
         };
-        if self.passed().contains(grammar) {
-            return Ok(());
+        if let Some((_, prepared)) = self.passed().iter().find(|(sent, _)| sent == grammar) {
+            return Ok(prepared.clone());
         }
 
         let candidate = grammar.clone();
@@ -58,22 +66,24 @@ impl GrammarChecker {
             }
             check(&candidate).map_err(|reason| refuse(format!("cannot be enforced: {reason}")))
         };
-        self.pool.run(|| on_a_deep_stack(check)).await?;
+        let prepared = self.pool.run(|| on_a_deep_stack(check)).await?;
 
         let mut passed = self.passed();
-        if !passed.contains(grammar) {
+        if passed.iter().all(|(sent, _)| sent != grammar) {
             passed.truncate(REMEMBERED - 1);
-            passed.push_front(grammar.clone());
+            passed.push_front((grammar.clone(), prepared.clone()));
         }
-        Ok(())
+        Ok(prepared)
     }
 
-    fn passed(&self) -> MutexGuard<'_, VecDeque<Grammar>> {
+    fn passed(&self) -> MutexGuard<'_, VecDeque<Passed>> {
         self.passed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-fn on_a_deep_stack(work: impl FnOnce() -> Result<(), Error> + Send + 'static) -> Result<(), Error> {
+fn on_a_deep_stack(
+    work: impl FnOnce() -> Result<Grammar, Error> + Send + 'static,
+) -> Result<Grammar, Error> {
     let builder = thread::Builder::new().name("grammar".into());
     let thread = builder.stack_size(STACK_BYTES).spawn(work).ok();
     let result = thread.and_then(|thread| thread.join().ok());

@@ -253,7 +253,7 @@ pub(crate) fn answer_format(grammar: Option<&Grammar>) -> AnswerFormat {
     match grammar {
         None => AnswerFormat::Free,
         Some(Grammar::JsonSchema(schema)) => AnswerFormat::JsonSchema(schema.clone()),
-        Some(Grammar::Regex(_)) => AnswerFormat::Regex,
+        Some(Grammar::Regex(_) | Grammar::Ebnf(_)) => AnswerFormat::Regex,
     }
 }
 

@@ -67,31 +67,23 @@ impl Validator {
             shared.bad_words = self.workers.run(size, encode).await?;
         }
         let mut rules = TextRules::new(&options);
-        if let Some(grammar) = &options.grammar {
-            self.grammars.check(grammar, "grammar").await?;
-        }
+        let own_grammar = match &options.grammar {
+            Some(grammar) => Some(self.grammars.check(grammar, "grammar").await?),
+            None => None,
+        };
 
         let encoder = input::Encoder::new(&options, self.backend.limits);
         let (model, size) = (self.model.clone(), input::size(&input));
         let encode = move || encoder.encode(&model, input);
         let encoded = self.workers.run(size, encode).await?;
-        let mut grammar = match encoded.tool_schema {
-            Some(schema) => {
-                let grammar = Grammar::JsonSchema(schema.into());
-                self.grammars.check(&grammar, "tools").await?;
-                Some(grammar)
-            }
-            None => options.grammar.clone(),
-        };
+        let call_grammar = self.call_grammar(encoded.tool_schema).await?;
+        let mut grammar = call_grammar.or(own_grammar);
         let narrows_strict_tools =
             encoded.strict_schema.is_some() && !options.allowed_token_ids.is_empty();
         if grammar.is_some() || narrows_strict_tools {
             options::check_may_end(&options)?;
         }
-        let strict_grammar = (encoded.strict_schema).map(|text| Grammar::JsonSchema(text.into()));
-        if let Some(grammar) = &strict_grammar {
-            self.grammars.check(grammar, "tools").await?;
-        }
+        let strict_grammar = self.call_grammar(encoded.strict_schema).await?;
         rules.starts_answer = encoded.starts_answer;
         let parser = encoded.parser.as_ref();
         let closing = parser.and_then(OutputParser::end_of_reasoning);
@@ -127,6 +119,14 @@ impl Validator {
             reasoning_limit,
             strict_grammar,
         })
+    }
+
+    async fn call_grammar(&self, schema: Option<String>) -> Result<Option<Grammar>, Error> {
+        let Some(schema) = schema else {
+            return Ok(None);
+        };
+        let grammar = Grammar::JsonSchema(schema.into());
+        self.grammars.check(&grammar, "tools").await.map(Some)
     }
 
     /// Runs work on a text where its size will not hold up other requests.

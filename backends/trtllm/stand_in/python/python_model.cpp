@@ -28,8 +28,9 @@ py::dict describe(tle::Request const& request) {
   auto const& sampling = request.samplingConfig;
   py::object guide = py::none();
   if (request.guided) {
-    bool regex = request.guided->guideType == tle::GuidedDecodingParams::GuideType::kREGEX;
-    guide = py::make_tuple(regex ? "regex" : "json_schema", request.guided->guide);
+    char const* kinds[] = {"json", "json_schema", "regex", "ebnf"};
+    auto kind = kinds[static_cast<int>(request.guided->guideType)];
+    guide = py::make_tuple(kind, request.guided->guide);
   }
   bool zero = sampling.temperature == 0;
   return py::dict(

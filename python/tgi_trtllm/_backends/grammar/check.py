@@ -16,6 +16,7 @@ from tgi_trtllm._contract import Grammar
 COMPILE_SECONDS = 10.0
 _START_SECONDS = 120.0
 _VERDICTS_KEPT = 4096
+_CHARACTERS_KEPT = 64 << 20
 
 
 class XGrammarCheck:
@@ -24,7 +25,8 @@ class XGrammarCheck:
 
     def __init__(self, tokenizer_json: str, eos_token_ids: Sequence[int], vocab_size: int) -> None:
         self.tokenizer = describe_tokenizer(tokenizer_json, eos_token_ids, vocab_size)
-        self._verdicts: dict[bytes, str | None] = {}
+        self._verdicts: dict[bytes, Grammar | str] = {}
+        self._characters = 0
         self._helper: subprocess.Popen[bytes] | None = None
         self._lock = threading.Lock()
 
@@ -38,7 +40,7 @@ class XGrammarCheck:
         with self._lock:
             self._stop_helper()
 
-    def __call__(self, grammar: Grammar) -> str | None:
+    def __call__(self, grammar: Grammar) -> Grammar | str:
         key = hashlib.sha256(f"{grammar.kind} {grammar.source}".encode()).digest()
         # A known grammar does not wait behind a new one.
         with contextlib.suppress(KeyError):
@@ -52,12 +54,13 @@ class XGrammarCheck:
                     if isinstance(error, TimeoutError):
                         return f"xgrammar takes more than {COMPILE_SECONDS:g} s to compile it"
                     return "xgrammar crashes on it, or runs out of memory"
-                if len(self._verdicts) == _VERDICTS_KEPT:
-                    del self._verdicts[next(iter(self._verdicts))]
+                while len(self._verdicts) == _VERDICTS_KEPT or self._characters > _CHARACTERS_KEPT:
+                    self._characters -= _size(self._verdicts.pop(next(iter(self._verdicts))))
                 self._verdicts[key] = verdict
+                self._characters += _size(verdict)
             return self._verdicts[key]
 
-    def _judge(self, grammar: Grammar) -> str | None:
+    def _judge(self, grammar: Grammar) -> Grammar | str:
         if self._helper is None or self._helper.poll() is not None:
             self._stop_helper()
             self._helper = subprocess.Popen(
@@ -71,7 +74,8 @@ class XGrammarCheck:
             if fault := _ask(self._helper, self.tokenizer, _START_SECONDS):
                 self._stop_helper()
                 raise RuntimeError(f"grammars cannot be checked: {fault}")
-        return _ask(self._helper, [grammar.kind, grammar.source], COMPILE_SECONDS)
+        answer = _ask(self._helper, [grammar.kind, grammar.source], COMPILE_SECONDS)
+        return answer if isinstance(answer, str) else Grammar(*answer)
 
     def _stop_helper(self) -> None:
         helper, self._helper = self._helper, None
@@ -80,7 +84,11 @@ class XGrammarCheck:
             helper.communicate()
 
 
-def _ask(helper: "subprocess.Popen[bytes]", message: Any, seconds: float) -> str | None:
+def _size(verdict: Grammar | str) -> int:
+    return len(verdict if isinstance(verdict, str) else verdict.source)
+
+
+def _ask(helper: "subprocess.Popen[bytes]", message: Any, seconds: float) -> Any:
     assert helper.stdin and helper.stdout
     helper.stdin.write(json.dumps(message).encode() + b"\n")
     helper.stdin.flush()
@@ -92,5 +100,4 @@ def _ask(helper: "subprocess.Popen[bytes]", message: Any, seconds: float) -> str
     line = helper.stdout.readline()
     if not line:
         raise EOFError
-    fault: str | None = json.loads(line)
-    return fault
+    return json.loads(line)

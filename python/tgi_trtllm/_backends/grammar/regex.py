@@ -25,30 +25,6 @@ def regex_fault(pattern: str) -> str | None:
     return None
 
 
-def string_pattern_fault(pattern: str) -> str | None:
-    """For a schema's `pattern`, which xgrammar pastes between two quotes as it stands."""
-    if fault := regex_fault(pattern):
-        return fault
-    depth = 0
-    for atom in _ATOM.findall(pattern):
-        depth += (atom == "(") - (atom == ")")
-        if atom == "|" and depth == 0:
-            return "xgrammar loses the quotes around alternatives; put them in parentheses"
-        if any(_may_match(atom, character) for character in '"\\'):
-            return (
-                f"{atom} can match a quote or a backslash, which xgrammar would not escape; "
-                'use a class without them, such as [^"\\\\]'
-            )
-    return None
-
-
-def _may_match(atom: str, character: str) -> bool:
-    try:
-        return re.fullmatch(atom, character) is not None
-    except re.error:  # An operator; or a class that Python cannot read, which is then suspect.
-        return atom.startswith("[")
-
-
 def _code_points(atom: str) -> Iterator[int]:
     yield from map(ord, atom)
     for escape in re.findall(_ESCAPE, atom, re.DOTALL):

@@ -89,6 +89,8 @@ class Compiler:
     def compile(self, kind: str, source: str) -> Any:
         if kind == "regex":
             return self._compiler.compile_regex(source)
+        if kind == "ebnf":
+            return self._compiler.compile_grammar(source, "root")
         # The defaults of the C++ call: any whitespace, no indent or separators, strict mode.
         return self._compiler.compile_json_schema(source, True, None, None, True, None)
 

@@ -42,7 +42,7 @@ def open_grammars(
         yield GuidedDecoding(tokenizer)
     elif xgrammar.unavailable():
         # What other releases of xgrammar fail to enforce is not known. llguidance says so itself.
-        check = llguidance.Grammars(tokenizer_json, [eos_ids[end]], vocab_size).check
+        check = llguidance.Grammars(tokenizer_json, [eos_ids[end]], vocab_size).translate
         yield GuidedDecoding(tokenizer, "llguidance", check)
     else:
         added = core.get_added_tokens_decoder().items()

@@ -100,7 +100,7 @@ class LibrarySampler:
         if request.prompt_logprobs:
             keywords["prompt_logprobs"] = request.top_n
         if grammar := request.grammar:
-            kind = "json" if grammar.kind == "json_schema" else "regex"
+            kind = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}[grammar.kind]
             keywords["guided_decoding"] = api.GuidedDecodingParams(**{kind: grammar.source})
         return api.SamplingParams(**keywords)
 

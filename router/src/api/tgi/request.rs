@@ -4,7 +4,7 @@ use serde::Deserialize;
 use utoipa::ToSchema;
 
 use crate::api::sampling::sampling_request;
-use crate::api::structured::Format;
+use crate::api::structured::{Format, TGI_FIELD};
 use crate::api::{Count, Strings};
 use crate::{Error, Input, Logprobs, Options, Prompt};
 
@@ -95,7 +95,7 @@ impl GenerateRequest {
             field_names.push(("min_tokens", "min_new_tokens"));
         }
         let sampling = parameters.take_options()?;
-        let grammar = |format: Format| format.grammar("grammar").transpose();
+        let grammar = |format: Format| format.grammar(TGI_FIELD).transpose();
         let options = Options {
             max_new_tokens: parameters.max_new_tokens.map(Count::get),
             grammar: parameters.grammar.and_then(grammar).transpose()?,

@@ -127,8 +127,8 @@ class Worker:
     def _guided(self, request, guide):
         if guide is None:
             return request, None
-        kind = "regex" if guide.json is None else "json_schema"
-        grammar = Grammar(kind, guide.regex if guide.json is None else guide.json)
+        given = {"json_schema": guide.json, "regex": guide.regex, "ebnf": guide.grammar}
+        [grammar] = [Grammar(kind, source) for kind, source in given.items() if source is not None]
         if self._args.guided_decoding_backend == "llguidance":
             return replace(request, grammar=grammar), None
         assert self._args.guided_decoding_backend == "xgrammar", "no guided decoding backend is set"

@@ -8,6 +8,7 @@ from tensorrt_llm._stand_in_release import EARLY, LATE
 class GuidedDecodingParams:
     json: str | None = None
     regex: str | None = None
+    grammar: str | None = None
 
 
 @dataclass(slots=True, kw_only=True)

@@ -97,7 +97,7 @@ struct LogitsPostProcessorConfig {
 };
 
 struct GuidedDecodingParams {
-  enum class GuideType { kJSON_SCHEMA = 1, kREGEX = 2 };
+  enum class GuideType { kJSON_SCHEMA = 1, kREGEX = 2, kEBNF_GRAMMAR = 3 };
   GuidedDecodingParams(GuideType type, std::string text) : guideType(type), guide(text) {}
 
   GuideType guideType;
