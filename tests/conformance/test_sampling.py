@@ -103,3 +103,15 @@ def test_a_bias_forces_a_token_or_forbids_it(backend, oracle):
     ]
     assert texts[0] == oracle.tokenizer.decode(forced).strip()
     assert texts[1] != oracle.tokenizer.decode(likeliest).strip()
+
+
+def test_bad_words_and_allowed_tokens_are_applied_or_refused(backend, oracle):
+    def text(count, **options):
+        return backend.complete(TICKS, count, **options)["choices"][0]["text"]
+
+    if backend.honours("bad_words", "/v1/completions", "bad_words", prompt=TICKS, bad_words=["a"]):
+        word = text(3).strip()
+        assert word not in text(3, bad_words=[word])
+    allowed = {"allowed_token_ids": oracle.encode(" ferry")[-1:]}
+    if backend.honours("allowed_token_ids", "/v1/completions", *allowed, prompt=TICKS, **allowed):
+        assert text(1, **allowed) == oracle.tokenizer.decode(*allowed.values())

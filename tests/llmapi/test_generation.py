@@ -8,7 +8,7 @@ import torch
 
 from tests.llmapi.environment import RELEASES
 from tgi_trtllm._backends.llmapi.logits import LogitsProcessor
-from tgi_trtllm._contract import Grammar, Sampling
+from tgi_trtllm._contract import Grammar, Request, Sampling
 
 PROMPT = [5, 5, *range(0, 90, 3)]
 END_OF_TEXT, END_OF_TURN, MARKER = 94, 95, 96
@@ -96,6 +96,22 @@ def test_penalties_count_as_openai_and_transformers_do(start, greedy, monkeypatc
         assert (backend.finished(answer).ids, answer.end) == (expected, "length")
 
 
+@pytest.mark.parametrize(("release", "file"), SAMPLERS)
+def test_allowed_tokens_and_bad_words(start, greedy, release, file):
+    def restrict(logits, drawn):
+        logits[1::2] = -torch.inf
+        for *opening, last in words:
+            if drawn[len(drawn) - len(opening) :] == opening:
+                logits[last] = -torch.inf
+
+    backend, words = start(release, file=file), []
+    if "bad_words" in backend.capabilities.options:
+        ids = greedy(4, restrict)[0]
+        words += [[PROMPT[-1], ids[0]], ids[1:4], [2]]
+    answer = backend.generate(PROMPT, 8, allowed_token_ids=range(0, 100, 2), bad_words=words)
+    assert answer.ids == greedy(8, restrict)[0]
+
+
 def test_penalties_can_be_traded_for_the_overlap_scheduler(start):
     assert "penalties" not in start(file="disable_overlap_scheduler: false").capabilities.options
 
@@ -134,7 +150,9 @@ def test_typical_p_keeps_what_transformers_keeps(filters):
         warpers.TypicalLogitsWarper(0.4),
     ]:
         expected = warper(None, expected)
-    processor = LogitsProcessor(Sampling(1.5, typical_p=0.4, **filters), {}, 1, 1)
+    processor = LogitsProcessor(
+        Request(0, [0], 1, sampling=Sampling(1.5, typical_p=0.4, **filters)), {}, 1
+    )
     processor(0, logits[None], [[0]], None, None)
     torch.testing.assert_close(logits / 1.5, expected)
 

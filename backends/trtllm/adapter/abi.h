@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TGI_ABI_VERSION 3
+#define TGI_ABI_VERSION 4
 #define TGI_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Borrowed for the length of a call. `data` may be anything when `size` is 0.
@@ -80,6 +80,8 @@ struct TgiRequest {
   int32_t min_new_tokens;
   TgiSampling sampling;
   TgiSlice<TgiBias> logit_bias;
+  TgiTokens allowed_tokens;  // Empty allows all.
+  TgiTokens bad_words;       // Each word's tokens, and then -1.
   TgiText grammar;
   TgiGrammar grammar_kind;
   bool logprobs;
@@ -129,7 +131,7 @@ struct TgiStep {
 };
 
 // `abi.rs` asserts the same sizes.
-static_assert(sizeof(TgiConfig) == 120 && sizeof(TgiRequest) == 160);
+static_assert(sizeof(TgiConfig) == 120 && sizeof(TgiRequest) == 192);
 static_assert(sizeof(TgiOutput) == 96 && sizeof(TgiStep) == 40);
 
 struct TgiExecutor;

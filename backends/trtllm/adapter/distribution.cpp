@@ -54,6 +54,12 @@ Distribution::Distribution(std::vector<float> logits, size_t top_n) : logits_(st
   }
 }
 
+void keep_only(std::vector<float>& logits, std::vector<int32_t> const& tokens) {
+  std::vector<float> kept(logits.size(), -INFINITY);
+  for (auto token : tokens) kept[static_cast<size_t>(token)] = logits[static_cast<size_t>(token)];
+  logits = std::move(kept);
+}
+
 void keep_typical(std::vector<float>& logits, TgiSampling const& sampling) {
   float largest = std::ranges::max(logits);
   std::vector<Candidate> candidates;
@@ -80,9 +86,9 @@ void keep_typical(std::vector<float>& logits, TgiSampling const& sampling) {
   }
   keep_mass(candidates, sampling.typical_p);
 
-  std::vector<float> kept(logits.size(), -INFINITY);
-  for (auto const& candidate : candidates) kept[candidate.token] = logits[candidate.token];
-  logits = std::move(kept);
+  std::vector<int32_t> tokens;
+  for (auto const& candidate : candidates) tokens.push_back(static_cast<int32_t>(candidate.token));
+  keep_only(logits, tokens);
 }
 
 }  // namespace tgi

@@ -24,6 +24,9 @@ class Distribution {
   std::vector<TgiScore> top_;
 };
 
+// The other logits become -infinity.
+void keep_only(std::vector<float>& logits, std::vector<int32_t> const& tokens);
+
 inline bool is_typical(TgiSampling const& sampling) {
   return sampling.temperature > 0 && sampling.typical_p < 1;
 }

@@ -7,24 +7,38 @@
 namespace tgi {
 namespace {
 
-constexpr float kBanned = -1e30F;
+template <typename T>
+void write_list(std::ostream& file, std::vector<T> const& items) {
+  auto bytes = static_cast<std::streamsize>(items.size() * sizeof(T));
+  file.write(reinterpret_cast<char const*>(&bytes), sizeof bytes);
+  file.write(reinterpret_cast<char const*>(items.data()), bytes);
+}
+
+template <typename T>
+void read_list(std::istream& file, std::vector<T>& items) {
+  std::streamsize bytes = 0;
+  file.read(reinterpret_cast<char*>(&bytes), sizeof bytes);
+  items.resize(static_cast<size_t>(bytes) / sizeof(T));
+  file.read(reinterpret_cast<char*>(items.data()), bytes);
+}
 
 void write_rule(std::filesystem::path const& path, LogitRule const& rule) {
   std::ofstream file(path, std::ios::binary);
   file.write(reinterpret_cast<char const*>(&rule.options), sizeof rule.options);
-  file.write(reinterpret_cast<char const*>(rule.bias.data()),
-             static_cast<std::streamsize>(rule.bias.size() * sizeof(TgiBias)));
+  write_list(file, rule.bias);
+  write_list(file, rule.allowed_tokens);
+  write_list(file, rule.bad_words);
   if (!file.flush()) throw std::runtime_error("cannot write " + path.string());
 }
 
 std::shared_ptr<LogitRule> read_rule(std::filesystem::path const& path) {
   std::ifstream file(path, std::ios::binary);
   auto rule = std::make_shared<LogitRule>();
-  if (!file.read(reinterpret_cast<char*>(&rule->options), sizeof rule->options)) return nullptr;
-  for (TgiBias entry; file.read(reinterpret_cast<char*>(&entry), sizeof entry);) {
-    rule->bias.push_back(entry);
-  }
-  return rule;
+  file.read(reinterpret_cast<char*>(&rule->options), sizeof rule->options);
+  read_list(file, rule->bias);
+  read_list(file, rule->allowed_tokens);
+  read_list(file, rule->bad_words);
+  return file ? rule : nullptr;
 }
 
 }  // namespace
@@ -44,15 +58,17 @@ std::optional<Distribution> DistributionQueue::pop() {
 
 bool needs_processor(TgiRequest const& request) {
   auto const& sampling = request.sampling;
-  return request.logit_bias.size > 0 || request.top_n > 0 || is_typical(sampling) ||
-         sampling.repetition_penalty != 1 || sampling.frequency_penalty != 0 ||
-         sampling.presence_penalty != 0;
+  return request.logit_bias.size + request.allowed_tokens.size + request.bad_words.size > 0 ||
+         request.top_n > 0 || is_typical(sampling) || sampling.repetition_penalty != 1 ||
+         sampling.frequency_penalty != 0 || sampling.presence_penalty != 0;
 }
 
 void LogitRules::add(TgiRequest const& request) {
   auto rule = std::make_shared<LogitRule>();
   rule->options = {request.sampling, request.prompt_length, request.top_n};
   rule->bias.assign(request.logit_bias.begin(), request.logit_bias.end());
+  rule->allowed_tokens.assign(request.allowed_tokens.begin(), request.allowed_tokens.end());
+  rule->bad_words.assign(request.bad_words.begin(), request.bad_words.end());
   // The Executor bans them only later, when they may be all that is left.
   if (is_typical(request.sampling)) {
     for (auto token : request.banned_tokens) rule->bias.push_back({token, kBanned});

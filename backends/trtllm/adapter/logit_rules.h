@@ -26,6 +26,9 @@ class DistributionQueue {
   std::deque<Distribution> entries_;
 };
 
+// A bias that bans a token, unless a grammar allows nothing else.
+constexpr float kBanned = -1e30F;
+
 struct LogitRule {
   struct Options {
     TgiSampling sampling;
@@ -33,6 +36,8 @@ struct LogitRule {
     int32_t top_n;
   } options;
   std::vector<TgiBias> bias;
+  std::vector<int32_t> allowed_tokens;
+  std::vector<int32_t> bad_words;
   DistributionQueue distributions;
 };
 

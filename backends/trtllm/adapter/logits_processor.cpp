@@ -1,7 +1,8 @@
 // Applies penalties and biases, in place of the Executor's sampler. That keeps token counts by
 // position in the batch, so under load one request is penalised for another's tokens. And it fails
 // the whole batch on a bias if the vocabulary does not divide by the number of ranks.
-// Typical-p and the likeliest tokens are here because that sampler lacks them.
+// It lacks typical-p, allowed tokens and top log probabilities, and its bad words reach back into
+// the prompt.
 
 #include <cuda_fp16.h>
 
@@ -59,9 +60,11 @@ class LogitsProcessor {
     }
     if (!edits_.empty()) apply(logits.front().getDataType(), stream);
     for (auto const& [row, rule] : rows) {
-      if (!is_typical(rule->options.sampling)) continue;
+      auto const& sampling = rule->options.sampling;
+      if (rule->allowed_tokens.empty() && !is_typical(sampling)) continue;
       auto values = download(*row, places_.size(), stream);
-      keep_typical(values, rule->options.sampling);
+      if (!rule->allowed_tokens.empty()) keep_only(values, rule->allowed_tokens);
+      if (is_typical(sampling)) keep_typical(values, sampling);
       upload(values, *row, stream);
     }
   }
@@ -88,8 +91,9 @@ class LogitsProcessor {
     };
 
     auto const& sampling = rule.options.sampling;
+    auto answer = tokens.subspan(static_cast<size_t>(rule.options.prompt_length));
     if (sampling.frequency_penalty != 0 || sampling.presence_penalty != 0) {
-      for (auto token : tokens.subspan(static_cast<size_t>(rule.options.prompt_length))) {
+      for (auto token : answer) {
         edit(token).penalty += sampling.frequency_penalty;
       }
       for (auto& seen : std::span(edits_).subspan(first)) seen.penalty += sampling.presence_penalty;
@@ -98,6 +102,14 @@ class LogitsProcessor {
       for (auto token : tokens) edit(token).repetition_penalty = sampling.repetition_penalty;
     }
     for (auto [token, bias] : rule.bias) edit(token).bias += bias;
+    for (std::span words = rule.bad_words; !words.empty();) {
+      std::span word(words.begin(), std::ranges::find(words, -1));
+      auto start = word.first(word.size() - 1);
+      if (start.size() <= answer.size() && std::ranges::equal(start, answer.last(start.size()))) {
+        edit(word.back()).bias = kBanned;
+      }
+      words = words.subspan(word.size() + 1);
+    }
 
     for (auto const& done : std::span(edits_).subspan(first)) {
       places_[static_cast<size_t>(done.token)] = kUnedited;

@@ -58,6 +58,10 @@ void check_logit_rule(TgiRequest const& request, int32_t vocab_size) {
   finite(request.sampling.repetition_penalty, "repetition_penalty");
   finite(request.sampling.frequency_penalty, "frequency_penalty");
   finite(request.sampling.presence_penalty, "presence_penalty");
+  for (auto token : request.allowed_tokens) check_token(token, vocab_size);
+  for (auto token : request.bad_words) {
+    if (token != -1) check_token(token, vocab_size);
+  }
   for (auto [token, bias] : request.logit_bias) {
     check_token(token, vocab_size);
     finite(bias, "logit_bias");

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 
-pub(crate) const VERSION: u32 = 3;
+pub(crate) const VERSION: u32 = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -48,6 +48,8 @@ impl<'a, T> Slice<'a, T> {
 pub(crate) type Text<'a> = Slice<'a, u8>;
 /// Signed in C++, where the adapter refuses a value that does not fit.
 pub(crate) type Tokens<'a> = Slice<'a, u32>;
+/// -1 in C++.
+pub(crate) const END_OF_WORD: u32 = u32::MAX;
 
 #[repr(C)]
 pub(crate) struct Config<'a> {
@@ -112,6 +114,8 @@ pub(crate) struct Request<'a> {
     pub(crate) min_new_tokens: u32,
     pub(crate) sampling: Sampling,
     pub(crate) logit_bias: Slice<'a, Bias>,
+    pub(crate) allowed_tokens: Tokens<'a>,
+    pub(crate) bad_words: Tokens<'a>,
     pub(crate) grammar: Text<'a>,
     pub(crate) grammar_kind: Grammar,
     pub(crate) logprobs: bool,
@@ -170,7 +174,7 @@ pub(crate) struct Step<'a> {
 }
 
 // `abi.h` asserts the same sizes.
-const _: () = assert!(size_of::<Config>() == 120 && size_of::<Request>() == 160);
+const _: () = assert!(size_of::<Config>() == 120 && size_of::<Request>() == 192);
 const _: () = assert!(size_of::<Output>() == 96 && size_of::<Step>() == 40);
 
 /// Null, or what went wrong.

@@ -22,6 +22,7 @@ pub(crate) struct Sequence {
     id: RequestId,
     request: Box<Request>,
     bias: Vec<abi::Bias>,
+    bad_words: Vec<TokenId>,
     received: Instant,
     tokens_per_block: u32,
     max_segment_tokens: u32,
@@ -62,10 +63,14 @@ impl Sequence {
         request.stop_token_ids.sort_unstable();
         request.stop_token_ids.dedup();
         let bias = request.logit_bias.iter();
+        let words = request.bad_words.iter();
         let sequence = Self {
             id,
             bias: bias
                 .map(|&(token, bias)| abi::Bias { token, bias })
+                .collect(),
+            bad_words: words
+                .flat_map(|word| word.iter().copied().chain([abi::END_OF_WORD]))
                 .collect(),
             request,
             received: Instant::now(),
@@ -132,6 +137,8 @@ impl Sequence {
             min_new_tokens: 0,
             sampling: self.sampling(),
             logit_bias: self.bias[..].into(),
+            allowed_tokens: request.allowed_token_ids[..].into(),
+            bad_words: self.bad_words[..].into(),
             grammar: grammar.into(),
             grammar_kind,
             logprobs: request.logprobs,

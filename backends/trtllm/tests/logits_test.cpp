@@ -135,6 +135,16 @@ TEST(Logits, LogProbabilitiesAreTakenBeforeAnyEdit) {
   EXPECT_EQ((std::pair{output.top.data[0].token, output.top.data[1].token}), (std::pair{1, 3}));
 }
 
+TEST(Logits, ABadWordCountsOnlyInTheAnswer) {
+  std::vector<int32_t> words{0, -1, 1, 2, 3, -1};
+  auto request = penalised(1, 1, 0, 0);
+  request.bad_words = slice(words);
+  LogitRules rules("");
+  rules.add(request);
+  EXPECT_EQ(processed<float>(rules, {{1, {{0, 0, 1, 2}}}, {1, {{0, 1, 2}}}}),
+            (std::vector<Logits>{{kBanned, -4, 4, kBanned}, {kBanned, -4, 4, -4}}));
+}
+
 TEST(Logits, TheLastPipelineStageReadsTheLeadersRules) {
   auto folder = testing::TempDir() + "rules-XXXXXX";
   ASSERT_TRUE(mkdtemp(folder.data()));
@@ -142,8 +152,12 @@ TEST(Logits, TheLastPipelineStageReadsTheLeadersRules) {
   std::vector<TgiBias> bias{{2, 1}, {3, 2}};
   auto request = penalised(1, 2, 0, 0);
   request.logit_bias = slice(bias);
+  std::vector<int32_t> allowed{0, 2, 3}, words{3, -1};
+  request.allowed_tokens = slice(allowed);
+  request.bad_words = slice(words);
   leader.add(request);
-  EXPECT_EQ(processed<float>(last_stage, {{1, {{0, 1}}}}).front(), (Logits{2, -8, 5, -2}));
+  EXPECT_EQ(processed<float>(last_stage, {{1, {{0, 1}}}}).front(),
+            (Logits{2, -INFINITY, 5, kBanned}));
   leader.remove(1);
   EXPECT_TRUE(std::filesystem::is_empty(folder));
   std::filesystem::remove(folder);

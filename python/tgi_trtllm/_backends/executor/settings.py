@@ -89,9 +89,10 @@ def capabilities(engine: TrtEngine) -> Capabilities:
     if speculates(engine):
         return Capabilities({"seed"}, max_top_k=_MAX_TOP_K)
     options = {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias"}
+    options |= {"allowed_token_ids", "bad_words", "min_new_tokens", "logprobs"}
     # With pipeline stages, the logits are in another process than the responses.
     top_n = 20 if engine.pipeline_parallel == 1 else 0
-    return Capabilities(options | {"min_new_tokens", "logprobs"}, _MAX_TOP_K, top_n)
+    return Capabilities(options, _MAX_TOP_K, top_n)
 
 
 def fit_to_cache(

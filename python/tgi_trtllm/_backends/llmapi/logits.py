@@ -1,11 +1,11 @@
 """Our logits processor. It is pickled to the library's worker, and runs there on every rank."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from math import inf, log
 from typing import TYPE_CHECKING, Any
 
-from tgi_trtllm._contract import Sampling
+from tgi_trtllm._contract import Request, Sampling
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -26,18 +26,22 @@ def is_typical(sampling: Sampling) -> bool:
 
 
 class LogitsProcessor:
-    """Applies one request's bias, penalties and typical-p, without waiting for the GPU.
+    """Applies one request's bias, penalties, bans and typical-p, without waiting for the GPU.
 
     The C++ sampler keeps token counts by position in the batch, so under load it penalises a
-    request for another's tokens. Penalties need the overlap scheduler off: with it, the library
-    passes the tokens without the newest one.
+    request for another's tokens. Penalties and bad words need the overlap scheduler off: with it,
+    the library passes the tokens without the newest one.
     """
 
-    def __init__(
-        self, sampling: Sampling, bias: Mapping[int, float], prompt_length: int, max_tokens: int
-    ) -> None:
-        self._sampling, self._bias = sampling, bias
-        self._prompt_length, self._max_tokens = prompt_length, max_tokens
+    def __init__(self, request: Request, bias: Mapping[int, float], max_tokens: int) -> None:
+        self._sampling, self._bias = request.sampling, bias
+        self._prompt_length, self._max_tokens = len(request.prompt), max_tokens
+        self._allowed = list(request.allowed_token_ids)
+        self._endings = defaultdict[tuple[int, ...], list[int]](list)
+        """The last tokens of the bad words, by the tokens before."""
+        for *start, last in request.bad_words:
+            self._endings[tuple(start)].append(last)
+        self._start_lengths = {len(start) for start in self._endings}
         self._counts: Counter[int] = Counter()
         self._places: dict[int, int] = {}
         """Each edited token's column in `_ids` and `_edits`."""
@@ -59,12 +63,11 @@ class LogitsProcessor:
         values = row[ids] + bias
         values = (values * repetition).where(values < 0, values / repetition)
         row[ids] = values.sub_(penalty).clamp_(-_EXTREME, _EXTREME).to(row.dtype)
+        self._ban(tokens, row)
         if is_typical(self._sampling):
             _keep_typical(row, self._sampling)
 
     def _start(self, tokens: list[int], row: "Tensor") -> None:
-        import torch
-
         repetition = self._sampling.repetition_penalty
         self._counts.update(tokens[self._prompt_length :])
         seen = set(tokens) if repetition != 1 else set()
@@ -77,9 +80,17 @@ class LogitsProcessor:
             [repetition if token in seen else 1.0 for token in edited] + [repetition] * spare,
             [self._penalty(token) for token in edited] + [0.0] * spare,
         ]
-        ids = torch.tensor(edited + [0] * spare)
-        self._ids = ids.to(row.device, non_blocking=True)
-        self._edits = torch.tensor(edits, dtype=torch.float32).to(row.device, non_blocking=True)
+        self._ids, self._edits = _upload(edited + [0] * spare, row), _upload(edits, row)
+        self._allowed_ids = _upload(self._allowed, row)
+
+    def _ban(self, tokens: list[int], row: "Tensor") -> None:
+        for length in self._start_lengths:
+            start = len(tokens) - length
+            if start >= self._prompt_length and (ids := self._endings.get(tuple(tokens[start:]))):
+                row.index_fill_(0, _upload(ids, row), -_EXTREME)
+        if self._allowed:
+            kept = row[self._allowed_ids]
+            row.fill_(-inf)[self._allowed_ids] = kept
 
     def _count(self, token: int) -> None:
         """A fill takes its value as an argument of the kernel, so nothing is copied."""
@@ -96,6 +107,13 @@ class LogitsProcessor:
     def _penalty(self, token: int) -> float:
         count, sampling = self._counts[token], self._sampling
         return count and sampling.presence_penalty + count * sampling.frequency_penalty
+
+
+def _upload(values: list[Any], beside: "Tensor") -> "Tensor":
+    import torch
+
+    dtype = torch.float32 if values and isinstance(values[0], list) else torch.int64
+    return torch.tensor(values, dtype=dtype).to(beside.device, non_blocking=True)
 
 
 def _keep_typical(row: "Tensor", sampling: Sampling) -> None:

@@ -48,10 +48,8 @@ class LibrarySampler:
         # Before `logprobs_mode`, the PyTorch sampler reported the top tokens, not the sampled one.
         reports_sampled = is_cpp or library.samples_with("logprobs_mode")
         logprobs = reports_sampled and speculation is None
-        if is_cpp:
-            penalties = bool(arguments["disable_overlap_scheduler"])
-        else:
-            penalties = complete and library.samples_with("prompt_ignore_length")
+        sees_every_token = is_cpp and arguments["disable_overlap_scheduler"]
+        own_penalties = complete and not is_cpp and library.samples_with("prompt_ignore_length")
         rows = max(arguments["max_seq_len"], arguments["max_num_tokens"] or 0)
         prompt_logits_fit = 4 * rows * vocab_size <= _PROMPT_LOGITS_BYTES
         honoured = {
@@ -59,7 +57,9 @@ class LibrarySampler:
             "seed": complete,
             "min_p": complete,
             "typical_p": is_cpp,
-            "penalties": penalties,
+            "penalties": sees_every_token or own_penalties,
+            "bad_words": sees_every_token,
+            "allowed_token_ids": not in_model,
             "logit_bias": not in_model,
             "min_new_tokens": not in_model,
             "logprobs": logprobs,
@@ -128,21 +128,24 @@ class LibrarySampler:
         for id, value in request.logit_bias:
             bias[id] += value
         bias.update(dict.fromkeys(banned, _NEVER))
-        ours = has_penalties(sampling) or is_typical(sampling) or (bias and self.fails_on_bias)
-        if self.is_cpp and ours:
-            return {"logits_processor": LogitsProcessor(sampling, bias, prompt_length, count)}
+        biased = bias or request.allowed_token_ids
+        ours = has_penalties(sampling) or is_typical(sampling) or request.bad_words
+        if self.is_cpp and (ours or (biased and self.fails_on_bias)):
+            return {"logits_processor": LogitsProcessor(request, bias, count)}
         keywords: dict[str, Any] = {"repetition_penalty": sampling.repetition_penalty}
         if sampling.frequency_penalty or sampling.presence_penalty:
             keywords["frequency_penalty"] = sampling.frequency_penalty
             keywords["presence_penalty"] = sampling.presence_penalty
             keywords["prompt_ignore_length"] = prompt_length
-        if bias:
-            keywords["embedding_bias"] = self._dense(bias)
+        if biased:
+            keywords["embedding_bias"] = self._dense(bias, request.allowed_token_ids)
         return keywords
 
-    def _dense(self, bias: Mapping[int, float]) -> Any:
+    def _dense(self, bias: Mapping[int, float], allowed: Sequence[int]) -> Any:
         import torch
 
         row = torch.zeros(self.vocab_size, dtype=torch.float32)
         row[list(bias)] = torch.tensor(list(bias.values()), dtype=torch.float32)
+        if allowed:
+            row += torch.full_like(row, 2 * _NEVER).index_fill_(0, torch.tensor(allowed), 0)
         return row
