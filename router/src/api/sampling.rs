@@ -140,8 +140,14 @@ pub(super) struct LogitBias(BTreeMap<String, f32>);
 
 impl LogitBias {
     pub(super) fn by_id(self) -> Result<BTreeMap<TokenId, f32>, Error> {
-        let wrong = |_| Error::invalid("logit_bias", "must have token ids for its keys");
-        let entry = |(id, bias): (String, f32)| Ok((id.parse().map_err(wrong)?, bias));
+        let entry = |(key, bias): (String, f32)| {
+            let problem = |_| format!("must have token ids for its keys, not `{key:.40}`");
+            let id = key.parse().map_err(problem);
+            Ok((
+                id.map_err(|problem| Error::invalid("logit_bias", problem))?,
+                bias,
+            ))
+        };
         self.0.into_iter().map(entry).collect()
     }
 }

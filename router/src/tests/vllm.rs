@@ -82,6 +82,59 @@ fn a_prompt_is_cut_on_either_side_and_a_named_side_spares_bos() {
     assert_eq!(request.max_new_tokens, 56);
 }
 
+#[test]
+fn the_echo_of_a_cut_prompt_has_only_its_own_text() {
+    let harness = Harness::new(Kind::ByteLevel);
+    for (prompt, side, text, offsets) in [
+        ("hello", json!("right"), "he", [0, 0, 1, 2]),
+        ("<s>hello", json!("right"), "<s>h", [0, 0, 3, 4]),
+        ("hello", json!(null), "llo", [0, 1, 2, 3]),
+    ] {
+        let request = json!({"prompt": prompt, "truncate_prompt_tokens": 3, "truncation_side": side,
+                             "echo": true, "logprobs": 0});
+        let whole = harness.whole(COMPLETIONS, &request);
+        for answer in [whole, harness.events(COMPLETIONS, &request).remove(0)] {
+            assert_eq!(answer["choices"][0]["text"], text);
+            assert_eq!(
+                answer["choices"][0]["logprobs"]["text_offset"],
+                json!(offsets)
+            );
+        }
+    }
+}
+
+#[test]
+fn what_was_not_asked_for_is_null_in_a_whole_answer_and_absent_from_a_chunk() {
+    let harness = Harness::new(Kind::ByteLevel);
+    for (path, place) in [(CHAT, ""), (COMPLETIONS, "/choices/0")] {
+        let request = body(path, json!({}));
+        let (whole, events) = (
+            harness.whole(path, &request),
+            harness.events(path, &request),
+        );
+        let fields = ["prompt_logprobs", "prompt_token_ids"].map(|name| format!("{place}/{name}"));
+        for field in fields
+            .iter()
+            .map(String::as_str)
+            .chain(["/choices/0/token_ids"])
+        {
+            assert_eq!(whole.pointer(field), Some(&Value::Null), "{field}");
+            assert_eq!(events[0].pointer(field), None, "{field}");
+        }
+    }
+}
+
+#[test]
+fn a_refusal_beside_blank_content_is_the_messages_text() {
+    let harness = Harness::new(Kind::ByteLevel);
+    for content in [json!(""), json!([]), json!(null)] {
+        let user = json!({"role": "user", "content": "go"});
+        let refusal = json!({"role": "assistant", "content": content, "refusal": "No."});
+        let request = harness.request_for(CHAT, json!({"messages": [user, refusal, user]}));
+        assert_eq!(request.prompt[1..], bytes("goNo.go"));
+    }
+}
+
 /// At every position the likeliest tokens are `o`, `x` and `y`.
 fn scoring() -> Harness {
     let harness = Harness::new(Kind::ByteLevel);

@@ -42,12 +42,16 @@ impl Tokenizer {
         ids.map_err(cannot_encode)
     }
 
-    /// How many tokens `add_special_tokens` puts before a text, and how many after it.
-    pub(crate) fn added_around(&self) -> (usize, usize) {
+    /// The tokens that `add_special_tokens` puts before a text, and those after it.
+    pub(crate) fn added_around(&self) -> (Vec<TokenId>, Vec<TokenId>) {
         let sample = self.inner.encode_fast("a", true).unwrap_or_default();
-        let added = sample.get_special_tokens_mask().iter();
-        let before = added.clone().take_while(|&&mask| mask == 1).count();
-        (before, added.filter(|&&mask| mask == 1).count() - before)
+        let mut tokens = sample
+            .get_ids()
+            .iter()
+            .zip(sample.get_special_tokens_mask());
+        let added = |(&id, &mask): (&TokenId, &u32)| (mask == 1).then_some(id);
+        let before = tokens.by_ref().map_while(added).collect();
+        (before, tokens.filter_map(added).collect())
     }
 
     /// The token as the vocabulary spells it, such as `Ġthe`.

@@ -177,9 +177,9 @@ impl Encoder {
             text = end;
         }
         let add_special_tokens = self.add_special_tokens.unwrap_or(special_tokens_by_default);
-        let added = || match add_special_tokens {
-            true => tokenizer.added_around(),
-            false => (0, 0),
+        let added = || {
+            let added = add_special_tokens.then(|| tokenizer.added_around());
+            added.map_or((0, 0), |(before, after)| (before.len(), after.len()))
         };
         self.fit(tokenizer.encode(text, add_special_tokens)?, added)
     }

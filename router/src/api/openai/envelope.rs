@@ -5,7 +5,7 @@ use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::report::PromptLogprobs;
+use super::report::{Extra, PromptLogprobs};
 use crate::api::sse::Events;
 use crate::api::{unique_id, unix_time};
 use crate::{End, Finish, Model, Usage};
@@ -62,9 +62,11 @@ pub(super) struct Completion<'a, Choice> {
 #[derive(Default, Serialize, ToSchema)]
 pub(super) struct PromptReport<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) prompt_token_ids: Option<&'a [u32]>,
+    #[schema(value_type = Option<Vec<u32>>)]
+    pub(super) prompt_token_ids: Extra<&'a [u32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) prompt_logprobs: Option<PromptLogprobs<'a>>,
+    #[schema(value_type = Option<PromptLogprobs>)]
+    pub(super) prompt_logprobs: Extra<PromptLogprobs<'a>>,
 }
 
 #[derive(Serialize, ToSchema)]

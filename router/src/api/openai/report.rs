@@ -8,6 +8,14 @@ use utoipa::ToSchema;
 
 use crate::{Token, Tokenizer};
 
+/// One of vLLM's fields. Unless it was asked for, a chunk leaves it out to stay small, and a whole
+/// answer has null, since vLLM's clients read it as an attribute.
+pub(super) type Extra<T> = Option<Option<T>>;
+
+pub(super) fn extra<T>(value: Option<T>, is_whole: bool) -> Extra<T> {
+    (is_whole || value.is_some()).then_some(value)
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Report {
     /// Whether to report log probabilities, and of how many likeliest tokens.

@@ -78,7 +78,12 @@ impl ChatMessage {
         let field = || format!("messages[{index}].content");
         let refuse = |problem: String| Error::invalid(field(), problem);
         let mut thoughts = None::<String>;
-        let content = match self.content {
+        let is_blank = |content: &MessageContent| match content {
+            MessageContent::Text(text) => text.is_empty(),
+            MessageContent::Parts(parts) => parts.is_empty(),
+        };
+        let refuses = self.role == "assistant" && self.refusal.is_some();
+        let content = match (self.content).filter(|content| !(refuses && is_blank(content))) {
             Some(MessageContent::Text(text)) => Some(Content::Text(text)),
             Some(MessageContent::Parts(parts)) => {
                 let mut texts = Vec::with_capacity(parts.len());

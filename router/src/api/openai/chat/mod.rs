@@ -48,8 +48,8 @@ pub(in crate::api) async fn chat(
         let choices = answer.choices.iter().enumerate().map(choice);
         let first = &answer.choices[0];
         let prompt = PromptReport {
-            prompt_token_ids: report.token_ids.then_some(&first.prompt),
-            prompt_logprobs: report.prompt(&first.prefill.tokens, tokenizer),
+            prompt_token_ids: Some(report.token_ids.then_some(&first.prompt)),
+            prompt_logprobs: Some(report.prompt(&first.prefill.tokens, tokenizer)),
         };
         envelope.respond(choices.collect(), answer.usage, prompt)
     };

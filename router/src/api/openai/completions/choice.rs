@@ -6,15 +6,15 @@ use serde::{Serialize, Serializer};
 use tgi_trtllm_bridge::TokenId;
 use utoipa::ToSchema;
 
+use super::echo::Echo;
 use crate::api::openai::envelope::{StopReason, finish_reason};
-use crate::api::openai::report::{PromptLogprobs, Report};
-use crate::tokenizer::Span;
+use crate::api::openai::report::{Extra, PromptLogprobs, Report, extra};
 use crate::{End, Token, Tokenizer};
 
 /// What each choice holds besides the answer's text.
 pub(super) struct Layout {
-    /// For each prompt to be echoed, its text, unless that has to come from its tokens.
-    pub(super) echo: Option<Vec<Option<String>>>,
+    /// One for each prompt.
+    pub(super) echo: Option<Vec<Echo>>,
     pub(super) choices_per_prompt: usize,
     pub(super) report: Report,
 }
@@ -26,6 +26,7 @@ pub(super) struct Stretch<'a> {
     pub(super) text: &'a str,
     pub(super) tokens: &'a [Token],
     pub(super) end: Option<&'a End>,
+    pub(super) is_whole: bool,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -40,11 +41,14 @@ pub(super) struct CompletionChoice<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     stop_reason: Option<StopReason<'a>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_token_ids: Option<&'a [u32]>,
+    #[schema(value_type = Option<Vec<u32>>)]
+    prompt_token_ids: Extra<&'a [u32]>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    token_ids: Option<Vec<u32>>,
+    #[schema(value_type = Option<Vec<u32>>)]
+    token_ids: Extra<Vec<u32>>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    prompt_logprobs: Option<PromptLogprobs<'a>>,
+    #[schema(value_type = Option<PromptLogprobs>)]
+    prompt_logprobs: Extra<PromptLogprobs<'a>>,
 }
 
 impl<'a> CompletionChoice<'a> {
@@ -59,10 +63,10 @@ impl<'a> CompletionChoice<'a> {
         let report = layout.report;
         let mut logprobs = report.logprobs.map(|_| CompletionLogprobs::default());
         if let (Some(echoes), Some((ids, scored))) = (&layout.echo, stretch.prompt) {
-            let sent = echoes[stretch.index / layout.choices_per_prompt].as_deref();
-            let echo = sent.map_or_else(|| tokenizer.texts(ids).concat(), String::from);
+            let echo = &echoes[stretch.index / layout.choices_per_prompt];
+            let (echo, starts) = echo.text(ids, scored, tokenizer);
             if let Some(logprobs) = &mut logprobs {
-                for (token, start) in scored.iter().zip(prompt_offsets(scored, sent, tokenizer)) {
+                for (token, start) in scored.iter().zip(starts) {
                     logprobs.add(token, start, report, tokenizer);
                 }
                 *offset = echo.chars().count();
@@ -76,6 +80,7 @@ impl<'a> CompletionChoice<'a> {
             }
         }
         let prompt_ids = stretch.prompt.map(|(ids, _)| ids);
+        let scores = (stretch.prompt).and_then(|(_, scored)| report.prompt(scored, tokenizer));
         let token_ids = || stretch.tokens.iter().map(|token| token.id).collect();
         Self {
             index: stretch.index,
@@ -83,10 +88,9 @@ impl<'a> CompletionChoice<'a> {
             logprobs,
             finish_reason: stretch.end.map(finish_reason),
             stop_reason: stretch.end.and_then(StopReason::of),
-            prompt_token_ids: prompt_ids.filter(|_| report.token_ids),
-            token_ids: report.token_ids.then(token_ids),
-            prompt_logprobs: (stretch.prompt)
-                .and_then(|(_, scored)| report.prompt(scored, tokenizer)),
+            prompt_token_ids: extra(prompt_ids.filter(|_| report.token_ids), stretch.is_whole),
+            token_ids: extra(report.token_ids.then(token_ids), stretch.is_whole),
+            prompt_logprobs: extra(scores, stretch.is_whole),
         }
     }
 }
@@ -133,44 +137,6 @@ impl<'a> CompletionLogprobs<'a> {
         self.top_logprobs.push(token.logprob.map(rivals));
         self.text_offset.push(offset);
     }
-}
-
-/// Where each of a prompt's tokens starts in its text, in characters.
-fn prompt_offsets(tokens: &[Token], sent: Option<&str>, tokenizer: &Tokenizer) -> Vec<usize> {
-    let widths = sent.and_then(|text| widths_as_sent(tokens, text, tokenizer));
-    let decoded = |token: &Token| token.text.chars().count();
-    let widths = widths.unwrap_or_else(|| tokens.iter().map(decoded).collect());
-    let mut offset = 0;
-    let start = |width| {
-        offset += width;
-        offset - width
-    };
-    widths.into_iter().map(start).collect()
-}
-
-/// The characters of `text` that each token completes. Tokens need not decode to the text they
-/// came from: the tokenizer may add BOS or a space, normalize letters, or not know them.
-fn widths_as_sent(tokens: &[Token], text: &str, tokenizer: &Tokenizer) -> Option<Vec<usize>> {
-    let ids = || tokens.iter().map(|token| token.id);
-    let encodings = [true, false].into_iter();
-    let spans = encodings
-        .filter_map(|add_special_tokens| tokenizer.spans(text, add_special_tokens).ok())
-        .find(|spans| spans.iter().map(|span| span.id).eq(ids()))?;
-    let mut taken = 0;
-    let width = |(index, span): (usize, &Span)| {
-        let next = spans.get(index + 1).filter(|next| next.stop > 0);
-        let next_start = next.map_or(span.stop, |next| next.start);
-        let end = match text.get(span.stop..next_start) {
-            // White space that no token spans belongs to the next token.
-            Some(gap) => span.stop + gap.trim_end().len(),
-            // The tokens of one character all span it, and only the last completes it.
-            None => next_start,
-        };
-        let piece = text.get(taken..end).unwrap_or_default();
-        taken += piece.len();
-        piece.chars().count()
-    };
-    Some(spans.iter().enumerate().map(width).collect())
 }
 
 /// Labels are keys, so parts of characters must not all read U+FFFD. This is OpenAI's notation.

@@ -1,6 +1,7 @@
 //! `/v1/completions`.
 
 mod choice;
+mod echo;
 mod request;
 
 use std::sync::Arc;
@@ -53,6 +54,7 @@ pub(in crate::api) async fn complete(
                 text: &choice.text,
                 tokens: &choice.tokens,
                 end: Some(&choice.end),
+                is_whole: true,
             };
             CompletionChoice::new(all, &mut 0, &layout, tokenizer)
         });
@@ -80,6 +82,7 @@ impl Encoder for CompletionEvents {
             text: &step.content(),
             tokens: step.token.as_slice(),
             end: step.end.as_deref(),
+            is_whole: false,
         };
         let offset = &mut self.offsets[step.choice];
         let choice = CompletionChoice::new(stretch, offset, &self.layout, self.model.tokenizer());

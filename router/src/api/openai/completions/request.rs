@@ -8,6 +8,7 @@ use serde_json::Value;
 use utoipa::ToSchema;
 
 use super::choice::Layout;
+use super::echo::Echo;
 use crate::api::openai::request::request;
 use crate::{Error, Input, Logprobs, Prompt, RawPrompt};
 
@@ -111,12 +112,9 @@ impl CompletionRequest {
         let scoring_field = report.prompt_logprobs.map_or("echo", |_| "prompt_logprobs");
 
         let prompts = std::mem::take(&mut self.prompt.0);
-        let as_sent = |prompt: &RawPrompt| match prompt {
-            RawPrompt::Text(text) if options.truncate.is_none() => Some(text.clone()),
-            _ => None,
-        };
+        let echo_of = |prompt| Echo::of(prompt, &options);
         let layout = Layout {
-            echo: echo.then(|| prompts.iter().map(as_sent).collect()),
+            echo: echo.then(|| prompts.iter().map(echo_of).collect()),
             choices_per_prompt: options.n.unwrap_or(1) as usize,
             report,
         };
