@@ -6,6 +6,7 @@
 #   make options                                      regenerate what is derived from the flags
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
 #   make check-source TRTLLM_SOURCE=DIR               compare the Python stand-in with NVIDIA's source
+#   make check-gpus [ARGS=8.6]                        compile the kernels for other GPUs, without one
 #   make soak [ARGS=--real-model]                     a million requests, or ten minutes
 #   make fuzz [EXAMPLES=20000]                        fuzz the router's parsers, and the readers of job and engine files
 #   make wheel                                        build dist/*.whl
@@ -33,7 +34,7 @@ MAKEFLAGS += --no-print-directory
 # $(call require,TEST,WHAT IS MISSING,THE COMMAND THAT INSTALLS IT)
 require = @$(1) >/dev/null 2>&1 || { printf '%s is missing. Install it with:\n    %s\n' '$(2)' '$(3)' >&2; exit 1; }
 
-.PHONY: build serve test test-rust test-cpp test-python lint format options soak fuzz wheel check-headers check-source rust-tools cpp-tools
+.PHONY: build serve test test-rust test-cpp test-python lint format options soak fuzz wheel check-gpus check-headers check-source rust-tools cpp-tools
 
 build: rust-tools .venv/runtime.stamp $(BIN)/tgi-trtllm
 	cargo build $(CARGO_FLAGS)
@@ -82,6 +83,9 @@ fuzz: build .venv/dev.stamp
 wheel: rust-tools | $(BIN)/uv
 	$(BIN)/uv build --python $(BIN)/python --wheel --out-dir dist
 
+check-gpus: build .venv/dev.stamp
+	$(BIN)/python -m tests.gpu.compile_for $(ARGS)
+
 check-headers: | $(BIN)/uv
 	$(CPP) check-headers TRTLLM_INCLUDE='$(abspath $(TRTLLM_INCLUDE))'
 
@@ -109,6 +113,7 @@ $(BIN)/uv:
 .venv/dev.stamp: .venv/runtime.stamp
 	$(INSTALL) -r pyproject.toml --group dev
 	$(INSTALL) --no-deps --group templates
+	$(INSTALL) --no-deps --group quantizers --target .venv/quantizers
 	@touch $@
 
 # An editable install, by hand: maturin's own would compile the Rust a second time.

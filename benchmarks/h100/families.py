@@ -1,4 +1,4 @@
-"""Other families than Llama.
+"""Other families than Llama, and quantized checkpoints.
 
 With experts, a step's time goes into reading those that its tokens chose, so the figures also say
 how many those are.
@@ -22,7 +22,7 @@ _LOADS = (1, (128, 128), 4), (8, (1024, 256), 8), (32, (1024, 256), 32), (256, (
 
 def measure_family(name: str, llama: Path) -> Iterator[Figure]:
     shape = SHAPES[name]
-    config = shape | {"eos_token_id": shape["vocab_size"] - 1, "torch_dtype": "bfloat16"}
+    config = {"eos_token_id": shape["vocab_size"] - 1, "torch_dtype": "bfloat16"} | shape
     model = save_model(llama.parent / name, config)
     with serve(model) as (server, seconds):
         yield Figure(f"{name}, start to first token, cold kernel cache", seconds, "s")

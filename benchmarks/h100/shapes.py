@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from benchmarks.h100.model import CONFIG as _LLAMA_8B
+
 _BLOCK_FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
 _GPT_OSS = {
     "model_type": "gpt_oss",
@@ -27,6 +29,13 @@ _QWEN3_5 = _BLOCK_FP8 | {
 }
 
 SHAPES: dict[str, dict[str, Any]] = {
+    "llama-8b-awq": _LLAMA_8B
+    | {
+        "quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 128},
+        "torch_dtype": "float16",
+    },
+    "llama-8b-nvfp4": _LLAMA_8B
+    | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}},
     "gpt-oss-20b": _GPT_OSS | {"num_hidden_layers": 24, "num_local_experts": 32},
     "gpt-oss-120b": _GPT_OSS | {"num_hidden_layers": 36, "num_local_experts": 128},
     "qwen3-30b-a3b": {

@@ -4,8 +4,10 @@ import pytest
 
 from tests.embedded.checkpoints import VARIANTS, save_random
 
-# transformers 4 has no Qwen3.5.
-collect_ignore = [] if "qwen3.5" in VARIANTS else ["test_recurrent.py"]
+# transformers 4 has no Qwen3.5, and the quantizers are installed for 5.
+collect_ignore = (
+    [] if "qwen3.5" in VARIANTS else ["test_quantized_checkpoints.py", "test_recurrent.py"]
+)
 
 
 class Tiny(NamedTuple):

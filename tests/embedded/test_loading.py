@@ -109,7 +109,7 @@ def test_random_weights_need_no_checkpoint(copy):
         ({"hidden_size": "96"}, {}, '"hidden_size" to be a positive whole number'),
         ({"intermediate_size": 176}, {}, r"gate_proj.weight is .*\[160, 96\]"),
         ({"rope_scaling": {"rope_type": "llama3"}}, {}, "incomplete RoPE"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "quantized with awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "with bitsandbytes"),
         ({}, {"quantize": "gptq"}, "no --quantize gptq"),
         ({}, {"num_shard": 2}, "runs on one GPU"),
         ({}, {"device": "cuda:99"}, "PyTorch sees"),
@@ -187,7 +187,7 @@ class Saved(NamedTuple):
 
 BY_ROWS = (1, None)
 MODELOPT = {"quant_method": "modelopt"}
-NVFP4 = {"quant_algo": "NVFP4"}
+W4A8 = {"quant_algo": "W4A8_AWQ"}
 FP8_FORMATS = {
     "modelopt": Saved(MODELOPT | {"quant_algo": "FP8"}, cache_scale="{0}_proj.{0}_scale"),
     "modelopt-blocks": Saved(MODELOPT | {"quant_algo": "fp8_pb_wo"}, ((128, 128),)),
@@ -243,14 +243,23 @@ def test_fp8_checkpoints_load_with_their_scales(tmp_path, kind):
     ("declared", "message"),
     [
         (rotated("input", "weight_input"), "rotates its activations"),
-        (compressed({"symmetric": False}), "quantized with compressed-tensors"),
-        (compressed({"group_size": 32}, format="mxfp8-quantized"), "quantized with mxfp8"),
-        (compressed({}, {"num_bits": 4}), "quantized with"),
-        (compressed(config_groups={"W4A16": ["Linear"]}), "quantized with"),
+        (compressed({"symmetric": False}), "8-bit float weights with zero points"),
+        (
+            compressed({"group_size": 32}, format="mxfp8-quantized"),
+            "8-bit float weights in groups of 32",
+        ),
+        (compressed({}, {"num_bits": 6}), "quantized with 6-bit float"),
+        (compressed(config_groups={"W3A16": ["Linear"]}), "quantized with W3A16"),
+        (compressed({"type": "int", "num_bits": 4, "actorder": "group"}), "activation order"),
+        ({"quant_method": "gptq", "bits": 4, "desc_act": True}, "activation order"),
+        ({"quant_method": "gptq", "bits": 8}, "gptq to 8 bits"),
+        ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 3}}}, "gptq to 3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "layout marlin"),
+        ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "layout gemv"),
         (compressed({"block_structure": [8, 8]}, {"block_structure": [4, 8]}), "several sizes"),
         (compressed({"block_structure": [8]}), "malformed"),
         (compressed({}, sparsity_config={"format": "sparse-24-bitmask"}), "sparse weights"),
-        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": NVFP4}}, "with MIXED"),
+        ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": W4A8}}, "with W4A8_AWQ"),
         ("fp8", "malformed"),
     ],
 )
@@ -284,8 +293,8 @@ def test_older_modelopt_declares_itself_only_in_a_file_of_its_own(tmp_path):
 
     reference = save_fp8(tmp_path, "modelopt-blocks")
     edit_config(tmp_path, ["quantization_config"])
-    declare("NVFP4")
-    with pytest.raises(UserError, match="quantized with NVFP4"):
+    declare("W4A8_AWQ")
+    with pytest.raises(UserError, match="quantized with W4A8_AWQ"):
         load(tmp_path)
     declare("FP8_PB_WO")
     assert_serves(tmp_path, reference)

@@ -226,7 +226,7 @@ def test_a_llama_draft_may_carry_its_models_family(deep, tmp_path, family):
         ({"eagle_aux_hidden_state_layer_ids": "2,9,15"}, "malformed"),
         ({"eagle_config": [1]}, "malformed"),
         ({"draft_vocab_size": [100]}, "malformed"),
-        ({"quantization_config": {"quantization": {"quant_algo": "NVFP4"}}}, "with NVFP4"),
+        ({"quantization_config": {"quantization": {"quant_algo": "W4A8_AWQ"}}}, "with W4A8_AWQ"),
     ],
 )
 def test_a_drafts_faults_are_named(deep, tmp_path, changes, message):

@@ -22,14 +22,23 @@ def assert_near(actual, expected, tolerance):
     assert worst < tolerance, f"a row is off by {worst:.2%}"
 
 
-def block_scaled(bench, shape, block, fp4=False):
+def block_scaled(bench, shape, encoding, block):
     """A random weight whose products have a spread of about one, and whose scales all differ."""
     *experts, outputs, inputs = shape
     blocks = *experts, -(-outputs // block[0]), -(-inputs // block[1])
-    if fp4:
-        options = {"dtype": torch.uint8, "device": bench.device}
-        values = torch.randint(256, (*experts, outputs, inputs // 2), **options)
-        lowest = 126 - inputs.bit_length() // 2
-        return BlockScaled(values, torch.randint(lowest, lowest + 3, blocks, **options), block)
-    scales = (0.5 + torch.rand(blocks, device=bench.device)) * inputs**-0.5 / 50
-    return BlockScaled(bench.random(*shape, scale=50).to(FP8), scales, block)
+    scales = (0.5 + torch.rand(blocks, device=bench.device)) * inputs**-0.5
+
+    def codes(low, high, size):
+        return torch.randint(low, high, size, dtype=torch.uint8, device=bench.device)
+
+    if encoding in ("fp8", "int8"):
+        values = bench.random(*shape, scale=25).to(FP8 if encoding == "fp8" else torch.int8)
+        return BlockScaled(values, scales / 25, block)
+    values = codes(0, 256, (*experts, outputs, inputs // 2))
+    if encoding == "int4":
+        return BlockScaled(values, (scales / 6).half(), block, codes(0, 16, blocks))
+    if encoding == "nvfp4":
+        row_scales = (0.5 + torch.rand(*experts, outputs, 1, device=bench.device)) / 300
+        return BlockScaled(values, (scales * 100).to(FP8), block, row_scales=row_scales)
+    lowest = 125 - inputs.bit_length() // 2
+    return BlockScaled(values, codes(lowest, lowest + 3, blocks), block)

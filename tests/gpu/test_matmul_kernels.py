@@ -1,5 +1,6 @@
 """Norms, matmuls and SwiGLU against their references, which run in float32 on the same values."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,9 +11,9 @@ from tgi_trtllm._embedded.kernels.norm_act import add_normed, materialize
 from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
 from tgi_trtllm._embedded.kernels.operands import Gated, Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.mlp import DenseMlp
-from tgi_trtllm._embedded.weights.formats.block_fp8 import BlockFp8Linear
 from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
+from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear
 from tgi_trtllm._embedded.weights.linear import Linear
 
 pytestmark = needs_kernels
@@ -94,22 +95,34 @@ def test_a_layer_of_matmuls(bench, monkeypatch, rows, prefill, width, intermedia
 
 @pytest.mark.parametrize("rows", sizes([1, 3, 65], [16, 17, 64, 300]))
 @pytest.mark.parametrize(
-    ("width", "intermediate_size", "block"),
-    sizes([(80, 48, (16, 32))], [(5120, 17408, (128, 128)), (2816, 2112, (64, 128))]),
+    ("encoding", "block", "has_fp8"),
+    [
+        ("fp8", (16, 32), True),
+        ("fp8", (1, 32_768), False),
+        ("int8", (1, 32_768), True),
+        ("int4", (1, 32), True),
+        ("mxfp4", (1, 32), True),
+        ("nvfp4", (1, 16), False),
+    ],
 )
-def test_block_fp8_weights(bench, rows, width, intermediate_size, block):
-    gate_up = block_scaled(bench, (2 * intermediate_size, width), block)
-    down = block_scaled(bench, (width, intermediate_size), block)
+@pytest.mark.parametrize(("width", "intermediate_size"), sizes([(48, 16)], [(2880, 2112)]))
+def test_block_scaled_weights(bench, rows, width, intermediate_size, encoding, block, has_fp8):
+    gate_up = block_scaled(bench, (2 * intermediate_size, width), encoding, block)
+    down = block_scaled(bench, (width, intermediate_size), encoding, block)
     value, bias = bench.random(rows, width), bench.random(width)
     norm = Norm(1 + bench.random(width, scale=0.2).float(), 1e-5)
 
     def run(gpu, dtype):
-        mlp = DenseMlp(BlockFp8Linear(gate_up, None), BlockFp8Linear(down, bias.to(dtype)), "geglu")
+        mlp = DenseMlp(
+            BlockScaledLinear(gate_up, None), BlockScaledLinear(down, bias.to(dtype)), "geglu"
+        )
         stream = Residual(value.to(dtype, copy=True))
         mlp(Normed(stream, norm), stream, SimpleNamespace(gpu=gpu))
         return stream.settle()
 
-    assert_near(run(bench.gpu, bench.dtype), run(None, torch.float32), 0.01)
+    assert_near(
+        run(replace(bench.gpu, has_fp8=has_fp8), bench.dtype), run(None, torch.float32), 0.01
+    )
 
 
 @pytest.mark.parametrize("glu", ["geglu", "clamped_swiglu"])

@@ -92,12 +92,12 @@ def test_sigmoid_routing(bench, experts, top_k, renormalize, groups, top_groups)
 def experts_for(bench, kind, count, hidden, inner):
     if kind == "mxfp4":
         sides = (2 * inner, hidden), (hidden, inner)
-        weights = (block_scaled(bench, (count, *side), (1, 32), fp4=True) for side in sides)
+        weights = (block_scaled(bench, (count, *side), kind, (1, 32)) for side in sides)
         biases = (bench.random(count, outputs) for outputs, _ in sides)
         return Experts(*weights, "clamped_swiglu", *biases)
     if isinstance(kind, tuple):
-        gate_up = block_scaled(bench, (count, 2 * inner, hidden), kind)
-        return Experts(gate_up, block_scaled(bench, (count, hidden, inner), kind))
+        gate_up = block_scaled(bench, (count, 2 * inner, hidden), *kind)
+        return Experts(gate_up, block_scaled(bench, (count, hidden, inner), *kind))
     return Experts(*weights_for(bench, count, hidden, inner), kind)
 
 
@@ -150,7 +150,8 @@ def test_experts(bench, shape, dtype, tokens):
             (shape, kind, tokens)
             for shape, kind in [
                 ((3, 2, 96, 32), "mxfp4"),
-                ((3, 2, 80, 24), (8, 32)),
+                ((3, 2, 80, 24), ("fp8", (8, 32))),
+                ((3, 2, 80, 24), ("int4", (1, 16))),
                 (SPARSE, "geglu"),
             ]
             for tokens in (1, 7)
@@ -159,9 +160,11 @@ def test_experts(bench, shape, dtype, tokens):
             (shape, kind, tokens)
             for shape, kind in [
                 (GPT_OSS, "mxfp4"),
-                (QWEN3_5, (128, 128)),
+                (QWEN3_5, ("fp8", (128, 128))),
+                (QWEN3_30B, ("int4", (1, 128))),
+                (GEMMA_4, ("nvfp4", (1, 16))),
                 (GEMMA_4, "geglu"),
-                (GEMMA_4, (1, 4096)),
+                (GEMMA_4, ("fp8", (1, 4096))),
             ]
             for tokens in (1, *kernel_sizes(*shape[:2]))
         ],

@@ -4,13 +4,12 @@ from dataclasses import dataclass
 
 import torch
 
+from tgi_trtllm._embedded.kernels.dispatch import FP8_CAPABILITY
 from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.weights.detect import QUANTIZERS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import driver_fault
 from tgi_trtllm._options import BackendOptions
-
-_FP8_CAPABILITY = (8, 9)
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,8 @@ def choose_hardware(options: BackendOptions, saved_dtype: object) -> Hardware:
     if options.quantize not in (None, *QUANTIZERS):
         raise UserError(
             f"The embedded engine has no --quantize {options.quantize}. Use "
-            f"{', '.join(QUANTIZERS)}, or a TensorRT-LLM backend."
+            f"{', '.join(QUANTIZERS)}, or a TensorRT-LLM backend. A checkpoint that is already "
+            "quantized needs no flag."
         )
     if options.kv_cache_dtype not in (None, "fp8"):
         raise UserError(
@@ -45,7 +45,7 @@ def choose_hardware(options: BackendOptions, saved_dtype: object) -> Hardware:
     if device.type == "cpu":
         return Hardware(device, note, *dtypes("float32"))
     gpu = torch.cuda.get_device_properties(device)
-    has_fp8 = (gpu.major, gpu.minor) >= _FP8_CAPABILITY
+    has_fp8 = (gpu.major, gpu.minor) >= FP8_CAPABILITY
     if not has_fp8 and (options.quantize or options.kv_cache_dtype):
         raise UserError(
             f"FP8 needs a GPU of compute capability 8.9 or more (L4, L40S, H100 and later), "

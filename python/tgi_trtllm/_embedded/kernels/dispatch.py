@@ -8,6 +8,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 
+FP8_CAPABILITY = (8, 9)
 _LARGE_SHARED_MEMORY = 160 * 1024
 
 _Parameters = ParamSpec("_Parameters")
@@ -23,12 +24,15 @@ class Gpu:
     """Compute capability 9.0 or later."""
     large_shared_memory: bool
     """Whether a program can have the shared memory of a data-centre GPU."""
+    has_fp8: bool = True
+    """Without it, FP8 weights are decoded from their bits."""
 
     @staticmethod
     def of(device: torch.device) -> "Gpu":
         properties = torch.cuda.get_device_properties(device)
         large_shared_memory = properties.shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY
-        return Gpu(device, properties.major >= 9, large_shared_memory)
+        has_fp8 = (properties.major, properties.minor) >= FP8_CAPABILITY
+        return Gpu(device, properties.major >= 9, large_shared_memory, has_fp8)
 
     @cached_property
     def pdl(self) -> dict[str, bool]:

@@ -1,5 +1,6 @@
 """Activations and weights, as the kernels take them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -82,29 +83,36 @@ class BlockScaled:
     """A weight of [..., outputs, inputs] in 8 or 4 bits, with a scale for each block."""
 
     values: Tensor
-    """FP8, or uint8 for pairs of FP4 (E2M1) values, the even input in the low nibble."""
+    """FP8 or int8, or uint8 for pairs of 4-bit values, the even input in the low nibble. Those are
+    integers if there are `zeros`, and FP4 (E2M1) if not."""
     scales: Tensor
-    """[..., blocks down, blocks across]: float32, or uint8 for powers of two (E8M0)."""
+    """[..., blocks down, blocks across]: floating point, or uint8 for powers of two (E8M0)."""
     block: tuple[int, int]
-    """The outputs and the inputs that share a scale. The latter are a power of two from 16."""
+    """The outputs and the inputs that share a scale. Kernels need a power of two from 16 inputs."""
+    zeros: Tensor | None = None
+    """uint8, one for each scale: the integer that stands for zero."""
+    row_scales: Tensor | None = None
+    """float32 [..., outputs, 1]: a second factor."""
 
     @property
     def shape(self) -> torch.Size:
         *rest, columns = self.values.shape
-        return torch.Size((*rest, columns if self.values.is_floating_point() else 2 * columns))
+        return torch.Size((*rest, columns * (2 if self.values.dtype == torch.uint8 else 1)))
+
+    @property
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+        return self.values, self.scales, self.zeros, self.row_scales
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "BlockScaled":
+        values, scales = change(self.values), change(self.scales)
+        zeros, rows = (None if x is None else change(x) for x in (self.zeros, self.row_scales))
+        return BlockScaled(values, scales, self.block, zeros, rows)
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __getitem__(self, expert: int) -> "BlockScaled":
-        return BlockScaled(self.values[expert], self.scales[expert], self.block)
+        return self.map(lambda tensor: tensor[expert])
 
 
 Weight = Tensor | BlockScaled
-
-
-def unpack(weight: Weight) -> tuple[Tensor, Tensor | None, tuple[int, int]]:
-    """A kernel's arguments: the values, their scales if they have any, and the block."""
-    if isinstance(weight, Tensor):
-        return weight, None, (1, 1)
-    return weight.values, weight.scales, weight.block

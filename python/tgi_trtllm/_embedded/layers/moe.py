@@ -96,7 +96,7 @@ class MoeSpec:
 
     def load(self, context: LoadContext, block: str) -> Moe:
         weights, hidden = context.weights, context.hidden_size
-        present = (one for one in self.names if weights.tensors.has(f"{block}.{one.router}.weight"))
+        present = (one for one in self.names if weights.tensors.has_weight(f"{block}.{one.router}"))
         names = next(present, self.names[0])
         reader = ExpertReader(weights, self.experts, hidden, self.intermediate_size)
         experts, shared = reader.read(block, names, self.glu), None

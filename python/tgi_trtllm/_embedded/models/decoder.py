@@ -98,11 +98,8 @@ class Decoder:
             for index, block in enumerate(track(spec.blocks, "Loading weights"))
         ]
         self._norm = context.norm("model.norm")
-        # The head is never quantized: its rounding would land directly on the logits.
-        tied = spec.tied and not weights.tensors.has("lm_head.weight")
-        self.head = DenseLinear(
-            self.embedding if tied else weights.tensor("lm_head.weight", *vocabulary)
-        )
+        tied = spec.tied and not weights.tensors.has_weight("lm_head")
+        self.head = DenseLinear(self.embedding) if tied else weights.head("lm_head", *vocabulary)
         self.attention: Sequence[AttentionParams] = tuple(context.attention)
         self.recurrent: Sequence[Recurrent] = context.recurrent
         self.kernel_sizes: Set[int] = context.kernel_sizes

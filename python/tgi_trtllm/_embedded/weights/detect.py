@@ -5,6 +5,14 @@ from typing import Any, NamedTuple
 
 from tgi_trtllm._embedded.weights.formats import fp8
 from tgi_trtllm._embedded.weights.formats.dense import DenseFormat
+from tgi_trtllm._embedded.weights.formats.fp4 import MXFP4_BLOCK, NVFP4_BLOCK, Fp4Format
+from tgi_trtllm._embedded.weights.formats.int4 import (
+    ACTIVATION_ORDER,
+    PackedInt4Format,
+    Packing,
+    QweightFormat,
+)
+from tgi_trtllm._embedded.weights.formats.random import Encoding, RandomFormat
 from tgi_trtllm._embedded.weights.linear import LinearFormat, Quantizer
 from tgi_trtllm._embedded.weights.tensors import Unreadable
 from tgi_trtllm._errors import UserError
@@ -18,17 +26,60 @@ _CACHE_ONLY_METHODS = ("compressed-tensors", "modelopt")
 _FOLDED_INTO_WEIGHTS = ("weight_input", "weight_output")
 _MODELOPT_BLOCK = (128, 128)
 """ModelOpt does not record it."""
+_PRESET_GROUP_SIZE = 128
+_ALGORITHMS: dict[str, Encoding] = {
+    "FP8": "fp8",
+    "INT8": "int8",
+    "MXFP4": "mxfp4",
+    "NVFP4": "nvfp4",
+    "W4A16_NVFP4": "nvfp4",
+}
+"""By how the names of ModelOpt's algorithms and compressed-tensors' presets begin."""
+_PRESETS: dict[str, Encoding] = {"W4A16": "int4", "W4A16_ASYM": "int4", "W8A8": "int8"}
+_SCHEMES: dict[tuple[object, object, int], Encoding] = {
+    ("float", 8, 0): "fp8",
+    ("int", 8, 0): "int8",
+    ("float", 4, MXFP4_BLOCK): "mxfp4",
+    ("float", 4, NVFP4_BLOCK): "nvfp4",
+}
+"""By type, bits and group size."""
+_PACKINGS: dict[str, Packing] = {
+    "gemm": "awq",
+    "gptq": "gptq",
+    "gptq_v2": "gptq_v2",
+    "auto_round:auto_awq": "awq",
+    "auto_round:auto_gptq": "gptq",
+    "auto_round": "gptq_v2",
+}
 
 
 class Declared(NamedTuple):
-    fp8: bool = False
-    block: tuple[int, int] | None = None
-    """Of FP8 weights, if they are scaled by blocks."""
-    mxfp4: bool = False
+    """Each weight's own tensors say which format it is in. This has what they cannot."""
 
-    def formats(self, *, has_fp8: bool) -> list[LinearFormat]:
+    encoding: Encoding | None = None
+    """That of most weights, and so of random ones."""
+    block: tuple[int, int] | None = None
+    """Of 8-bit weights, if they are scaled by blocks."""
+    group_sizes: frozenset[int] = frozenset()
+    """Of 4-bit integers."""
+    packing: Packing | None = None
+    """Of `qweight` tensors."""
+    mxfp4_experts: bool = False
+    """As gpt-oss has them."""
+
+    def formats(self, *, keeps: bool, has_fp8: bool, random: bool) -> list[LinearFormat]:
         """Those that the checkpoint's weights may be in, each set up for this device."""
-        return [fp8.Fp8Format(has_fp8, self.block, self.fp8), DenseFormat()]
+        formats: list[LinearFormat] = [
+            fp8.EightBitFormat(keeps, has_fp8, self.block),
+            Fp4Format(keeps),
+            PackedInt4Format(keeps, self.group_sizes),
+        ]
+        if self.packing:
+            formats.append(QweightFormat(keeps, self.packing, self.group_sizes))
+        if random and self.encoding:
+            block = (1, max(self.group_sizes)) if self.group_sizes else self.block
+            formats.append(RandomFormat(keeps, has_fp8, block, self.encoding))
+        return [*formats, DenseFormat()]
 
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> Declared:
@@ -40,7 +91,7 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Declared:
         if "quantization" in saved:
             saved = {"quant_method": "modelopt"} | saved["quantization"]
         if saved.get("quant_method") == "mxfp4" and config.get("model_type") == "gpt_oss":
-            return Declared(mxfp4=True)
+            return Declared(mxfp4_experts=True)
         return _read(saved) if saved else Declared()
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise UserError(
@@ -49,20 +100,40 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Declared:
         ) from error
 
 
+def _read_qweight(saved: dict[str, Any], method: str) -> Declared:
+    """AWQ and GPTQ, which auto-round writes too."""
+    overrides = (saved.get("dynamic") or {}) | (saved.get("extra_config") or {})
+    settings = [saved, *filter(None, overrides.values())]
+    widths = {int(one.get("bits") or one.get("w_bit") or 4) for one in settings} - {4, 16, 32}
+    if widths:
+        raise Unreadable(f"is quantized with {method} to {min(widths)} bits")
+    if saved.get("desc_act") and not saved.get("static_groups") and saved.get("group_size") != -1:
+        raise Unreadable(ACTIVATION_ORDER)
+    layout = {
+        "awq": saved.get("version") or "gemm",
+        "gptq": saved.get("checkpoint_format") or saved.get("format") or "gptq",
+        "auto-round": saved.get("packing_format") or saved.get("backend"),
+    }[method]
+    if (packing := _PACKINGS.get(str(layout).lower())) is None or saved.get("is_marlin_format"):
+        raise Unreadable(f"is quantized with {method} in the layout {layout}")
+    sizes = (int(one.get("group_size") or one.get("q_group_size") or 0) for one in settings)
+    return Declared("int4", None, frozenset(size for size in sizes if size > 0), packing)
+
+
 def _read(saved: dict[str, Any]) -> Declared:
     method, algorithm = saved.get("quant_method"), (saved.get("quant_algo") or "").upper()
+    if method in ("awq", "gptq", "auto-round"):
+        return _read_qweight(saved, method)
     groups = [_group(*named) for named in (saved.get("config_groups") or {}).items()]
     groups += (saved.get("quantized_layers") or {}).values()
     algorithms = [algorithm, *(group.get("quant_algo", "").upper() for group in groups)]
+    algorithms = [name for name in algorithms if name not in ("", "MIXED_PRECISION")]
     schemes = [group["weights"] for group in groups if group.get("weights")]
-    if groups or algorithm:
-        is_fp8 = all(map(_is_fp8, schemes)) and all(
-            name in ("", "MIXED_PRECISION") or name.startswith("FP8") for name in algorithms
-        )
-    else:
-        is_fp8 = method in _FP8_METHODS + _CACHE_ONLY_METHODS
-    if not is_fp8:
-        raise Unreadable(f"is quantized with {algorithm or saved.get('format') or method}")
+    if not (groups or algorithm or method in _FP8_METHODS + _CACHE_ONLY_METHODS):
+        raise Unreadable(f"is quantized with {method}")
+    encodings = [*map(_algorithm_encoding, algorithms), *map(_scheme_encoding, schemes)]
+    if method in _FP8_METHODS:
+        encodings.append("fp8")
     if (saved.get("sparsity_config") or {}).get("format", "dense") != "dense":
         raise Unreadable("packs sparse weights (sparsity_config)")
     for transform in ((saved.get("transform_config") or {}).get("config_groups") or {}).values():
@@ -73,8 +144,13 @@ def _read(saved: dict[str, Any]) -> Declared:
     if len(sizes) > 1:
         raise Unreadable("has blocks of several sizes")
     by_blocks = any(name.startswith(("FP8_PB", "FP8_BLOCK")) for name in algorithms)
-    has_weights = method in _FP8_METHODS or bool(schemes) or any(algorithms)
-    return Declared(has_weights, next(iter(sizes), _MODELOPT_BLOCK if by_blocks else None))
+    group_sizes = {int(one.get("group_size") or 0) for one in schemes if one["type"] == "int"}
+    group_sizes |= {_PRESET_GROUP_SIZE for name in algorithms if _PRESETS.get(name) == "int4"}
+    return Declared(
+        max(encodings, key=encodings.count, default=None),
+        next(iter(sizes), _MODELOPT_BLOCK if by_blocks else None),
+        frozenset(size for size in group_sizes if size > 0),
+    )
 
 
 def _group(name: str, group: Any) -> Any:
@@ -82,9 +158,24 @@ def _group(name: str, group: Any) -> Any:
     return {"quant_algo": name} if isinstance(group, list) else group
 
 
-def _is_fp8(scheme: dict[str, Any]) -> bool:
-    kind = scheme.get("type"), scheme.get("num_bits"), scheme.get("symmetric", True)
-    return kind == ("float", 8, True) and (scheme.get("group_size") or 0) <= 0
+def _algorithm_encoding(name: str) -> Encoding:
+    known = (encoding for start, encoding in _ALGORITHMS.items() if name.startswith(start))
+    if (encoding := next(known, _PRESETS.get(name))) is None:
+        raise Unreadable(f"is quantized with {name}")
+    return encoding
+
+
+def _scheme_encoding(scheme: dict[str, Any]) -> Encoding:
+    kind, bits = scheme.get("type"), scheme.get("num_bits")
+    group, symmetric = max(scheme.get("group_size") or 0, 0), scheme.get("symmetric", True)
+    if scheme.get("actorder") in (True, "group", "dynamic"):
+        raise Unreadable(ACTIVATION_ORDER)
+    if (kind, bits) == ("int", 4):
+        return "int4"
+    if (encoding := _SCHEMES.get((kind, bits, group))) is None or not symmetric:
+        details = f" in groups of {group}" * bool(group) + " with zero points" * (not symmetric)
+        raise Unreadable(f"is quantized with {bits}-bit {kind} weights{details}")
+    return encoding
 
 
 def _block(saved: Any) -> tuple[int, int]:

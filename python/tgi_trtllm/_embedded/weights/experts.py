@@ -3,6 +3,7 @@ each expert's intermediate channels."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -10,8 +11,10 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
 from tgi_trtllm._embedded.kernels.moe.reference import Experts
-from tgi_trtllm._embedded.kernels.operands import BlockScaled, Glu, Weight, unpack
-from tgi_trtllm._embedded.weights.formats import mxfp4
+from tgi_trtllm._embedded.kernels.operands import BlockScaled, Glu, Weight
+from tgi_trtllm._embedded.weights.blocks import cut, join
+from tgi_trtllm._embedded.weights.formats.fp4 import MXFP4_BLOCK, read_gpt_oss
+from tgi_trtllm._embedded.weights.formats.random import random_weight
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 from tgi_trtllm._embedded.weights.tensors import ALL, Part
 
@@ -58,13 +61,12 @@ class ExpertReader:
 
     def _stack(self, experts: Sequence[Sequence[Part]]) -> Weight:
         """Takes each expert's parts, or one entry for all."""
-        weights = [self.weights.expert_weight(parts) for parts in experts]
+        weights = [self.weights.as_saved(parts) for parts in experts]
         if len(weights[0].shape) == 3:
             return self._quantized(weights[0])
-        values, scales, blocks = zip(*map(unpack, weights), strict=True)
-        if len(set(blocks)) == 1 and scales[0] is not None:
-            stacked = torch.stack([one.view(torch.uint8) for one in values]).view(values[0].dtype)
-            return BlockScaled(stacked, torch.stack(scales), blocks[0])
+        scaled = [weight for weight in weights if isinstance(weight, BlockScaled)]
+        if len(scaled) == len(weights) and (stacked := join(scaled, experts=True)):
+            return stacked
         # A quantizer may have left some experts as they were.
         dtype = self.weights.tensors.dtype
         return self._quantized(torch.stack([dequantize(weight, dtype) for weight in weights]))
@@ -76,23 +78,24 @@ class ExpertReader:
     def _interleaved(self, gate_up: str, down: str, glu: Glu) -> Experts:
         weights, count, hidden, size = self.weights, self.count, self.hidden, self.intermediate
         tensors = weights.tensors
-        packed = weights.mxfp4 if tensors.saved is None else tensors.has(f"{gate_up}_blocks")
-        unit, what = (mxfp4.BLOCK, "MXFP4 blocks") if packed else (1, "channels")
+        is_random = tensors.saved is None
+        packed = weights.mxfp4_experts if is_random else tensors.has(f"{gate_up}_blocks")
+        unit, what = (MXFP4_BLOCK, "MXFP4 blocks") if packed else (1, "channels")
         share = weights.parallel.share(down, size, unit, what=what)
         pairs = slice(2 * share.start, 2 * share.stop)
 
         def read(name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Weight:
-            if packed:
-                return mxfp4.read(tensors, name, (count, outputs, inputs), rows, columns)
-            saved = weights.tensor(name, count, inputs, outputs, slices=(ALL, columns, rows))
-            return self._quantized(saved.mT.contiguous())
+            if not packed:
+                saved = weights.tensor(name, count, inputs, outputs, slices=(ALL, columns, rows))
+                return self._quantized(saved.mT.contiguous())
+            reader = partial(random_weight, encoding="mxfp4") if is_random else read_gpt_oss
+            whole = reader(tensors, name, (count, outputs, inputs))
+            return cut(whole, (ALL, rows, columns)).map(tensors.to_device)
 
-        inner = read(gate_up, 2 * size, hidden, pairs, slice(0, hidden))
-        values, scales, block = unpack(inner)
-        values = _gates_first(values)
+        inner = read(gate_up, 2 * size, hidden, pairs, ALL)
         down_bias = weights.tensor(f"{down}_bias", count, hidden)
         return Experts(
-            values if scales is None else BlockScaled(values, _gates_first(scales), block),
+            _gates_first(inner) if isinstance(inner, Tensor) else inner.map(_gates_first),
             read(down, hidden, size, ALL, share),
             glu,
             _gates_first(weights.tensor(f"{gate_up}_bias", count, 2 * size, slices=(ALL, pairs))),

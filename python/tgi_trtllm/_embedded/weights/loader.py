@@ -9,6 +9,7 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.operands import Norm, Weight
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.weights.formats.dense import DenseFormat, DenseLinear
+from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear
 from tgi_trtllm._embedded.weights.linear import Linear, LinearFormat, Quantizer, RowParallelLinear
 from tgi_trtllm._embedded.weights.tensors import ALL, Part, Tensors, Unreadable, stack
 from tgi_trtllm._errors import UserError
@@ -32,8 +33,8 @@ class WeightLoader:
     parallel: Parallel = ONE_RANK
     scales_cache: bool = False
     """Whether the KV cache is in FP8."""
-    mxfp4: bool = False
-    """Whether the config says that its experts are."""
+    mxfp4_experts: bool = False
+    """Whether the config says that it has them."""
     linear_types: set[type[Linear]] = field(default_factory=lambda: {DenseLinear})
     """Those that it has made."""
 
@@ -76,8 +77,17 @@ class WeightLoader:
         shard = self._load([part], self.tensor(f"{name}.bias", outputs) if adds_bias else None)
         return shard if self.parallel.size == 1 else RowParallelLinear(shard, self.parallel)
 
-    def expert_weight(self, parts: Sequence[Part]) -> Weight:
-        """The parts joined by rows, for one expert or a stack of them."""
+    def head(self, name: str, outputs: int, inputs: int) -> Linear:
+        """As it was saved: any more rounding would land directly on the logits."""
+        part = Part(f"{name}.weight", (outputs, inputs))
+        weight = self.tensors.read(part) if self.tensors.saved is None else self.as_saved([part])
+        if isinstance(weight, Tensor):
+            return DenseLinear(weight)
+        self.linear_types.add(BlockScaledLinear)
+        return BlockScaledLinear(weight, None)
+
+    def as_saved(self, parts: Sequence[Part]) -> Weight:
+        """The parts joined by rows, and still quantized if they can be."""
         first, *others = formats = [self._format(part.name) for part in parts]
         if set(others) <= {first} and (scaled := first.block_scaled(self.tensors, parts)):
             return scaled

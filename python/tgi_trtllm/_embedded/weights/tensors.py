@@ -1,7 +1,9 @@
 """A checkpoint's tensors, checked against the config and cut before they reach the device."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -23,9 +25,9 @@ _SPELLINGS = (
 class Unreadable(UserError):
     def __init__(self, reason: str) -> None:
         super().__init__(
-            f"This checkpoint {reason}, and the embedded engine reads only unquantized and plain "
-            "FP8 weights, and gpt-oss's MXFP4. Serve the original checkpoint (with --quantize fp8 "
-            "to halve it), or use a TensorRT-LLM backend."
+            f"This checkpoint {reason}, which the embedded engine cannot serve. Use the original "
+            "checkpoint (with --quantize fp8 to halve it), or a build of it in FP8, INT8, NVFP4 or "
+            "4-bit AWQ, GPTQ or compressed-tensors."
         )
 
 
@@ -62,17 +64,29 @@ class Tensors:
         """As it is in its file, which is mapped and not yet read."""
         if self.saved is None:
             return None
-        others = (new + name.removeprefix(old) for old, new in _SPELLINGS if name.startswith(old))
-        return next((self.saved[one] for one in (name, *others) if one in self.saved), None)
+        return next((self.saved[one] for one in _spellings(name) if one in self.saved), None)
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
 
-    def read(self, part: Part, dtype: torch.dtype | None = None) -> Tensor:
-        """On the device, as it was saved: in `dtype`, or else in any floating-point type."""
-        name, shape, slices = part
-        if self.saved is None:
-            return random_tensor(name, shape, dtype or self.dtype, self.device)[slices].contiguous()
+    def has_weight(self, module: str) -> bool:
+        """In any format."""
+        return any(self.has(f"{module}.{name}") for name in ("weight", "weight_packed", "qweight"))
+
+    def of_module(self, module: str) -> list[str]:
+        """The last part of each of its tensors' names."""
+        return next(filter(None, map(self._modules.get, _spellings(module + "."))), [])
+
+    @cached_property
+    def _modules(self) -> dict[str, list[str]]:
+        modules = defaultdict(list)
+        for name in self.saved or ():
+            module, _, last = name.rpartition(".")
+            modules[module + "."].append(last)
+        return modules
+
+    def view(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None = None) -> Tensor:
+        """As `find`, but it must have this shape, and `dtype` or else a floating-point type."""
         if (tensor := self.find(name)) is None:
             raise MissingTensor(name)
         has_type = tensor.dtype == dtype if dtype else tensor.is_floating_point()
@@ -81,8 +95,23 @@ class Tensors:
                 f"The checkpoint's {name} is {tensor.dtype} {list(tensor.shape)}, but config.json "
                 f"calls for {dtype or 'floating point'} {list(shape)}. Use the weights' own config."
             )
+        return tensor
+
+    def read(self, part: Part) -> Tensor:
+        """On the device, in the floating-point type that it was saved in."""
+        name, shape, slices = part
+        if self.saved is None:
+            return random_tensor(name, shape, self.dtype, self.device)[slices].contiguous()
+        return self.to_device(self.view(name, shape)[slices])
+
+    def to_device(self, tensor: Tensor) -> Tensor:
         # A view of the mapped file would change when the file does.
-        return tensor[slices].to(self.device, copy=True, memory_format=torch.contiguous_format)
+        return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
+
+
+def _spellings(name: str) -> list[str]:
+    others = (new + name.removeprefix(old) for old, new in _SPELLINGS if name.startswith(old))
+    return [name, *others]
 
 
 def stack(parts: list[Tensor], dim: int = 0) -> Tensor:

@@ -150,8 +150,10 @@ def _weights(
     folder: Path, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
 ) -> WeightLoader:
     declared = read_quantization(folder, saved)
-    # Asked to, the CPU emulates FP8.
-    formats = declared.formats(has_fp8=config.has_fp8 or config.quantize == "fp8")
+    # Asked to, the CPU emulates FP8. Otherwise it widens weights once, not in every step.
+    has_fp8 = config.has_fp8 or config.quantize == "fp8"
+    keeps = has_fp8 or config.device.type != "cpu"
+    formats = declared.formats(keeps=keeps, has_fp8=has_fp8, random=config.random_weights)
     checkpoint = None
     if not config.random_weights:
         checkpoint = Checkpoint(folder, allow_pickle=config.trust_remote_code)
@@ -161,5 +163,5 @@ def _weights(
         QUANTIZERS[config.quantize] if config.quantize else None,
         parallel,
         scales_cache=config.cache_dtype == FP8,
-        mxfp4=declared.mxfp4,
+        mxfp4_experts=declared.mxfp4_experts,
     )

@@ -13,9 +13,14 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
-from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns, load_scales, load_values
+from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
+    load_columns,
+    load_scales,
+    load_values,
+    weight_arguments,
+)
 from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu, materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight, unpack
+from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight
 
 VECTOR = tl.constexpr(8)
 """Neighbouring columns for each thread. If weights and inputs differed in this, as FP8 and
@@ -62,11 +67,11 @@ def gemv(
     output = x.new_empty(tokens, outputs) if add_to is None else add_to
     tiling = _tiling(tokens, weight)
     columns = pass_columns(inputs, tiling.inputs)
-    values, block_scales, block = unpack(weight)
+    tensors, constants = weight_arguments(gpu, weight)
     gemv_kernel[(-(-len(weight) // tiling.outputs),)](
-        x, norm and norm.weight, values, block_scales, scale, bias, output,
+        x, norm and norm.weight, *tensors, scale, bias, output,
         tokens, norm.eps if norm else 0.0, outputs, inputs, 1 if tokens == 1 else MAX_GEMV_TOKENS,
-        tiling.outputs, columns, *block, glu, add_to is not None,
+        tiling.outputs, columns, *constants, glu, add_to is not None,
         num_warps=tiling.warps, **gpu.pdl,
     )  # fmt: skip
     return output
@@ -74,10 +79,11 @@ def gemv(
 
 @triton.jit(do_not_specialize=["tokens"])
 def gemv_kernel(
-    x, norm_weight, weight, block_scales, scale, bias, output, tokens, eps,
+    x, norm_weight, weight, block_scales, zeros, row_scales, scale, bias, output, tokens, eps,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
-    PASS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, GLU: tl.constexpr,
-    ADD: tl.constexpr, PDL: tl.constexpr, first_row=0,
+    PASS: tl.constexpr, ENCODING: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
+    first_row=0,
 ):  # fmt: skip
     """`first_row` picks one of several stacked weights."""
     # Past the end, rows of either operand repeat the last one, and their results are not stored.
@@ -90,14 +96,14 @@ def gemv_kernel(
     inputs = x + tl.minimum(tl.arange(0, TOKENS), tokens - 1)[:, None, None] * INPUTS
     columns = tl.max_contiguous(tl.arange(0, PASS), VECTOR)[None, None, :]
     # The first weights are on their way while the kernel before is still finishing.
-    w = _load_weights(weight, weight_rows, 0, columns, INPUTS, PASS)
+    w = _load_weights(weight, weight_rows, 0, columns, INPUTS, PASS, ENCODING)
     wait_for_inputs(PDL)
 
     sums = tl.zeros([TOKENS, TILE, PASS // VECTOR], tl.float32)
     squares = tl.zeros([TOKENS, 1, PASS // VECTOR], tl.float32)
     for start in tl.static_range(0, INPUTS, PASS):
         if start > 0:
-            w = _load_weights(weight, weight_rows, start, columns, INPUTS, PASS)
+            w = _load_weights(weight, weight_rows, start, columns, INPUTS, PASS, ENCODING)
         values = load_columns(inputs, start + columns, INPUTS, PASS, "").to(tl.float32)
         if norm_weight is not None:
             squares += fold(values * values)
@@ -105,9 +111,13 @@ def gemv_kernel(
         products = fold(w.to(tl.float32) * values)
         if block_scales is not None:
             firsts = start + tl.arange(0, PASS // VECTOR) * VECTOR
-            products *= load_scales(
-                block_scales, weight_rows, firsts, INPUTS, BLOCK_ROWS, BLOCK_COLUMNS
-            )[None, :, :]
+            block_scale, zero = load_scales(
+                block_scales, zeros, row_scales, weight_rows, firsts, INPUTS, ENCODING, BLOCK_ROWS,
+                BLOCK_COLUMNS,
+            )  # fmt: skip
+            if zeros is not None:
+                products -= zero[None, :, :] * fold(values)
+            products *= block_scale[None, :, :]
         sums += products
 
     y = tl.sum(sums, axis=2)
@@ -130,9 +140,11 @@ def gemv_kernel(
 
 
 @triton.jit
-def _load_weights(weight, rows, start, columns, INPUTS: tl.constexpr, PASS: tl.constexpr):
-    if weight.dtype.element_ty == tl.uint8:
-        return load_values(weight, rows, start, INPUTS, PASS, "evict_first")[None, :, :]
+def _load_weights(
+    weight, rows, start, columns, INPUTS: tl.constexpr, PASS: tl.constexpr, ENCODING: tl.constexpr
+):
+    if ENCODING != "native":
+        return load_values(weight, rows, start, INPUTS, PASS, ENCODING, "evict_first")[None, :, :]
     else:
         weights = weight + rows.to(tl.int64)[None, :, None] * INPUTS
         return load_columns(weights, start + columns, INPUTS, PASS, "evict_first")

@@ -53,7 +53,6 @@ def w8a8_gemm(x: Activations, weight: Tensor, bias: Tensor | None, scale: Tensor
 
 
 def block_scaled_gemm(x: Activations, weight: BlockScaled, bias: Tensor | None) -> Tensor:
-    """FP8 weights, and activations as they are."""
     x = materialize(x)
     return functional.linear(x, dequantize(weight, x.dtype), bias)
 
@@ -61,16 +60,22 @@ def block_scaled_gemm(x: Activations, weight: BlockScaled, bias: Tensor | None) 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
     if isinstance(weight, Tensor):
         return weight
-    values, scales, (height, width) = weight.values, weight.scales, weight.block
+    (values, scales, zeros, row_scales), (height, width) = weight.tensors, weight.block
     *_, outputs, inputs = weight.shape
-    if not values.is_floating_point():
-        codes = torch.tensor([*_FP4, *(-value for value in _FP4)], device=values.device)
-        pairs = torch.cartesian_prod(codes, codes).flip(1)
+
+    def spread(blocks: Tensor) -> Tensor:
+        rows = blocks.float().repeat_interleave(height, dim=-2)[..., :outputs, :]
+        return rows[..., torch.arange(inputs, device=rows.device) // width]
+
+    if values.dtype == torch.uint8:
+        codes = range(16) if zeros is not None else [*_FP4, *(-value for value in _FP4)]
+        nibbles = torch.tensor(codes, dtype=torch.float32, device=values.device)
+        pairs = torch.cartesian_prod(nibbles, nibbles).flip(1)
         values = functional.embedding(values.int(), pairs).flatten(-2)
-    if not scales.is_floating_point():
+    if scales.dtype == torch.uint8:
         scales = torch.exp2(scales.float() - 127)
-    scales = scales.repeat_interleave(height, dim=-2).repeat_interleave(width, dim=-1)
-    return (values.float() * scales[..., :outputs, :inputs]).to(dtype)
+    dense = (values.float() if zeros is None else values - spread(zeros)) * spread(scales)
+    return (dense if row_scales is None else dense * row_scales).to(dtype)
 
 
 def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:

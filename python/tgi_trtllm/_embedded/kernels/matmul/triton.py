@@ -4,32 +4,24 @@ from functools import cache
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.matmul.block_scaled import block_scaled_gemm
 from tgi_trtllm._embedded.kernels.matmul.fused_gemv import gemv
-from tgi_trtllm._embedded.kernels.matmul.reference import DEQUANTIZED_FROM, ROW_SCALED_FROM
+from tgi_trtllm._embedded.kernels.matmul.reference import ROW_SCALED_FROM
 from tgi_trtllm._embedded.kernels.matmul.w8a16 import split_k_sums
-from tgi_trtllm._embedded.kernels.matmul.weight_tiles import dequantize
-from tgi_trtllm._embedded.kernels.norm_act.triton import materialize, quantize, rescale
-from tgi_trtllm._embedded.kernels.operands import FP8, Activations, BlockScaled, Weight, source_of
+from tgi_trtllm._embedded.kernels.norm_act.triton import quantize, rescale
+from tgi_trtllm._embedded.kernels.operands import FP8, Activations, source_of
 
 __all__ = ["block_scaled_gemm", "gemv", "w8a8_gemm", "w8a16_gemm"]
 
 
 def w8a16_gemm(
-    gpu: Gpu, x: Activations, weight: Weight, bias: Tensor | None, scale: Tensor | None
+    gpu: Gpu, x: Activations, weight: Tensor, bias: Tensor | None, scale: Tensor
 ) -> Tensor:
     values, token_scales = quantize(gpu, x, torch.float16)
     sums = split_k_sums(gpu, values, weight)
-    return rescale(gpu, sums, token_scales, scale, bias, source_of(x).dtype)
-
-
-def block_scaled_gemm(gpu: Gpu, x: Activations, weight: BlockScaled, bias: Tensor | None) -> Tensor:
-    if len(source_of(x)) < DEQUANTIZED_FROM:
-        return w8a16_gemm(gpu, x, weight, bias, None)
-    x = materialize(gpu, x)
-    return functional.linear(x, dequantize(gpu, weight, x), bias)
+    return rescale(gpu, sums, (token_scales, scale), bias, source_of(x).dtype)
 
 
 def w8a8_gemm(
@@ -42,7 +34,7 @@ def w8a8_gemm(
         return torch._scaled_mm(
             values, weight.T, *scales, bias, out_dtype=dtype, use_fast_accum=True
         )
-    return rescale(gpu, _unscaled_sums(values, weight)[None], token_scales, scale, bias, dtype)
+    return rescale(gpu, _unscaled_sums(values, weight)[None], (token_scales, scale), bias, dtype)
 
 
 def _unscaled_sums(values: Tensor, weight: Tensor) -> Tensor:

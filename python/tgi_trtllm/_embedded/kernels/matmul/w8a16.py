@@ -14,8 +14,6 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 from tgi_trtllm._embedded.kernels.matmul.reference import W8A16_TILE_TOKENS
-from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_scales
-from tgi_trtllm._embedded.kernels.operands import Weight, unpack
 
 _TILE = 64
 """Rows of the weight for each program."""
@@ -41,21 +39,17 @@ def _tiling(gpu: Gpu, tiles: int) -> GemmTiling:
     return GemmTiling(splits, 128 if splits == 1 else 256, 4)
 
 
-def split_k_sums(gpu: Gpu, x: Tensor, weight: Weight) -> Tensor:
-    """float32 [splits, tokens, outputs]: sums over shares of the inputs, with the scales of blocks
-    but not those of rows."""
+def split_k_sums(gpu: Gpu, x: Tensor, weight: Tensor) -> Tensor:
+    """float32 [splits, tokens, outputs]: unscaled sums, each over a share of the inputs."""
     tokens, (outputs, inputs) = len(x), weight.shape
     tiles = -(-outputs // _TILE)
     tiling = _tiling(gpu, tiles)
-    values, scales, block = unpack(weight)
-    if scales is not None:
-        tiling = tiling._replace(inputs=min(tiling.inputs, block[1]))
     share = -(-inputs // (tiling.splits * tiling.inputs)) * tiling.inputs
     splits = -(-inputs // share)
     sums = x.new_empty(splits, tokens, outputs, dtype=torch.float32)
     _gemm[tiles, splits](
-        x, values, scales, sums, tokens, outputs, inputs, share,
-        max(power_of_two(tokens), W8A16_TILE_TOKENS), _TILE, tiling.inputs, *block,
+        x, weight, sums, tokens, outputs, inputs, share,
+        max(power_of_two(tokens), W8A16_TILE_TOKENS), _TILE, tiling.inputs,
         inputs % tiling.inputs == 0, num_warps=2, num_stages=tiling.stages, **gpu.pdl,
     )  # fmt: skip
     return sums
@@ -63,9 +57,9 @@ def split_k_sums(gpu: Gpu, x: Tensor, weight: Weight) -> Tensor:
 
 @triton.jit(do_not_specialize=["tokens"])
 def _gemm(
-    x, weight, scales, sums, tokens, outputs, inputs, share,
-    TOKENS: tl.constexpr, TILE: tl.constexpr, PASS: tl.constexpr, BLOCK_ROWS: tl.constexpr,
-    BLOCK_COLUMNS: tl.constexpr, EVEN: tl.constexpr, PDL: tl.constexpr,
+    x, weight, sums, tokens, outputs, inputs, share,
+    TOKENS: tl.constexpr, TILE: tl.constexpr, PASS: tl.constexpr, EVEN: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     # Past the end, rows of either operand repeat the last one, and their results are not stored.
     row = tl.arange(0, TOKENS)[None, :]
@@ -89,13 +83,7 @@ def _gemm(
             w = tl.load(weights + columns[None, :], columns[None, :] < end, 0.0)
             v = tl.load(values + columns[:, None], columns[:, None] < end, 0.0)
         # The weights are the left operand, as only that one may come from registers.
-        if scales is None:
-            total = tl.dot(w.to(v.dtype), v, total)
-        else:
-            rows = tl.minimum(tl.program_id(0) * TILE + tl.arange(0, TILE), outputs - 1)
-            first_column = start + tl.arange(0, 1)
-            scale = load_scales(scales, rows, first_column, inputs, BLOCK_ROWS, BLOCK_COLUMNS)
-            total += tl.dot(w.to(v.dtype), v) * scale
+        total = tl.dot(w.to(v.dtype), v, total)
     targets = sums + (tl.program_id(1) * tokens + row) * outputs + output
     tl.store(targets, total, (row < tokens) & (output < outputs))
 

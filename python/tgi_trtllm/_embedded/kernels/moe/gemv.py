@@ -13,11 +13,11 @@ from tgi_trtllm._embedded.kernels.matmul.fused_gemv import (
     gemv_kernel,
     pass_columns,
 )
-from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns
+from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns, weight_arguments
 from tgi_trtllm._embedded.kernels.moe.combine import combine
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight, unpack
+from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight
 
 # Measured on Hopper GPUs.
 _PROJECTION = Tiling(8, 1024, 4)
@@ -50,11 +50,11 @@ def _project(
     x, norm = (x.stream.settle(), x.norm) if isinstance(x, Normed) else (materialize(gpu, x), None)
     assignments, (_, rows, inputs) = routing.experts.numel(), weight.shape
     output = x.new_empty(assignments, rows // 2 if glu else rows)
-    values, scales, block = unpack(weight)
+    tensors, constants = weight_arguments(gpu, weight)
     _expert_gemv[-(-rows // _PROJECTION.outputs), assignments](
-        x, norm and norm.weight, values, scales, bias, routing.experts, output,
+        x, norm and norm.weight, *tensors, bias, routing.experts, output,
         norm.eps if norm else 0.0, assignments // len(x), rows, output.shape[1], inputs,
-        _PROJECTION.outputs, pass_columns(inputs, _PROJECTION.inputs), *block, glu,
+        _PROJECTION.outputs, pass_columns(inputs, _PROJECTION.inputs), *constants, glu,
         num_warps=_PROJECTION.warps, **gpu.pdl,
     )  # fmt: skip
     return output
@@ -62,19 +62,19 @@ def _project(
 
 @triton.jit
 def _expert_gemv(
-    x, norm_weight, weight, scales, bias, experts, output, eps,
+    x, norm_weight, weight, scales, zeros, row_scales, bias, experts, output, eps,
     READERS: tl.constexpr, ROWS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    TILE: tl.constexpr, PASS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr,
-    GLU: tl.constexpr, PDL: tl.constexpr,
+    TILE: tl.constexpr, PASS: tl.constexpr, ENCODING: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, GLU: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     assignment = tl.program_id(1)
     wait_for_inputs(PDL)
     expert = tl.load(experts + assignment)
     if expert >= 0:
         gemv_kernel(
-            x + assignment // READERS * INPUTS, norm_weight, weight, scales, None, bias,
-            output + assignment * OUTPUTS, 1, eps, OUTPUTS, INPUTS, 1, TILE, PASS,
-            BLOCK_ROWS, BLOCK_COLUMNS, GLU, ADD=False, PDL=False, first_row=expert * ROWS,
+            x + assignment // READERS * INPUTS, norm_weight, weight, scales, zeros, row_scales,
+            None, bias, output + assignment * OUTPUTS, 1, eps, OUTPUTS, INPUTS, 1, TILE, PASS,
+            ENCODING, BLOCK_ROWS, BLOCK_COLUMNS, GLU, ADD=False, PDL=False, first_row=expert * ROWS,
         )  # fmt: skip
 
 

@@ -13,11 +13,15 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns, load_tile
+from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
+    load_columns,
+    load_tile,
+    weight_arguments,
+)
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.moe.routing import Groups, group
 from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu
-from tgi_trtllm._embedded.kernels.operands import Glu, Weight, unpack
+from tgi_trtllm._embedded.kernels.operands import Glu, Weight
 
 
 class Tiling(NamedTuple):
@@ -70,13 +74,13 @@ def _gemm(
 ) -> Tensor:
     """The gated GEMM reads tokens and writes rows that are sorted by expert. The other one reads
     those, and writes a row for each assignment."""
-    values, scales, block = unpack(weight)
+    tensors, constants = weight_arguments(gpu, weight)
     experts, weight_rows, inputs = weight.shape
     tokens = groups.assignments.shape[1]
     assignments = tokens * top_k
     output = x.new_empty(assignments, weight_rows // 2 if glu else weight_rows)
     tiling = _tiling(gpu, x, level, glu is not None)
-    if scales is not None:
+    if not isinstance(weight, Tensor):
         # The widened tile takes registers beside the sums.
         tiling = tiling._replace(
             outputs=min(tiling.outputs, 128), input_bytes=min(tiling.input_bytes, 256)
@@ -84,9 +88,9 @@ def _gemm(
     # At worst, every expert that can have a token leaves its last tile all but empty.
     tiles = (assignments + min(experts, assignments) * (tiling.tokens - 1)) // tiling.tokens
     _grouped_gemm[(tiles * -(-weight_rows // tiling.outputs),)](
-        x, values, scales, bias, *groups, output, tokens,
+        x, *tensors, bias, *groups, output, tokens,
         experts, power_of_two(experts), top_k, output.shape[1], inputs, glu,
-        tiling.tokens, tiling.outputs, tiling.input_bytes // x.itemsize, *block,
+        tiling.tokens, tiling.outputs, tiling.input_bytes // x.itemsize, *constants,
         num_warps=tiling.warps, num_stages=tiling.stages, **gpu.pdl,
     )  # fmt: skip
     return output
@@ -94,10 +98,11 @@ def _gemm(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_gemm(
-    x, weight, scales, bias, assignments, counts, output, tokens,
+    x, weight, scales, zeros, row_scales, bias, assignments, counts, output, tokens,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr, GLU: tl.constexpr, ROWS: tl.constexpr, TILE: tl.constexpr,
-    PASS: tl.constexpr, BLOCK_ROWS: tl.constexpr, BLOCK_COLUMNS: tl.constexpr, PDL: tl.constexpr,
+    PASS: tl.constexpr, ENCODING: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     GATED: tl.constexpr = GLU is not None
     HALVES: tl.constexpr = 2 if GATED else 1
@@ -134,8 +139,8 @@ def _grouped_gemm(
         inputs = start + tl.arange(0, PASS)[None, :]
         v = load_columns(values, inputs, INPUTS, PASS, "")
         w = load_tile(
-            weight, scales, weight_rows, start, INPUTS, PASS, BLOCK_ROWS, BLOCK_COLUMNS,
-            "evict_first" if ROWS <= 32 else "",
+            weight, scales, zeros, row_scales, weight_rows, start, INPUTS, PASS, ENCODING,
+            BLOCK_ROWS, BLOCK_COLUMNS, "evict_first" if ROWS <= 32 else "",
         )  # fmt: skip
         y = tl.dot(v, w.to(v.dtype).T, y, input_precision="ieee")
     if bias is not None:

@@ -52,8 +52,9 @@ def _router_logits(
 ):  # fmt: skip
     first = tl.program_id(1) * TOKENS
     gemv_kernel(
-        x + first * INPUTS, None, weight, None, None, bias, logits + first * EXPERTS,
-        tokens - first, 0.0, EXPERTS, INPUTS, TOKENS, TILE, PASS, 1, 1, None, ADD=False, PDL=PDL,
+        x + first * INPUTS, None, weight, None, None, None, None, bias, logits + first * EXPERTS,
+        tokens - first, 0.0, EXPERTS, INPUTS, TOKENS, TILE, PASS, "native", 1, 1, None,
+        ADD=False, PDL=PDL,
     )  # fmt: skip
 
 

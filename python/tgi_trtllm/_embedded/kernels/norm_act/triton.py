@@ -154,12 +154,14 @@ def _rescale(
     row = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < CHANNELS
-    scales = 1.0 if column_scales is None else tl.load(column_scales + columns, inside)
+    if column_scales is not None:
+        scales = tl.load(column_scales + columns, inside)
     wait_for_inputs(PDL)
     x = tl.load(sums + row * CHANNELS + columns, inside)
     for split in tl.static_range(1, SPLITS):
         x += tl.load(sums + (split * tl.num_programs(0) + row) * CHANNELS + columns, inside)
-    x *= scales * tl.load(row_scales + row)
+    if column_scales is not None:
+        x *= scales * tl.load(row_scales + row)
     if bias is not None:
         x += tl.load(bias + columns, inside).to(tl.float32)
     tl.store(output + row * CHANNELS + columns, x.to(output.dtype.element_ty), inside)
@@ -168,16 +170,16 @@ def _rescale(
 def rescale(
     gpu: Gpu,
     sums: Tensor,
-    token_scales: Tensor,
-    output_scales: Tensor | None,
+    scales: tuple[Tensor, Tensor] | None,
     bias: Tensor | None,
     dtype: torch.dtype,
 ) -> Tensor:
-    """The epilogue of a GEMM of unscaled values, which comes as [K splits, tokens, outputs]."""
+    """The epilogue of a GEMM that comes as [K splits, tokens, outputs]. `scales` are those of the
+    tokens and of the outputs."""
     splits, tokens, outputs = sums.shape
     output = sums.new_empty(tokens, outputs, dtype=dtype)
     piece = _PIECE if splits == 1 else _PIECE // 4
     _rescale[tokens, -(-outputs // piece)](
-        sums, token_scales, output_scales, bias, output, outputs, piece, splits, **gpu.pdl
+        sums, *scales or (None, None), bias, output, outputs, piece, splits, **gpu.pdl
     )
     return output

@@ -1,8 +1,7 @@
-"""Reads FP8 checkpoints, and multiplies by weights that have a scale for each output channel."""
+"""Reads 8-bit checkpoints, and multiplies by FP8 weights that have a scale for each channel."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import gcd
 
 import torch
 from torch import Tensor
@@ -12,7 +11,6 @@ from tgi_trtllm._embedded.kernels.matmul import gemv, w8a8_gemm, w8a16_gemm
 from tgi_trtllm._embedded.kernels.matmul.reference import (
     ROW_SCALED_FROM,
     W8A16_TILE_TOKENS,
-    dequantize,
 )
 from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
 from tgi_trtllm._embedded.kernels.operands import (
@@ -23,16 +21,16 @@ from tgi_trtllm._embedded.kernels.operands import (
     Residual,
     source_of,
 )
-from tgi_trtllm._embedded.weights.formats.block_fp8 import BlockFp8Linear
+from tgi_trtllm._embedded.weights.blocks import whole_row
+from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear, ScaledFormat
 from tgi_trtllm._embedded.weights.linear import Linear, Quantizer
-from tgi_trtllm._embedded.weights.tensors import ALL, Part, Tensors, Unreadable
+from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
 from tgi_trtllm._errors import UserError
 
 _ALIGNMENT = 16
 """cuBLAS needs both sides of an FP8 weight to be multiples of this."""
 _UNROUNDED_TOKENS = 32
 """Up to here a matmul is bound by reading its weight, so FP8 activations would gain no speed."""
-_RANDOM_SCALE = 2**-12
 
 
 @dataclass(frozen=True)
@@ -83,102 +81,62 @@ def _quantize_experts(weight: Tensor) -> BlockScaled:
     # One at a time, since a layer of them in float32 may not fit.
     values, scales = zip(*map(quantize_rows, weight), strict=True)
     stacked = torch.stack([one.view(torch.uint8) for one in values]).view(FP8)
-    return BlockScaled(stacked, torch.stack(scales)[..., None], (1, _whole_row(weight.shape[-1])))
+    return BlockScaled(stacked, torch.stack(scales)[..., None], (1, whole_row(weight.shape[-1])))
 
 
 QUANTIZER = Quantizer(_quantize_linear, _quantize_experts)
 
 
 @dataclass(frozen=True)
-class Fp8Format:
-    """Reads any FP8 type, scaled by tensor, channel or block."""
+class EightBitFormat(ScaledFormat):
+    """Reads INT8 and any FP8 type, scaled by tensor, channel or block."""
 
-    multiplies: bool
-    """Whether the device can use FP8 weights as they are."""
+    has_fp8: bool
+    """Whether the device multiplies FP8 values."""
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale, in a checkpoint quantized by blocks."""
-    declared: bool = False
-    """Whether the config says that its weights are FP8. Then random ones are too."""
+
+    suffixes = ("weight", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape")
 
     def stores(self, tensors: Tensors, name: str) -> bool:
-        if tensors.saved is None:
-            return self.declared and self.multiplies
         saved = tensors.find(name)
-        return saved is not None and saved.is_floating_point() and saved.itemsize == 1
+        return saved is not None and saved.itemsize == 1 and saved.dtype.is_signed
 
     def load(self, tensors: Tensors, parts: Sequence[Part], bias: Tensor | None) -> Linear | None:
-        if (weight := self.block_scaled(tensors, parts)) is None:
-            return None
-        if self.block:
-            return BlockFp8Linear(weight, bias)
-        scale = weight.scales[:, 0].repeat_interleave(weight.block[0])
-        return Fp8Linear(weight.values, bias, scale) if _is_aligned(weight.values) else None
+        linear = super().load(tensors, parts, bias)
+        return self.linear(linear.weight, bias) if isinstance(linear, BlockScaledLinear) else None
 
-    def block_scaled(self, tensors: Tensors, parts: Sequence[Part]) -> BlockScaled | None:
-        if not self.multiplies:
-            return None
-        pieces = [self._read(tensors, part) for part in parts]
-        first, (_, width) = pieces[0], pieces[0].block
-        if any(one.values.dtype != FP8 or one.block[1] != width for one in pieces):
-            return None
-        if width < _ALIGNMENT or width.bit_count() > 1:
-            return None
-        if len(pieces) == 1:
-            return first
-        height = gcd(*(one.block[0] for one in pieces))
-        values = torch.cat([one.values.view(torch.uint8) for one in pieces], dim=-2).view(FP8)
-        scales = [one.scales.repeat_interleave(one.block[0] // height, dim=-2) for one in pieces]
-        return BlockScaled(values, torch.cat(scales, dim=-2), (height, width))
+    def linear(self, weight: BlockScaled, bias: Tensor | None) -> Linear:
+        values = weight.values
+        if self.has_fp8 and not self.block and values.dtype == FP8 and _is_aligned(values):
+            return Fp8Linear(values, bias, weight.scales[:, 0].repeat_interleave(weight.block[0]))
+        return BlockScaledLinear(weight, bias)
 
-    def dequantize(self, tensors: Tensors, part: Part) -> Tensor:
-        return dequantize(self._read(tensors, part), tensors.dtype)
-
-    def _read(self, tensors: Tensors, part: Part) -> BlockScaled:
-        """Its blocks shrink where the part's edges cut through them."""
-        scales, (height, width) = self._scales(tensors, part)
-        *_, row_slice, column_slice = (*part.slices, ALL, ALL, ALL)[: len(part.shape)]
-        rows, columns = range(part.shape[-2])[row_slice], range(part.shape[-1])[column_slice]
-        own_height = gcd(height, rows.start, len(rows))
-        own_width = gcd(width, columns.start) if scales.shape[-1] > 1 else width
-        down = torch.arange(rows.start, rows.stop, own_height) // height
-        across = torch.arange(columns.start, columns.stop, own_width) // width
-        scales = scales[..., down[:, None], across]
-        values = tensors.read(part)
-        if tensors.saved is None:
-            values = values.div_(_RANDOM_SCALE).to(FP8)
-        return BlockScaled(values, scales.to(tensors.device).contiguous(), (own_height, own_width))
-
-    def _scales(self, tensors: Tensors, part: Part) -> tuple[Tensor, tuple[int, int]]:
-        """Those of the whole weight in float32, and the block that each is for."""
-        name = f"{part.name}_scale"
-        scale = tensors.find(name if tensors.has(name) else f"{name}_inv")
-        if (scale is None and tensors.saved is not None) or len(part.shape) < 2:
+    def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:
+        scale_name, saved = f"{name}_scale", tensors.find(name)
+        scale = tensors.find(scale_name if tensors.has(scale_name) else f"{scale_name}_inv")
+        if saved is None or scale is None or len(shape) < 2:
             raise UserError(
-                f"The checkpoint's {part.name} is FP8, but has no {name} for a matrix. Check that "
+                f"The checkpoint's {name} has 8 bits, but no {scale_name} for a matrix. Check that "
                 "every weight file is there."
             )
-        *experts, rows, columns = part.shape
-        row = 1, _whole_row(columns)
+        if (zeros := tensors.find(f"{name}_zero_point")) is not None and zeros.float().any():
+            raise Unreadable(f"has 8-bit weights with zero points ({name}_zero_point)")
+        values, (*experts, rows, columns) = tensors.view(name, shape, saved.dtype), shape
+        row = 1, whole_row(columns)
         height, width = block = self.block or row
         blocks = *experts, -(-rows // height), -(-columns // width)
-        if scale is None:
-            return torch.full(blocks, _RANDOM_SCALE), block
         if scale.is_floating_point():
             if self.block and scale.shape in (blocks, (blocks[-2], 1, blocks[-1], 1)):
-                return scale.float().reshape(blocks), block
+                return BlockScaled(values, scale.float().reshape(blocks), block)
             if scale.numel() == 1:
-                return scale.float().reshape(()).expand(*experts, rows, 1), row
-            if scale.shape in ((*experts, rows), (*experts, rows, 1)):
-                return scale.float().reshape(*experts, rows, 1), row
+                return BlockScaled(values, scale.float().reshape(()).expand(*shape[:-1], 1), row)
+            if scale.shape in (shape[:-1], (*shape[:-1], 1)):
+                return BlockScaled(values, scale.float().reshape(*shape[:-1], 1), row)
         raise Unreadable(
-            f"has {scale.dtype} scales of shape {list(scale.shape)} for {part.name}, which are not "
-            "for the tensor, each output channel, or each block that config.json declares"
+            f"has {scale.dtype} scales of shape {list(scale.shape)} for {name}, which are not for "
+            "the tensor, each output channel, or each block that config.json declares"
         )
-
-
-def _whole_row(columns: int) -> int:
-    """The width of a block that spans it."""
-    return max(1 << (columns - 1).bit_length(), _ALIGNMENT)
 
 
 def _is_aligned(weight: Tensor) -> bool:

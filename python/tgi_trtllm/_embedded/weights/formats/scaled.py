@@ -1,0 +1,94 @@
+"""What quantized formats share: each is read into a `BlockScaled`, and no activation is rounded."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.matmul import block_scaled_gemm, gemv
+from tgi_trtllm._embedded.kernels.matmul.reference import (
+    DEQUANTIZED_FROM,
+    W8A16_TILE_TOKENS,
+    dequantize,
+)
+from tgi_trtllm._embedded.kernels.operands import (
+    FP8,
+    Activations,
+    BlockScaled,
+    Glu,
+    Residual,
+    source_of,
+)
+from tgi_trtllm._embedded.weights.blocks import NARROWEST_BLOCK, cut, join
+from tgi_trtllm._embedded.weights.linear import Linear
+from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
+
+_FOR_ACTIVATIONS = ("input_", "activation_", "output_", "q_scale", "k_scale", "v_scale")
+"""How the names of a module's tensors begin that only serve to round activations or the cache."""
+
+
+@dataclass(frozen=True)
+class BlockScaledLinear(Linear):
+    weight: BlockScaled
+    bias: Tensor | None
+
+    kernel_sizes = (1, 2, W8A16_TILE_TOKENS + 1, 2 * W8A16_TILE_TOKENS + 1, DEQUANTIZED_FROM)
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        matmul = gemv if _is_gemv(x) else block_scaled_gemm
+        return matmul(batch.gpu, x, self.weight, self.bias)
+
+    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
+        if _is_gemv(x):
+            return gemv(batch.gpu, x, self.weight, self.bias, glu=glu)
+        return super().gated(x, glu, batch)
+
+    def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
+        if _is_gemv(x):
+            gemv(batch.gpu, x, self.weight, self.bias, add_to=stream.settle())
+        else:
+            super().add_to(stream, x, batch)
+
+
+def _is_gemv(x: Activations) -> bool:
+    return len(source_of(x)) == 1
+
+
+@dataclass(frozen=True)
+class ScaledFormat(ABC):
+    keeps: bool
+    """Whether weights stay as small as they were saved. If not, they are widened as they load."""
+
+    suffixes: ClassVar[tuple[str, ...]]
+    """Of the tensors that it reads for a module."""
+
+    @abstractmethod
+    def stores(self, tensors: Tensors, name: str) -> bool: ...
+
+    @abstractmethod
+    def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:
+        """The whole weight. Its tensors may still be in their file."""
+
+    def load(self, tensors: Tensors, parts: Sequence[Part], bias: Tensor | None) -> Linear | None:
+        weight = self.block_scaled(tensors, parts)
+        return None if weight is None else BlockScaledLinear(weight, bias)
+
+    def block_scaled(self, tensors: Tensors, parts: Sequence[Part]) -> BlockScaled | None:
+        weight = join([self._share(tensors, part) for part in parts]) if self.keeps else None
+        if weight is None or weight.values.dtype not in (FP8, torch.int8, torch.uint8):
+            return None
+        return weight if weight.block[1] >= NARROWEST_BLOCK else None
+
+    def dequantize(self, tensors: Tensors, part: Part) -> Tensor:
+        return dequantize(self._share(tensors, part), tensors.dtype)
+
+    def _share(self, tensors: Tensors, part: Part) -> BlockScaled:
+        if (module := part.name.removesuffix(".weight")) != part.name:
+            for suffix in tensors.of_module(module):
+                if not (suffix in (*self.suffixes, "bias") or suffix.startswith(_FOR_ACTIVATIONS)):
+                    raise Unreadable(f"has a tensor of unknown meaning ({module}.{suffix})")
+        return cut(self.read(tensors, part.name, part.shape), part.slices).map(tensors.to_device)

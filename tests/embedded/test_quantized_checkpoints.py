@@ -1,0 +1,129 @@
+"""Checkpoints that the formats' own tools packed give what transformers does on the weights that
+those tools unpack."""
+
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import fields, is_dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.embedded.checkpoints import edit_config, save_random
+from tests.embedded.driving import answer, answer_all, assert_greedy, load, random_prompt
+from tests.embedded.ranks import processes
+from tgi_trtllm._contract import Request
+from tgi_trtllm._errors import UserError
+
+FORMATS = [
+    "awq",
+    "gptq",
+    "gptq_v2",
+    "W4A16+W4A16_ASYM",
+    "INT8+FP8_DYNAMIC+W4A16",
+    "MXFP4",
+    "NVFP4",
+    "modelopt",
+]
+# A dense layer between two with experts. No width is a multiple of 128.
+SHAPE = {"vocab_size": 224, "head_dim": 32, "moe_intermediate_size": 96, "initializer_range": 0.05}
+LIKE_A_GPU = {"has_fp8": True}
+PROJECT = Path(__file__).parents[2]
+REQUEST = Request(1, random_prompt(20), 3)
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    if not (tools := PROJECT / ".venv/quantizers").is_dir():
+        pytest.skip("needs the formats' tools, which `make test` installs")
+    root = tmp_path_factory.mktemp("formats")
+    for name in FORMATS:
+        save_random(root / name, "qwen3-moe", **SHAPE)
+    command = [sys.executable, "-m", "tests.embedded.quantizers", *map(root.joinpath, FORMATS)]
+    result = subprocess.run(
+        command,
+        cwd=PROJECT,
+        env=os.environ | {"PYTHONPATH": str(tools)},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    return root
+
+
+@pytest.fixture(autouse=True)
+def unrounded(monkeypatch):
+    monkeypatch.setattr("tgi_trtllm._embedded.weights.formats.fp8.Fp8Linear.rounds", lambda *_: 0)
+
+
+def assert_serves(engine, folder):
+    reference = AutoModelForCausalLM.from_pretrained(folder / "unpacked", dtype=torch.float32)
+    # compressed-tensors unpacks NVFP4 to bfloat16.
+    tolerance = 0.02 if folder.name == "NVFP4" else 2e-4
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0], tolerance)
+
+
+def weight_bytes(value):
+    if torch.is_tensor(value):
+        return value.nbytes
+    names = [field.name for field in fields(value)] if is_dataclass(value) else []
+    return sum(weight_bytes(getattr(value, name)) for name in names if name != "rope")
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_are_widened_on_the_cpu(checkpoints, name):
+    assert_serves(load(checkpoints / name / "quantized"), checkpoints / name)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_weights_stay_small_elsewhere(checkpoints, name):
+    folder = checkpoints / name / "quantized"
+    engine = load(folder, LIKE_A_GPU)
+    assert_serves(engine, checkpoints / name)
+    model, saved = engine.worker.model, load_file(folder / "model.safetensors")
+    held = sum(map(weight_bytes, [*model.blocks, model.head]))
+    assert held < 1.1 * sum(tensor.nbytes for key, tensor in saved.items() if "embed" not in key)
+
+
+def test_two_ranks_cut_through_groups(checkpoints, tmp_path):
+    with processes(2, tmp_path / "rendezvous") as load_there:
+        for name in ("awq", "gptq", "W4A16+W4A16_ASYM", "modelopt"):
+            with load_there(checkpoints / name / "quantized", LIKE_A_GPU) as engine:
+                assert_serves(engine, checkpoints / name)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_random_weights_are_as_small(checkpoints, name):
+    engine = load(checkpoints / name / "quantized", LIKE_A_GPU, random_weights=True)
+    assert engine.worker.model.blocks[0].feed_forward.experts.down.values.itemsize == 1
+    assert answer(engine, random_prompt(9), 3).end == "length"
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "message"),
+    [
+        ("gptq", "g_idx", "activation order"),
+        ("W4A16+W4A16_ASYM", "weight_g_idx", r"unknown meaning \(.*o_proj\.weight_g_idx"),
+        ("awq", "lora_A", r"unknown meaning \(.*o_proj\.lora_A"),
+    ],
+)
+def test_a_tensor_that_changes_the_weights_is_never_ignored(
+    checkpoints, tmp_path, name, tensor, message
+):
+    folder = shutil.copytree(checkpoints / name / "quantized", tmp_path / "copy")
+    tensors = load_file(checkpoints / name / "quantized/model.safetensors")
+    tensors[f"model.layers.1.self_attn.o_proj.{tensor}"] = torch.arange(192, dtype=torch.int32) % 6
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(UserError, match=message):
+        load(folder)
+
+
+def test_groups_that_the_config_does_not_declare_are_refused(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints / "awq/quantized", tmp_path / "copy")
+    edit_config(folder, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 64})
+    with pytest.raises(UserError, match="3 groups of 96 inputs"):
+        load(folder)

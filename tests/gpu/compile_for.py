@@ -1,0 +1,96 @@
+"""Compiles the forward pass's kernels for GPUs that are not here, and checks that they would fit.
+
+    python -m tests.gpu.compile_for [--shapes NAME,...] [CAPABILITY ...]
+
+A few layers of each shape run on tensors that have no data, at every batch size at which a kernel
+changes. So a layer that would wait for the device, and break a CUDA graph, fails here too.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from benchmarks.h100.model import CONFIG
+from benchmarks.h100.shapes import SHAPES
+from tgi_trtllm._embedded.cache.specs import CacheLayout
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.parallel import ONE_RANK
+from tgi_trtllm._embedded.step import Capacity
+from tgi_trtllm._embedded.worker import loading
+from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES, Shape
+from tgi_trtllm._embedded.worker.state import DeviceState
+
+SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "12.0": 99}
+"""The most that a program can have, from CUDA's programming guide."""
+MODELS = SHAPES | {"llama-8b": CONFIG, "glm-4.7-flash": {"model_type": "glm4_moe_lite"}}
+LAYERS = 6
+NO_DATA = torch.device("meta")
+
+
+def faults(capability, config):
+    major, minor = map(int, capability.split("."))
+    limit, launch, found = SHARED_KIB[capability] * 1024, JITFunction.run, set()
+    target = GPUTarget("cuda", 10 * major + minor, 32)
+    # Triton keeps compiled kernels by device, so each capability is another.
+    driver = SimpleNamespace(
+        get_current_device=lambda: target.arch,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def only_compile(kernel, *args, warmup, **options):
+        if (shared := launch(kernel, *args, warmup=True, **options).metadata.shared) > limit:
+            found.add(f"{kernel.fn.__module__}.{kernel.fn.__name__} needs {shared} shared bytes")
+
+    def no_values(name, shape, dtype, device):
+        return (
+            torch.ones(shape) if shape == (1,) else torch.empty(shape, dtype=dtype, device=device)
+        )
+
+    card = SimpleNamespace(major=major, minor=minor, shared_memory_per_block_optin=limit)
+    with (
+        torch.inference_mode(),
+        patch("torch.cuda.get_device_properties", lambda device: card),
+        patch("tgi_trtllm._embedded.weights.tensors.random_tensor", no_values),
+        patch("tgi_trtllm._embedded.weights.formats.random.random_tensor", no_values),
+        patch.object(JITFunction, "run", only_compile),
+    ):
+        gpu, dtype = Gpu.of(NO_DATA), getattr(torch, config.get("torch_dtype", "bfloat16"))
+        settings = SimpleNamespace(device=NO_DATA, gpu=gpu, dtype=dtype, cache_dtype=dtype)
+        vars(settings).update(
+            has_fp8=gpu.has_fp8, quantize=None, random_weights=True, trust_remote_code=False
+        )
+        config = config | {"num_hidden_layers": LAYERS}
+        model = loading._load_model(Path(__file__).parent, config, settings, ONE_RANK)
+        layout = CacheLayout.of([layer.cache_spec for layer in model.attention], model.recurrent)
+        state = DeviceState(layout, Capacity(1, 4096, 1, 16), settings)
+        for tokens in sorted(ATTENTION_SIZES | model.kernel_sizes):
+            shape = Shape.padded(tokens)
+            packed = torch.from_numpy(shape.blank(state.padding_slot)).to(NO_DATA)
+            model.forward(state.batch(packed, shape))
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("capabilities", nargs="*", default=SHARED_KIB)
+    parser.add_argument("--shapes", default=",".join(MODELS))
+    options, failed = parser.parse_args(), False
+    for capability in options.capabilities:
+        for name in options.shapes.split(","):
+            found = faults(capability, MODELS[name])
+            print(capability, name, "; ".join(sorted(found)) or "fits", flush=True)
+            failed |= bool(found)
+    sys.exit(failed)
+
+
+if __name__ == "__main__":
+    main()
