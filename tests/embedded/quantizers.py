@@ -58,8 +58,7 @@ def compressed_scheme(preset):
     from compressed_tensors.quantization import preset_name_to_scheme
 
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    scheme.input_activations = None
-    if preset.startswith("W4A16"):
+    if "A16" in preset:
         scheme.weights.group_size = GROUP
     return scheme
 
@@ -85,6 +84,8 @@ def compressed(weight, preset):
 
 
 def modelopt_nvfp4(weight):
+    # Model Optimizer still imports TorchScript, which PyTorch has dropped.
+    torch.jit.script = lambda function: function
     from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     packed, scales, overall = NVFP4QTensor.quantize(weight, 16)

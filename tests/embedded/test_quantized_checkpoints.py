@@ -24,7 +24,7 @@ FORMATS = [
     "gptq",
     "gptq_v2",
     "W4A16+W4A16_ASYM",
-    "INT8+FP8_DYNAMIC+W4A16",
+    "W8A8+FP8_DYNAMIC+W8A16",
     "MXFP4",
     "NVFP4",
     "modelopt",

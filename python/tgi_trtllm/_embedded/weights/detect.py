@@ -8,7 +8,7 @@ from tgi_trtllm._embedded.weights.formats.dense import DenseFormat
 from tgi_trtllm._embedded.weights.formats.fp4 import MXFP4_BLOCK, NVFP4_BLOCK, Fp4Format
 from tgi_trtllm._embedded.weights.formats.int4 import (
     ACTIVATION_ORDER,
-    PackedInt4Format,
+    PackedFormat,
     Packing,
     QweightFormat,
 )
@@ -38,7 +38,6 @@ _ALGORITHMS: dict[str, Encoding] = {
 _PRESETS: dict[str, Encoding] = {"W4A16": "int4", "W4A16_ASYM": "int4", "W8A8": "int8"}
 _SCHEMES: dict[tuple[object, object, int], Encoding] = {
     ("float", 8, 0): "fp8",
-    ("int", 8, 0): "int8",
     ("float", 4, MXFP4_BLOCK): "mxfp4",
     ("float", 4, NVFP4_BLOCK): "nvfp4",
 }
@@ -61,7 +60,7 @@ class Declared(NamedTuple):
     block: tuple[int, int] | None = None
     """Of 8-bit weights, if they are scaled by blocks."""
     group_sizes: frozenset[int] = frozenset()
-    """Of 4-bit integers."""
+    """Of packed integers."""
     packing: Packing | None = None
     """Of `qweight` tensors."""
     mxfp4_experts: bool = False
@@ -72,7 +71,7 @@ class Declared(NamedTuple):
         formats: list[LinearFormat] = [
             fp8.EightBitFormat(keeps, has_fp8, self.block),
             Fp4Format(keeps),
-            PackedInt4Format(keeps, self.group_sizes),
+            PackedFormat(keeps, self.group_sizes),
         ]
         if self.packing:
             formats.append(QweightFormat(keeps, self.packing, self.group_sizes))
@@ -172,6 +171,8 @@ def _scheme_encoding(scheme: dict[str, Any]) -> Encoding:
         raise Unreadable(ACTIVATION_ORDER)
     if (kind, bits) == ("int", 4):
         return "int4"
+    if (kind, bits) == ("int", 8) and symmetric:
+        return "int8"
     if (encoding := _SCHEMES.get((kind, bits, group))) is None or not symmetric:
         details = f" in groups of {group}" * bool(group) + " with zero points" * (not symmetric)
         raise Unreadable(f"is quantized with {bits}-bit {kind} weights{details}")

@@ -56,8 +56,9 @@ class QweightFormat(ScaledFormat):
 
 
 @dataclass(frozen=True)
-class PackedInt4Format(ScaledFormat):
-    """compressed-tensors' `pack-quantized`, whose values and zeros both have 8 added."""
+class PackedFormat(ScaledFormat):
+    """compressed-tensors' `pack-quantized`, whose values and zeros both have 8 added. It packs
+    W8A16 too, with 128 added."""
 
     group_sizes: frozenset[int]
 
@@ -71,12 +72,17 @@ class PackedInt4Format(ScaledFormat):
         outputs, inputs = shape
         group = _group_size(tensors, f"{name}_scale", -1, inputs, self.group_sizes)
         groups = -(-inputs // group)
+        scales = tensors.view(f"{name}_scale", (outputs, groups))
+        saved = tensors.find(f"{name}_packed")
+        if saved is not None and saved.shape == (outputs, -(-inputs // 4)):
+            return BlockScaled(
+                (_bytes(saved)[:, :inputs] ^ 128).view(torch.int8), scales, (1, group)
+            )
         values = tensors.view(f"{name}_packed", (outputs, -(-inputs // 8)), torch.int32)
         zeros = torch.full((outputs, groups), _MIDDLE, dtype=torch.uint8)
         if tensors.has(f"{name}_zero_point"):
             words = tensors.view(f"{name}_zero_point", (-(-outputs // 8), groups), torch.int32)
             zeros = _nibbles(words.T).flatten(1)[:, :outputs].T
-        scales = tensors.view(f"{name}_scale", (outputs, groups))
         return BlockScaled(_bytes(values)[:, : inputs // 2], scales, (1, group), zeros)
 
 
