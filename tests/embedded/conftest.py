@@ -5,9 +5,8 @@ import pytest
 from tests.embedded.checkpoints import VARIANTS, save_random
 
 # transformers 4 has no Qwen3.5, and the quantizers are installed for 5.
-collect_ignore = (
-    [] if "qwen3.5" in VARIANTS else ["test_quantized_checkpoints.py", "test_recurrent.py"]
-)
+NEED_TRANSFORMERS_5 = ["test_other_gpus.py", "test_quantized_checkpoints.py", "test_recurrent.py"]
+collect_ignore = [] if "qwen3.5" in VARIANTS else NEED_TRANSFORMERS_5
 
 
 class Tiny(NamedTuple):

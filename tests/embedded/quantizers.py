@@ -8,6 +8,7 @@ patch PyTorch and transformers as they are imported.
 """
 
 import json
+import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 GROUP = 32
+_PROJECTION = re.compile(r"(_proj\w*|\.w[123]|lm_head)\.weight$")
 
 
 def linear_of(weight):
@@ -117,12 +119,12 @@ def recipe(name):
 
 @torch.no_grad()
 def quantize(folder):
-    """Every projection and the head, if there is one."""
+    """Every projection whose inputs fill their groups, and the head, if there is one."""
     declared, tools = recipe(folder.name)
     dense, quantized = load_file(folder / "model.safetensors"), {}
     for name, weight in dense.items():
         module = name.removesuffix(".weight")
-        if module.endswith(("_proj", "lm_head")):
+        if _PROJECTION.search(name) and weight.dim() == 2 and weight.shape[1] % GROUP == 0:
             layer = int(module.split(".")[2]) if "layers" in module else 0
             tensors, dense[name] = tools[layer % len(tools)](weight.float())
             quantized |= {f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()}

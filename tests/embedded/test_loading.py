@@ -18,7 +18,7 @@ from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
-from tgi_trtllm._embedded.worker.memory import spare_bytes
+from tgi_trtllm._embedded.worker.memory import explaining_out_of_memory, spare_bytes
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
 
@@ -145,6 +145,18 @@ def test_the_slack_is_set_aside_once(monkeypatch, free, fraction, spare):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 10 * 2**30)
     config = resolve(BackendOptions(device="cpu", cuda_memory_fraction=fraction), {})
     assert spare_bytes(config) == spare * 2**30
+
+
+def test_a_model_that_does_not_fit_is_told_the_sizes(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 12 * 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 10 * 2**30)
+    with (tmp_path / "model.safetensors").open("wb") as sparse:
+        sparse.truncate(15 * 2**30)
+    with (
+        pytest.raises(UserError, match=r"11\.0 of its 12\.0 GiB.* take 15\.0 GiB\. Use a 4-bit"),
+        explaining_out_of_memory(tmp_path, resolve(BackendOptions(device="cpu"), {})),
+    ):
+        raise torch.OutOfMemoryError
 
 
 def test_experts_saved_as_one_tensor(tmp_path):

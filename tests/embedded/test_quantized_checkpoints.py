@@ -13,9 +13,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from tests.embedded.checkpoints import edit_config, save_random
+from tests.embedded.checkpoints import BEYOND_LLAMA, edit_config, save_random
 from tests.embedded.driving import answer, answer_all, assert_greedy, load, random_prompt
 from tests.embedded.ranks import processes
+from tests.support.models import model_folder
 from tgi_trtllm._contract import Request
 from tgi_trtllm._errors import UserError
 
@@ -31,6 +32,9 @@ FORMATS = [
 ]
 # A dense layer between two with experts. No width is a multiple of 128.
 SHAPE = {"vocab_size": 224, "head_dim": 32, "moe_intermediate_size": 96, "initializer_range": 0.05}
+FAMILIES = ["llama-tied-biased", "mixtral", "qwen2", "smollm3", *BEYOND_LLAMA]
+MIXED = "W4A16_ASYM+W8A8+W4A16"
+ONE_FOR_EACH_TOOL = ["gptq", "W4A16", "modelopt"]
 LIKE_A_GPU = {"has_fp8": True}
 PROJECT = Path(__file__).parents[2]
 REQUEST = Request(1, random_prompt(20), 3)
@@ -43,16 +47,21 @@ def checkpoints(tmp_path_factory):
     root = tmp_path_factory.mktemp("formats")
     for name in FORMATS:
         save_random(root / name, "qwen3-moe", **SHAPE)
-    command = [sys.executable, "-m", "tests.embedded.quantizers", *map(root.joinpath, FORMATS)]
+    for family in FAMILIES:
+        save_random(root / family / MIXED, family)
+    for name in ONE_FOR_EACH_TOOL:
+        shutil.copytree(model_folder(), root / "trained" / name, copy_function=os.symlink)
+    folders = [path.parent for path in root.rglob("config.json")]
     result = subprocess.run(
-        command,
+        [sys.executable, "-m", "tests.embedded.quantizers", *folders],
         cwd=PROJECT,
         env=os.environ | {"PYTHONPATH": str(tools)},
         capture_output=True,
         text=True,
     )
     assert result.returncode == 0, result.stderr
-    return root
+    yield root
+    shutil.rmtree(root)
 
 
 @pytest.fixture(autouse=True)
@@ -87,6 +96,18 @@ def test_weights_stay_small_elsewhere(checkpoints, name):
     model, saved = engine.worker.model, load_file(folder / "model.safetensors")
     held = sum(map(weight_bytes, [*model.blocks, model.head]))
     assert held < 1.1 * sum(tensor.nbytes for key, tensor in saved.items() if "embed" not in key)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_reads_them(checkpoints, family):
+    folder = checkpoints / family / MIXED
+    assert_serves(load(folder / "quantized", LIKE_A_GPU), folder)
+
+
+@pytest.mark.parametrize("name", ONE_FOR_EACH_TOOL)
+def test_a_trained_model(checkpoints, name):
+    folder = checkpoints / "trained" / name
+    assert_serves(load(folder / "quantized", LIKE_A_GPU, max_batch_total_tokens=64), folder)
 
 
 def test_two_ranks_cut_through_groups(checkpoints, tmp_path):

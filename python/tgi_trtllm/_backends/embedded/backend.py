@@ -14,7 +14,7 @@ from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._embedded.warm_up import warm_up
 from tgi_trtllm._embedded.worker.loading import load_worker
-from tgi_trtllm._errors import UserError
+from tgi_trtllm._embedded.worker.memory import explaining_out_of_memory
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
@@ -47,15 +47,10 @@ def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
     )
     if options.quantize and config.device.type == "cpu":
         _log.warning("The CPU only emulates FP8: it shows the answers, and is slower than float32")
-    try:
+    with explaining_out_of_memory(model.folder, config):
         worker = load_worker(model.folder, config)
         engine = Engine(worker, config, port.tokenizer_json, port.eos_token_ids)
         warm_up(engine)
-    except torch.OutOfMemoryError as error:
-        raise UserError(
-            f"{model.id} does not fit into the GPU's free memory. Stop what else uses the GPU, or "
-            "use --quantize fp8, a lower --cuda-memory-fraction, or a smaller model."
-        ) from error
     _log.info(
         "The KV cache holds %d tokens; up to %d sequences of %d tokens run at once",
         engine.stats.kv_tokens_total,

@@ -5,13 +5,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt, Step
 from tgi_trtllm._contract import Request
+from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
-from tgi_trtllm._errors import UserError
+from tgi_trtllm._embedded.worker.loading import load_worker
+from tgi_trtllm._embedded.worker.memory import explaining_out_of_memory
+from tgi_trtllm._model.files import read_json
 from tgi_trtllm._options import BackendOptions
 
 _STEPS_AHEAD = 3
@@ -25,13 +27,9 @@ class EmbeddedReader:
     def load(folder: Path, options: BackendOptions, layers: tuple[int, ...]) -> "EmbeddedReader":
         fraction = min(options.cuda_memory_fraction or 1.0, _MEMORY_FRACTION)
         options = replace(options, cuda_graphs=False, cuda_memory_fraction=fraction)
-        try:
-            return EmbeddedReader(Engine.load(folder, options, aux_layers=layers))
-        except torch.OutOfMemoryError as error:
-            raise UserError(
-                "The model does not fit into the GPU's free memory. Stop what else uses the GPU, "
-                "or use --quantize fp8."
-            ) from error
+        config = replace(resolve(options, read_json(folder / "config.json")), aux_layers=layers)
+        with explaining_out_of_memory(folder, config):
+            return EmbeddedReader(Engine(load_worker(folder, config), config))
 
     def __init__(self, engine: Engine) -> None:
         self.max_tokens = engine.limits.max_input_tokens

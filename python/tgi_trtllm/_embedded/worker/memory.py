@@ -1,7 +1,9 @@
 """Sizes the KV cache from the memory that the weights and the largest step leave."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import product
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +22,7 @@ from tgi_trtllm._embedded.worker.sampler import UPCAST_ROWS
 from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import upload
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.weights import weight_files
 
 _GIB = 2**30
 _CPU_CACHE_BYTES = 2 * _GIB
@@ -67,7 +70,7 @@ def size_cache(
 
     if config.device.type == "cuda":
         activations = _profile(model, layout, aux_layers, config, parallel)
-        spare = parallel.least(spare_bytes(config), config.device)
+        spare = free = parallel.least(spare_bytes(config), config.device)
         # Some buffers grow with the longest sequence, which even the whole of that memory limits.
         reach = longest_sequence(groups, pages_for(spare // token_bytes) * len(groups), length)
         tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
@@ -76,11 +79,15 @@ def size_cache(
         states = states_within(min(spare // 2, spare - (asked or 0) * token_bytes - state_bytes))
         spare -= (states + 1) * state_bytes
         if (affordable := spare // token_bytes) < max(asked or 0, 2 * PAGE_SIZE):
+            used = torch.cuda.memory_reserved(config.device)
             raise UserError(
-                f"After the weights, the GPU has room to cache {max(affordable, 0)} tokens"
+                f"The weights take {used / _GIB:.1f} GiB of the GPU, and a step needs "
+                f"{(free - spare + _GPU_SLACK_BYTES) / _GIB:.1f} of the "
+                f"{(free + _GPU_SLACK_BYTES) / _GIB:.1f} that are left. That leaves room to cache "
+                f"{max(affordable, 0)} tokens"
                 + (f", not the {asked} of --max-batch-total-tokens" if asked else "")
-                + ". Free its memory, raise --cuda-memory-fraction, lower --max-batch-size or "
-                "--max-batch-prefill-tokens, or use --quantize fp8."
+                + ". Free the GPU's memory, raise --cuda-memory-fraction, lower --max-batch-size "
+                f"or --max-batch-prefill-tokens, or use {_smaller(config)}."
             )
     else:
         states = states_within(_CPU_CACHE_BYTES)
@@ -94,6 +101,31 @@ def size_cache(
             "--kv-cache-dtype fp8."
         )
     return CacheSize(pages_each * len(groups), longest, states)
+
+
+@contextmanager
+def explaining_out_of_memory(folder: Path, config: EngineConfig) -> Iterator[None]:
+    """Around start-up."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        free, total = torch.cuda.mem_get_info(config.device)
+        ours = free + torch.cuda.memory_reserved(config.device)
+        files = () if config.random_weights else weight_files(folder, allow_pickles=True)
+        saved = sum(file.stat().st_size for file in files)
+        raise UserError(
+            f"The model does not fit into the GPU, which had {ours / _GIB:.1f} of its "
+            f"{total / _GIB:.1f} GiB free."
+            + f" The weights' files take {saved / _GIB:.1f} GiB."
+            * bool(saved)
+            + f" Use {_smaller(config)}, or stop what else uses the GPU. If the weights fit, lower "
+            "--max-batch-prefill-tokens or --cuda-memory-fraction."
+        ) from error
+
+
+def _smaller(config: EngineConfig) -> str:
+    can_halve = config.has_fp8 and not config.quantize
+    return "--quantize fp8 or " * can_halve + "a 4-bit build of the model"
 
 
 def spare_bytes(config: EngineConfig) -> int:
