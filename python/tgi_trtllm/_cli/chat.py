@@ -64,7 +64,7 @@ def chat(
     elif sys.stdin.isatty():
         _converse(conversation, target.model)
     else:
-        for line in filter(None, map(str.strip, sys.stdin)):
+        for line in filter(None, map(str.strip, iter(sys.stdin.readline, ""))):
             _take(conversation, line)
 
 

@@ -42,6 +42,8 @@ FAMILIES: dict[str, Callable[[ConfigReader], DecoderSpec]] = {
 INERT_SETTINGS = {
     "attention_dropout",
     "initializer_range",
+    "output_attentions",
+    "output_hidden_states",
     "output_router_logits",
     "pad_token_id",
     "router_aux_loss_coef",

@@ -20,6 +20,7 @@ def granite(config: ConfigReader) -> DecoderSpec:
 
 
 def granite_moe(config: ConfigReader) -> DecoderSpec:
+    config.require("position_embedding_type", None, "rope")
     moe = config.moe("num_local_experts", "num_experts_per_tok", "intermediate_size", names=_NAMES)
     return _granite(config, moe)
 
