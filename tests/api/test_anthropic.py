@@ -115,6 +115,8 @@ def test_a_billing_header_does_not_defeat_the_cache(server):
     for message in both_ways(server, ask("b2")):
         assert message.usage.input_tokens + message.usage.cache_read_input_tokens == length
         assert message.usage.input_tokens <= 16
+    start, *_, delta, _ = messages(server).create(**ask("c3"), stream=True)
+    assert start.message.usage.cache_read_input_tokens == delta.usage.cache_read_input_tokens > 0
 
 
 NOTE = {"type": "text", "text": "Shelf 4"}

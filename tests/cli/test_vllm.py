@@ -62,7 +62,8 @@ def parse(monkeypatch):
         ("""-sc '{"method": "ngram", "num_speculative_tokens": 4}'""", {"speculate": 4}),
         ("-sc.method ngram --speculative_config.num_speculative_tokens=2", {"speculate": 2}),
         ("--spec-method ngram --spec-tokens 5", {"speculate": 5}),
-        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 1}'""", {}),
+        ("--spec-method qwen3_next_mtp --spec-tokens 2", {"speculate": 2}),
+        ("""--speculative-config '{"method": "dflash", "num_speculative_tokens": 1}'""", {}),
         ("-O3 -cc.pass_config.fuse_rope True -dp 1 --runner generate --no-enable-lora", {}),
     ],
 )

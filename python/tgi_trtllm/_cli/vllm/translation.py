@@ -157,8 +157,9 @@ def _speculation(out: Translation, argument: Argument) -> None:
     model = out.value("--spec-model") or settings.get("model")
     method = out.value("--spec-method") or settings.get("method")
     method = method or ("eagle3" if "eagle3" in str(model).lower() else model)
-    if method not in ("ngram", "ngram_gpu", "[ngram]", "eagle3"):
-        why = "the methods here are ngram and eagle3, so the model runs without speculation"
+    own_head = str(method).endswith("mtp") and not model
+    if not own_head and method not in ("ngram", "ngram_gpu", "[ngram]", "eagle3"):
+        why = "the methods here are ngram, eagle3 and mtp, so the model runs without speculation"
         out.ignore(argument.name, why)
     elif method == "eagle3" and not model:
         raise UserError(f"{argument.name} needs the EAGLE-3 checkpoint as `model`.")

@@ -80,7 +80,8 @@ impl<'a> MessageEvent<'a> {
 }
 
 pub(super) struct MessageEvents {
-    id: String,
+    /// Until `message_start`, which waits for the first step to know the cached tokens.
+    id: Option<String>,
     model: Arc<Model>,
     blocks: Blocks,
 }
@@ -88,7 +89,7 @@ pub(super) struct MessageEvents {
 impl MessageEvents {
     pub(super) fn new(id: String, model: Arc<Model>) -> Self {
         Self {
-            id,
+            id: Some(id),
             model,
             blocks: Blocks::default(),
         }
@@ -98,12 +99,11 @@ impl MessageEvents {
 impl Encoder for MessageEvents {
     type Api = Anthropic;
 
-    fn begin(&mut self, generation: &Generation, events: &mut Events) {
-        let message = MessagesResponse::new(&self.id, &self.model, None, generation.usage());
-        MessageEvent::MessageStart { message }.write(events);
-    }
-
-    fn step(&mut self, step: Step, _: &Generation, events: &mut Events) {
+    fn step(&mut self, step: Step, generation: &Generation, events: &mut Events) {
+        if let Some(id) = self.id.take() {
+            let message = MessagesResponse::new(&id, &self.model, None, generation.usage());
+            MessageEvent::MessageStart { message }.write(events);
+        }
         self.blocks.add(step, |index, block, change| {
             MessageEvent::of(index, block, change).write(events);
         });
