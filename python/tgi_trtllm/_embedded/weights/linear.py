@@ -8,7 +8,16 @@ from typing import ClassVar, NamedTuple, Protocol
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.operands import Activations, BlockScaled, Gated, Glu, Residual
+from tgi_trtllm._embedded.kernels.matmul import gemv
+from tgi_trtllm._embedded.kernels.operands import (
+    Activations,
+    BlockScaled,
+    Gated,
+    Glu,
+    Residual,
+    Weight,
+    source_of,
+)
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors
 
@@ -30,6 +39,28 @@ class Linear(ABC):
 
     def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
         stream.add(self(x, batch))
+
+
+class GemvLinear(Linear):
+    """Up to `gemv_tokens`, one GEMV also does the GLU or the residual addition that follows."""
+
+    weight: Weight
+    bias: Tensor | None
+    gemv_tokens: ClassVar[int]
+
+    def is_gemv(self, x: Activations) -> bool:
+        return len(source_of(x)) <= self.gemv_tokens
+
+    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
+        if self.is_gemv(x):
+            return gemv(batch.gpu, x, self.weight, self.bias, glu=glu)
+        return super().gated(x, glu, batch)
+
+    def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
+        if self.is_gemv(x):
+            gemv(batch.gpu, x, self.weight, self.bias, add_to=stream.settle())
+        else:
+            super().add_to(stream, x, batch)
 
 
 class Quantizer(NamedTuple):

@@ -19,12 +19,9 @@ from tgi_trtllm._embedded.kernels.operands import (
     FP8,
     Activations,
     BlockScaled,
-    Glu,
-    Residual,
-    source_of,
 )
 from tgi_trtllm._embedded.weights.blocks import NARROWEST_BLOCK, cut, join
-from tgi_trtllm._embedded.weights.linear import Linear
+from tgi_trtllm._embedded.weights.linear import GemvLinear, Linear
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
 
 _FOR_ACTIVATIONS = ("input_", "activation_", "output_", "q_scale", "k_scale", "v_scale")
@@ -32,30 +29,16 @@ _FOR_ACTIVATIONS = ("input_", "activation_", "output_", "q_scale", "k_scale", "v
 
 
 @dataclass(frozen=True)
-class BlockScaledLinear(Linear):
+class BlockScaledLinear(GemvLinear):
     weight: BlockScaled
     bias: Tensor | None
 
     kernel_sizes = (1, 2, W8A16_TILE_TOKENS + 1, 2 * W8A16_TILE_TOKENS + 1, DEQUANTIZED_FROM)
+    gemv_tokens = 1
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        matmul = gemv if _is_gemv(x) else block_scaled_gemm
+        matmul = gemv if self.is_gemv(x) else block_scaled_gemm
         return matmul(batch.gpu, x, self.weight, self.bias)
-
-    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
-        if _is_gemv(x):
-            return gemv(batch.gpu, x, self.weight, self.bias, glu=glu)
-        return super().gated(x, glu, batch)
-
-    def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
-        if _is_gemv(x):
-            gemv(batch.gpu, x, self.weight, self.bias, add_to=stream.settle())
-        else:
-            super().add_to(stream, x, batch)
-
-
-def _is_gemv(x: Activations) -> bool:
-    return len(source_of(x)) == 1
 
 
 @dataclass(frozen=True)
