@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tgi_trtllm._cli.command import COUNT, PATH, command, option
+from tgi_trtllm._cli.command import COUNT, PATH, api_key_option, command, option
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._progress import Progress
 
@@ -65,13 +65,7 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 @option(
     "--model", metavar="NAME", default_text="the first in `/v1/models`", help="The name to send."
 )
-@option(
-    "--api-key",
-    metavar="KEY",
-    envvar="API_KEY",
-    default_text="`API_KEY`",
-    help="The server's bearer token.",
-)
+@api_key_option
 @option(
     "--workers",
     type=COUNT,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tgi_trtllm._cli import logs
-from tgi_trtllm._cli.command import COUNT, command, option
+from tgi_trtllm._cli.command import COUNT, api_key_option, command, option
 from tgi_trtllm._errors import UserError
 
 if TYPE_CHECKING:
@@ -31,13 +31,7 @@ _GREETING = "/clear forgets the conversation, Ctrl-C stops an answer, and Ctrl-D
     default_text="the first in `/v1/models`",
     help="The name to send.",
 )
-@option(
-    "--api-key",
-    metavar="KEY",
-    envvar="API_KEY",
-    default_text="`API_KEY`",
-    help="The server's bearer token.",
-)
+@api_key_option
 def chat(
     server: str | None,
     url: str,

@@ -57,6 +57,14 @@ class Command(click.Command):
 
 command = partial(click.command, cls=Command)
 option = partial(click.option, cls=Option)
+api_key_option = option(
+    "--api-key",
+    metavar="KEY",
+    envvar="API_KEY",
+    default_text="`API_KEY`",
+    help="The server's bearer token.",
+)
+"""For the commands that call a running server."""
 
 
 def options(flags: Iterable[Flag]) -> Callable[[F], F]:
