@@ -1,6 +1,7 @@
 """What the installed TensorRT-LLM cannot serve, found without importing it."""
 
 from collections.abc import Callable
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -61,7 +62,13 @@ def _model_source(model: Model) -> str | None:
     package, name = find_spec("tensorrt_llm"), _architecture(model)
     if package is None or package.origin is None or name is None:
         return None
-    paths = Path(package.origin).parent.glob("_torch/models/**/*.py")
+    return _registering(Path(package.origin).parent, name)
+
+
+@cache
+def _registering(package: Path, name: str) -> str | None:
+    """Start-up asks three times, and this reads every model's file."""
+    paths = package.glob("_torch/models/**/*.py")
     sources = ["".join(path.read_text("utf-8").replace("'", '"').split()) for path in paths]
     if not any(_REGISTERS in source for source in sources):
         return None
