@@ -44,6 +44,16 @@ class Grammar:
 
 
 @dataclass(frozen=True, slots=True)
+class Adapter:
+    """A LoRA adapter in a local folder, as PEFT saves it."""
+
+    id: int
+    """Above 0 and never reused, so that no cached page outlives its adapter."""
+    name: str
+    path: str
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: int
     prompt: Sequence[int]
@@ -59,6 +69,10 @@ class Request:
     top_n: int = 0
     prompt_logprobs: bool = False
     cache_namespace: int = 0
+    adapter: int = 0
+    """An `Adapter.id`, or 0 for the base model."""
+    priority: int = 0
+    """Lower is served sooner and preempted later."""
     reuse_prefix: bool = True
     """The router never turns this off. Warm-up does, to leave the prefix cache alone."""
 
