@@ -6,7 +6,9 @@ mistake, freed early or evicted while held shows up as a sequence reading anothe
 
 import random
 from collections import Counter
-from itertools import product
+from dataclasses import replace
+from itertools import accumulate, count, pairwise, product
+from math import inf
 
 import pytest
 
@@ -81,6 +83,7 @@ def audit(scheduler):
     assert all(pool._holders[page] == held[page] for page in range(1, pool.size + 1))
     for one in (sequence.allocation for sequence in running):
         assert one.owned == sum(table.end - max(table.first, one.shared) for table in one.tables)
+    assert all(one.rank < after.rank for one, after in pairwise(running))
     slots = [sequence.slot for sequence in running] + scheduler._free_slots
     assert sorted(slots) == list(range(scheduler.capacity.slots))
 
@@ -99,6 +102,7 @@ def simulate(rng, overlap, windows):
     pages = rng.randint(fewest, 3 * fewest + 1)
     rows = rng.randint(5, 50)
     capacity = Capacity(5, rows, pages, 80, windows, rng.randint(0, 1), 3, rng.randint(4, rows))
+    capacity = replace(capacity, max_attention_pairs=rng.choice([inf, 300]))
     scheduler, device, totals = Scheduler(capacity), Device(rng, windows), Counter()
     stems = [[rng.randrange(3) for _ in range(60)] for _ in range(2)]
     arrivals, live, in_flight = list(range(25)), {}, []
@@ -119,6 +123,7 @@ def simulate(rng, overlap, windows):
         while arrivals and rng.random() < 0.3:
             prompt = [*rng.choice(stems)[: rng.randrange(60)], rng.randrange(3)]
             request = Request(arrivals.pop(), prompt, rng.randint(1, 80 - len(prompt)))
+            request = replace(request, priority=rng.choice([0, 0, 0, -1, 1]))
             live[request.id] = Sequence(request, reuses=rng.random() < 0.8)
             scheduler.add(live[request.id])
         if live and rng.random() < 0.02:
@@ -162,3 +167,108 @@ def test_known_lengths_are_admitted_so_that_none_is_preempted():
                 scheduler.remove(sequence.id)
     assert scheduler.preemptions == 0
     assert most_at_once >= 400 * PAGE_SIZE // 320
+
+
+class Steps:
+    """Runs a scheduler whose every answer is zeros, and notes each step's chunks."""
+
+    def __init__(self, **capacity):
+        defaults = {"slots": 8, "max_batched_tokens": 4096, "pages": 30_000, "max_length": 131_072}
+        self.scheduler, self.started = Scheduler(Capacity(**defaults | capacity)), []
+
+    def add(self, id, prompt, new_tokens=1, **fields):
+        prompt = [id] * prompt if isinstance(prompt, int) else prompt
+        self.scheduler.add(Sequence(Request(id, prompt, new_tokens, **fields), reuses=True))
+
+    def step(self):
+        schedule = self.scheduler.schedule()
+        last = [one.sequence for one in schedule.chunks if one.is_last]
+        self.started += [sequence.id for sequence in last]
+        for sequence in schedule.decoding + last:
+            sequence.in_flight = 0
+            sequence.tokens.append(0)
+            if len(sequence.tokens) == sequence.limit:
+                self.scheduler.remove(sequence.id)
+        return {chunk.sequence.id: chunk.size for chunk in schedule.chunks}
+
+    def drain(self):
+        steps = []
+        while self.scheduler.running or self.scheduler.waiting:
+            steps.append(self.step())
+        return steps
+
+
+def test_a_step_shrinks_as_its_context_grows():
+    steps = Steps(max_attention_pairs=63e6)
+    steps.add(1, 100_000)
+    sizes = [step[1] for step in steps.drain()]
+    assert sizes == sorted(sizes, reverse=True) and set(sizes[:-1]) == {4096, 3072, 2048, 1024}
+    for size, end in zip(sizes, accumulate(sizes), strict=True):
+        assert size <= 1024 or size * (end - size / 2) <= 63e6
+
+
+def test_a_short_prompt_passes_long_ones_in_the_next_step():
+    steps = Steps(max_attention_pairs=63e6)
+    steps.add(1, 100_000)
+    steps.add(2, 100_000)
+    steps.add(3, 20_000)
+    assert steps.step() == {1: 4096}
+    assert steps.step() == {1: 2048, 3: 2048}
+    steps.add(4, 16)
+    assert steps.step() == {1: 2048, 3: 2032, 4: 16}
+    steps.drain()
+    assert steps.started == [4, 3, 1, 2]
+
+
+def test_a_long_prompt_keeps_half_of_every_step():
+    steps, ids = Steps(slots=64), count(2)
+    steps.add(1, 50_000)
+    while 1 not in steps.started:
+        chunks = steps.step()
+        assert chunks[1] >= 2048 or 1 in steps.started
+        for _ in range(10):
+            steps.add(next(ids), 500)
+    assert len(steps.started) > 80
+
+
+def test_prompts_of_one_length_are_not_interleaved():
+    steps = Steps()
+    for id in (1, 2):
+        steps.add(id, 10_240)
+    assert steps.drain() == [{1: 4096}, {1: 4096}, {1: 2048, 2: 2048}, {2: 4096}, {2: 4096}]
+
+
+def test_a_common_prefix_is_still_computed_once():
+    steps = Steps()
+    steps.add(1, [7] * 16_000 + [1] * 30_000)
+    steps.add(2, [7] * 16_000 + [2] * 100)
+    assert sum(step.get(2, 0) for step in steps.drain()) == 100
+    assert steps.started == [2, 1]
+
+
+def test_priority_orders_admission_and_arrival_breaks_ties():
+    steps = Steps(slots=1)
+    for id, priority in enumerate([0, 5, -1, 0, -1]):
+        steps.add(id, 10, 3, priority=priority)
+    steps.drain()
+    assert steps.started == [2, 4, 0, 3, 1]
+
+
+def test_an_urgent_prompt_passes_a_long_one_however_long_it_is():
+    steps = Steps()
+    steps.add(1, 20_000)
+    steps.step()
+    steps.add(2, 30_000, priority=-1)
+    steps.drain()
+    assert steps.started == [2, 1]
+
+
+@pytest.mark.parametrize(("priorities", "victim"), [((0, 0), 2), ((1, 0), 1), ((0, 1), 2)])
+def test_the_least_urgent_is_preempted_and_else_the_newest(priorities, victim):
+    steps = Steps(pages=20, max_length=320)
+    for id, priority in enumerate(priorities, 1):
+        steps.add(id, 10, 300, priority=priority)
+        steps.step()
+    while not steps.scheduler.preemptions:
+        steps.step()
+    assert [sequence.id for sequence in steps.scheduler.waiting] == [victim]

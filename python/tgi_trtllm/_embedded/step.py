@@ -6,6 +6,7 @@ slot: its row in the device's tables, from admission until it ends or is preempt
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from math import inf
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -37,6 +38,8 @@ class Capacity:
     """The batch sizes, in tokens, from which another kernel takes over."""
     states: int = 0
     """Entries for recurrent states: more than `slots`, if the model has any."""
+    max_attention_pairs: float = inf
+    """Of a query and a key, in one step's prefill."""
     model_implementation: Literal["native", "transformers"] = "native"
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -78,6 +79,7 @@ class CacheManager:
         self.pool = PagePool(pages)
         self.states = StatePool(states) if states else None
         self._groups = groups
+        self._has_windows = any(group.full_length < inf for group in groups)
         self._lookahead = key_lookahead
         self._new_pages: list[tuple[int, int, int, int]] = []
 
@@ -120,6 +122,14 @@ class CacheManager:
             hit * PAGE_SIZE, tables, owned, self.pool.free - owned - unheld, paged * PAGE_SIZE
         )
 
+    def share_page(self, one: Allocation, other: Allocation, position: int) -> bool:
+        """Whether the page of this position is the same in both, so one can reuse the other's."""
+        index = position // PAGE_SIZE
+        end = (index + 1) * PAGE_SIZE + self._lookahead
+        if not (one.reuses and other.reuses) or end >= min(len(one.tokens), len(other.tokens)):
+            return False
+        return self._key(one, index) == self._key(other, index)
+
     def admit(self, allocation: Allocation, slot: int, hit: Hit) -> None:
         allocation.slot, allocation.tables = slot, hit.tables
         allocation.shared = allocation.cached = hit.tokens // PAGE_SIZE
@@ -137,22 +147,31 @@ class CacheManager:
                 length = len(allocation.tokens)
                 allocation.snapshots = snapshot_positions(hit.tokens, hit.paged_tokens, length)
 
-    def pages_missing(self, allocation: Allocation, length: int) -> int:
+    def _pages_missing(self, allocation: Allocation, length: int) -> int:
         end = pages_for(length)
-        return sum(max(end - table.end, 0) for table in allocation.tables)
+        missing = 0
+        for table in allocation.tables:
+            if (more := end - table.first - len(table.pages)) > 0:
+                missing += more
+        return missing
 
     def affordable(self, allocation: Allocation, length: int) -> int:
         """As much of `length` as the free pages allow."""
         if length <= allocation.length:
             return length
-        missing = partial(self.pages_missing, allocation)
+        missing = partial(self._pages_missing, allocation)
         return bisect_right(range(length + 1), self.pool.free, key=missing) - 1
 
-    def extend(self, allocation: Allocation, length: int) -> None:
-        """The caller has checked that the pages are free."""
+    def try_extend(self, allocation: Allocation, length: int) -> bool:
+        """Takes nothing if too few pages are free."""
+        if length <= allocation.length:
+            return True
+        if self._pages_missing(allocation, length) > self.pool.free:
+            return False
         for number in range(len(self._groups)):
             self._extend(allocation, number, length)
-        allocation.length = max(allocation.length, pages_for(length) * PAGE_SIZE)
+        allocation.length = pages_for(length) * PAGE_SIZE
+        return True
 
     def cache_pages(self, allocation: Allocation, computed: int) -> None:
         """Offers the full pages among the first `computed` tokens to later sequences."""
@@ -174,6 +193,8 @@ class CacheManager:
     def trim(self, allocation: Allocation, computed: int) -> None:
         """Frees the pages that no query from position `computed` on reads."""
         self.cache_pages(allocation, computed)
+        if not self._has_windows:
+            return
         for group, table in zip(self._groups, allocation.tables, strict=True):
             if (behind := group.first_needed(computed) - table.first) > 0:
                 self.pool.release(table.pages[:behind])

@@ -1,41 +1,47 @@
 """Continuous batching: running sequences decode, and chunked prefill fills the rest of a step."""
 
 import time
-from collections import OrderedDict
+from itertools import islice
 
 from tgi_trtllm._embedded.cache.groups import group_for
 from tgi_trtllm._embedded.cache.manager import CacheManager, Hit
 from tgi_trtllm._embedded.scheduling.admission import AdmissionEstimate
+from tgi_trtllm._embedded.scheduling.budget import Budget
+from tgi_trtllm._embedded.scheduling.queue import BY_RANK, WaitingQueue
 from tgi_trtllm._embedded.scheduling.schedule import Schedule, ScheduledChunk
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 from tgi_trtllm._embedded.step import Capacity
 
 _MAX_HORIZON = 1024
+_LOOK_AHEAD = 32
+"""How far into the queue a step looks for sequences that may pass those before them."""
 
 
 class Scheduler:
-    """First come, first served. When the cache is full, the newest sequence is preempted."""
+    """By priority, then first come, first served. When the cache is full, the last in that order is
+    preempted."""
 
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         groups = [group_for(window, capacity.drafts) for window in capacity.windows]
         self.cache = CacheManager(groups, capacity.pages, capacity.key_lookahead, capacity.states)
-        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}
+        """In order of rank."""
         self.preemptions = 0
         self._free_slots = list(reversed(range(capacity.slots)))
         self._horizon = min(_MAX_HORIZON, capacity.pages // len(groups))
         self._last_chunks: list[ScheduledChunk] = []
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting[sequence.id] = sequence
+        self.waiting.add(sequence)
 
     def remove(self, id: int) -> None:
         """Ends a sequence wherever it is, if it still is anywhere."""
         if id in self.running:
             self._free(self.running.pop(id))
         else:
-            self.waiting.pop(id, None)
+            self.waiting.remove(id)
 
     def schedule(self, drafts: int = 0) -> Schedule:
         """Plans the next step. The one before may still be running on the device."""
@@ -46,14 +52,8 @@ class Scheduler:
                 self.cache.snapshot(sequence.allocation, end)
                 self.cache.trim(sequence.allocation, sequence.committed)
         prefilling = self._schedule_decodes(schedule)
-        # Drafts take no room from prompts, which are therefore cut as in plain decoding.
-        room = capacity.max_batched_tokens - len(schedule.speculating) - len(schedule.decoding)
-        for sequence in prefilling:
-            if room > 0:
-                room -= self._schedule_chunk(schedule, sequence, room)
         # A victim's last step may be in flight. Its result is dropped because it has no slot.
-        if self.preemptions == preemptions:
-            self._admit(schedule, room)
+        self._schedule_prefill(schedule, prefilling, admits=self.preemptions == preemptions)
         if schedule.speculating and (
             schedule.tokens > capacity.max_speculative_tokens
             or (schedule.chunks and not capacity.speculates_beside_prefill)
@@ -94,34 +94,91 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, length: int) -> bool:
         """False if the sequence itself had to be preempted."""
-        cache = self.cache
-        cache.trim(sequence.allocation, sequence.committed)
-        while cache.pages_missing(sequence.allocation, length) > cache.pool.free:
+        self.cache.trim(sequence.allocation, sequence.committed)
+        while not self.cache.try_extend(sequence.allocation, length):
             _, victim = self.running.popitem()
             self._free(victim)
-            self.waiting[victim.id] = victim
-            self.waiting.move_to_end(victim.id, last=False)
+            self.waiting.add(victim)
             self.preemptions += 1
             if victim is sequence:
                 return False
-        cache.extend(sequence.allocation, length)
         return True
 
-    def _admit(self, schedule: Schedule, room: int) -> None:
+    def _schedule_prefill(
+        self, schedule: Schedule, prefilling: list[Sequence], *, admits: bool
+    ) -> None:
+        # Drafts take no room from prompts, which are therefore cut as in plain decoding.
+        budget = Budget.of(self.capacity, len(schedule.speculating) + len(schedule.decoding))
         estimate = AdmissionEstimate(self.cache, self.running.values(), self._horizon)
-        while room > 0 and self.waiting and self._free_slots:
-            sequence = next(iter(self.waiting.values()))
-            if sequence.paused:
-                return
-            # Scoring a prompt needs every position's logits, and sampling needs the last's.
-            reusable = 0 if sequence.scores_prompt else len(sequence.tokens) - 1
-            hit = self.cache.lookup(sequence.allocation, reusable)
-            if self.running and not estimate.admits(sequence, hit):
-                return
-            self.running[sequence.id] = self.waiting.pop(sequence.id)
-            self._start(sequence, hit)
-            schedule.admit(sequence)
-            room -= self._schedule_chunk(schedule, sequence, room)
+        if prefilling and prefilling[0].prefill_left > budget.room(prefilling[0].num_computed):
+            # A long prompt lends up to half of the step to those that would end sooner.
+            lent = budget.half()
+            for sequence in self._shorter(prefilling, admits=admits):
+                if lent.tokens <= 0:
+                    break
+                if sequence.slot != NO_SLOT:
+                    prefilling.remove(sequence)
+                elif not (admits := admits and self._admit(schedule, sequence, estimate)):
+                    continue
+                chunk = self._schedule_chunk(schedule, sequence, lent)
+                budget.reserve(chunk)
+        for sequence in prefilling:
+            if budget.tokens > 0:
+                self._schedule_chunk(schedule, sequence, budget)
+        while admits and budget.tokens > 0 and self.waiting:
+            if admits := self._admit(schedule, sequence := self.waiting[0], estimate):
+                self._schedule_chunk(schedule, sequence, budget)
+
+    def _shorter(self, prefilling: list[Sequence], *, admits: bool) -> list[Sequence]:
+        """Those that may pass the first of `prefilling`: by priority, then the shortest first."""
+        first = prefilling[0]
+
+        def may_pass(sequence: Sequence, left: int) -> bool:
+            if sequence.request.priority > first.request.priority:
+                return left <= self.capacity.max_batched_tokens // 2
+            return sequence.request.priority < first.request.priority or left < first.prefill_left
+
+        passing = {one: one.prefill_left for one in prefilling if may_pass(one, one.prefill_left)}
+        passed: Sequence | None = None
+        for sequence in islice(self.waiting, _LOOK_AHEAD if admits and self._free_slots else 0):
+            if passed and sequence.request.priority > passed.request.priority:
+                break
+            hit = self._lookup(sequence).tokens
+            left = len(sequence.tokens) - hit
+            # One that waits for a common prefix to be computed gets it for nothing.
+            follows = any(
+                self.cache.share_page(
+                    sequence.allocation, one.allocation, max(hit, one.num_computed)
+                )
+                for one in prefilling
+            )
+            if may_pass(sequence, left) and not (follows or sequence.paused):
+                passing[sequence] = left
+            else:
+                passed = sequence
+        return sorted(passing, key=lambda one: (one.request.priority, passing[one]))
+
+    def _lookup(self, sequence: Sequence) -> Hit:
+        # Scoring a prompt needs every position's logits, and sampling needs the last's.
+        reusable = 0 if sequence.scores_prompt else len(sequence.tokens) - 1
+        return self.cache.lookup(sequence.allocation, reusable)
+
+    def _admit(self, schedule: Schedule, sequence: Sequence, estimate: AdmissionEstimate) -> bool:
+        if sequence.paused or not self._free_slots:
+            return False
+        hit = self._lookup(sequence)
+        if self.running and not estimate.admits(sequence, hit):
+            return False
+        self.waiting.remove(sequence.id)
+        last = next(reversed(self.running.values()), sequence)
+        self.running[sequence.id] = sequence
+        if sequence.rank < last.rank:
+            ranked = sorted(self.running.values(), key=BY_RANK)
+            self.running.clear()
+            self.running.update((one.id, one) for one in ranked)
+        self._start(sequence, hit)
+        schedule.admit(sequence)
+        return True
 
     def _start(self, sequence: Sequence, hit: Hit) -> None:
         sequence.slot = self._free_slots.pop()
@@ -131,18 +188,21 @@ class Scheduler:
             sequence.prefill.cached_tokens = hit.tokens
             sequence.prefill.queued_seconds = time.monotonic() - sequence.arrived
 
-    def _schedule_chunk(self, schedule: Schedule, sequence: Sequence, room: int) -> int:
+    def _schedule_chunk(
+        self, schedule: Schedule, sequence: Sequence, budget: Budget
+    ) -> ScheduledChunk:
         start, allocation = sequence.num_computed, sequence.allocation
-        stop = min(start + room, sequence.prefill_end, *allocation.snapshots)
+        stop = min(start + budget.room(start), sequence.prefill_end, *allocation.snapshots)
         end = self.cache.affordable(allocation, stop)
-        self.cache.extend(allocation, end)
+        self.cache.try_extend(allocation, end)
         schedule.chunks.append(chunk := ScheduledChunk(sequence, start, end))
         sequence.num_computed = end
         if chunk.is_last:
             sequence.in_flight = 1
         # Each layer stores every token before it attends, so even this step may share these pages.
         self.cache.cache_pages(allocation, end)
-        return chunk.size
+        budget.spend(chunk)
+        return chunk
 
     def _free(self, sequence: Sequence) -> None:
         self.cache.cache_pages(sequence.allocation, sequence.committed)

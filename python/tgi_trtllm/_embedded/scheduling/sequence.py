@@ -2,11 +2,13 @@
 
 import time
 from array import array
+from itertools import count
 
 from tgi_trtllm._contract import Prefill, Request
 from tgi_trtllm._embedded.cache.manager import Allocation
 
 NO_SLOT = -1
+_arrivals = count()
 
 
 class Sequence:
@@ -25,6 +27,7 @@ class Sequence:
         "paused",
         "prefill",
         "prefill_end",
+        "rank",
         "request",
         "slot",
         "stops",
@@ -36,6 +39,8 @@ class Sequence:
     ) -> None:
         self.request = request
         self.id = request.id
+        self.rank = request.priority, next(_arrivals)
+        """Lower is admitted sooner and preempted later."""
         self.tokens = array("i", request.prompt)
         self.limit = len(self.tokens) + request.max_new_tokens
         self.stops = frozenset(request.stop_token_ids)
@@ -62,6 +67,10 @@ class Sequence:
     @property
     def scores_prompt(self) -> bool:
         return self.prefill is not None and self.request.prompt_logprobs
+
+    @property
+    def prefill_left(self) -> int:
+        return self.prefill_end - self.num_computed
 
     @property
     def committed(self) -> int:

@@ -5,6 +5,7 @@ import os
 import shutil
 from dataclasses import replace
 from importlib.util import find_spec
+from math import inf
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,9 @@ _log = logging.getLogger(__name__)
 _RANDOM_EMBEDDING_GAIN = 2048
 """Random attention makes a sequence's tokens alike, so they would all choose the same experts and
 flatter a benchmark. An embedding that outweighs the layers keeps the routing even."""
+_ATTENTION_FLOP_PER_PROCESSOR = 2.5e11
+"""What one step may spend on prompts' attention: about 55 ms on an H100. A new request waits for up
+to three steps."""
 
 
 @torch.inference_mode()
@@ -86,9 +90,16 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         vocab_size=model.vocab_size,
         kernel_sizes=tuple(sorted(kernel_sizes)),
         states=states,
+        max_attention_pairs=_attention_pairs(model, config),
         model_implementation="native" if isinstance(model, Decoder) else "transformers",
     )
     return Worker(model, drafter, layout, capacity, config)
+
+
+def _attention_pairs(model: CausalModel, config: EngineConfig) -> float:
+    """A window bounds a token's cost by itself, so only full attention counts."""
+    flop = sum(4 * layer.heads * layer.head_dim for layer in model.attention if not layer.window)
+    return config.processors * _ATTENTION_FLOP_PER_PROCESSOR / flop if flop else inf
 
 
 def _require_triton() -> None:
