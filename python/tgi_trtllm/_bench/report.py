@@ -8,7 +8,7 @@ from pathlib import Path
 from rich import box
 from rich.table import Table
 
-from tgi_trtllm._bench.result import BenchResult, Milliseconds
+from tgi_trtllm._bench.result import BenchResult
 
 JSON_VERSION = 1
 _BUSY_CLIENT = 0.8
@@ -26,22 +26,11 @@ def as_table(results: Sequence[BenchResult]) -> Table:
         pad_edge=False,
         collapse_padding=True,
     )
-    times = [
-        f"{what}\n{rank}"
-        for what in ("First\ntoken", "Per\ntoken")
-        for rank in ("p50", "p90", "p99")
-    ]
-    for heading in ("Streams", "Requests", "Output\ntokens/s", *times, "Longest\ngap"):
+    rows = [_row(result) for result in results]
+    for heading in rows[0]:
         table.add_column(heading, justify="right", no_wrap=True)
-    for result in results:
-        table.add_row(
-            f"{min(result.workload.concurrency, result.requests):,}",
-            f"{result.requests:,}",
-            _number(result.output_tokens_per_second),
-            *_percentiles(result.first_token_ms),
-            *_percentiles(result.per_token_ms),
-            _number(result.gap_ms.max) if result.gap_ms else "-",
-        )
+    for row in rows:
+        table.add_row(*row.values())
     return table
 
 
@@ -52,23 +41,26 @@ def caveats(result: BenchResult) -> list[str]:
         found.append("a worker of the benchmark was saturated; add --workers")
     if result.events < 0.9 * result.output_tokens:
         found.append(f"{result.output_tokens:,} tokens came in {result.events:,} events")
-    if result.input_tokens != result.requests * result.workload.input_tokens:
+    if result.input_tokens != result.workload.total_input_tokens:
         found.append(f"prompts averaged {result.input_tokens / result.requests:.1f} tokens")
-    if result.cached_input_tokens:
+    if result.cached_input_tokens and not result.workload.shares_prefixes:
+        found.append(f"{_cached(result)} of the input was cached")
+    if result.workload.shares_prefixes and not result.cached_input_tokens:
         found.append(
-            f"{result.cached_input_tokens / result.input_tokens:.0%} of the input was cached"
+            "the server reported no cached tokens; vLLM needs --enable-prompt-tokens-details"
         )
     return found
 
 
 def plot(results: Sequence[BenchResult], path: Path) -> None:
-    """Draws latency against throughput, with one point for each concurrency."""
+    """Draws latency against throughput, with one point for each concurrency or rate."""
     from matplotlib.figure import Figure
     from matplotlib.ticker import StrMethodFormatter
 
     figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(f"{_title(results[0])}. Labels are concurrent streams.")
-    ordered = sorted(results, key=lambda result: result.workload.concurrency)
+    unit = "requests/s" if results[0].workload.request_rate else "concurrent streams"
+    figure.suptitle(f"{_title(results[0])}. Labels are {unit}.", wrap=True)
+    ordered = sorted(results, key=_level)
     panels = {"per_token_ms": "Time per token (ms)", "first_token_ms": "Time to first token (ms)"}
     for position, (name, label) in enumerate(panels.items(), start=1):
         axes = figure.add_subplot(1, 2, position, xlabel="Output tokens/s", ylabel=label)
@@ -78,8 +70,8 @@ def plot(results: Sequence[BenchResult], path: Path) -> None:
         axes.plot(rates, [times.p99 for _, times in points], ".--", label="99th percentile")
         for result, times in points:
             point = (result.output_tokens_per_second, times.p50)
-            streams = str(result.workload.concurrency)
-            axes.annotate(streams, point, xytext=(5, -10), textcoords="offset points", fontsize=8)
+            level = f"{_level(result):g}"
+            axes.annotate(level, point, xytext=(5, -10), textcoords="offset points", fontsize=8)
         axes.margins(0.08)
         axes.set_xlim(left=0)
         if name == "first_token_ms":
@@ -95,11 +87,39 @@ def plot(results: Sequence[BenchResult], path: Path) -> None:
 
 def _title(result: BenchResult) -> str:
     workload = result.workload
-    return f"{result.model}, {workload.input_tokens} tokens in and {workload.output_tokens} out"
+    title = f"{result.model}, {workload.input_tokens} tokens in and {workload.output_tokens} out"
+    if workload.turns > 1:
+        title += f" in each of {workload.turns} turns"
+    if workload.system_tokens:
+        title += f", after {workload.system_tokens} shared"
+    return title
 
 
-def _percentiles(times: Milliseconds | None) -> list[str]:
-    return [_number(time) for time in (times.p50, times.p90, times.p99)] if times else ["-"] * 3
+def _level(result: BenchResult) -> float:
+    return result.workload.request_rate or result.workload.concurrency
+
+
+def _row(result: BenchResult) -> dict[str, str]:
+    workload = result.workload
+    if workload.request_rate:
+        row = {"Rate": f"{workload.request_rate:g}"}
+    else:
+        row = {"Streams": f"{min(workload.concurrency, workload.conversations):,}"}
+    row["Requests"] = f"{result.requests:,}"
+    row["Output\ntokens/s"] = _number(result.output_tokens_per_second)
+    for what, times in (("First", result.first_token_ms), ("Per", result.per_token_ms)):
+        for rank in ("p50", "p90", "p99"):
+            row[f"{what}\ntoken\n{rank}"] = _number(getattr(times, rank)) if times else "-"
+    row["Longest\ngap"] = _number(result.gap_ms.max) if result.gap_ms else "-"
+    if workload.shares_prefixes:
+        row["Cached"] = _cached(result)
+    if result.good_requests_per_second is not None:
+        row["Goodput"] = _number(result.good_requests_per_second)
+    return row
+
+
+def _cached(result: BenchResult) -> str:
+    return f"{result.cached_input_tokens / result.input_tokens:.0%}"
 
 
 def _number(value: float) -> str:

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
+from math import inf
 
 import numpy as np
 
@@ -41,6 +43,10 @@ class BenchResult:
     """Reads from a socket that brought those events: fewer than `events` if some came together."""
     output_tokens_per_second: float
     requests_per_second: float
+    good_requests: int | None
+    """Those that kept the workload's limits on latency, if it has any."""
+    good_requests_per_second: float | None
+    """Goodput."""
     first_token_ms: Milliseconds | None
     """TTFT."""
     per_token_ms: Milliseconds | None
@@ -58,6 +64,7 @@ class BenchResult:
         seconds = max(w.end for w in workers) - min(w.start for w in workers)
         requests = sum(len(w.latency) for w in workers)
         output_tokens = requests * workload.output_tokens
+        good = _good_requests(workload, workers)
         return cls(
             model=model,
             workload=workload,
@@ -70,6 +77,8 @@ class BenchResult:
             reads=sum(w.reads for w in workers),
             output_tokens_per_second=output_tokens / seconds,
             requests_per_second=requests / seconds,
+            good_requests=good,
+            good_requests_per_second=None if good is None else good / seconds,
             first_token_ms=Milliseconds.of(w.first_token for w in workers),
             per_token_ms=Milliseconds.of(w.per_token for w in workers),
             gap_ms=Milliseconds.of(w.gaps for w in workers),
@@ -78,3 +87,15 @@ class BenchResult:
             client_cpu_seconds=sum(w.cpu_seconds for w in workers),
             client_load=max(w.cpu_seconds for w in workers) / seconds,
         )
+
+
+def _good_requests(workload: Workload, workers: Sequence[Timings]) -> int | None:
+    limits = (workload.max_first_token_ms, workload.max_per_token_ms)
+    if limits == (None, None):
+        return None
+    first_limit, per_token_limit = (inf if ms is None else ms / 1000 for ms in limits)
+    return sum(
+        first <= first_limit and per_token <= per_token_limit
+        for worker in workers
+        for first, per_token in zip_longest(worker.first_token, worker.per_token, fillvalue=0.0)
+    )

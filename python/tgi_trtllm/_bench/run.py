@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import IO, cast
 
 from tgi_trtllm._bench.answer import RequestFailed
+from tgi_trtllm._bench.conversations import conversations
 from tgi_trtllm._bench.result import BenchResult
 from tgi_trtllm._bench.target import Target
 from tgi_trtllm._bench.worker import Connected, Timings, WorkerLoad
@@ -33,8 +34,8 @@ def measure(
     """Raises UserError as soon as a request fails, comes back short or is silent for `timeout`."""
     target = Target(url, model, api_key, timeout)
     template_tokens = target.warm_up(workload)
-    requests = [target.encode(workload, prompt) for prompt in workload.prompts(template_tokens)]
-    streams = min(workload.concurrency, len(requests))
+    planned = list(conversations(workload, target, template_tokens))
+    streams = min(workload.concurrency, len(planned))
     count = min(workers or _default_workers(streams), streams)
     loads = [
         WorkerLoad(
@@ -42,9 +43,8 @@ def measure(
             port=target.port,
             tls=target.tls,
             # Round-robin over the streams, so that all workers finish together.
-            requests=[r for n, r in enumerate(requests) if n % streams % count == worker],
-            connections=len(range(worker, streams, count)),
-            input_tokens=workload.input_tokens,
+            conversations=[c for n, c in enumerate(planned) if n % streams % count == worker],
+            streams=len(range(worker, streams, count)),
             output_tokens=workload.output_tokens,
             timeout=timeout,
         )

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -33,8 +33,10 @@ class Target:
 
     def warm_up(self, workload: Workload) -> int:
         """Sends one small request. Returns the tokens that a chat takes besides its words."""
-        prompt = chat_prompt([]) if workload.chat else [workload.vocab_size - 1]
-        body = replace(workload, output_tokens=2).body(self.model, prompt)
+        roles = ["system", "user"] if workload.system_tokens else ["user"]
+        messages = [{"role": role, "content": chat_prompt([])} for role in roles]
+        items = messages if workload.chat else [workload.vocab_size - 1]
+        body = replace(workload, output_tokens=2).body(self.model, items)
         answer = self._call("POST", _route(workload), body)
         if not workload.chat:
             return 0
@@ -43,19 +45,28 @@ class Target:
         except (LookupError, TypeError) as error:
             raise UserError("The server reports no usage, which --chat needs.") from error
 
-    def encode(self, workload: Workload, prompt: list[int] | str) -> bytes:
-        """A streamed request, ready for the socket."""
+    def encode(
+        self, workload: Workload, items: Sequence[bytes], session: str | None
+    ) -> list[bytes]:
+        """A streamed request in parts, so that turns share the memory of their history.
+
+        `items` are the JSON of the prompt's token ids or messages, without brackets.
+        """
         stream = {"stream": True, "stream_options": {"include_usage": True}}
-        body = json.dumps(workload.body(self.model, prompt) | stream, separators=(",", ":"))
+        body = json.dumps(workload.body(self.model, []) | stream, separators=(",", ":"))
+        before, _, after = body.encode().rpartition(b"[]")
+        listed = [part for item in items for part in (b",", item)][1:]
+        parts = [before + b"[", *listed, b"]" + after]
         headers = {
             "Host": self.url.netloc.decode(),
             "Content-Type": "application/json",
-            "Content-Length": len(body),
+            "Content-Length": sum(map(len, parts)),
+            **({"X-Session-Id": session} if session else {}),
             **self._headers,
         }
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         path = self.url.raw_path.decode() + _route(workload)
-        return f"POST {path} HTTP/1.1\r\n{lines}\r\n{body}".encode()
+        return [f"POST {path} HTTP/1.1\r\n{lines}\r\n".encode(), *parts]
 
     def events(self, route: str, body: dict[str, Any]) -> Iterator[str]:
         """The data of a stream's events. Closing the iterator cancels the request."""

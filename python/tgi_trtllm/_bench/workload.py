@@ -26,9 +26,9 @@ class Workload:
     input_tokens: int = 128
     output_tokens: int = 128
     concurrency: int = 1
-    """Requests in flight: each that ends is replaced at once."""
+    """The most conversations in progress. Without a rate, each that ends is replaced at once."""
     requests: int | None = None
-    """By default, four for each of `concurrency`."""
+    """By default, four conversations for each of `concurrency`."""
     chat: bool = False
     temperature: float = 0.0
     top_p: float | None = None
@@ -36,16 +36,43 @@ class Workload:
     """Token ids in prompts stay below this."""
     seed: int | None = None
     """By default, prompts are new in each run, so that none is in the server's prefix cache."""
+    turns: int = 1
+    """Requests in a conversation. Each repeats the last, and adds an answer and `input_tokens`."""
+    system_tokens: int = 0
+    """Tokens that every conversation opens with."""
+    pause: float = 0.0
+    """The mean of the seconds between an answer and the next turn."""
+    request_rate: float | None = None
+    """Requests in a second, on average. Conversations then start as a Poisson process."""
+    max_first_token_ms: float | None = None
+    max_per_token_ms: float | None = None
+    """A request that keeps both limits counts as goodput."""
 
     @property
     def total_requests(self) -> int:
-        return self.requests or 4 * self.concurrency
+        return self.requests or 4 * self.concurrency * self.turns
 
-    def body(self, model: str, prompt: list[int] | str) -> dict[str, Any]:
-        content = {"messages": [{"role": "user", "content": prompt}]}
+    @property
+    def conversations(self) -> int:
+        return -(-self.total_requests // self.turns)
+
+    @property
+    def total_input_tokens(self) -> int:
+        return sum(self.prompt_tokens(n % self.turns) for n in range(self.total_requests))
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.turns > 1 or self.system_tokens > 0
+
+    def prompt_tokens(self, turn: int) -> int:
+        history = turn * (self.input_tokens + self.output_tokens)
+        return self.system_tokens + history + self.input_tokens
+
+    def body(self, model: str, items: list[Any]) -> dict[str, Any]:
+        """`items` are token ids, or a chat's messages."""
         return {
             "model": model,
-            **(content if self.chat else {"prompt": prompt}),
+            "messages" if self.chat else "prompt": items,
             "max_tokens": self.output_tokens,
             "ignore_eos": True,
             "temperature": self.temperature,
@@ -55,20 +82,23 @@ class Workload:
     def prompts(self, template_tokens: int) -> Iterator[list[int] | str]:
         """All different. A chat's words fill what the template leaves of `input_tokens`."""
         source = random.Random(self.seed)
-        if not self.chat:
-            # Special tokens and single bytes are at the start of most vocabularies.
-            ids = range(min(1000, self.vocab_size // 4), self.vocab_size)
-            return self._distinct(
-                lambda: source.choices(ids, k=self.input_tokens), len(ids), self.input_tokens
-            )
-        words = self.input_tokens - template_tokens
-        if words < 1:
+        length = self.input_tokens - template_tokens
+        if length < 1:
             raise UserError(
                 f"The chat template alone takes {template_tokens} tokens. Raise --input-tokens."
             )
-        return self._distinct(
-            lambda: chat_prompt(source.choices(_WORDS, k=words)), len(_WORDS), words
-        )
+        symbols = len(_WORDS if self.chat else self._ids)
+        return self._distinct(lambda: self.text(source, length), symbols, length)
+
+    def text(self, source: random.Random, length: int) -> list[int] | str:
+        if self.chat:
+            return chat_prompt(source.choices(_WORDS, k=length))
+        return source.choices(self._ids, k=length)
+
+    @property
+    def _ids(self) -> range:
+        # Special tokens and single bytes are at the start of most vocabularies.
+        return range(min(1000, self.vocab_size // 4), self.vocab_size)
 
     def _distinct(
         self, sample: Callable[[], list[int] | str], symbols: int, length: int

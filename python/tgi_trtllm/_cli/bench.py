@@ -1,7 +1,10 @@
 """`tgi-trtllm bench`."""
 
 import logging
-from contextlib import closing
+import math
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,25 +22,56 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 _PLOT_FORMATS = (".png", ".svg", ".pdf")
+_RATE_SECONDS = 30
+
+
+def _finite(
+    context: click.Context, parameter: click.Parameter, value: float | None
+) -> float | None:
+    if value is not None and not math.isfinite(value):
+        raise click.BadParameter(f"{value} is not a finite number.")
+    return value
+
+
+_amount_option = partial(option, type=click.FloatRange(min=0), metavar="X", callback=_finite)
 
 
 @command()
 @click.argument("url", default="http://127.0.0.1:3000")
-@option("--input-tokens", type=COUNT, metavar="N", default=128, help="Tokens in each prompt.")
+@option("--input-tokens", type=COUNT, metavar="N", default=128, help="New tokens in each prompt.")
 @option("--output-tokens", type=COUNT, metavar="N", default=128, help="Tokens in each answer.")
 @option(
     "--concurrency",
     metavar="N[,N...]",
-    default="1",
-    help="Requests in flight. A list makes a sweep.",
+    default_text="1, or no limit with a rate",
+    help="Streams, which each hold one conversation at a time. A list makes a sweep.",
+)
+@option(
+    "--request-rate",
+    metavar="X[,X...]",
+    help="Requests in a second, sent at random times whether or not the server keeps up. A list "
+    "makes a sweep.",
 )
 @option(
     "--requests",
     type=COUNT,
     metavar="N",
-    default_text="4 for each stream",
-    help="Requests in each run.",
+    default_text=f"4 conversations for each stream, or {_RATE_SECONDS} s of a rate",
+    help="Requests in each run, with every turn counted.",
 )
+@option("--turns", type=COUNT, metavar="N", default=1, help="Requests in each conversation.")
+@option(
+    "--system-tokens",
+    type=click.IntRange(min=0),
+    metavar="N",
+    default=0,
+    help="Tokens in a system prompt that all conversations share.",
+)
+@_amount_option(
+    "--pause", default=0.0, help="Seconds between an answer and the next turn, on average."
+)
+@_amount_option("--max-first-token-ms", help="A slower request is not goodput.")
+@_amount_option("--max-per-token-ms", help="A slower request is not goodput.")
 @option(
     "--chat",
     is_flag=True,
@@ -60,7 +94,7 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
     type=int,
     metavar="N",
     default_text="a new one",
-    help="Repeat the same prompts, which a prefix cache will then know.",
+    help="Repeat the same times and prompts, which a prefix cache will then know.",
 )
 @option(
     "--model", metavar="NAME", default_text="the first in `/v1/models`", help="The name to send."
@@ -97,8 +131,8 @@ _PLOT_FORMATS = (".png", ".svg", ".pdf")
 )
 def bench(
     url: str,
-    concurrency: str,
-    seed: int | None,
+    concurrency: str | None,
+    request_rate: str | None,
     model: str | None,
     api_key: str | None,
     workers: int | None,
@@ -117,23 +151,23 @@ def bench(
     from tgi_trtllm._bench import report
     from tgi_trtllm._bench.workload import Workload
 
-    levels = _levels(concurrency)
+    workloads = _sweep(Workload(**workload_fields), concurrency, request_rate)
     json_only = str(json_path) == "-"
     _check_outputs(json_path, plot_path)
     results: list[BenchResult] = []
     try:
-        for index, level in enumerate(levels):
-            level_seed = None if seed is None else seed + index
-            workload = Workload(concurrency=level, seed=level_seed, **workload_fields)
+        for index, workload in enumerate(workloads):
+            if workload.seed is not None:
+                workload = replace(workload, seed=workload.seed + index)
             options = {"model": model, "api_key": api_key, "workers": workers, "timeout": timeout}
             results.append(_measure_with_progress(url, workload, options))
             for caveat in report.caveats(results[-1]):
-                logger.warning("Note: at concurrency %d, %s.", level, caveat)
+                logger.warning("Note: at %s, %s.", _describe(workload), caveat)
     finally:
         # A sweep that fails at its heaviest level still shows the levels before it.
         if results:
             console = Console(stderr=json_only, markup=False, highlight=False)
-            console.width = max(console.width, 100)
+            console.width = max(console.width, 120)
             console.print(report.as_table(results))
     if json_only:
         print(report.as_json(results))
@@ -151,7 +185,7 @@ def _measure_with_progress(
 ) -> "BenchResult":
     from tgi_trtllm._bench.run import measure
 
-    description = f"{workload.concurrency} at once"
+    description = _describe(workload).capitalize()
     with closing(Progress(workload.total_requests, description, transient=True)) as progress:
         return measure(
             url,
@@ -159,6 +193,36 @@ def _measure_with_progress(
             on_progress=lambda done: progress.advance(done - progress.done),
             **options,
         )
+
+
+def _describe(workload: "Workload") -> str:
+    if workload.request_rate:
+        return f"{workload.request_rate:g} requests/s"
+    return f"concurrency {workload.concurrency}"
+
+
+def _sweep(base: "Workload", concurrency: str | None, rates: str | None) -> "list[Workload]":
+    if base.pause and base.turns == 1:
+        raise UserError("--pause comes between the turns of a conversation. Raise --turns.")
+    levels = [] if concurrency is None else _levels(concurrency)
+    if rates is None:
+        return [replace(base, concurrency=level) for level in levels or [1]]
+    if len(levels) > 1:
+        raise UserError("With --request-rate, --concurrency takes one count.")
+    workloads = []
+    for rate in _rates(rates):
+        requests = base.requests or math.ceil(rate * _RATE_SECONDS / base.turns) * base.turns
+        paced = replace(base, request_rate=rate, requests=requests)
+        workloads.append(replace(paced, concurrency=levels[0] if levels else paced.conversations))
+    return workloads
+
+
+def _rates(text: str) -> list[float]:
+    with suppress(ValueError):
+        rates = [float(part) for part in text.split(",")]
+        if all(0 < rate < math.inf for rate in rates):
+            return rates
+    raise UserError(f"--request-rate takes a number above 0 or a list such as 2,8, not {text!r}.")
 
 
 def _levels(text: str) -> list[int]:
