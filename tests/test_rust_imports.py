@@ -18,6 +18,7 @@ ROUTER_LAYERS = [
     "validation",
     "request",
     "telemetry",
+    "adapters",
     "admission",
     "model",
     "config",

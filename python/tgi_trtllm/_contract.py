@@ -139,3 +139,7 @@ class Stats:
     preemptions: int = 0
     prefill_steps: int = 0
     decode_steps: int = 0
+    kv_block_size: int = 0
+    host_tokens_used: int = 0
+    host_tokens_total: int = 0
+    host_tokens_restored: int = 0

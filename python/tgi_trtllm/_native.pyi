@@ -14,6 +14,7 @@ class Port:
         limits: dict[str, Any],
         capabilities: dict[str, Any],
         check_grammar: Callable[[dict[str, str]], dict[str, str] | str | None] | None,
+        adapter_hooks: tuple[Callable[[dict[str, Any]], None], Callable[[int], None]] | None,
     ) -> Channel: ...
 
 class Channel:
@@ -80,8 +81,11 @@ class Server:
     def __init__(self, config: dict[str, Any]) -> None: ...
     @property
     def port(self) -> int: ...
-    def serve(self, router: Router) -> None:
-        """Returns once a signal has drained the server. RuntimeError says why the backend died."""
+    def serve(self, router: Router, fetch_adapter: Callable[[str], str] | None) -> None:
+        """Returns once a signal has drained the server. RuntimeError says why the backend died.
+
+        With `fetch_adapter`, which gives a Hub id's or a path's folder, clients may add adapters.
+        """
 
 def flags() -> dict[str, list[dict[str, Any]]]:
     """By struct, the arguments of each `Flag` that the router declares."""

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from tgi_trtllm import _native
@@ -12,10 +12,12 @@ from tgi_trtllm._backends.record import Backend
 from tgi_trtllm._backends.select import check_flags, check_model_kind, choose_backend
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.adapters import AdapterSource, resolve_adapters
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._model.resolve import resolve_checkpoint, resolve_draft_model
 from tgi_trtllm._options import BackendOptions, ModelOptions, RuntimeOptions
+from tgi_trtllm._options.backend import DEFAULT_LORA_RANK
 from tgi_trtllm._trt_engines.locate import holds_engine, resolve_engine
 
 logger = logging.getLogger(__name__)
@@ -29,6 +31,7 @@ class RuntimePlan:
     model_options: ModelOptions
     backend: Backend
     options: BackendOptions
+    adapters: tuple[AdapterSource, ...] = ()
 
 
 def plan(asked: RuntimeOptions) -> RuntimePlan:
@@ -43,6 +46,10 @@ def plan(asked: RuntimeOptions) -> RuntimePlan:
     if not is_engine:  # An engine gets fuller checks of its own.
         backend.require_library()
 
+    adapters = resolve_adapters(options.lora_adapters)
+    if options.enable_lora and options.max_lora_rank is None:
+        ranks = [DEFAULT_LORA_RANK, *(adapter.rank() for adapter in adapters)]
+        options = replace(options, max_lora_rank=max(ranks))
     weights = backend.runs_model and not options.random_weights
     trust = options.trust_remote_code
     model = find_model(asked, weights=weights)
@@ -50,7 +57,7 @@ def plan(asked: RuntimeOptions) -> RuntimePlan:
     if draft_id := source.draft_model_id:
         draft = resolve_draft_model(draft_id, weights=weights, trust_remote_code=trust)
         options = replace(options, draft_model=draft)
-    return RuntimePlan(backend.prepare(model, options), source, backend, options)
+    return RuntimePlan(backend.prepare(model, options), source, backend, options, adapters)
 
 
 def find_model(asked: RuntimeOptions, *, weights: bool) -> Model:
@@ -67,6 +74,9 @@ class Runtime:
         trust = plan.options.trust_remote_code
         config = describe(plan.model, plan.model_options, trust_remote_code=trust)
         config["backend"] = plan.backend.name
+        if plan.options.enable_lora:
+            initial = [asdict(adapter) for adapter in plan.adapters]
+            config["adapters"] = {"initial": initial, "max_loras": plan.options.max_loras}
         self.router = _native.Router({**config, **(router_config or {})})
         self._plan = plan
         self._error: BaseException | None = None

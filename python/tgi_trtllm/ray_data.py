@@ -63,9 +63,9 @@ def build_processor(
 ) -> Callable[["Dataset"], "Dataset"]:
     """Returns a function that answers the rows of a dataset.
 
-    A row needs `messages`, `tokenized_prompt` or `prompt`, and may have `sampling_params`;
-    `preprocess` returns columns to add to it. `postprocess` returns the columns to keep. A row that
-    fails skips `postprocess`, and has its reason in `__inference_error__`.
+    A row needs `messages`, `tokenized_prompt` or `prompt`, and may have `sampling_params`, and an
+    adapter as `model`. `preprocess` returns columns to add to it, and `postprocess` the columns to
+    keep. A row that fails skips `postprocess`, and has its reason in `__inference_error__`.
     """
     require_ray()
     from ray.data import ActorPoolStrategy
@@ -73,7 +73,11 @@ def build_processor(
     from tgi_trtllm._batch import ray_stages
 
     options = RuntimeOptions.of(config.model_source, **config.engine_kwargs)
-    tasks = RowTasks({}, chat_options={"chat_template_kwargs": config.chat_template_kwargs})
+    tasks = RowTasks(
+        {},
+        chat_options={"chat_template_kwargs": config.chat_template_kwargs},
+        has_adapters=options.backend_options.enable_lora,
+    )
     least, most = _actors(config)
 
     def process(dataset: "Dataset") -> "Dataset":

@@ -40,6 +40,27 @@ pub struct Config {
     /// Fixes the seeds of requests that bring none, in the order of their arrival.
     pub seed: Option<u32>,
     pub limits: RequestLimits,
+    /// `None` unless the operator asked for LoRA adapters.
+    pub adapters: Option<AdapterConfig>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AdapterConfig {
+    /// Loaded before the server is ready.
+    pub initial: Vec<AdapterSource>,
+    /// How many can share a batch, for the metrics.
+    pub max_loras: u32,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct AdapterSource {
+    pub name: String,
+    /// The Hub id or the folder, as the operator gave it.
+    pub source: String,
+    /// Where its files are.
+    pub folder: String,
 }
 
 flags! {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use tgi_trtllm_bridge::{Client, Grammar, TokenId};
 use tgi_trtllm_chat::Conversation;
 
+use crate::adapters::Adapters;
 use crate::admission::{Admission, Refusal};
 use crate::telemetry::{Observer, Telemetry};
 use crate::validation::{self, Validator};
-use crate::{Answer, Error, ErrorKind, Generation, Model, Prompt};
+use crate::{Answer, Error, ErrorKind, Generation, Model, Options, Prompt};
 
 /// The most text that the tokenize routes take: about a million tokens.
 const MAX_TOKENIZE_BYTES: usize = 4 << 20;
@@ -19,6 +20,7 @@ pub struct Generator(Arc<Shared>);
 
 struct Shared {
     model: Arc<Model>,
+    adapters: Adapters,
     client: Client,
     admission: Admission,
     telemetry: Telemetry,
@@ -28,6 +30,7 @@ struct Shared {
 impl Generator {
     pub(crate) fn new(
         model: Model,
+        adapters: Adapters,
         client: Client,
         admission: Admission,
         telemetry: Telemetry,
@@ -36,6 +39,7 @@ impl Generator {
         Self(Arc::new(Shared {
             validator: Validator::new(model.clone(), client.backend().clone()),
             model,
+            adapters,
             client,
             admission,
             telemetry,
@@ -44,6 +48,16 @@ impl Generator {
 
     pub fn model(&self) -> &Arc<Model> {
         &self.0.model
+    }
+
+    pub(crate) fn adapters(&self) -> &Adapters {
+        &self.0.adapters
+    }
+
+    /// The name that the answer to such a request carries: its adapter's, or the model's.
+    pub(crate) fn name_for(&self, options: &Options) -> String {
+        let adapter = self.adapters().named_by(options);
+        adapter.unwrap_or(self.model().name()).into()
     }
 
     pub(crate) fn client(&self) -> &Client {
@@ -87,9 +101,10 @@ impl Generator {
             let problem = "cannot be streamed, because the best is known only at the end";
             return Err(Error::invalid("best_of", problem));
         }
+        let adapter = self.adapters().lease(&prompt.options)?;
         // Before tokenizing, so that an overloaded server spends nothing on what it refuses.
         let permit = self.0.admission.admit(fanout.sequences())?;
-        let valid = self.0.validator.validate(prompt, fanout).await?;
+        let valid = self.0.validator.validate(prompt, fanout, adapter).await?;
         let (model, client) = (self.model(), self.client());
         Ok(Generation::start(model, client, valid, permit, observer))
     }

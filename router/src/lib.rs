@@ -5,6 +5,7 @@
 //! API <- Generation (text, stops, finish reason) <- bridge <- token ids
 //! ```
 
+mod adapters;
 mod admission;
 mod api;
 mod config;
@@ -25,7 +26,8 @@ mod tokenizer;
 mod validation;
 mod workers;
 
-pub use config::{Config, RequestLimits};
+pub use adapters::FetchAdapter;
+pub use config::{AdapterConfig, AdapterSource, Config, RequestLimits};
 pub use error::{Error, ErrorKind, FieldNames};
 pub use generation::{Answer, Call, Choice, End, Finish, Generation, Prefill, Step, Token, Usage};
 pub use generator::Generator;

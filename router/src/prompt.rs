@@ -35,6 +35,12 @@ pub enum RawPrompt {
 /// The default samples until EOS or the end of the context.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
+    /// The model or one of its adapters. A server without adapters takes any name.
+    pub model: Option<String>,
+    pub adapter_id: Option<String>,
+    /// Lower is served sooner.
+    pub priority: i64,
+
     /// Cut to the room that the context has left. 0 only scores the prompt.
     pub max_new_tokens: Option<u32>,
     pub min_tokens: Option<u32>,

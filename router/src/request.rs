@@ -7,11 +7,13 @@ use tgi_trtllm_bridge::{Grammar, Request, TokenId};
 use tgi_trtllm_chat::OutputParser;
 
 use crate::Options;
+use crate::adapters::Lease;
 use crate::stop_strings::StopStrings;
 
 pub(crate) struct ValidRequest {
     /// One for each prompt, with the seed of its first sample.
     pub(crate) requests: Vec<Request>,
+    pub(crate) adapter: Option<Lease>,
     pub(crate) fanout: Fanout,
     pub(crate) rules: TextRules,
     pub(crate) parser: Option<OutputParser>,

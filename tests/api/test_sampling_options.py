@@ -10,6 +10,7 @@ from tgi_trtllm._contract import Sampling
 OPTIONS = {field.name for field in fields(Sampling)}
 OPTIONS |= {"logit_bias", "min_tokens", "stop_token_ids", "ignore_eos", "cache_salt"}
 OPTIONS |= {"allowed_token_ids", "bad_words", "thinking_token_budget", "include_reasoning"}
+OPTIONS |= {"adapter_id", "priority"}
 REQUESTS = [
     "Parameters",
     "ChatRequest",

@@ -56,7 +56,7 @@ def test_help_imports_nothing_slow(arguments):
         (["FOLDER", "--backend", "executor"], "TensorRT-LLM 1.2.1"),
         (["FOLDER", "--backend", "llmapi"], "TensorRT-LLM"),
         (["FOLDER", "--backend", "synthetic", "--chat-template", "{% if %}"], "template"),
-        (["FOLDER", "--lora-adapters", "a/b"], "--lora-adapters .* not supported"),
+        (["FOLDER", "--rope-factor", "2"], "--rope-factor .* not supported"),
         (["bench", "--concurrency", "1,x"], "--concurrency"),
         (["bench", "--json", "/absent/results.json"], "Cannot write"),
     ],

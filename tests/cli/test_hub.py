@@ -13,6 +13,7 @@ from tests.cli.hub import Hub, commit_of
 from tests.support.models import model_folder
 from tgi_trtllm._cli.app import app
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.adapters import fetch_latest_adapter
 from tgi_trtllm._model.hub import _listings, faults
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import plan
@@ -34,6 +35,14 @@ REPOSITORIES = {
     "team/moving": {
         "main": model_files(**{"model.safetensors": "before"}),
         "pushed": model_files(**{"model.safetensors": "after"}),
+    },
+    "team/lora": {
+        "main": {"adapter_config.json": b'{"r": 8}', "adapter_model.safetensors": b"6"},
+        "v2": {
+            "adapter_config.json": b'{"r": 8, "rank_pattern": {"q_proj": 48}}',
+            "adapter_model.safetensors": b"7",
+            "optimizer.pt": b"8",
+        },
     },
     "team/torn": {"main": model_files() | {"model.safetensors": None}},
     "team/gated": {"main": model_files()},
@@ -280,3 +289,20 @@ def test_a_new_commit_replaces_the_cached_one_only_when_it_is_whole(hub, monkeyp
     start("team/moving", random_weights=True)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert start("team/moving").model == before
+
+
+def test_adapters_come_by_revision_and_set_the_rank(hub):
+    def weights(folder):
+        return Path(folder, "adapter_model.safetensors").read_text()
+
+    planned = start("team/model", "synthetic", lora_adapters="team/lora@v2, old=team/lora,")
+    found = [(adapter.name, weights(adapter.folder)) for adapter in planned.adapters]
+    assert found == [("team/lora", "7"), ("old", "6")]
+    assert planned.options.max_lora_rank == 48
+    assert "optimizer.pt" not in hub.downloads
+
+    hub.branches["main"] = "v2"
+    assert weights(fetch_latest_adapter("team/lora")) == "7"
+    hub.branches.clear()
+    with pytest.raises(UserError, match=r"team/draft has no adapter_config\.json"):
+        start("team/model", "synthetic", lora_adapters="team/draft")

@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, de};
 use crate::PARAMETERS;
 
 /// The capabilities that no row of [`PARAMETERS`] has to name.
-const OTHER_NAMES: [&str; 8] = [
+const OTHER_NAMES: [&str; 10] = [
     // Sampling, as opposed to greedy decoding alone.
     "sampling",
     "seed",
@@ -17,6 +17,8 @@ const OTHER_NAMES: [&str; 8] = [
     "min_new_tokens",
     "logprobs",
     "prompt_logprobs",
+    "adapter",
+    "priority",
 ];
 
 /// The default is plain greedy decoding, so no backend claims an option that is added later.

@@ -10,6 +10,8 @@ use crate::{Capabilities, Sampling};
 pub type TokenId = u32;
 /// Counts from 1 and is never reused.
 pub type RequestId = u64;
+/// Counts from 1 and is never reused, so that no cached page outlives its adapter.
+pub type AdapterId = u64;
 
 /// What a backend learns before it loads.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -26,6 +28,24 @@ pub struct Ready {
     pub capabilities: Capabilities,
     /// `None` when the backend enforces no grammars.
     pub grammar_check: Option<GrammarCheck>,
+    /// `None` when the backend was not started for adapters.
+    pub adapter_loader: Option<Arc<dyn AdapterLoader>>,
+}
+
+/// A LoRA adapter in a local folder, as PEFT saves it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Adapter {
+    pub id: AdapterId,
+    pub name: String,
+    pub path: String,
+}
+
+/// Both methods may block, and may take Python's GIL, so call them from a blocking thread.
+pub trait AdapterLoader: Send + Sync {
+    /// Readies the adapter for requests, or says why it cannot be applied exactly.
+    fn load(&self, adapter: &Adapter) -> Result<(), String>;
+    /// No request names the adapter after this, but one that was cancelled may still be running.
+    fn unload(&self, id: AdapterId) -> Result<(), String>;
 }
 
 /// Gives the form in which to submit a grammar, or says why the backend could not enforce it. It may
@@ -67,6 +87,10 @@ pub struct Request {
     pub prompt_logprobs: bool,
     /// A cached prefix is shared only among requests with the same number. 0 is the common cache.
     pub cache_namespace: u64,
+    /// 0 is the base model.
+    pub adapter: AdapterId,
+    /// Lower is served sooner and preempted later.
+    pub priority: i64,
 }
 
 impl Request {
@@ -86,6 +110,8 @@ impl Request {
             top_n: 0,
             prompt_logprobs: false,
             cache_namespace: 0,
+            adapter: 0,
+            priority: 0,
         }
     }
 }

@@ -29,6 +29,13 @@ stats! {
     /// Cache space held by running sequences, in tokens. Reusable prefixes count as free.
     kv_tokens_used,
     kv_tokens_total,
+    /// Tokens in a page of the cache.
+    kv_block_size,
+    /// The prefix cache's tier in host memory, in tokens.
+    host_tokens_used,
+    host_tokens_total,
+    /// Copied back from that tier, since start-up.
+    host_tokens_restored,
     /// Since start-up.
     preemptions,
     /// Steps that prefilled at least one prompt, since start-up.

@@ -10,8 +10,8 @@ use serde::Deserialize;
 use smallvec::smallvec;
 
 use crate::{
-    Capabilities, Command, End, Limits, Port, Prefill, Ready, Request, RequestId, Stats, Token,
-    TokenId, Update,
+    Adapter, AdapterId, AdapterLoader, Capabilities, Command, End, Limits, Port, Prefill, Ready,
+    Request, RequestId, Stats, Token, TokenId, Update,
 };
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -30,6 +30,7 @@ pub fn run(port: Port, options: Options) {
         limits: options.limits,
         capabilities: Capabilities::all(),
         grammar_check: Some(Arc::new(|grammar| Ok(grammar.clone()))),
+        adapter_loader: Some(Arc::new(AnyAdapter)),
     });
     let mut batch = Batch::new(options.limits);
     let mut step_end = Instant::now();
@@ -55,7 +56,20 @@ pub fn run(port: Port, options: Options) {
     }
 }
 
-/// Sequences in order of arrival; the first `max_batch_size` of them run.
+/// There are no weights for an adapter to change.
+struct AnyAdapter;
+
+impl AdapterLoader for AnyAdapter {
+    fn load(&self, _: &Adapter) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn unload(&self, _: AdapterId) -> Result<(), String> {
+        Ok(())
+    }
+}
+
+/// Sequences by priority and then arrival; the first `max_batch_size` of them run.
 struct Batch {
     limits: Limits,
     sequences: VecDeque<Sequence>,
@@ -72,11 +86,14 @@ impl Batch {
     }
 
     fn add(&mut self, id: RequestId, request: Box<Request>) {
-        self.sequences.push_back(Sequence {
+        let is_ahead = |other: &Sequence| other.request.priority <= request.priority;
+        let place = self.sequences.partition_point(is_ahead);
+        let sequence = Sequence {
             id,
             request,
             generated: 0,
-        });
+        };
+        self.sequences.insert(place, sequence);
     }
 
     fn cancel(&mut self, id: RequestId) {

@@ -25,6 +25,7 @@ fn scripted() -> (Client, Inbox, Outbox) {
         limits: LIMITS,
         capabilities: Capabilities::all(),
         grammar_check: None,
+        adapter_loader: None,
     });
     (finish(connecting), inbox, outbox)
 }

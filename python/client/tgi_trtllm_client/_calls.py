@@ -37,6 +37,8 @@ class SamplingOptions(TypedDict, total=False):
     stop_token_ids: Sequence[int] | None
     ignore_eos: bool | None
     cache_salt: str | None
+    adapter_id: str | None
+    priority: int | None
 
 
 class ChatOptions(SamplingOptions, total=False):

@@ -52,6 +52,7 @@ impl Executor {
             limits: depythonize(limits)?,
             capabilities: depythonize(capabilities)?,
             grammar_check: check_grammar.map(grammar_check),
+            adapter_loader: None,
         };
         let port = port.take()?;
         let closed = || PyRuntimeError::new_err("this Executor is closed");

@@ -8,9 +8,11 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pythonize::{depythonize, pythonize};
 use tgi_trtllm_bridge::{
-    self as bridge, Command, End, GrammarCheck, Inbox, Outbox, Prefill, Ready, RequestId, Token,
-    TokenId, Update,
+    self as bridge, Adapter, AdapterId, AdapterLoader, Command, End, GrammarCheck, Inbox, Outbox,
+    Prefill, Ready, RequestId, Token, TokenId, Update,
 };
+
+use crate::errors::call_python;
 
 /// A bridge whose backend is still loading.
 #[pyclass(frozen, module = "tgi_trtllm._native")]
@@ -59,11 +61,13 @@ impl Port {
         limits: &Bound<'_, PyAny>,
         capabilities: &Bound<'_, PyAny>,
         check_grammar: Option<Py<PyAny>>,
+        adapter_hooks: Option<AdapterHooks>,
     ) -> PyResult<Channel> {
         let ready = Ready {
             limits: depythonize(limits)?,
             capabilities: depythonize(capabilities)?,
             grammar_check: check_grammar.map(grammar_check),
+            adapter_loader: adapter_hooks.map(|hooks| Arc::new(hooks) as _),
         };
         let (inbox, outbox) = self.take()?.open(ready);
         Ok(Channel { inbox, outbox })
@@ -74,16 +78,28 @@ impl Port {
 /// submit in its place, or `None`.
 pub(crate) fn grammar_check(check: Py<PyAny>) -> GrammarCheck {
     Arc::new(move |grammar| {
-        let verdict = Python::try_attach(|py| -> PyResult<_> {
+        call_python(|py| {
             let verdict = check.bind(py).call1((pythonize(py, grammar)?,))?;
             Ok(match verdict.extract::<Option<String>>() {
                 Ok(fault) => fault.map_or_else(|| Ok(grammar.clone()), Err),
                 Err(_) => Ok(depythonize(&verdict)?),
             })
-        });
-        let verdict = verdict.ok_or("the server is shutting down")?;
-        verdict.map_err(|error| error.to_string())?
+        })?
     })
+}
+
+/// Two Python functions: one loads an adapter, given as a dict, and the other unloads an id.
+#[derive(FromPyObject)]
+pub(crate) struct AdapterHooks(Py<PyAny>, Py<PyAny>);
+
+impl AdapterLoader for AdapterHooks {
+    fn load(&self, adapter: &Adapter) -> Result<(), String> {
+        call_python(|py| self.0.call1(py, (pythonize(py, adapter)?,)).map(drop))
+    }
+
+    fn unload(&self, id: AdapterId) -> Result<(), String> {
+        call_python(|py| self.1.call1(py, (id,)).map(drop))
+    }
 }
 
 /// An open bridge.

@@ -1,11 +1,13 @@
 //! The HTTP server. It is the only part of the extension that touches signals.
 
+use std::sync::Arc;
+
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use pythonize::pythonize;
-use tgi_trtllm_router::{RequestLimits, serving};
+use tgi_trtllm_router::{FetchAdapter, RequestLimits, serving};
 
-use crate::errors::{runtime_error, user_error};
+use crate::errors::{call_python, runtime_error, user_error};
 use crate::router::{Router, options};
 
 #[pyclass(frozen, module = "tgi_trtllm._native")]
@@ -29,11 +31,20 @@ impl Server {
         self.0.port()
     }
 
-    fn serve(&self, py: Python<'_>, router: &Router) -> PyResult<()> {
+    fn serve(
+        &self,
+        py: Python<'_>,
+        router: &Router,
+        fetch_adapter: Option<Py<PyAny>>,
+    ) -> PyResult<()> {
+        let fetch_adapter = fetch_adapter.map(|fetch| -> FetchAdapter {
+            Arc::new(move |source| call_python(|py| fetch.call1(py, (source,))?.extract(py)))
+        });
         let router = router.take_when_ready(py)?;
         // The server's handlers would call Python's as well, and leave a KeyboardInterrupt pending.
         set_python_handlers(py, "SIG_DFL")?;
-        py.detach(|| self.0.serve(router)).map_err(runtime_error)
+        py.detach(|| self.0.serve(router, fetch_adapter))
+            .map_err(runtime_error)
     }
 }
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from tgi_trtllm import _native
 from tgi_trtllm._contract import (
+    Adapter,
     Cancel,
     Capabilities,
     Grammar,
@@ -42,9 +43,16 @@ class Link:
         limits: Limits,
         capabilities: Capabilities,
         check_grammar: GrammarCheck | None,
+        load_adapter: Callable[[Adapter], None] | None = None,
+        unload_adapter: Callable[[int], None] | None = None,
     ) -> None:
+        """The router calls the last three from threads of its own. `load_adapter` raises
+        `UserError` for an adapter that cannot be applied exactly."""
         check = native_grammar_check(check_grammar) if check_grammar else None
-        self._channel = port.open(asdict(limits), asdict(capabilities), check)
+        hooks = None
+        if load_adapter and unload_adapter:
+            hooks = (lambda fields: load_adapter(Adapter(**fields)), unload_adapter)
+        self._channel = port.open(asdict(limits), asdict(capabilities), check, hooks)
 
     def __enter__(self) -> "Link":
         return self

@@ -9,6 +9,8 @@ INPUT_COLUMNS = ("messages", "tokenized_prompt", "prompt")
 """Where a row has several, the first one counts."""
 CHAT_COLUMNS = ("tools", "tool_choice")
 ROW_COLUMNS = (*INPUT_COLUMNS, "sampling_params", *CHAT_COLUMNS)
+MODEL_COLUMN = "model"
+"""Names a row's adapter. In a job without adapters it is the user's own."""
 OPENAI_COLUMNS = ("custom_id", "method", "url", "body")
 """Anywhere but in OpenAI's format, a `URL` or a `Body` is the user's own and keeps its name."""
 

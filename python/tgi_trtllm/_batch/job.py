@@ -52,7 +52,7 @@ def run(batch: BatchJob, options: RuntimeOptions, replication: Replication) -> C
     reading = read_options(batch.encoding, batch.prompt_column)
     try:
         with closing(JobInput(batch.source, reading, columns.add)) as rows:
-            layout = _layout(batch, columns)
+            layout = _layout(batch, columns, options.backend_options.enable_lora)
             batch.target.parent.mkdir(parents=True, exist_ok=True)
             model = ModelSettings(options)
             with closing(_open_journal(batch, rows, model, options)) as journal:
@@ -97,9 +97,11 @@ def _check_target(batch: BatchJob) -> None:
         raise UserError(f"{target} exists. Give another --output, or pass --overwrite.")
 
 
-def _layout(batch: BatchJob, columns: InputColumns) -> Layout:
+def _layout(batch: BatchJob, columns: InputColumns, has_adapters: bool) -> Layout:
     if not columns.are_openais():
-        return ColumnLayout(batch.defaults, batch.chat, columns.kinds, batch.prompt_column)
+        return ColumnLayout(
+            batch.defaults, batch.chat, columns.kinds, batch.prompt_column, has_adapters
+        )
     if FORMATS[batch.target.suffix.lower()] != "jsonl":
         raise UserError(f"{batch.source} is an OpenAI batch, so --output must be a .jsonl file.")
     if batch.chat:

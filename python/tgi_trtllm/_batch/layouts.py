@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from tgi_trtllm._batch.columns import INPUT_COLUMNS, OPENAI_COLUMNS, ROW_COLUMNS
+from tgi_trtllm._batch.columns import INPUT_COLUMNS, MODEL_COLUMN, OPENAI_COLUMNS, ROW_COLUMNS
 from tgi_trtllm._batch.defaults import ROUTES, RouteDefaults
 from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
@@ -82,9 +82,12 @@ class ColumnLayout:
         chat: bool,
         columns: Collection[str],
         prompt_column: str | None,
+        has_adapters: bool,
     ) -> None:
         refused = ("logprobs", "prompt_logprobs")
-        self._tasks = RowTasks(defaults, prompts_are_chats=chat, refused=refused)
+        self._tasks = RowTasks(
+            defaults, prompts_are_chats=chat, has_adapters=has_adapters, refused=refused
+        )
         self._prompt_column = prompt_column
         kinds: dict[str, type] = {
             "generated_text": str,
@@ -99,7 +102,9 @@ class ColumnLayout:
         self.kinds = {self._names[name]: {kind} for name, kind in kinds.items()}
 
     def task(self, row: Row) -> Task | Refused:
-        values = {name: row.values[name] for name in ROW_COLUMNS if name in row.values}
+        values = {
+            name: row.values[name] for name in (*ROW_COLUMNS, MODEL_COLUMN) if name in row.values
+        }
         if self._prompt_column:
             values |= dict.fromkeys(INPUT_COLUMNS) | {"prompt": row.values.get(self._prompt_column)}
         return self._tasks.task(values if row.batch is None else from_arrow(values))

@@ -18,7 +18,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from tgi_trtllm._batch.columns import ROW_COLUMNS
+from tgi_trtllm._batch.columns import MODEL_COLUMN, ROW_COLUMNS
 from tgi_trtllm._batch.retries import PAUSE_SECONDS, is_backend_failure
 from tgi_trtllm._batch.rows import RowTasks
 from tgi_trtllm._errors import UserError
@@ -43,7 +43,8 @@ def prepare(row: dict[str, Any], tasks: RowTasks, preprocess: RowFunction | None
     # Holding the objects keeps their ids from being used again.
     in_dataset = {id(each): each for value in row.values() for each in _containers(value)}
     row |= preprocess(row) if preprocess else {}
-    asked = {name: _restored(row[name], in_dataset) for name in ROW_COLUMNS if name in row}
+    names = (*ROW_COLUMNS, MODEL_COLUMN)
+    asked = {name: _restored(row[name], in_dataset) for name in names if name in row}
     return {"row": pickle.dumps(row), "task": pickle.dumps(tasks.task(asked))}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from tgi_trtllm._batch.columns import CHAT_COLUMNS, INPUT_COLUMNS
+from tgi_trtllm._batch.columns import CHAT_COLUMNS, INPUT_COLUMNS, MODEL_COLUMN
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._jobs.files.values import from_text
 from tgi_trtllm._offline.events import Refused
@@ -22,6 +22,7 @@ class RowTasks:
         chat_options: Mapping[str, Any] | None = None,
         *,
         prompts_are_chats: bool = False,
+        has_adapters: bool = False,
         refused: tuple[str, ...] = (),
     ) -> None:
         """`refused` names the sampling parameters whose results the caller has no column for."""
@@ -29,6 +30,7 @@ class RowTasks:
         self._action = action
         self._chat_options = dict(chat_options or {})
         self._prompts_are_chats = prompts_are_chats
+        self._has_adapters = has_adapters
         self._refused = refused
         self._usual = self._maker({}, {})
 
@@ -49,7 +51,9 @@ class RowTasks:
         if not isinstance(params, Mapping | None):
             raise UserError('`sampling_params` must be an object, such as {"max_tokens": 50}.')
         chat = {name: value for name in CHAT_COLUMNS if (value := _value(row, name)) is not None}
-        maker = self._maker(params or {}, chat) if params or chat else self._usual
+        model = _value(row, MODEL_COLUMN) if self._has_adapters else None
+        others = chat if model is None else chat | {"model": model}
+        maker = self._maker(params or {}, others) if params or others else self._usual
         if column == "messages":
             return maker.chat(prompt)
         # Chat datasets on the Hub often keep their messages under `prompt`.
@@ -82,6 +86,8 @@ def _value(row: Mapping[str, Any], name: str) -> Any:
             return value or None
         if not value.strip():
             return None
+        if name == MODEL_COLUMN:
+            return value.strip()
         if name != "tool_choice" or value.lstrip().startswith("{"):
             value = from_text(value, name)
     is_nan = isinstance(value, float) and value != value

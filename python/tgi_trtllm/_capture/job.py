@@ -119,6 +119,8 @@ def _refuse_unsupported(asked: RuntimeOptions, replicas: int | None) -> None:
         raise cannot_capture()
     if asked.backend_options.speculate:
         raise UserError("Capture generates nothing. Leave out --speculate and --draft-model-id.")
+    if asked.backend_options.enable_lora:
+        raise UserError("Capture applies no adapter. Merge it into the model, or leave it out.")
     if replicas is not None and (type(replicas) is not int or replicas < 1):
         raise UserError(f"--replicas must be 1 or more, not {replicas!r}.")
 

@@ -60,6 +60,7 @@ def serve(model: str | None, vllm: Translation, **values: Any) -> None:
 
 def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
     from tgi_trtllm._backends.select import possible_backends
+    from tgi_trtllm._model.adapters import fetch_latest_adapter
     from tgi_trtllm._runtime import Runtime, plan
     from tgi_trtllm._trt_engines.locate import holds_engine
 
@@ -81,7 +82,7 @@ def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
     runtime = Runtime(planned, serving.router)
     try:
         runtime.start()
-        server.serve(runtime.router)
+        server.serve(runtime.router, fetch_latest_adapter if serving.loads_adapters else None)
     except UserError as error:
         logs.report(error)
         runtime.close(_BACKEND_EXIT_SECONDS)

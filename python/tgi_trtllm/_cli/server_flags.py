@@ -10,7 +10,7 @@ from tgi_trtllm import _native
 from tgi_trtllm._cli.sampling_defaults import SamplingDefaults
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import Flag, checked, flags_of
-from tgi_trtllm._options.flag import json_object
+from tgi_trtllm._options.flag import ADAPTERS, json_object
 from tgi_trtllm._options.watchdog import CPU_WATCHDOG_SECONDS
 
 _DEFAULTS = "Defaults for requests"
@@ -72,6 +72,14 @@ class _OtherFlags:
             maximum=2**32 - 1,
         ),
     ] = None
+    allow_runtime_lora_updating: Annotated[
+        bool,
+        Flag(
+            "Let clients that have the API key load and unload adapters.",
+            ADAPTERS,
+            other_variables=["VLLM_ALLOW_RUNTIME_LORA_UPDATING"],
+        ),
+    ] = False
     json_output: Annotated[bool, Flag("Log in JSON, without progress bars.", "Telemetry")] = False
 
 
@@ -92,6 +100,7 @@ class ServerOptions:
     router: dict[str, Any]
     """For `_native.Router`."""
     sampling_defaults: SamplingDefaults
+    loads_adapters: bool
 
 
 def server_options(values: Mapping[str, Any]) -> ServerOptions:
@@ -103,6 +112,8 @@ def server_options(values: Mapping[str, Any]) -> ServerOptions:
     origins = (part.strip() for text in server["cors_allow_origin"] for part in text.split(","))
     server["cors_allow_origin"] = [origin for origin in origins if origin]
     other = _OtherFlags(**checked(flags_of(_OtherFlags), values))
+    if other.allow_runtime_lora_updating:
+        _check_runtime_adapters(values)
     router = {
         "served_model_name": other.served_model_name,
         "served_model_aliases": values.get("served_model_aliases"),
@@ -113,7 +124,15 @@ def server_options(values: Mapping[str, Any]) -> ServerOptions:
     }
     router = {name: value for name, value in router.items() if value is not None}
     defaults = SamplingDefaults.of(other.generation_config, other.override_generation_config)
-    return ServerOptions(server, router, defaults)
+    return ServerOptions(server, router, defaults, other.allow_runtime_lora_updating)
+
+
+def _check_runtime_adapters(values: Mapping[str, Any]) -> None:
+    name = "--allow-runtime-lora-updating"
+    if values.get("api_key") is None:
+        raise UserError(f"{name} lets clients make the server read files, so it needs --api-key.")
+    if not (values.get("enable_lora") or values.get("lora_adapters")):
+        raise UserError(f"{name} needs --enable-lora or --lora-adapters.")
 
 
 def _template_variables(text: str | None) -> dict[str, Any]:

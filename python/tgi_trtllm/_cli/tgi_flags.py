@@ -38,7 +38,6 @@ IGNORED_VARIABLES = {
     "TGI_WIGGLE_ROOM": "--cuda-memory-fraction sizes the cache",
 }
 REFUSED = {
-    "lora_adapters": "Merge the adapter into its base model, and serve the result.",
     "rope_factor": _ROPE,
     "rope_scaling": _ROPE,
     "weights_cache_override": "Give the folder as --model-id, or use --huggingface-hub-cache.",

@@ -13,6 +13,7 @@ from typing import Any
 
 from tgi_trtllm._backends.select import possible_backends
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.adapters import CONFIG_FILE, WEIGHTS_FILE, resolve_adapters
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import RuntimeOptions
@@ -56,7 +57,17 @@ class ModelSettings:
             "--quantize": backend.quantize,
             "--kv-cache-dtype": backend.kv_cache_dtype,
             "--llmapi-options": backend.llmapi_options and self._digest(backend.llmapi_options),
+            "the adapters": self._adapters(backend.lora_adapters),
         }
+
+    def _adapters(self, listed: str | None) -> str | None:
+        files = {
+            each.name: [
+                self._digest(Path(each.folder, name)) for name in (CONFIG_FILE, WEIGHTS_FILE)
+            ]
+            for each in resolve_adapters(listed)
+        }
+        return digest(files) if files else None
 
     def _weights(self, model: Model, options: RuntimeOptions) -> str:
         """A folder is known by its content, so it may be moved or downloaded again."""

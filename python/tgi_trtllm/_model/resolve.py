@@ -66,7 +66,7 @@ def _fetch_configs(repository: Repository, code: bool) -> Path:
     if repository.files(["config.json"]):
         return repository.fetch([*_CONFIG_FILES, "*.py"] if code else _CONFIG_FILES)
     if repository.files(["adapter_config.json"]):
-        hint = "It is a LoRA adapter: merge it into its base model, and serve the result."
+        hint = "It is a LoRA adapter: give it to --lora-adapters, and its base model to --model-id."
     elif repository.files(["*.gguf"]):
         hint = f"It holds GGUF files. {GGUF_HINT}"
     elif inner := repository.files(["*/config.json"]):

@@ -54,20 +54,24 @@ class Call:
                 f"There are {count} prompts and {len(params)} sets of sampling parameters. "
                 "Give one set for all, or one for each."
             )
+        self.order = sorted(range(count), key=lambda index: _priority(self._params[index]))
+        """Only so many inputs are with the backend at a time, so the urgent ones go first."""
 
-    def tasks(self) -> Iterator[Task | Refused]:
+    def task(self, index: int) -> Task | Refused:
         """An input that cannot even be sent has its refusal in place of a task."""
-        for params, given in zip(self._params, self.inputs, strict=True):
-            try:
-                maker = self._shared or self._maker(params)
-                yield maker.chat(given) if self._is_chat else maker.prompt(given)
-            except UserError as error:
-                yield Refused(str(error))
+        try:
+            maker, given = self._shared or self._maker(self._params[index]), self.inputs[index]
+            return maker.chat(given) if self._is_chat else maker.prompt(given)
+        except UserError as error:
+            return Refused(str(error))
+
+    def tasks(self) -> list[Task | Refused]:
+        return [self.task(index) for index in range(len(self.inputs))]
 
     def sendable_tasks(self) -> Iterator[tuple[int, Task]]:
         """Each with its position. Raises at a refusal."""
-        for index, task in enumerate(self.tasks()):
-            if isinstance(task, Refused):
+        for index in self.order:
+            if isinstance(task := self.task(index), Refused):
                 self.check(index, task)
             else:
                 yield index, task
@@ -80,6 +84,13 @@ class Call:
 
     def _maker(self, params: _OneParams) -> TaskMaker:
         return TaskMaker(self._action, sampling_params(params), self._chat)
+
+
+def _priority(params: object) -> float:
+    """The router refuses what is not a number."""
+    fields = vars(params) if isinstance(params, SamplingParams) else params
+    priority = fields.get("priority") if isinstance(fields, Mapping) else None
+    return priority if isinstance(priority := plain(priority), int | float) else 0
 
 
 def _listed(given: Any) -> Any:

@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncGenerator, Generator, Iterable
 from contextlib import aclosing, closing, nullcontext
 from itertools import islice
-from typing import TYPE_CHECKING, Any, overload
+from typing import TYPE_CHECKING, overload
 
 from tgi_trtllm._offline.async_events import events_of
 from tgi_trtllm._offline.calls import Call, Messages, Params, Prompt
@@ -189,7 +189,7 @@ class LLM:
     ) -> AsyncGenerator[Chunk, None]:
         """`stream` for asyncio."""
         call = Call("stream", "either", prompts, params, options)
-        async with aclosing(events_of(self._model, list(call.tasks()))) as events:
+        async with aclosing(events_of(self._model, call.tasks())) as events:
             async for index, event in events:
                 call.check(index, event)
                 if isinstance(event, Chunk):
@@ -200,21 +200,21 @@ class LLM:
         shown = count > 1 and is_watched() if progress is None else progress
         bar = Progress(count, "Prompts", bar=True) if shown else None
 
-        def note(index: int, event: Event) -> None:
+        def note(turn: int, event: Event) -> None:
             if strict:
-                call.check(index, event)
+                call.check(call.order[turn], event)
             if bar:
                 bar.advance(tokens=generated_tokens(event))
 
-        work: Iterable[tuple[Any, Any]] = zip(call.inputs, call.tasks(), strict=True)
+        work = ((index, call.task(index)) for index in call.order)
         with closing(bar) if bar else nullcontext(), closing(TaskGroup(self._model)) as group:
             runs = in_order(group, work, note)
-            results = [result_of(event, given) for run in runs for given, event in run]
-        return results[0] if call.single else results
+            found = {at: result_of(event, call.inputs[at]) for run in runs for at, event in run}
+        return found[0] if call.single else [found[index] for index in range(count)]
 
     async def _answer_async(self, call: Call, strict: bool) -> Result | list[Result]:
         found = {}
-        async with aclosing(events_of(self._model, list(call.tasks()))) as events:
+        async with aclosing(events_of(self._model, call.tasks())) as events:
             async for index, event in events:
                 if strict:
                     call.check(index, event)

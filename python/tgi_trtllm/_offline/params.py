@@ -51,6 +51,10 @@ class SamplingParams:
     prompt_logprobs: bool = False
     cache_salt: str | None = None
     """Cached prefixes are shared only among requests with the same salt."""
+    adapter_id: str | None = None
+    """The name of one of the engine's `lora_adapters`."""
+    priority: int | None = None
+    """Lower is served sooner. The default is 0."""
     response_format: Mapping[str, Any] | None = None
     """OpenAI's, such as `{"type": "json_object"}`."""
     structured_outputs: Mapping[str, Any] | None = None
@@ -72,6 +76,7 @@ _SAMPLING_NAMES = frozenset(field.name for field in fields(SamplingParams))
 # What vLLM and transformers call them.
 _OUR_NAMES = {
     "max_new_tokens": "max_tokens",
+    "lora_request": "adapter_id",
     "guided_decoding": "structured_outputs",
 }
 

@@ -5,6 +5,7 @@ from tgi_trtllm._options.flag import Flag, checked, flag_name, flags_of
 from tgi_trtllm._options.model import ModelOptions
 from tgi_trtllm._options.runtime import (
     BACKEND_FLAGS,
+    LORA_FLAGS,
     RUNTIME_FLAGS,
     BackendChoice,
     EngineOptions,
@@ -13,6 +14,7 @@ from tgi_trtllm._options.runtime import (
 
 __all__ = [
     "BACKEND_FLAGS",
+    "LORA_FLAGS",
     "RUNTIME_FLAGS",
     "BackendChoice",
     "BackendName",

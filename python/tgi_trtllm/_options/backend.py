@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Annotated, Literal, TypedDict
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._options.flag import BACKEND, MODEL, SIZES, Flag
+from tgi_trtllm._options.flag import ADAPTERS, BACKEND, MODEL, SIZES, Flag
 
 BackendName = Literal["executor", "llmapi", "embedded", "synthetic"]
+DEFAULT_LORA_RANK = 16
 
 
 def _parse_graph_sizes(sizes: str) -> bool:
@@ -59,6 +60,15 @@ class BackendOptions:
             vllm_keyword="gpu_memory_utilization",
         ),
     ] = None
+    host_cache_gib: Annotated[
+        float,
+        Flag(
+            "Host memory for prefixes that have left the GPU's cache, in GiB.",
+            SIZES,
+            minimum=0,
+            vllm_keyword="kv_offloading_size",
+        ),
+    ] = 0.0
 
     trust_remote_code: Annotated[
         bool,
@@ -140,6 +150,30 @@ class BackendOptions:
     draft_model: Path | None = None
     """Not a flag: the folder that `--draft-model-id` was downloaded to."""
 
+    lora_adapters: Annotated[
+        str | None,
+        Flag(
+            "Adapters to serve, with commas: each is `org/repo`, `org/repo@revision` or "
+            "`name=path`.",
+            ADAPTERS,
+            "LIST",
+        ),
+    ] = None
+    enable_lora: Annotated[
+        bool, Flag("Make room for adapters. `--lora-adapters` implies it.", ADAPTERS)
+    ] = False
+    max_loras: Annotated[
+        int, Flag("Adapters on the GPU at once. Others wait their turn.", ADAPTERS)
+    ] = 8
+    max_lora_rank: Annotated[
+        int | None,
+        Flag(
+            "The largest rank of an adapter.",
+            ADAPTERS,
+            default_text=f"{DEFAULT_LORA_RANK}, or the largest in `--lora-adapters`",
+        ),
+    ] = None
+
     llmapi_options: Annotated[
         Path | None,
         Flag("A YAML or JSON file of further arguments for TensorRT-LLM's `LLM`.", BACKEND),
@@ -159,6 +193,7 @@ class BackendKeywords(TypedDict, total=False):
     max_batch_prefill_tokens: int
     max_batch_total_tokens: int
     cuda_memory_fraction: float
+    host_cache_gib: float
     trust_remote_code: bool
     random_weights: bool
     device: str
@@ -169,6 +204,10 @@ class BackendKeywords(TypedDict, total=False):
     prefix_caching: bool
     cuda_graphs: bool
     speculate: int
+    lora_adapters: str
+    enable_lora: bool
+    max_loras: int
+    max_lora_rank: int
     llmapi_options: str | os.PathLike[str]
     synthetic_step_seconds: float
     # End generated

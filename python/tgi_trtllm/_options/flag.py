@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from tgi_trtllm._errors import UserError
 
-MODEL, BACKEND, SIZES = "Model", "Backend", "Sizes"
+MODEL, BACKEND, SIZES, ADAPTERS = "Model", "Backend", "Sizes", "LoRA adapters"
 """The sections that every command with a model has."""
 
 LARGEST_COUNT = 2**31 - 1

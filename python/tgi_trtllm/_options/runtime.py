@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._options.adapters import parse_adapters
 from tgi_trtllm._options.backend import BackendKeywords, BackendName, BackendOptions
 from tgi_trtllm._options.flag import BACKEND, Flag, checked, flags_of
 from tgi_trtllm._options.model import ModelKeywords, ModelOptions
@@ -14,6 +15,7 @@ BackendChoice = Literal["auto"] | BackendName
 
 BACKEND_FLAGS = (*flags_of(BackendOptions), "draft_model_id")
 """The flags that a backend must list in order to be given them."""
+LORA_FLAGS = ("lora_adapters", "enable_lora", "max_loras", "max_lora_rank")
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,15 @@ class RuntimeOptions:
             if name not in KEYWORDS:
                 raise _unknown_keyword(name)
         own = checked(flags_of(cls), keywords)
+        backend = checked(flags_of(BackendOptions), keywords)
+        if parse_adapters(backend.get("lora_adapters")):
+            backend["enable_lora"] = True
+        elif not backend.get("enable_lora"):  # vLLM's command lines may size what they leave off.
+            backend = {name: value for name, value in backend.items() if name not in LORA_FLAGS}
         return cls(
             ModelOptions(**checked(flags_of(ModelOptions), {**keywords, "model_id": model_id})),
             own.get("backend", "auto"),
-            BackendOptions(**checked(flags_of(BackendOptions), keywords)),
+            BackendOptions(**backend),
             own.get("watchdog_timeout"),
         )
 
@@ -58,6 +65,8 @@ class RuntimeOptions:
                 f"--max-total-tokens ({total}) must be more than --max-input-tokens "
                 f"({inputs or 'at least 1'}), to leave room for an answer."
             )
+        if options.host_cache_gib and not options.prefix_caching:
+            raise UserError("--host-cache-gib holds prefixes, and --no-prefix-caching keeps none.")
         if self.model.draft_model_id and not options.speculate:
             raise UserError("--draft-model-id needs --speculate, such as --speculate 3.")
 

@@ -124,6 +124,18 @@ impl<'de> Deserialize<'de> for Seed {
     }
 }
 
+/// A whole number. Lower is served sooner, and the default is 0.
+#[derive(Clone, Copy, Debug, ToSchema)]
+pub(crate) struct Priority(pub(crate) i64);
+
+impl<'de> Deserialize<'de> for Priority {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let least = i64::MIN.into();
+        let whole = deserializer.deserialize_any(WholeNumber { least })?;
+        Ok(Self(i64::try_from(whole).unwrap_or(i64::MAX)))
+    }
+}
+
 struct WholeNumber {
     least: i128,
 }

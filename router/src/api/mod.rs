@@ -1,5 +1,6 @@
 //! The HTTP APIs. Each only translates to a [`crate::Prompt`] and from a generation.
 
+mod adapters;
 mod anthropic;
 mod blocks;
 mod body;
@@ -30,11 +31,17 @@ use axum::response::Response;
 use self::body::{Count, JsonBody, Seed, Strings};
 use self::failure::{Api, Failure, Reply};
 use self::stamps::{unique_id, unix_time};
-use crate::{Error, Generator};
+use crate::{Error, FetchAdapter, Generator};
 
-/// Every API route and the API's documentation.
-pub(crate) fn routes(generator: Generator, response_store_bytes: usize) -> Router {
+/// Every API route and the API's documentation. Those that change the adapters need `fetch_adapter`.
+pub(crate) fn routes(
+    generator: Generator,
+    response_store_bytes: usize,
+    fetch_adapter: Option<FetchAdapter>,
+) -> Router {
     Router::new()
+        .merge(openapi::routes(fetch_adapter.is_some()))
+        .merge(fetch_adapter.map(adapters::routes).unwrap_or_default())
         .merge(tgi::routes())
         .merge(tokenize::routes())
         .merge(openai::routes())
@@ -42,7 +49,6 @@ pub(crate) fn routes(generator: Generator, response_store_bytes: usize) -> Route
         .merge(anthropic::routes())
         .merge(triton::routes())
         .merge(sagemaker::routes())
-        .merge(openapi::routes())
         .with_state(generator)
 }
 

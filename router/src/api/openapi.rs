@@ -7,7 +7,7 @@ use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{self, ContentBuilder, Response, ResponseBuilder};
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
-use super::{anthropic, openai, responses, sagemaker, tgi, tokenize, triton};
+use super::{adapters, anthropic, openai, responses, sagemaker, tgi, tokenize, triton};
 use crate::Generator;
 
 #[derive(OpenApi)]
@@ -51,7 +51,7 @@ fn add_serving(api: &mut openapi::OpenApi) {
     components.add_security_scheme("api_key", bearer);
 }
 
-pub(super) fn routes() -> Router<Generator> {
+pub(super) fn routes(loads_adapters: bool) -> Router<Generator> {
     let mut api = ApiDoc::openapi()
         .merge_from(tgi::ApiDoc::openapi())
         .merge_from(tokenize::ApiDoc::openapi())
@@ -60,6 +60,9 @@ pub(super) fn routes() -> Router<Generator> {
         .merge_from(anthropic::ApiDoc::openapi())
         .merge_from(triton::ApiDoc::openapi())
         .merge_from(sagemaker::ApiDoc::openapi());
+    if loads_adapters {
+        api.merge(adapters::ApiDoc::openapi());
+    }
     add_serving(&mut api);
     // By default the page sends the description's address to a public validator.
     let config = Config::default().use_base_layout().validator_url("none");

@@ -42,9 +42,10 @@ macro_rules! sampling_request {
             ignore_eos: Option<bool>,
             /// Cached prefixes are shared only among requests with the same salt.
             cache_salt: Option<String>,
+            /// The name of a LoRA adapter.
+            adapter_id: Option<String>,
+            priority: Option<crate::api::body::Priority>,
             // vLLM's options that this server lacks.
-            #[schema(ignore)]
-            priority: Option<serde_json::Value>,
             #[schema(ignore)]
             logits_processors: Option<serde_json::Value>,
             #[schema(ignore)]
@@ -64,7 +65,6 @@ macro_rules! sampling_request {
         impl $name {
             fn take_sampling(&mut self) -> Result<crate::Options, crate::Error> {
                 crate::api::sampling::refuse_if_asked(&[
-                    ("priority", &self.priority),
                     ("logits_processors", &self.logits_processors),
                     ("logprob_token_ids", &self.logprob_token_ids),
                     ("prompt_embeds", &self.prompt_embeds),
@@ -91,6 +91,8 @@ macro_rules! sampling_request {
                     stop_token_ids: self.stop_token_ids.take().unwrap_or_default(),
                     ignore_eos: self.ignore_eos == Some(true),
                     cache_salt: self.cache_salt.take(),
+                    adapter_id: self.adapter_id.take(),
+                    priority: self.priority.map_or(0, |priority| priority.0),
                     ..Default::default()
                 })
             }

@@ -13,6 +13,7 @@ use super::retry::Retry;
 use super::sequence::{Resubmissions, Sequence};
 use super::text::TextReader;
 use super::{Step, Usage};
+use crate::adapters::Lease;
 use crate::admission::Permit;
 use crate::request::{Fanout, ValidRequest, seed_of_sample};
 use crate::telemetry::Observer;
@@ -22,6 +23,8 @@ use crate::{Error, Model};
 /// step, or after one error. Dropping it cancels whatever still runs.
 pub struct Generation {
     sequences: Sequences,
+    /// After `sequences`, so that they are cancelled before their adapter is unloaded.
+    adapter: Option<Lease>,
     prompts: Vec<Arc<[TokenId]>>,
     pub(super) fanout: Fanout,
     parsed: bool,
@@ -75,6 +78,7 @@ impl Generation {
                 prompt_tokens: prompts.iter().map(|prompt| prompt.len() as u32).sum(),
                 ..Usage::default()
             },
+            adapter: valid.adapter,
             prompts,
             fanout: valid.fanout,
             parsed: valid.parser.is_some(),
@@ -101,6 +105,9 @@ impl Generation {
     }
 
     fn tally(&mut self, step: &Step) {
+        if let (Some(adapter), Some(_)) = (&mut self.adapter, &step.prefill) {
+            adapter.note_running();
+        }
         if let Some(prefill) = &step.prefill
             && step.choice.is_multiple_of(self.fanout.samples as usize)
         {
@@ -124,7 +131,7 @@ impl Stream for Generation {
         match &item {
             Some(Ok(step)) => self.tally(step),
             Some(Err(_)) => self.sequences = Sequences::Several(SelectAll::new()),
-            None => {}
+            None => self.adapter = None,
         }
         Poll::Ready(item)
     }

@@ -65,3 +65,9 @@ flags! {
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct SetupError(pub(super) String);
+
+impl SetupError {
+    pub(super) fn of(cause: impl ToString) -> Self {
+        Self(cause.to_string())
+    }
+}

@@ -75,7 +75,7 @@ impl InProcess {
         let client = generator.client().clone();
         runtime.spawn(watchdog::watch(client, watchdog_timeout));
         Ok(Self {
-            routes: api::routes(generator.clone(), 0),
+            routes: api::routes(generator.clone(), 0, None),
             generator,
             runtime: Some(runtime),
         })

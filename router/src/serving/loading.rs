@@ -4,10 +4,11 @@
 use std::num::NonZeroU32;
 use std::time::Duration;
 
-use tgi_trtllm_bridge::{self as bridge, Connecting, Limits, Port, Ready, StartError};
+use tgi_trtllm_bridge::{self as bridge, Connecting, Limits, Port, Ready};
 use tokio::runtime::Handle;
 
 use super::SetupError;
+use crate::adapters::Adapters;
 use crate::admission::Admission;
 use crate::telemetry::Telemetry;
 use crate::{Config, Generator, Model};
@@ -16,7 +17,7 @@ use crate::{Config, Generator, Model};
 pub struct Loading {
     model: Model,
     connecting: Connecting,
-    backend: Option<Ready>,
+    backend: Option<(Ready, Adapters)>,
     max_concurrent_requests: Option<NonZeroU32>,
 }
 
@@ -30,7 +31,7 @@ impl Loading {
             tokenizer_json: config.tokenizer_json.clone(),
             eos_token_ids: config.eos_token_ids.clone(),
         };
-        let model = Model::load(config).map_err(|error| SetupError(error.to_string()))?;
+        let model = Model::load(config).map_err(SetupError::of)?;
         let (connecting, port) = bridge::connect(start);
         let loading = Self {
             model,
@@ -41,22 +42,28 @@ impl Loading {
         Ok((loading, port))
     }
 
-    /// The backend's limits, or `None` if it is still loading after `timeout`.
-    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Limits>, StartError> {
-        if self.backend.is_none() {
-            self.backend = self.connecting.wait(timeout)?;
+    /// The backend's limits, or `None` if it is still loading after `timeout`. The call that finds
+    /// it ready has it load the adapters, however long that takes.
+    pub fn wait(&mut self, timeout: Duration) -> Result<Option<Limits>, SetupError> {
+        if self.backend.is_none()
+            && let Some(ready) = self.connecting.wait(timeout).map_err(SetupError::of)?
+        {
+            let adapters = Adapters::new(&self.model.config, &ready).map_err(SetupError::of)?;
+            self.backend = Some((ready, adapters));
         }
-        Ok(self.backend.as_ref().map(|backend| backend.limits))
+        Ok(self.backend.as_ref().map(|(ready, _)| ready.limits))
     }
 
     /// `None` unless [`Self::wait`] has seen the backend ready.
     pub(super) fn run(self, runtime: &Handle, telemetry: Telemetry) -> Option<Generator> {
-        let backend = self.backend?;
+        let (backend, adapters) = self.backend?;
         let limit = self.max_concurrent_requests.map(NonZeroU32::get);
         let limit = limit.unwrap_or_else(|| Admission::default_limit(&backend.limits));
         let admission = Admission::new(limit);
         let (client, dispatcher) = self.connecting.finish(backend);
         runtime.spawn(dispatcher.run());
-        Some(Generator::new(self.model, client, admission, telemetry))
+        Some(Generator::new(
+            self.model, adapters, client, admission, telemetry,
+        ))
     }
 }

@@ -12,7 +12,7 @@ use super::exit::{exit_within, first_signal};
 use super::http::{AppState, Middleware, Phase, listen};
 use super::{Loading, ServerConfig, SetupError, watchdog};
 use crate::telemetry::{Telemetry, Traces};
-use crate::{Generator, api};
+use crate::{FetchAdapter, Generator, api};
 
 /// One thread streams several GPUs' worth of tokens; the rest are for parsing bursts of requests.
 const MOST_THREADS: usize = 8;
@@ -66,11 +66,17 @@ impl Server {
 
     /// Serves until a signal has drained the server or the backend dies. Either way the backend
     /// has been told to stop, and the process is ended by force if it does not leave by itself.
-    pub fn serve(&self, router: Loading) -> Result<(), Failure> {
+    ///
+    /// With `fetch_adapter`, clients may load and unload adapters.
+    pub fn serve(
+        &self,
+        router: Loading,
+        fetch_adapter: Option<FetchAdapter>,
+    ) -> Result<(), Failure> {
         let telemetry = self.app.telemetry();
         let generator = router.run(self.runtime.handle(), telemetry.clone());
         let generator = generator.ok_or_else(|| Failure("the backend is not ready".into()))?;
-        let result = self.runtime.block_on(self.run(&generator));
+        let result = self.runtime.block_on(self.run(&generator, fetch_adapter));
         generator.client().shut_down();
         if let Some(traces) = telemetry.traces() {
             traces.shut_down();
@@ -78,11 +84,19 @@ impl Server {
         result
     }
 
-    async fn run(&self, generator: &Generator) -> Result<(), Failure> {
+    async fn run(
+        &self,
+        generator: &Generator,
+        fetch_adapter: Option<FetchAdapter>,
+    ) -> Result<(), Failure> {
         let signal = first_signal().map_err(|error| Failure(error.to_string()))?;
         let client = generator.client().clone();
         tokio::spawn(watchdog::watch(client, self.config.watchdog_timeout));
-        let routes = api::routes(generator.clone(), self.config.response_store_size);
+        let routes = api::routes(
+            generator.clone(),
+            self.config.response_store_size,
+            fetch_adapter,
+        );
         let routes = self.middleware.wrap(routes);
         self.app.open(generator.clone(), routes);
         let limit = generator.admission().limit();

@@ -1,5 +1,7 @@
 //! Prometheus metrics. TGI's keep their names, which have no unit or `_total` suffix.
 
+use std::time::UNIX_EPOCH;
+
 use prometheus::core::Collector;
 use prometheus::{
     Gauge, Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
@@ -7,6 +9,7 @@ use prometheus::{
 use tgi_trtllm_bridge::Stats;
 
 use super::summary::{CANCELLED, Summary, Timings};
+use crate::adapters::AdapterUse;
 use crate::admission::Admission;
 
 /// Known from the start, so that `increase()` sees the first failure of each kind.
@@ -74,11 +77,16 @@ impl Metrics {
     }
 
     /// The text format. `backend` is `None` while the model loads.
-    pub(crate) fn render(&self, ready: bool, backend: Option<(Stats, &Admission)>) -> String {
+    pub(crate) fn render(
+        &self,
+        ready: bool,
+        backend: Option<(Stats, &Admission, AdapterUse)>,
+    ) -> String {
         let now = Definitions::default();
         now.gauge("tgi_ready", "1 while new requests are taken", ready.into());
-        if let Some((stats, admission)) = backend {
+        if let Some((stats, admission, adapters)) = backend {
             define_backend(&now, &stats, admission);
+            define_for_gateway(&now, &stats, &adapters);
         }
         let mut families = self.registry.gather();
         families.extend(now.0.gather());
@@ -179,7 +187,11 @@ fn define_backend(now: &Definitions, stats: &Stats, admission: &Admission) {
     now.gauge("tgi_batch_current_max_tokens", "KV cache in use", stats.kv_tokens_used);
     now.gauge("tgi_batch_max_total_tokens", "KV cache size", stats.kv_tokens_total);
     now.add(Gauge::new("tgi_kv_cache_usage_ratio", "KV cache in use, from 0 to 1"))
-        .set(stats.kv_tokens_used as f64 / stats.kv_tokens_total.max(1) as f64);
+        .set(cache_usage(stats));
+    now.gauge("tgi_host_cache_tokens", "Host tier of the prefix cache in use", stats.host_tokens_used);
+    now.gauge("tgi_host_cache_max_tokens", "Host tier's size", stats.host_tokens_total);
+    now.counter("tgi_host_cache_restored_tokens_total", "Tokens copied back from the host tier")
+        .inc_by(stats.host_tokens_restored);
     now.counter("tgi_preemptions_total", "Sequences set aside for lack of KV cache")
         .inc_by(stats.preemptions);
     // A step that fails ends the process, so every step counted is a success.
@@ -188,6 +200,31 @@ fn define_backend(now: &Definitions, stats: &Stats, admission: &Admission) {
         steps.with_label_values(&["prefill"]).inc_by(stats.prefill_steps);
         steps.with_label_values(&["decode"]).inc_by(stats.decode_steps);
     }
+}
+
+/// The model server protocol of Kubernetes' inference gateway. Its endpoint picker reads vLLM's
+/// names unless it is told others, and reports an error for any that is missing.
+#[rustfmt::skip]
+fn define_for_gateway(now: &Definitions, stats: &Stats, adapters: &AdapterUse) {
+    now.gauge("vllm:num_requests_waiting", "Sequences waiting for the batch", stats.waiting);
+    now.gauge("vllm:num_requests_running", "Sequences running", stats.running);
+    now.add(Gauge::new("vllm:kv_cache_usage_perc", "KV cache in use, from 0 to 1"))
+        .set(cache_usage(stats));
+    // The picker takes an empty label for unknown, and 0 for a size.
+    let known = |count: Option<u64>| count.map(|count| count.to_string()).unwrap_or_default();
+    let cache = Opts::new("vllm:cache_config_info", "The KV cache's pages")
+        .const_label("block_size", known(Some(stats.kv_block_size).filter(|&size| size > 0)))
+        .const_label("num_gpu_blocks", known(stats.kv_tokens_total.checked_div(stats.kv_block_size)));
+    now.add(Gauge::with_opts(cache)).set(1.0);
+    let lora = Opts::new("vllm:lora_requests_info", "Adapters with requests, as of this Unix time")
+        .const_label("max_lora", adapters.max_loras.to_string())
+        .const_label("running_lora_adapters", adapters.running.join(","))
+        .const_label("waiting_lora_adapters", adapters.waiting.join(","));
+    now.add(Gauge::with_opts(lora)).set(UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64());
+}
+
+fn cache_usage(stats: &Stats) -> f64 {
+    stats.kv_tokens_used as f64 / stats.kv_tokens_total.max(1) as f64
 }
 
 /// Defines metrics and registers them.

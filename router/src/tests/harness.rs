@@ -11,9 +11,10 @@ use tokio::runtime::Runtime;
 use tower::ServiceExt;
 
 use super::vocabularies::{EOS, Kind, VOCAB_SIZE};
+use crate::adapters::Adapters;
 use crate::admission::Admission;
 use crate::telemetry::Telemetry;
-use crate::{Config, Generator, Model, api};
+use crate::{Config, FetchAdapter, Generator, Model, api};
 
 pub(super) const CONTEXT: u32 = 256;
 pub(super) const CHAT: &str = "/v1/chat/completions";
@@ -53,6 +54,7 @@ impl Harness {
             },
             capabilities: Capabilities::all(),
             grammar_check: Some(Arc::new(|grammar| Ok(grammar.clone()))),
+            adapter_loader: None,
         };
         adjust(&mut config, &mut ready);
 
@@ -66,12 +68,21 @@ impl Harness {
 
         let mut runtime = tokio::runtime::Builder::new_current_thread();
         let runtime = runtime.enable_time().build().unwrap();
+        let adapters = Adapters::new(&config, &ready).unwrap();
+        let fetch: FetchAdapter = Arc::new(|source| Ok(format!("/fetched/{source}")));
+        let fetch = adapters.are_enabled().then_some(fetch);
         let (client, dispatcher) = connecting.finish(ready);
         runtime.spawn(dispatcher.run());
         let (admission, telemetry) = (Admission::new(16), Telemetry::default());
-        let generator = Generator::new(Model::load(config).unwrap(), client, admission, telemetry);
+        let generator = Generator::new(
+            Model::load(config).unwrap(),
+            adapters,
+            client,
+            admission,
+            telemetry,
+        );
         Self {
-            routes: api::routes(generator.clone(), 0),
+            routes: api::routes(generator.clone(), 0, fetch),
             runtime,
             generator,
             script,
@@ -231,6 +242,22 @@ pub(super) fn body(path: &str, options: Value) -> Value {
         COMPLETIONS => merged(&json!({"prompt": "go"}), options),
         _ => json!({"inputs": "go", "parameters": options}),
     }
+}
+
+/// A request with these options on each API.
+pub(super) fn on_every_api(options: &Value) -> [(&'static str, Value); 6] {
+    let with = |base| merged(&base, options.clone());
+    [
+        (CHAT, body(CHAT, options.clone())),
+        (COMPLETIONS, body(COMPLETIONS, options.clone())),
+        ("/generate", body("/generate", options.clone())),
+        ("/v1/messages", body(CHAT, options.clone())),
+        ("/v1/responses", with(json!({"input": "go"}))),
+        (
+            "/v2/models/ensemble/generate",
+            with(json!({"text_input": "go"})),
+        ),
+    ]
 }
 
 /// The strings at this JSON pointer in each event, joined.

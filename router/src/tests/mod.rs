@@ -1,5 +1,6 @@
 //! The real routes and the real bridge, in front of a backend that follows a script.
 
+mod adapters;
 mod capabilities;
 mod failures;
 mod harness;

@@ -3,21 +3,10 @@
 use serde_json::{Value, json};
 use tgi_trtllm_bridge::{Prefill, Token};
 
-use super::harness::{CHAT, COMPLETIONS, CONTEXT, Harness, body, joined, merged, updates};
+use super::harness::{
+    CHAT, COMPLETIONS, CONTEXT, Harness, body, joined, merged, on_every_api, updates,
+};
 use super::vocabularies::{BOS, EOS, Kind, VOCAB_SIZE, bytes};
-
-/// A request with these options on each API.
-fn on_every_api(options: &Value) -> [(&'static str, Value); 6] {
-    let with = |base| merged(&base, options.clone());
-    [
-        (CHAT, body(CHAT, options.clone())),
-        (COMPLETIONS, body(COMPLETIONS, options.clone())),
-        ("/generate", body("/generate", options.clone())),
-        ("/v1/messages", body(CHAT, options.clone())),
-        ("/v1/responses", with(json!({"input": "go"}))),
-        ("/v2/models/m/generate", with(json!({"text_input": "go"}))),
-    ]
-}
 
 #[test]
 fn allowed_tokens_and_bad_words_reach_the_backend_from_every_api() {
@@ -34,10 +23,39 @@ fn allowed_tokens_and_bad_words_reach_the_backend_from_every_api() {
 }
 
 #[test]
+fn a_priority_reaches_the_backend_from_every_api_or_is_refused_by_name() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let without = Harness::with(Kind::ByteLevel, |_, ready| {
+        ready.capabilities.options.remove("priority");
+    });
+    for priority in [i64::MIN, -1, 0, 7] {
+        for (path, request) in on_every_api(&json!({"priority": priority})) {
+            harness.whole(path, &request);
+            assert_eq!(
+                harness.submitted().pop().unwrap().priority,
+                priority,
+                "{path}"
+            );
+            let (status, answer) = without.post(path, &request);
+            assert_eq!(status.is_client_error(), priority != 0, "{path}");
+            assert_eq!(answer.to_string().contains("`priority`"), priority != 0);
+        }
+    }
+    assert!(
+        harness
+            .refusal(CHAT, json!({"priority": 0.7}))
+            .starts_with("`priority`")
+    );
+    for (priority, status) in [(0.5, 200), (0.0, 200), (0.9, 400), (1.0, 400)] {
+        let request = json!({"text_input": "go", "priority": priority});
+        assert_eq!(harness.post("/v2/models/m/generate", &request).0, status);
+    }
+}
+
+#[test]
 fn what_this_server_lacks_is_refused_by_every_api_unless_it_asks_for_nothing() {
     let harness = Harness::new(Kind::ByteLevel);
     for (field, value, nothing) in [
-        ("priority", json!(-1), json!(0)),
         ("logits_processors", json!(["a.B"]), json!([])),
         ("logprob_token_ids", json!([1, 2]), json!([])),
         ("prompt_embeds", json!("AAAA"), json!(null)),

@@ -41,6 +41,7 @@ impl GrammarChecker {
         &self,
         grammar: &Grammar,
         field: &'static str,
+        priority: i64,
     ) -> Result<Grammar, Error> {
         let refuse = move |problem| Error::invalid(field, problem);
         let (kind, size, limit) = match grammar {
@@ -66,7 +67,7 @@ impl GrammarChecker {
             }
             check(&candidate).map_err(|reason| refuse(format!("cannot be enforced: {reason}")))
         };
-        let prepared = self.pool.run(|| on_a_deep_stack(check)).await?;
+        let prepared = self.pool.run(priority, || on_a_deep_stack(check)).await?;
 
         let mut passed = self.passed();
         if passed.iter().all(|(sent, _)| sent != grammar) {

@@ -17,6 +17,7 @@ use tgi_trtllm_chat::{Conversation, OutputParser};
 use self::grammar::GrammarChecker;
 pub(crate) use self::input::answer_format;
 pub(crate) use self::options::fanout;
+use crate::adapters::Lease;
 use crate::request::{Fanout, ReasoningLimit, Seeds, TextRules, ValidRequest};
 use crate::workers::Workers;
 use crate::{Error, Model, Prompt};
@@ -55,35 +56,38 @@ impl Validator {
         &self,
         prompt: Prompt,
         fanout: Fanout,
+        adapter: Option<Lease>,
     ) -> Result<ValidRequest, Error> {
         let Prompt { input, options, .. } = prompt;
         options::check_reasoning(&options, &input)?;
         let mut shared = options::shared_request(&options, fanout, &self.model, &self.backend)?;
+        shared.adapter = adapter.as_ref().map_or(0, Lease::id);
+        let priority = options.priority;
         if !options.bad_words.is_empty() {
             let size = bad_words::check(&options.bad_words, &self.backend)?;
             let (model, words) = (self.model.clone(), options.bad_words.clone());
             let limits = self.backend.limits;
             let encode = move || bad_words::encode(&words, &model.tokenizer, limits);
-            shared.bad_words = self.workers.run(size, encode).await?;
+            shared.bad_words = self.workers.run_at(priority, size, encode).await?;
         }
         let mut rules = TextRules::new(&options);
         let own_grammar = match &options.grammar {
-            Some(grammar) => Some(self.grammars.check(grammar, "grammar").await?),
+            Some(grammar) => Some(self.grammars.check(grammar, "grammar", priority).await?),
             None => None,
         };
 
         let encoder = input::Encoder::new(&options, self.backend.limits);
         let (model, size) = (self.model.clone(), input::size(&input));
         let encode = move || encoder.encode(&model, input);
-        let encoded = self.workers.run(size, encode).await?;
-        let call_grammar = self.call_grammar(encoded.tool_schema).await?;
+        let encoded = self.workers.run_at(priority, size, encode).await?;
+        let call_grammar = self.call_grammar(encoded.tool_schema, priority).await?;
         let mut grammar = call_grammar.or(own_grammar);
         let narrows_strict_tools =
             encoded.strict_schema.is_some() && !options.allowed_token_ids.is_empty();
         if grammar.is_some() || narrows_strict_tools {
             options::check_may_end(&options)?;
         }
-        let strict_grammar = self.call_grammar(encoded.strict_schema).await?;
+        let strict_grammar = self.call_grammar(encoded.strict_schema, priority).await?;
         rules.starts_answer = encoded.starts_answer;
         let parser = encoded.parser.as_ref();
         let closing = parser.and_then(OutputParser::end_of_reasoning);
@@ -113,6 +117,7 @@ impl Validator {
         };
         Ok(ValidRequest {
             requests: encoded.prompts.into_iter().map(request).collect(),
+            adapter,
             fanout,
             rules,
             parser: encoded.parser,
@@ -121,12 +126,19 @@ impl Validator {
         })
     }
 
-    async fn call_grammar(&self, schema: Option<String>) -> Result<Option<Grammar>, Error> {
+    async fn call_grammar(
+        &self,
+        schema: Option<String>,
+        priority: i64,
+    ) -> Result<Option<Grammar>, Error> {
         let Some(schema) = schema else {
             return Ok(None);
         };
         let grammar = Grammar::JsonSchema(schema.into());
-        self.grammars.check(&grammar, "tools").await.map(Some)
+        self.grammars
+            .check(&grammar, "tools", priority)
+            .await
+            .map(Some)
     }
 
     /// Runs work on a text where its size will not hold up other requests.

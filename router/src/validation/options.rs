@@ -34,7 +34,8 @@ pub(crate) fn fanout(prompt: &Prompt, limits: &RequestLimits) -> Result<Fanout, 
     })
 }
 
-/// The request that all sequences start from. It has no prompt, grammar, bad words or seed yet.
+/// The request that all sequences start from. It has no prompt, grammar, bad words, seed or
+/// adapter yet.
 pub(super) fn shared_request(
     options: &Options,
     fanout: Fanout,
@@ -51,6 +52,7 @@ pub(super) fn shared_request(
     check_stops(options, &config.limits, backend)?;
     check_logit_bias(options, fanout, backend)?;
     check_allowed(options, fanout, backend)?;
+    needs("priority", options.priority != 0, can.has("priority"))?;
 
     let required = options.logprobs == Logprobs::Required;
     needs("logprobs", required, can.has("logprobs"))?;
@@ -88,6 +90,8 @@ pub(super) fn shared_request(
         top_n: options.top_n.min(backend.limits.vocab_size),
         prompt_logprobs: options.prompt_logprobs,
         cache_namespace: options.cache_salt.as_deref().map_or(0, cache_namespace),
+        adapter: 0,
+        priority: options.priority,
     })
 }
 

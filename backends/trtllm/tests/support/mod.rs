@@ -98,6 +98,7 @@ impl Setup {
             limits: LIMITS,
             capabilities: Capabilities::all(),
             grammar_check: None,
+            adapter_loader: None,
         };
         let (client, thread) = open(|port| executor.serve(port, ready));
         Backend {

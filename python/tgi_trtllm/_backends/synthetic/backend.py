@@ -7,7 +7,7 @@ from tgi_trtllm import _native
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model
-from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._options import LORA_FLAGS, BackendOptions
 
 SUPPORTED_FLAGS = (
     "max_batch_size",
@@ -15,6 +15,7 @@ SUPPORTED_FLAGS = (
     "max_total_tokens",
     "synthetic_step_seconds",
     "trust_remote_code",
+    *LORA_FLAGS,
 )
 IGNORED_FLAGS = (
     "cuda_graphs",
@@ -22,6 +23,7 @@ IGNORED_FLAGS = (
     "device",
     "draft_model_id",
     "dtype",
+    "host_cache_gib",
     "kv_cache_dtype",
     "llmapi_options",
     "max_batch_prefill_tokens",

@@ -24,9 +24,7 @@ _REFUSED = {
     "Only text generation is served.": """
         runner= convert= pooler-config= io-processor-plugin= diffusion-config= task=
     """,
-    "Merge the adapter into its base model, and serve the result.": """
-        enable-lora default-mm-loras= lora-modules+
-    """,
+    "Name the adapter in each request's `model`.": "default-mm-loras=",
     "Change config.json in a copy of the model's folder, and serve that.": """
         hf-config-path= disable-sliding-window hf-overrides= rope-theta=
     """,
@@ -67,6 +65,7 @@ _IGNORED = {
     "that is always so": """
         language-model-only exclude-tools-when-tool-choice-none enable-prompt-tokens-details
     """,
+    "requests go by their `priority`, and then by arrival": "scheduling-policy=",
     "requests that would need it are refused": """
         allowed-local-media-path= allowed-media-domains+ enable-prompt-embeds
         limit-mm-per-prompt= enable-mm-embeds
@@ -76,7 +75,7 @@ _IGNORED = {
         mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin=
         mm-encoder-fp8-scale-save-every-wrap interleave-mm-strings skip-mm-profiling
         video-pruning-rate= video-pruning-method= mm-tensor-ipc= mm-processor-device=
-        mm-ipc-gpu-memory-gb= mm-device-do-normalize scheduling-policy= disable-chunked-mm-input
+        mm-ipc-gpu-memory-gb= mm-device-do-normalize disable-chunked-mm-input
         encoder-cache-size= trust-request-chat-template trust-request-mm-kwargs
         mm-tensor-refs-config= disable-mm-preprocessor-cache
     """,
@@ -85,15 +84,18 @@ _IGNORED = {
         dcp-q-replicate dcp-kv-cache-interleave-size= cp-kv-cache-interleave-size=
         data-parallel-address= data-parallel-rpc-port=
         data-parallel-coordinator-startup-timeout-seconds= data-parallel-backend= enable-elastic-ep
-        elastic-ep-max-dp-size= dp-sync-interval= disable-nccl-for-dp-synchronization max-loras=
-        max-lora-rank= max-expert-lora-rank= lora-split-k-reduction= lora-dtype=
-        enable-tower-connector-lora max-cpu-loras= fully-sharded-loras lora-target-modules+
-        enable-lora-embedding-modules specialize-active-lora enable-mixed-moe-lora-format
-        enable-moe-shared-loras max-lora-cls-labels= max-num-inflight-kv-loads=
+        elastic-ep-max-dp-size= dp-sync-interval= disable-nccl-for-dp-synchronization
+        max-num-inflight-kv-loads=
         max-async-kv-loads-per-step= pp-microbatch-min-tokens= data-parallel-supervisor-port=
         dp-supervisor-probe-interval-s= dp-supervisor-probe-timeout-s=
         dp-supervisor-probe-failure-threshold= enable-flash-late-interaction
         headless-client-handshake-address= enable-nccl-comm-suspend dcp-comm-backend=
+    """,
+    "an adapter is applied whole, or refused when it is loaded": """
+        max-expert-lora-rank= lora-split-k-reduction= lora-dtype= enable-tower-connector-lora
+        max-cpu-loras= fully-sharded-loras lora-target-modules+ enable-lora-embedding-modules
+        specialize-active-lora enable-mixed-moe-lora-format enable-moe-shared-loras
+        max-lora-cls-labels=
     """,
     "the checkpoint is read in the format that transformers writes": """
         allow-deprecated-quantization config-format= model-impl= safetensors-load-strategy=
@@ -101,10 +103,10 @@ _IGNORED = {
         model-loader-extra-config= ignore-patterns+ use-tqdm-on-load release-weight-page-cache
         pt-load-map-location= shuffle-safetensors-files max-parallel-loading-workers=
     """,
-    "the weights and the cache stay on the device, and --gpu-memory-utilization or "
-    "--max-batch-total-tokens sizes the cache": """
+    "the weights stay on the device; --gpu-memory-utilization or --max-batch-total-tokens sizes "
+    "the cache, and --kv-offloading-size its host tier": """
         enable-cumem-allocator kv-cache-memory-bytes= enable-extensible-kv-cache
-        num-gpu-blocks-override= kv-offloading-size= kv-offloading-backend= offload-backend=
+        num-gpu-blocks-override= kv-offloading-backend= offload-backend=
         cpu-offload-gb= cpu-offload-params+ offload-group-size= offload-num-in-group=
         offload-prefetch-step= offload-params+ engram-config= swap-space=
     """,

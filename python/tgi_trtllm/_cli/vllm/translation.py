@@ -171,6 +171,19 @@ def _speculation(out: Translation, argument: Argument) -> None:
             out.use("--draft-model-id", model)
 
 
+def _lora_modules(out: Translation, argument: Argument) -> None:
+    """Each is `name=path`, or a JSON object with those two keys."""
+    entries = []
+    for text in argument.values:
+        if text.lstrip().startswith("{"):
+            module = json_object(argument.name, text)
+            text = f"{module.get('name') or ''}={module.get('path') or ''}"
+        if "," in text:
+            raise UserError(f"{argument.name} has {text!r}, but no name or path may hold a comma.")
+        entries.append(text)
+    out.values["lora_adapters"] = ",".join(filter(None, [out.value("--lora-adapters"), *entries]))
+
+
 def _enforce_eager(out: Translation, argument: Argument) -> None:
     out.use("--cuda-graphs", int(not argument.is_on))
 
@@ -196,6 +209,7 @@ TRANSLATED = {
     "--enforce-eager": _Translated(_enforce_eager, SWITCH),
     "--hf-token": _Translated(_hf_token),
     "--load-format": _Translated(_load_format),
+    "--lora-modules": _Translated(_lora_modules, SEVERAL),
     "--max-logprobs": _Translated(_max_logprobs),
     "--max-model-len": _Translated(_max_model_len),
     "--model": _renamed("--model-id"),

@@ -75,6 +75,11 @@ def keep(repo_id: str, revision: str | None) -> None:
     cache.point(repo_id, revision, _listing(repo_id, revision).commit)
 
 
+def forget(repo_id: str, revision: str | None) -> None:
+    """Makes the next call look the branch up again."""
+    _listings.pop((repo_id, revision), None)
+
+
 def or_last_whole_copy(fetch: Callable[_P, _T]) -> Callable[_P, _T]:
     """If `fetch` cannot download a branch's new commit, runs it again on the one that was kept."""
 

@@ -44,16 +44,14 @@ async fn create_message(
     JsonBody(request, _): JsonBody<MessagesRequest, Anthropic>,
 ) -> Reply<Anthropic> {
     let streamed = request.stream == Some(true);
-    let mut generation = generator.stream(request.into_prompt()?).await?;
-    let (id, model) = (unique_id("msg_"), generator.model());
+    let prompt = request.into_prompt()?;
+    let (id, model) = (unique_id("msg_"), generator.name_for(&prompt.options));
+    let mut generation = generator.stream(prompt).await?;
     if streamed {
-        return Ok(sse::respond(
-            generation,
-            MessageEvents::new(id, model.clone()),
-        ));
+        return Ok(sse::respond(generation, MessageEvents::new(id, model)));
     }
     let blocks = Blocks::collect(&mut generation).await?;
-    let message = MessagesResponse::new(&id, model, Some(&blocks), generation.usage());
+    let message = MessagesResponse::new(&id, &model, Some(&blocks), generation.usage());
     Ok(Json(message).into_response())
 }
 

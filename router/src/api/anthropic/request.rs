@@ -25,9 +25,10 @@ const SERVER_TOOLS: [&str; 5] = [
 ];
 
 sampling_request! {
-    /// `model` may be any name: the server has one model.
     #[schema(examples(json!({"messages": [{"role": "user", "content": "Name a river."}], "max_tokens": 50})))]
     pub(super) struct MessagesRequest {
+        /// The model, or one of its adapters. A server without adapters takes any name.
+        model: Option<String>,
         /// A final message from the assistant is continued.
         messages: Vec<InputMessage>,
         system: Option<TextOrBlocks>,
@@ -100,6 +101,7 @@ impl MessagesRequest {
         let budget = thinking.and_then(|thinking| thinking.budget_tokens);
         let shared = self.take_sampling()?;
         let options = Options {
+            model: self.model.take(),
             max_new_tokens: self.max_tokens.map(Count::get),
             max_reasoning_tokens: budget.map(Count::get).or(shared.max_reasoning_tokens),
             grammar: self.take_grammar()?,

@@ -5,7 +5,7 @@ use serde_json::{Map, Value};
 use utoipa::ToSchema;
 
 use crate::api::blocks::{Block, BlockKind, Blocks};
-use crate::{End, Finish, Model, Usage};
+use crate::{End, Finish, Usage};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct MessagesResponse<'a> {
@@ -23,7 +23,7 @@ impl<'a> MessagesResponse<'a> {
     /// With no blocks, the message that starts a stream.
     pub(super) fn new(
         id: &'a str,
-        model: &'a Model,
+        model: &'a str,
         blocks: Option<&'a Blocks>,
         usage: Usage,
     ) -> Self {
@@ -32,7 +32,7 @@ impl<'a> MessagesResponse<'a> {
             id,
             r#type: "message",
             role: "assistant",
-            model: model.name(),
+            model,
             content: list.map(OutputBlock::from).collect(),
             stop: blocks
                 .map(|blocks| (&blocks.end).into())

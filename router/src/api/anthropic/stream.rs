@@ -1,7 +1,5 @@
 //! A message's events.
 
-use std::sync::Arc;
-
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -9,7 +7,7 @@ use super::Anthropic;
 use super::response::{MessageStop, MessageUsage, MessagesResponse, OutputBlock};
 use crate::api::blocks::{Block, BlockKind, Blocks, Change};
 use crate::api::sse::{Encoder, Events};
-use crate::{Generation, Model, Step};
+use crate::{Generation, Step};
 
 #[derive(Serialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
@@ -82,12 +80,12 @@ impl<'a> MessageEvent<'a> {
 pub(super) struct MessageEvents {
     /// Until `message_start`, which waits for the first step to know the cached tokens.
     id: Option<String>,
-    model: Arc<Model>,
+    model: String,
     blocks: Blocks,
 }
 
 impl MessageEvents {
-    pub(super) fn new(id: String, model: Arc<Model>) -> Self {
+    pub(super) fn new(id: String, model: String) -> Self {
         Self {
             id: Some(id),
             model,

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 use super::report::{Extra, PromptLogprobs};
 use crate::api::sse::Events;
 use crate::api::{unique_id, unix_time};
-use crate::{End, Finish, Model, Usage};
+use crate::{End, Finish, Usage};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct Envelope {
@@ -20,12 +20,12 @@ pub(super) struct Envelope {
 }
 
 impl Envelope {
-    pub(super) fn new(id_prefix: &str, object: &'static str, model: &Model) -> Self {
+    pub(super) fn new(id_prefix: &str, object: &'static str, model: String) -> Self {
         Self {
             id: unique_id(id_prefix),
             object,
             created: unix_time(),
-            model: model.name().into(),
+            model,
             system_fingerprint: concat!("tgi-trtllm-", env!("CARGO_PKG_VERSION")),
         }
     }

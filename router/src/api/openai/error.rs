@@ -32,6 +32,9 @@ impl Api for OpenAi {
             Invalid if error.field() == Some("previous_response_id") => {
                 ("invalid_request_error", Some("previous_response_not_found"))
             }
+            NotFound if matches!(error.field(), Some("model" | "adapter_id")) => {
+                ("invalid_request_error", Some("model_not_found"))
+            }
             Unauthorized => ("invalid_request_error", Some("invalid_api_key")),
             Overloaded => ("rate_limit_error", Some("rate_limit_exceeded")),
             Generation | Unavailable | Internal => ("server_error", None),

@@ -1,7 +1,7 @@
-//! `/v1/models`. There is one model, and requests may call it anything.
+//! `/v1/models`. The one model, and its adapters.
 
 use std::iter::once;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use axum::Json;
 use axum::extract::rejection::PathRejection;
@@ -11,6 +11,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::{OpenAi, OpenAiError};
+use crate::adapters::Adapter;
 use crate::api::{Reply, unix_time};
 use crate::{Error, ErrorKind, Generator};
 
@@ -30,37 +31,49 @@ struct ModelCard<'a> {
     owned_by: &'static str,
     /// Where the model came from; benchmark tools load its tokenizer from there.
     root: &'a str,
+    /// An adapter's model.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    parent: Option<&'a str>,
     max_model_len: u32,
 }
 
-/// One for each of the model's names.
-fn cards(generator: &Generator) -> impl Iterator<Item = ModelCard<'_>> {
+/// One for each of the model's names, and then one for each adapter.
+fn cards<'a>(
+    generator: &'a Generator,
+    adapters: &'a [Arc<Adapter>],
+) -> impl Iterator<Item = ModelCard<'a>> {
     let model = generator.model();
     let aliases = model.config.served_model_aliases.iter().map(String::as_str);
-    once(model.name()).chain(aliases).map(|id| ModelCard {
+    let names = once(model.name()).chain(aliases);
+    let own = names.map(|name| (name, model.config.model_id.as_str(), None));
+    let adapters = adapters.iter();
+    let adapters = adapters.map(|adapter| (&*adapter.name, &*adapter.source, Some(model.name())));
+    own.chain(adapters).map(|(id, root, parent)| ModelCard {
         id,
         object: "model",
         created: *FIRST_LISTED,
         owned_by: "tgi-trtllm",
-        root: &model.config.model_id,
+        root,
+        parent,
         max_model_len: generator.client().backend().limits.max_total_tokens,
     })
 }
 
-/// List the served model
+/// List the served model and its adapters
 #[utoipa::path(get, path = "/v1/models", tag = "OpenAI", operation_id = "list_models", responses(
-    (status = 200, description = "The model, under each of its names", body = ModelList),
+    (status = 200, description = "The model, under each of its names, and its adapters", body = ModelList),
     (status = "default", description = "An error", body = OpenAiError),
 ))]
 pub(super) async fn list(State(generator): State<Generator>) -> Response {
+    let adapters = generator.adapters().list();
     let list = ModelList {
         object: "list",
-        data: cards(&generator).collect(),
+        data: cards(&generator, &adapters).collect(),
     };
     Json(list).into_response()
 }
 
-/// Describe the served model
+/// Describe the served model or an adapter
 #[utoipa::path(get, path = "/v1/models/{model}", tag = "OpenAI", operation_id = "retrieve_model",
     params(("model" = String, Path)),
     responses(
@@ -73,9 +86,15 @@ pub(super) async fn retrieve(
     name: Result<Path<String>, PathRejection>,
 ) -> Reply<OpenAi> {
     let is_named = |card: &ModelCard<'_>| name.as_ref().is_ok_and(|name| name.0 == card.id);
-    let Some(card) = cards(&generator).find(is_named) else {
+    let adapters = generator.adapters().list();
+    let Some(card) = cards(&generator, &adapters).find(is_named) else {
+        let others = if adapters.is_empty() {
+            ""
+        } else {
+            " and the adapters that `/v1/models` lists"
+        };
         let message = format!(
-            "this server has only the model {}",
+            "this server has only the model {}{others}",
             generator.model().name()
         );
         return Err(Error::new(ErrorKind::NotFound, message).into());

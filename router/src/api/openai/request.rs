@@ -18,9 +18,8 @@ macro_rules! request {
             $(#[$attribute])*
             $visibility struct $name {
                 $($own)*
-                /// Any name, or none: the server has one model.
-                #[serde(rename = "model")]
-                _model: Option<String>,
+                /// The model, or one of its adapters. A server without adapters takes any name.
+                model: Option<String>,
                 /// By default, and at most, the room left in the context.
                 max_tokens: Option<Count>,
                 n: Option<Count>,
@@ -56,7 +55,7 @@ macro_rules! request {
                 use_beam_search: Option<bool>,
                 /// Refused unless 1.
                 length_penalty: Option<f32>,
-                /// Refused.
+                /// Refused; name the adapter in `model`.
                 lora_request: Option<serde_json::Value>,
             }
         }
@@ -92,6 +91,7 @@ macro_rules! request {
                 let (format, outputs) = (self.response_format.take(), self.structured_outputs.take());
                 let (grammar, grammar_field) = constraint(format, outputs, guided)?.unzip();
                 let options = $crate::Options {
+                    model: self.model.take(),
                     max_new_tokens: self.max_tokens.map(Count::get),
                     grammar,
                     stop: Strings::list(self.stop.take()),

@@ -61,7 +61,7 @@ async fn create_response(
     JsonBody(request, _): JsonBody<ResponsesRequest, OpenAi>,
 ) -> Reply<OpenAi> {
     let streamed = request.stream == Some(true);
-    let (prompt, head, draft) = request.into_prompt(generator.model(), &store)?;
+    let (prompt, head, draft) = request.into_prompt(&generator, &store)?;
     let mut generation = generator.stream(prompt).await?;
     if streamed {
         return Ok(sse::respond(generation, ResponseEvents::new(head, draft)));

@@ -17,12 +17,13 @@ use super::toolset::Toolset;
 use crate::api::openai::extensions::{StructuredOutputs, constraint_beside};
 use crate::api::sampling::sampling_request;
 use crate::api::{Count, Strings};
-use crate::{Error, Input, Model, Options, Prompt};
+use crate::{Error, Generator, Input, Options, Prompt};
 
 sampling_request! {
-    /// `model` may be any name: the server has one model.
     #[schema(examples(json!({"input": "Name a river.", "max_output_tokens": 50})))]
     pub(super) struct ResponsesRequest {
+        /// The model, or one of its adapters. A server without adapters takes any name.
+        model: Option<String>,
         /// Required, unless `previous_response_id` is given.
         input: Option<ResponsesInput>,
         instructions: Option<String>,
@@ -64,7 +65,7 @@ impl ResponsesRequest {
     /// The draft is there if the response is to be stored.
     pub(super) fn into_prompt(
         mut self,
-        model: &Model,
+        generator: &Generator,
         store: &Arc<Store>,
     ) -> Result<(Prompt, Head, Option<Draft>), Error> {
         if self.max_output_tokens.is_some_and(|count| count.get() == 0) {
@@ -85,7 +86,7 @@ impl ResponsesRequest {
         let mut toolset = Toolset::new(tools::functions(&offered));
         let messages = to_messages(self.instructions.as_deref(), items, &mut toolset);
         let (text, grammar) = TextConfig::resolve(self.text)?;
-        let defaults = &model.config.sampling_defaults;
+        let defaults = &generator.model().config.sampling_defaults;
         let settings = ResponseSettings {
             previous_response_id: self.previous_response_id,
             instructions: self.instructions,
@@ -127,21 +128,19 @@ impl ResponsesRequest {
         let (grammar, grammar_field) = constraint_beside(format, self.structured_outputs)?.unzip();
         let grammar_field = grammar_field.unwrap_or(FORMAT_FIELD);
         let options = Options {
+            model: self.model,
             max_new_tokens: settings.max_output_tokens,
             grammar,
             stop: Strings::list(self.stop),
             ..sampling
         };
+        let head = Head::new(generator.name_for(&options), settings, toolset.functions)?;
         let prompt = Prompt {
             input: Input::Chat(Box::new(conversation)),
             options,
             field_names: vec![("messages", "input"), ("grammar", grammar_field)],
         };
-        Ok((
-            prompt,
-            Head::new(model, settings, toolset.functions)?,
-            draft,
-        ))
+        Ok((prompt, head, draft))
     }
 
     fn refuse_unsupported(&self) -> Result<(), Error> {

@@ -10,7 +10,7 @@ use super::tools::Function;
 use crate::api::blocks::Blocks;
 use crate::api::sse::Events;
 use crate::api::unix_time;
-use crate::{Error, Finish, Model, Usage};
+use crate::{Error, Finish, Usage};
 
 /// What is the same each time a stream repeats its response.
 #[derive(Serialize, ToSchema)]
@@ -107,7 +107,7 @@ impl From<Usage> for ResponseUsage {
 
 impl Head {
     pub(super) fn new(
-        model: &Model,
+        model: String,
         settings: ResponseSettings,
         functions: Vec<Function>,
     ) -> Result<Self, Error> {
@@ -116,7 +116,7 @@ impl Head {
             id,
             object: "response",
             created_at: unix_time(),
-            model: model.name().into(),
+            model,
             settings,
             output: Output::new(id, functions),
         })

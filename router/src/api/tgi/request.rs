@@ -48,8 +48,6 @@ sampling_request! {
         grammar: Option<Format>,
         /// Refused if true.
         watermark: Option<bool>,
-        /// Refused if set.
-        adapter_id: Option<String>,
     }
 }
 
@@ -131,9 +129,6 @@ impl Parameters {
         }
         if self.watermark == Some(true) {
             return Err(Error::unsupported("watermark"));
-        }
-        if self.adapter_id.as_ref().is_some_and(|id| !id.is_empty()) {
-            return Err(Error::unsupported("adapter_id"));
         }
         Ok(())
     }

@@ -54,8 +54,10 @@ async fn triton_generate(
     JsonBody(fields, _): Fields,
 ) -> Reply<Triton> {
     let request = TritonRequest::from_fields(fields)?;
-    let mut outputs = Outputs::new(model_path(path)?, &request, false);
-    let prompt = request.into_prompt()?;
+    let path = model_path(path)?;
+    let model = path.name.clone();
+    let mut outputs = Outputs::new(path, &request, false);
+    let prompt = request.into_prompt(model)?;
     if prompt.options.n.is_some_and(|count| count > 1) {
         let problem = "can be more than 1 only on `generate_stream`";
         return Err(Error::invalid("num_return_sequences", problem).into());
@@ -80,8 +82,10 @@ async fn triton_generate_stream(
     JsonBody(fields, _): Fields,
 ) -> Reply<Triton> {
     let request = TritonRequest::from_fields(fields)?;
-    let outputs = Outputs::new(model_path(path)?, &request, request.stream != Some(false));
-    let generation = generator.stream(request.into_prompt()?).await?;
+    let path = model_path(path)?;
+    let model = path.name.clone();
+    let outputs = Outputs::new(path, &request, request.stream != Some(false));
+    let generation = generator.stream(request.into_prompt(model)?).await?;
     Ok(sse::respond(generation, outputs))
 }
 

@@ -11,6 +11,8 @@ use crate::api::{Count, Seed, Strings};
 use crate::{Error, Input, Logprobs, Options, Prompt};
 
 const GUIDE_FIELD: &str = "guided_decoding_guide";
+/// The models of TensorRT-LLM's Triton repository, which all stand for the base model.
+const BASE_NAMES: [&str; 3] = ["ensemble", "tensorrt_llm", "tensorrt_llm_bls"];
 /// Inputs of TensorRT-LLM's `ensemble` that this server refuses, unless they ask for nothing.
 const UNSUPPORTED: [&str; 11] = [
     "decoder_text_input",
@@ -29,7 +31,7 @@ const UNSUPPORTED: [&str; 11] = [
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
 pub(super) struct ModelPath {
-    /// Any name, such as `ensemble`: the server has one model.
+    /// `ensemble`, the model, or one of its adapters. A server without adapters takes any name.
     pub(super) name: String,
     #[param(ignore)]
     pub(super) version: Option<String>,
@@ -94,6 +96,15 @@ impl TritonRequest {
         }
         // TensorRT-LLM's default, which asks for nothing.
         fields.retain(|name, value| name != "priority" || *value != 0.5);
+        // On TensorRT-LLM's scale 1.0 goes first, and as a whole number it would go after 0.
+        if fields
+            .get("priority")
+            .is_some_and(|value| value.is_f64() && *value != 0.0)
+        {
+            let problem = "must be an integer, and lower is served sooner; TensorRT-LLM's scale \
+                from 0 to 1 is not supported";
+            return Err(Error::invalid("priority", problem));
+        }
         let asks = |value: &Value| {
             value != false && value != 0 && value.as_array().is_none_or(|list| !list.is_empty())
         };
@@ -112,7 +123,7 @@ impl TritonRequest {
         })
     }
 
-    pub(super) fn into_prompt(mut self) -> Result<Prompt, Error> {
+    pub(super) fn into_prompt(mut self, model: String) -> Result<Prompt, Error> {
         if self.max_tokens.is_some_and(|count| count.get() == 0) {
             return Err(Error::invalid("max_tokens", "must be at least 1"));
         }
@@ -158,6 +169,7 @@ impl TritonRequest {
         stop.retain(|word| !word.is_empty());
         let min_tokens = self.min_tokens.or(self.min_length).map(Count::get);
         let options = Options {
+            model: Some(model).filter(|name| !BASE_NAMES.contains(&name.as_str())),
             max_new_tokens: self.max_tokens.map(Count::get),
             // TensorRT-LLM counts EOS, so that 1, its default, asks for nothing.
             min_tokens: min_tokens.filter(|&count| count > 1),

@@ -64,9 +64,10 @@ fn answer(healthy: bool, refusal: StatusCode) -> Response {
 }
 
 async fn metrics(State(app): State<Arc<AppState>>) -> impl IntoResponse {
-    let generator = app.generator();
-    let backend =
-        generator.map(|generator| (generator.client().status().stats(), generator.admission()));
+    let backend = app.generator().map(|generator| {
+        let stats = generator.client().status().stats();
+        (stats, generator.admission(), generator.adapters().in_use())
+    });
     let text = app.telemetry().metrics().render(app.is_ready(), backend);
     (
         [(

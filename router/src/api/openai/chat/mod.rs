@@ -33,15 +33,16 @@ pub(in crate::api) async fn chat(
     let prompt = request.take_prompt()?;
     let report = request.report();
     let model = generator.model();
+    let name = generator.name_for(&prompt.options);
     if request.stream == Some(true) {
         let generation = generator.stream(prompt).await?;
-        let envelope = Envelope::new("chatcmpl-", "chat.completion.chunk", model);
+        let envelope = Envelope::new("chatcmpl-", "chat.completion.chunk", name);
         let chunks = Chunks::new(&envelope, request.stream_options);
         let events = sse::respond(generation, ChatEvents::new(model.clone(), chunks, report));
         return Ok((stream_headers(characters), events).into_response());
     }
 
-    let envelope = Envelope::new("chatcmpl-", "chat.completion", model);
+    let envelope = Envelope::new("chatcmpl-", "chat.completion", name);
     let answer = generator.answer(prompt).await?;
     let write = move |answer: &Answer, tokenizer: &Tokenizer| {
         let choice = |(index, choice)| ChatChoice::new(index, choice, report, tokenizer);

@@ -32,7 +32,11 @@ pub(in crate::api) async fn complete(
     let characters = request.characters();
     let (prompt, layout) = request.take_prompt()?;
     let model = generator.model();
-    let envelope = Envelope::new("cmpl-", "text_completion", model);
+    let envelope = Envelope::new(
+        "cmpl-",
+        "text_completion",
+        generator.name_for(&prompt.options),
+    );
     if request.stream == Some(true) {
         let generation = generator.stream(prompt).await?;
         let encoder = CompletionEvents {

@@ -1,0 +1,61 @@
+"""From the LoRA adapters that the user named to folders on this machine."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._model import hub
+from tgi_trtllm._model.files import read_json, refuse_lfs_pointer
+from tgi_trtllm._model.repository import Repository
+from tgi_trtllm._options.adapters import parse_adapters
+
+CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+
+
+@dataclass(frozen=True)
+class AdapterSource:
+    name: str
+    source: str
+    """As the user gave it."""
+    folder: str
+
+    def rank(self) -> int:
+        """The largest that the config names. The backend finds what else is wrong with it."""
+        config = read_json(Path(self.folder, CONFIG_FILE))
+        pattern = config.get("rank_pattern")
+        ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
+        return max((rank for rank in ranks if isinstance(rank, int)), default=0)
+
+
+def resolve_adapters(listed: str | None) -> tuple[AdapterSource, ...]:
+    """Downloads what `--lora-adapters` lists."""
+    sources = parse_adapters(listed).items()
+    return tuple(AdapterSource(name, source, _fetch(source)) for name, source in sources)
+
+
+def fetch_latest_adapter(source: str) -> str:
+    """For a running server, which may have loaded an older commit of the same branch."""
+    repository = _repository(source)
+    hub.forget(repository.name, repository.revision)
+    return _fetch(source)
+
+
+@hub.or_last_whole_copy
+def _fetch(source: str) -> str:
+    repository = _repository(source)
+    for name in (CONFIG_FILE, WEIGHTS_FILE):
+        if not repository.files([name]):
+            raise UserError(
+                f"{source} has no {name}. Give a LoRA adapter as PEFT's save_pretrained writes it."
+            )
+    folder = repository.fetch([CONFIG_FILE, WEIGHTS_FILE])
+    refuse_lfs_pointer(folder / WEIGHTS_FILE)
+    repository.keep()
+    return str(folder.absolute())
+
+
+def _repository(source: str) -> Repository:
+    name, _, revision = source.partition("@")
+    if Path(source).expanduser().is_dir():
+        name, revision = source, ""
+    return Repository.find(name, revision or None)
