@@ -19,7 +19,7 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.h100 import baseline, capture, families, offline, served, speculation
+from benchmarks.h100 import adapters, baseline, capture, families, offline, served, speculation
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
 from benchmarks.h100.shapes import SHAPES
@@ -33,6 +33,7 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "offline": offline.measure_offline,
     "speculation": speculation.measure_step_cost,
     "back-off": speculation.measure_backing_off,
+    "adapters": adapters.measure_adapters,
     "capture": capture.measure_capture,
     **{name: partial(families.measure_family, name) for name in SHAPES},
 }

@@ -272,3 +272,18 @@ def test_the_least_urgent_is_preempted_and_else_the_newest(priorities, victim):
     while not steps.scheduler.preemptions:
         steps.step()
     assert [sequence.id for sequence in steps.scheduler.waiting] == [victim]
+
+
+def test_an_adapter_gets_its_turn_and_does_not_hold_up_the_base_model():
+    steps, ids = Steps(slots=64, adapters=2), count(10)
+    for id in (1, 2, 3):
+        steps.add(id, 10, 20, adapter=id)
+    steps.add(4, 10)
+    steps.step()
+    assert steps.started == [1, 2, 4]
+    for _ in range(21):
+        steps.add(next(ids), 10, 20, adapter=1)
+        steps.add(next(ids), 10, 20, adapter=2)
+        steps.step()
+    before = steps.started[: steps.started.index(3)]
+    assert before == [1, 2, 4, *range(11, 48, 2)]

@@ -1,6 +1,6 @@
 """Compiles the forward pass's kernels for GPUs that are not here, and checks that they would fit.
 
-    python -m tests.gpu.compile_for [--shapes NAME,...] [CAPABILITY ...]
+    python -m tests.gpu.compile_for [--shapes NAME,...] [--lora-rank RANK] [CAPABILITY ...]
 
 A few layers of each shape run on tensors that have no data, at every batch size at which a kernel
 changes. So a layer that would wait for the device, and break a CUDA graph, fails here too.
@@ -23,7 +23,9 @@ from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.parallel import ONE_RANK
 from tgi_trtllm._embedded.step import Capacity
+from tgi_trtllm._embedded.weights.lora import LoraBank
 from tgi_trtllm._embedded.worker import loading
+from tgi_trtllm._embedded.worker.adapters import LORA_SIZES, AdapterStore
 from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES, Shape
 from tgi_trtllm._embedded.worker.state import DeviceState
 
@@ -34,7 +36,7 @@ LAYERS = 6
 NO_DATA = torch.device("meta")
 
 
-def faults(capability, config):
+def faults(capability, config, lora_rank=0):
     major, minor = map(int, capability.split("."))
     limit, launch, found = SHARED_KIB[capability] * 1024, JITFunction.run, set()
     target = GPUTarget("cuda", 10 * major + minor, 32)
@@ -69,13 +71,19 @@ def faults(capability, config):
             has_fp8=gpu.has_fp8, quantize=None, random_weights=True, trust_remote_code=False
         )
         config = config | {"num_hidden_layers": LAYERS}
-        model = loading._load_model(Path(__file__).parent, config, settings, ONE_RANK)
+        bank = LoraBank(8, lora_rank, NO_DATA, dtype) if lora_rank else None
+        model = loading._load_model(Path(__file__).parent, config, settings, ONE_RANK, bank)
+        if bank:
+            bank.allocate()
+            store = AdapterStore(bank, 1, 4096)
         layout = CacheLayout.of([layer.cache_spec for layer in model.attention], model.recurrent)
         state = DeviceState(layout, Capacity(1, 4096, 1, 16), settings)
-        for tokens in sorted(ATTENTION_SIZES | model.kernel_sizes):
+        for tokens in LORA_SIZES if bank else sorted(ATTENTION_SIZES | model.kernel_sizes):
             shape = Shape.padded(tokens)
             packed = torch.from_numpy(shape.blank(state.padding_slot)).to(NO_DATA)
-            model.forward(state.batch(packed, shape))
+            batch = state.batch(packed, shape)
+            batch.adapters = bank and store.for_batch(tokens, store.reaches[-1])
+            model.forward(batch)
     return found
 
 
@@ -83,10 +91,11 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("capabilities", nargs="*", default=SHARED_KIB)
     parser.add_argument("--shapes", default=",".join(MODELS))
+    parser.add_argument("--lora-rank", type=int, default=0, help="the pass with adapters")
     options, failed = parser.parse_args(), False
     for capability in options.capabilities:
         for name in options.shapes.split(","):
-            found = faults(capability, MODELS[name])
+            found = faults(capability, MODELS[name], options.lora_rank)
             print(capability, name, "; ".join(sorted(found)) or "fits", flush=True)
             failed |= bool(found)
     sys.exit(failed)

@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._options import LORA_FLAGS, BackendOptions
+from tgi_trtllm._options.backend import DEFAULT_LORA_RANK
 
 if TYPE_CHECKING:
     import torch
@@ -36,6 +37,7 @@ SUPPORTED_FLAGS = (
     "random_weights",
     "speculate",
     "trust_remote_code",
+    *LORA_FLAGS,
 )
 
 _LARGE_GPU_BYTES = 60 * 2**30
@@ -79,6 +81,9 @@ class EngineConfig:
 
     drafts: int
     draft_model: Path | None
+    max_loras: int = 0
+    """Adapters on the device at once. 0 serves none."""
+    max_lora_rank: int = 0
     draft_schedule: tuple[bool, ...] = ()
     """Which steps may speculate, over and over. If empty, measured step times decide."""
     aux_layers: tuple[int, ...] = ()
@@ -125,6 +130,8 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         graph_sizes=graph_sizes if on_gpu and options.cuda_graphs else (),
         drafts=options.speculate,
         draft_model=options.draft_model,
+        max_loras=options.max_loras if options.enable_lora else 0,
+        max_lora_rank=options.max_lora_rank or DEFAULT_LORA_RANK,
     )
 
 

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tgi_trtllm._contract import Limits, Request, Stats, Step, Update
+from tgi_trtllm._contract import Adapter, Limits, Request, Stats, Step, Update
+from tgi_trtllm._embedded.adapters import AdapterRegistry
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.config import EngineConfig, resolve
 from tgi_trtllm._embedded.scheduling.backoff import Backoff
 from tgi_trtllm._embedded.scheduling.constraints import Constraint, Constraints
@@ -30,7 +32,7 @@ CaptureCallback = abc.Callable[[Tensor], None]
 
 
 class Engine:
-    """One thread loads it and calls it. Only `grammars` may be used by others."""
+    """One thread loads it and calls it. Others may use `grammars`, and load and unload adapters."""
 
     @staticmethod
     def load(
@@ -56,6 +58,8 @@ class Engine:
         self.grammars = Grammars(tokenizer_json, eos_token_ids, self.limits.vocab_size)
         self._scheduler = Scheduler(worker.capacity)
         self._constraints = Constraints()
+        self._adapters = AdapterRegistry(worker)
+        self._refused: list[Update] = []
         self._captures: dict[int, CaptureCallback] = {}
         self._draft_schedule = cycle(config.draft_schedule)
         self._backoff = Backoff(config.drafts)
@@ -66,9 +70,8 @@ class Engine:
     @property
     def busy(self) -> bool:
         scheduler = self._scheduler
-        return bool(
-            scheduler.running or scheduler.waiting or self._in_flight or self._constraints.busy
-        )
+        has_work = scheduler.running or scheduler.waiting or self._in_flight
+        return bool(has_work or self._refused or self._constraints.busy)
 
     @property
     def stats(self) -> Stats:
@@ -81,6 +84,7 @@ class Engine:
             preemptions=scheduler.preemptions,
             prefill_steps=self._prefill_steps,
             decode_steps=self._decode_steps,
+            kv_block_size=PAGE_SIZE,
         )
 
     def add(
@@ -91,6 +95,11 @@ class Engine:
     ) -> None:
         """The request fits `limits`. A `constraint` takes the place of its grammar. `capture` gets
         the states of `config.aux_layers` for every prompt token, so no prefix is reused."""
+        if not self._adapters.hold(request):
+            self._refused.append(
+                Update(request.id, end="failed", error="its adapter is not loaded")
+            )
+            return
         grammar, captures = request.grammar, capture is not None
         sequence = Sequence(
             request,
@@ -112,6 +121,17 @@ class Engine:
         self._scheduler.remove(id)
         self._constraints.remove(id)
         self._captures.pop(id, None)
+        self._adapters.release(id)
+        if self._refused:
+            self._refused = [update for update in self._refused if update.id != id]
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Raises `UserError` if it cannot be applied exactly."""
+        self._adapters.load(adapter)
+
+    def unload_adapter(self, id: int) -> None:
+        """Requests that have been added still finish on it."""
+        self._adapters.unload(id)
 
     def step(self) -> Step:
         """With overlap, this queues one step and returns the tokens of the one before.
@@ -119,7 +139,9 @@ class Engine:
         The forward pass needs nothing from the host, so it is queued first. While it runs, the
         host reads the last tokens and works out grammars' masks, in time for sampling.
         """
-        step, started = Step(), time.perf_counter()
+        step, started = Step(updates=self._refused), time.perf_counter()
+        self._refused = []
+        self._adapters.sweep()
         schedule = self._scheduler.schedule(self._drafts())
         if has_work := schedule.tokens > 0:
             self.worker.forward(schedule.step_input())

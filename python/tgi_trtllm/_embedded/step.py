@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from tgi_trtllm._contract import Sampling
+from tgi_trtllm._contract import Adapter, Sampling
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,8 @@ class Capacity:
     """Entries for recurrent states: more than `slots`, if the model has any."""
     max_attention_pairs: float = inf
     """Of a query and a key, in one step's prefill."""
+    adapters: int = 0
+    """Adapter slots: how many the device holds at once."""
     model_implementation: Literal["native", "transformers"] = "native"
 
 
@@ -63,6 +65,8 @@ class SlotSetup(NamedTuple):
     bad_words: Sequence[Sequence[int]] = ()
     state: int = 0
     """Its entry among the recurrent states."""
+    adapter: int | None = None
+    """Its adapter slot."""
 
 
 class PrefillChunk(NamedTuple):
@@ -95,6 +99,8 @@ class StepInput:
     """Shortest first."""
     state_copies: Sequence[tuple[int, int]] = ()
     """Sources and targets among the recurrent states, to be copied in order before the step."""
+    adapter_swaps: Sequence[tuple[int, int]] = ()
+    """Adapter slots, and the id of the adapter that each holds from this step on."""
 
     @property
     def speculative_tokens(self) -> int:
@@ -174,3 +180,8 @@ class StepRunner(Protocol):
 
     def collect(self) -> StepOutput:
         """Waits for the step that was sampled last."""
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Reads it into host memory, or raises `UserError`. Any thread may call this."""
+
+    def drop_adapter(self, id: int) -> None: ...

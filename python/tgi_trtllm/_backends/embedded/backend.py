@@ -21,7 +21,7 @@ from tgi_trtllm._options import BackendOptions
 _log = logging.getLogger(__name__)
 _CAPABILITIES = Capabilities(
     {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
-    | {"allowed_token_ids", "bad_words", "logprobs", "prompt_logprobs"},
+    | {"allowed_token_ids", "bad_words", "logprobs", "prompt_logprobs", "adapter", "priority"},
     max_top_n=20,
 )
 
@@ -64,7 +64,8 @@ def _serve(engine: Engine, port: _native.Port) -> None:
     # A full collection would walk all of PyTorch's objects, and stall every stream meanwhile.
     gc.freeze()
     can = replace(_CAPABILITIES, model_implementation=engine.worker.capacity.model_implementation)
-    with closing(engine), Link(port, engine.limits, can, engine.grammars.check) as link:
+    hooks = engine.grammars.check, engine.load_adapter, engine.unload_adapter
+    with closing(engine), Link(port, engine.limits, can, *hooks) as link:
         link.report(engine.stats)
         while (commands := link.receive(wait=not engine.busy)) is not None:
             for command in commands:

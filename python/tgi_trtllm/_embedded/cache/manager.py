@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
 from math import inf
+from struct import pack
 from typing import NamedTuple
 
 import numpy as np
@@ -40,7 +41,8 @@ class Allocation:
     reuses: bool
     """Whether it takes pages from the prefix cache, and leaves its own there."""
     namespace: int = 0
-    """Pages are shared only within one namespace."""
+    adapter: int = 0
+    """Pages are shared only within one namespace and one adapter."""
     slot: int = 0
     tables: list[BlockTable] = field(default_factory=list)
     length: int = 0
@@ -224,11 +226,11 @@ class CacheManager:
             self._new_pages.append((number, allocation.slot, index, page))
 
     def _key(self, allocation: Allocation, index: int) -> bytes:
-        """A digest of the namespace and of every token that shaped the page."""
+        """A digest of the namespace, the adapter and every token that shaped the page."""
         keys = allocation.keys
         while len(keys) <= index:
             start = len(keys) * PAGE_SIZE
             content = allocation.tokens[start : start + PAGE_SIZE + self._lookahead].tobytes()
-            parent = keys[-1] if keys else allocation.namespace.to_bytes(8, "little")
+            parent = keys[-1] if keys else pack("<QQ", allocation.namespace, allocation.adapter)
             keys.append(blake2b(parent + content, digest_size=20).digest())
         return keys[index]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.lora.operands import BatchAdapters
 from tgi_trtllm._embedded.kernels.states import LayerStates, RecurrentStates
 
 
@@ -93,6 +94,7 @@ class Batch:
     """The states, and what `RecurrentStates.begin` gave."""
     layer_inputs: Tensor | None = None
     """[tokens, layers, size], in a model with per-layer embeddings."""
+    adapters: BatchAdapters | None = None
 
     def layer_cache(self, layer: int) -> LayerCache:
         entries, block_table, group = self.cache.layers[layer]

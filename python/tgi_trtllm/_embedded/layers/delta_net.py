@@ -62,13 +62,14 @@ class DeltaNetSpec:
         context.recurrent.append(params.cache_spec)
         modules = [(f"{name}.in_proj_qkv", channels, share) for share in shares]
         # Never quantized: an error in a decay compounds along the sequence.
+        gate_modules = [(f"{name}.in_proj_{which}", self.value_heads, heads) for which in "ba"]
         gates = [
-            weights.tensor(f"{name}.in_proj_{which}.weight", self.value_heads, hidden)[heads]
-            for which in "ba"
+            weights.tensor(f"{module}.weight", outputs, hidden)[share]
+            for module, outputs, share in gate_modules
         ]
         return DeltaNet(
             weights.column_parallel([*modules, (f"{name}.in_proj_z", values, value_share)], hidden),
-            DenseLinear(torch.cat(gates)),
+            weights.adapted(DenseLinear(torch.cat(gates)), gate_modules, hidden),
             params,
             weights.row_parallel(f"{name}.out_proj", hidden, values, value_share),
         )

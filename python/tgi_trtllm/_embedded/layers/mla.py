@@ -4,7 +4,6 @@ attention. Ranks share it by heads, and each has the whole cache."""
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
@@ -12,6 +11,7 @@ from tgi_trtllm._embedded.kernels.mla import attend_latent, store_latent
 from tgi_trtllm._embedded.kernels.mla.params import MlaParams
 from tgi_trtllm._embedded.kernels.operands import Activations, Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
+from tgi_trtllm._embedded.layers.lora import LatentLora, multiply_heads
 from tgi_trtllm._embedded.layers.rope import Rope
 from tgi_trtllm._embedded.weights.linear import Linear
 
@@ -30,6 +30,7 @@ class Mla:
     """[heads, latent size, value size]"""
     params: MlaParams
     output: Linear
+    lora: LatentLora | None = None
 
     def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
         x = for_several_readers(x, batch)
@@ -40,9 +41,11 @@ class Mla:
         heads, unrotated, _ = self.to_keys.shape
         queries = self.query(x, batch).unflatten(1, (heads, -1))
         store_latent(batch.gpu, queries, latent, self.params, batch)
-        absorbed = torch.bmm(queries[..., :unrotated].transpose(0, 1), self.to_keys)
+        key_lora, value_lora = self.lora or (None, None)
+        by_head = queries[..., :unrotated].transpose(0, 1)
+        absorbed = multiply_heads(by_head, self.to_keys, key_lora, batch)
         mixed = attend_latent(batch.gpu, absorbed, queries, self.params, batch)
-        values = torch.bmm(mixed.transpose(0, 1), self.to_values)
+        values = multiply_heads(mixed.transpose(0, 1), self.to_values, value_lora, batch)
         self.output.add_to(stream, values.transpose(0, 1).flatten(1).contiguous(), batch)
 
 
@@ -89,6 +92,9 @@ class MlaSpec:
         expansion = weights.tensor(f"{name}.kv_b_proj.weight", rows, self.latent_dim)[share]
         to_keys, to_values = expansion.unflatten(0, (params.heads, -1)).split(sizes, dim=1)
         values, share = by_heads(self.value_dim)
+        lora = None
+        if bank := weights.lora:
+            lora = LatentLora.reserve(bank, f"{name}.kv_b_proj", self.heads, self.latent_dim, sizes)
         return Mla(
             query_latent,
             weights.column_parallel([queries], rank or hidden),
@@ -97,4 +103,5 @@ class MlaSpec:
             to_values.mT.contiguous(),
             params,
             weights.row_parallel(f"{name}.o_proj", hidden, values, share, bias=self.bias),
+            lora,
         )

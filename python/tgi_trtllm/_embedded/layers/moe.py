@@ -7,15 +7,18 @@ import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.lora.operands import Factors
 from tgi_trtllm._embedded.kernels.moe import route, router_logits, run_experts
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Gating, Routing
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
+from tgi_trtllm._embedded.layers.lora import ExpertLora
 from tgi_trtllm._embedded.layers.mlp import DenseMlp, MlpSpec
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.weights.experts import ExpertNames, ExpertReader
+from tgi_trtllm._embedded.weights.lora import adapt
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,12 +26,12 @@ class Router:
     weight: Tensor
     gating: Gating
     bias: Tensor | None = None
+    lora: Factors | None = None
 
     def __call__(self, x: Activations, batch: Batch) -> Routing:
         # Sigmoid scores lie close together, so they are computed in float32.
-        if self.gating.choice_bias is not None:
-            x = materialize(batch.gpu, x).float()
-        logits = router_logits(batch.gpu, x, self.weight, self.bias)
+        exact = x if self.gating.choice_bias is None else materialize(batch.gpu, x).float()
+        logits = adapt(router_logits(batch.gpu, exact, self.weight, self.bias), x, self.lora, batch)
         return route(batch.gpu, logits, batch.slots, batch.padding_slot, self.gating)
 
 
@@ -37,11 +40,13 @@ class SharedExpert:
     mlp: DenseMlp
     gate: Tensor | None
     """[1, hidden size]. The sigmoid of its logit scales the result."""
+    gate_lora: Factors | None = None
 
     def result(self, x: Activations, batch: Batch) -> Tensor:
         result = self.mlp.result(x, batch)
         if self.gate is not None:
-            result *= router_logits(batch.gpu, x, self.gate).sigmoid_()
+            logit = adapt(router_logits(batch.gpu, x, self.gate), x, self.gate_lora, batch)
+            result *= logit.sigmoid_()
         return result
 
 
@@ -51,13 +56,14 @@ class Moe:
     experts: Experts
     parallel: Parallel
     shared: SharedExpert | None = None
+    lora: ExpertLora | None = None
 
     def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
         x = for_several_readers(x, batch)
         # It comes first because `x` may read the stream, which the experts change.
         shared = self.shared.result(x, batch) if self.shared else None
         routing = self.router(x, batch)
-        if self.parallel.size == 1:
+        if self.parallel.size == 1 and not (batch.adapters and batch.adapters.on_experts):
             run_experts(batch.gpu, x, routing, self.experts, stream.settle())
         else:
             stream.add(self.routed(x, routing, batch))
@@ -65,6 +71,8 @@ class Moe:
             stream.add(shared)
 
     def routed(self, x: Activations, routing: Routing, batch: Batch) -> Tensor:
+        if self.lora and batch.adapters and batch.adapters.on_experts:
+            return self.lora.run_experts(x, routing, self.experts, batch.adapters, batch)
         return self.parallel.all_reduce(run_experts(batch.gpu, x, routing, self.experts))
 
 
@@ -101,14 +109,19 @@ class MoeSpec:
         reader = ExpertReader(weights, self.experts, hidden, self.intermediate_size)
         experts, shared = reader.read(block, names, self.glu), None
         if self.shared:
-            gate = f"{block}.{self.shared.module}_gate.weight"
+            gate = f"{block}.{self.shared.module}_gate"
             shared = SharedExpert(
                 self.shared.load(context, block),
-                weights.tensor(gate, 1, hidden) if self.gates_shared else None,
+                weights.tensor(f"{gate}.weight", 1, hidden) if self.gates_shared else None,
+                weights.factors([gate], 1, hidden) if self.gates_shared else None,
             )
         context.sublayer_sizes.update(kernel_sizes(self.experts, self.top_k))
         router = self._router(context, f"{block}.{names.router}")
-        return Moe(router, experts, weights.parallel, shared)
+        routers = [f"{block}.{one.router}" for one in self.names]
+        router = replace(router, lora=weights.factors(routers, self.experts, hidden))
+        shape = self.experts, hidden, self.intermediate_size
+        lora = ExpertLora.reserve(weights.lora, block, self.names, shape) if weights.lora else None
+        return Moe(router, experts, weights.parallel, shared, lora)
 
     def _router(self, context: LoadContext, name: str) -> Router:
         weights, gating = context.weights, Gating(self.top_k, self.renormalize)

@@ -38,6 +38,7 @@ class Schedule:
     admitted: list[SlotSetup] = field(default_factory=list)
     new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)
     state_copies: list[tuple[int, int]] = field(default_factory=list)
+    adapter_swaps: list[tuple[int, int]] = field(default_factory=list)
     sampling: list[Sequence] = field(default_factory=list)
     """Those that sample one token. `sample_input` settles it."""
 
@@ -46,7 +47,7 @@ class Schedule:
         decodes = len(self.speculating) * (1 + self.drafts) + len(self.decoding)
         return decodes + sum(chunk.size for chunk in self.chunks)
 
-    def admit(self, sequence: Sequence) -> None:
+    def admit(self, sequence: Sequence, adapter_slot: int | None) -> None:
         request = sequence.request
         setup = SlotSetup(
             sequence.slot,
@@ -62,6 +63,7 @@ class Schedule:
             request.allowed_token_ids,
             request.bad_words,
             sequence.allocation.state,
+            adapter_slot,
         )
         self.admitted.append(setup)
 
@@ -81,6 +83,7 @@ class Schedule:
             drafts=self.drafts,
             chunks=[_prefill_chunk(chunk) for chunk in self.chunks],
             state_copies=self.state_copies,
+            adapter_swaps=self.adapter_swaps,
         )
 
     def sample_input(self, masks: Mapping[int, NDArray[np.int32]]) -> SampleInput:

@@ -5,6 +5,7 @@ from itertools import islice
 
 from tgi_trtllm._embedded.cache.groups import group_for
 from tgi_trtllm._embedded.cache.manager import CacheManager, Hit
+from tgi_trtllm._embedded.scheduling.adapters import AdapterSlots
 from tgi_trtllm._embedded.scheduling.admission import AdmissionEstimate
 from tgi_trtllm._embedded.scheduling.budget import Budget
 from tgi_trtllm._embedded.scheduling.queue import BY_RANK, WaitingQueue
@@ -30,6 +31,7 @@ class Scheduler:
         """In order of rank."""
         self.preemptions = 0
         self._free_slots = list(reversed(range(capacity.slots)))
+        self._adapters = AdapterSlots(capacity.adapters)
         self._horizon = min(_MAX_HORIZON, capacity.pages // len(groups))
         self._last_chunks: list[ScheduledChunk] = []
 
@@ -61,6 +63,7 @@ class Scheduler:
             schedule.drop_drafts()
         schedule.chunks.sort(key=lambda chunk: chunk.size)
         schedule.new_pages, self._last_chunks = self.cache.take_new_pages(), schedule.chunks
+        schedule.adapter_swaps = self._adapters.take_swaps()
         if self.cache.states and schedule.tokens:
             schedule.state_copies = self.cache.states.take_copies()
         return schedule
@@ -118,16 +121,22 @@ class Scheduler:
                     break
                 if sequence.slot != NO_SLOT:
                     prefilling.remove(sequence)
-                elif not (admits := admits and self._admit(schedule, sequence, estimate)):
-                    continue
-                chunk = self._schedule_chunk(schedule, sequence, lent)
-                budget.reserve(chunk)
+                elif admits and self._has_adapter(sequence):
+                    admits = self._admit(schedule, sequence, estimate)
+                if sequence.slot != NO_SLOT:
+                    budget.reserve(self._schedule_chunk(schedule, sequence, lent))
         for sequence in prefilling:
             if budget.tokens > 0:
                 self._schedule_chunk(schedule, sequence, budget)
-        while admits and budget.tokens > 0 and self.waiting:
-            if admits := self._admit(schedule, sequence := self.waiting[0], estimate):
+        passed = 0
+        while admits and budget.tokens > 0 and passed < min(len(self.waiting), _LOOK_AHEAD):
+            if not self._has_adapter(sequence := self.waiting[passed]):
+                passed += 1
+            elif admits := self._admit(schedule, sequence, estimate):
                 self._schedule_chunk(schedule, sequence, budget)
+
+    def _has_adapter(self, sequence: Sequence) -> bool:
+        return self._adapters.may_pass(sequence.request.adapter, self.waiting[0].request.adapter)
 
     def _shorter(self, prefilling: list[Sequence], *, admits: bool) -> list[Sequence]:
         """Those that may pass the first of `prefilling`: by priority, then the shortest first."""
@@ -177,7 +186,7 @@ class Scheduler:
             self.running.clear()
             self.running.update((one.id, one) for one in ranked)
         self._start(sequence, hit)
-        schedule.admit(sequence)
+        schedule.admit(sequence, self._adapters.acquire(sequence.request.adapter))
         return True
 
     def _start(self, sequence: Sequence, hit: Hit) -> None:
@@ -207,5 +216,6 @@ class Scheduler:
     def _free(self, sequence: Sequence) -> None:
         self.cache.cache_pages(sequence.allocation, sequence.committed)
         self.cache.release(sequence.allocation)
+        self._adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.in_flight = NO_SLOT, 0

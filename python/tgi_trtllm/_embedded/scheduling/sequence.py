@@ -56,7 +56,7 @@ class Sequence:
         """Sits out until its grammar's mask is ready."""
 
         self.slot = NO_SLOT
-        self.allocation = Allocation(self.tokens, reuses, request.cache_namespace)
+        self.allocation = Allocation(self.tokens, reuses, request.cache_namespace, request.adapter)
         self.num_computed = 0
         """Tokens that hit the prefix cache or have been scheduled for prefill."""
         self.prefill_end = 0

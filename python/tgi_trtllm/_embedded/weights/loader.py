@@ -6,11 +6,13 @@ from math import inf
 
 from torch import Tensor
 
+from tgi_trtllm._embedded.kernels.lora.operands import Factors
 from tgi_trtllm._embedded.kernels.operands import Norm, Weight
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.weights.formats.dense import DenseFormat, DenseLinear
 from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear
 from tgi_trtllm._embedded.weights.linear import Linear, LinearFormat, Quantizer, RowParallelLinear
+from tgi_trtllm._embedded.weights.lora import LoraBank, LoraLinear, Module
 from tgi_trtllm._embedded.weights.tensors import ALL, Part, Tensors, Unreadable, stack
 from tgi_trtllm._errors import UserError
 
@@ -35,6 +37,7 @@ class WeightLoader:
     """Whether the KV cache is in FP8."""
     mxfp4_experts: bool = False
     """Whether the config says that it has them."""
+    lora: LoraBank | None = None
     linear_types: set[type[Linear]] = field(default_factory=lambda: {DenseLinear})
     """Those that it has made."""
 
@@ -66,7 +69,7 @@ class WeightLoader:
             parts.append(Part(f"{name}.weight", (outputs, inputs), (share,)))
             if bias:
                 biases.append(self.tensor(f"{name}.bias", outputs, slices=(share,)))
-        return self._load(parts, stack(biases) if bias else None)
+        return self.adapted(self._load(parts, stack(biases) if bias else None), modules, inputs)
 
     def row_parallel(
         self, name: str, outputs: int, inputs: int, share: slice, *, bias: bool = False
@@ -75,7 +78,22 @@ class WeightLoader:
         adds_bias = bias and self.parallel.rank == 0
         part = Part(f"{name}.weight", (outputs, inputs), (ALL, share))
         shard = self._load([part], self.tensor(f"{name}.bias", outputs) if adds_bias else None)
-        return shard if self.parallel.size == 1 else RowParallelLinear(shard, self.parallel)
+        if self.parallel.size > 1:
+            return RowParallelLinear(shard, self.parallel)
+        return self.adapted(shard, [(name, outputs, ALL)], inputs)
+
+    def adapted(
+        self, linear: Linear, modules: Sequence[tuple[str, int, slice]], inputs: int
+    ) -> Linear:
+        """With room for adapters, if the engine serves any."""
+        if self.lora is None:
+            return linear
+        merged = [Module([name], outputs, share) for name, outputs, share in modules]
+        return LoraLinear(linear, self.lora.linear(merged, inputs))
+
+    def factors(self, names: Sequence[str], outputs: int, inputs: int) -> Factors | None:
+        """The same, for a module that is not a `Linear` here."""
+        return self.lora.linear([Module(names, outputs)], inputs) if self.lora else None
 
     def head(self, name: str, outputs: int, inputs: int) -> Linear:
         """As it was saved: any more rounding would land directly on the logits."""

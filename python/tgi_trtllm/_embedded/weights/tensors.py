@@ -64,7 +64,7 @@ class Tensors:
         """As it is in its file, which is mapped and not yet read."""
         if self.saved is None:
             return None
-        return next((self.saved[one] for one in _spellings(name) if one in self.saved), None)
+        return next((self.saved[one] for one in spellings(name) if one in self.saved), None)
 
     def has(self, name: str) -> bool:
         return self.find(name) is not None
@@ -75,7 +75,7 @@ class Tensors:
 
     def of_module(self, module: str) -> list[str]:
         """The last part of each of its tensors' names."""
-        return next(filter(None, map(self._modules.get, _spellings(module + "."))), [])
+        return next(filter(None, map(self._modules.get, spellings(module + "."))), [])
 
     @cached_property
     def _modules(self) -> dict[str, list[str]]:
@@ -109,7 +109,7 @@ class Tensors:
         return tensor.to(self.device, copy=True, memory_format=torch.contiguous_format)
 
 
-def _spellings(name: str) -> list[str]:
+def spellings(name: str) -> list[str]:
     others = (new + name.removeprefix(old) for old, new in _SPELLINGS if name.startswith(old))
     return [name, *others]
 

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
@@ -28,12 +28,16 @@ class Graphs(Generic[_Result]):
         blank: Callable[[int], NDArray[np.int64]],
         sizes: Sequence[int],
         device: torch.device,
+        beside: "Graphs[_Result] | None" = None,
     ) -> None:
+        """They also share their memory with those `beside` them."""
         self._function = function
         self._sizes = sizes
         self._device = device
         self._recorded: dict[int, tuple[torch.cuda.CUDAGraph, Tensor, _Result]] = {}
+        self._pool: Any = None
         if device.type == "cuda":
+            self._pool = beside._pool if beside else torch.cuda.graph_pool_handle()
             self._record(blank)
 
     def sizes_for(self, tokens: int) -> Sequence[int]:
@@ -49,7 +53,6 @@ class Graphs(Generic[_Result]):
         return result
 
     def _record(self, blank: Callable[[int], NDArray[np.int64]]) -> None:
-        pool = torch.cuda.graph_pool_handle()
         inputs = {size: upload(blank(size), self._device) for size in self._sizes}
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -58,7 +61,7 @@ class Graphs(Generic[_Result]):
                 # Compiling and cuBLAS's set-up must not happen while recording.
                 self._function(inputs[size], size)
                 graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     result = self._function(inputs[size], size)
                 finally:

@@ -23,7 +23,9 @@ from tgi_trtllm._embedded.step import Capacity
 from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
 from tgi_trtllm._embedded.weights.detect import QUANTIZERS, read_quantization
 from tgi_trtllm._embedded.weights.loader import WeightLoader
+from tgi_trtllm._embedded.weights.lora import LoraBank
 from tgi_trtllm._embedded.weights.tensors import Tensors
+from tgi_trtllm._embedded.worker.adapters import AdapterStore
 from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES
 from tgi_trtllm._embedded.worker.drafters.base import MAX_SPECULATIVE_TOKENS, Drafter
 from tgi_trtllm._embedded.worker.drafters.eagle import EagleDrafter
@@ -53,7 +55,17 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         _require_triton()
         torch.cuda.set_device(config.device)
     saved = read_json(folder / "config.json")
-    model = _load_model(folder, saved, config, parallel)
+    bank = None
+    if config.max_loras:
+        if parallel.size > 1:
+            raise UserError("Several ranks cannot serve adapters. Use --num-shard 1.")
+        bank = LoraBank(config.max_loras, config.max_lora_rank, config.device, config.dtype)
+    model = _load_model(folder, saved, config, parallel, bank)
+    adapters = None
+    if bank:
+        _log.info("Room for %d adapters takes %.2f GiB", bank.slots, bank.bytes / 2**30)
+        bank.allocate()
+        adapters = AdapterStore(bank, config.slots, config.max_batched_tokens)
     if model.max_positions < (context := context_length(saved) or 0):
         _log.warning(
             "Serving %d of the model's %d positions: beyond them, this engine cannot compute what "
@@ -68,7 +80,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     specs += [replace(layer.cache_spec, window=None) for layer in draft_layers]
     layout = CacheLayout.of(specs, model.recurrent)
     aux_layers = drafter.aux_layers if drafter else config.aux_layers
-    pages, max_length, states = size_cache(model, layout, aux_layers, config, parallel)
+    pages, max_length, states = size_cache(model, layout, aux_layers, config, parallel, adapters)
     # Rounding activations changes answers, and drafts must not. So they go only into steps that
     # do not round: small ones without prefill.
     speculative_tokens = model.unrounded_tokens or MAX_SPECULATIVE_TOKENS
@@ -90,10 +102,11 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         vocab_size=model.vocab_size,
         kernel_sizes=tuple(sorted(kernel_sizes)),
         states=states,
+        adapters=config.max_loras,
         max_attention_pairs=_attention_pairs(model, config),
         model_implementation="native" if isinstance(model, Decoder) else "transformers",
     )
-    return Worker(model, drafter, layout, capacity, config)
+    return Worker(model, drafter, layout, capacity, config, adapters)
 
 
 def _attention_pairs(model: CausalModel, config: EngineConfig) -> float:
@@ -115,7 +128,11 @@ def _require_triton() -> None:
 
 
 def _load_model(
-    folder: Path, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
+    folder: Path,
+    saved: dict[str, Any],
+    config: EngineConfig,
+    parallel: Parallel,
+    lora: LoraBank | None = None,
 ) -> CausalModel:
     own_code = config.trust_remote_code and "AutoModelForCausalLM" in (saved.get("auto_map") or {})
     try:
@@ -125,7 +142,7 @@ def _load_model(
     except NotNative as error:
         reason = str(error)
     else:
-        decoder = Decoder(spec, _weights(folder, saved, config, parallel))
+        decoder = Decoder(spec, replace(_weights(folder, saved, config, parallel), lora=lora))
         if config.random_weights and any(block.has_experts for block in spec.blocks):
             decoder.embedding *= _RANDOM_EMBEDDING_GAIN
         return decoder
@@ -133,6 +150,11 @@ def _load_model(
 
     if parallel.size > 1:
         raise UserError(f"Several ranks cannot share this model, as {reason}. Use --num-shard 1.")
+    if lora:
+        raise UserError(
+            f"This model cannot take adapters: it runs through transformers, as {reason}. Merge "
+            "the adapter into it with PEFT's merge_and_unload, and serve the result."
+        )
     model = load_transformers_model(folder, saved, config, own_code=own_code)
     _log.info(
         "%s runs through transformers, without fused kernels or CUDA graphs, as %s",

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SlotSetup, StepInput
+from tgi_trtllm._embedded.worker.adapters import AdapterStore
 from tgi_trtllm._embedded.worker.batch import BatchPacker
 from tgi_trtllm._embedded.worker.precompile import precompile
 from tgi_trtllm._embedded.worker.sampler import UPCAST_ROWS
@@ -51,6 +53,7 @@ def size_cache(
     aux_layers: Sequence[int],
     config: EngineConfig,
     parallel: Parallel,
+    adapters: AdapterStore | None,
 ) -> CacheSize:
     length = config.max_total_tokens or model.max_positions
     if length > model.max_positions:
@@ -69,12 +72,13 @@ def size_cache(
         return min(wanted, max(budget // state_bytes, 2)) if state_bytes else 0
 
     if config.device.type == "cuda":
-        activations = _profile(model, layout, aux_layers, config, parallel)
+        activations = _profile(model, layout, aux_layers, config, parallel, adapters)
         spare = free = parallel.least(spare_bytes(config), config.device)
         # Some buffers grow with the longest sequence, which even the whole of that memory limits.
         reach = longest_sequence(groups, pages_for(spare // token_bytes) * len(groups), length)
         tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
-        spare -= tables + _step_bytes(model, aux_layers, config, reach, activations)
+        graph_sets = 1 + len(adapters.reaches if adapters else ())
+        spare -= tables + _step_bytes(model, aux_layers, config, reach, activations, graph_sets)
         spare = parallel.least(spare, config.device)
         states = states_within(min(spare // 2, spare - (asked or 0) * token_bytes - state_bytes))
         spare -= (states + 1) * state_bytes
@@ -125,7 +129,8 @@ def explaining_out_of_memory(folder: Path, config: EngineConfig) -> Iterator[Non
 
 def _smaller(config: EngineConfig) -> str:
     can_halve = config.has_fp8 and not config.quantize
-    return "--quantize fp8 or " * can_halve + "a 4-bit build of the model"
+    fewer_adapters = "a lower --max-loras or --max-lora-rank, " * bool(config.max_loras)
+    return fewer_adapters + "--quantize fp8 or " * can_halve + "a 4-bit build of the model"
 
 
 def spare_bytes(config: EngineConfig) -> int:
@@ -142,13 +147,18 @@ def _step_bytes(
     config: EngineConfig,
     length: int,
     token_activations: int,
+    graph_sets: int,
 ) -> int:
     graph_sizes, itemsize = config.graph_sizes if model.capturable else (), config.dtype.itemsize
     logit_rows = min(config.max_batched_tokens, config.slots * (1 + config.drafts))
     return (
         # The graphs share one step's memory, and each keeps its result.
         (config.max_batched_tokens + max(graph_sizes, default=0)) * token_activations
-        + sum(graph_sizes) * (1 + len(aux_layers)) * model.embedding.shape[1] * itemsize
+        + graph_sets
+        * sum(graph_sizes)
+        * (1 + len(aux_layers))
+        * model.embedding.shape[1]
+        * itemsize
         + logit_rows * model.vocab_size * itemsize
         + UPCAST_ROWS * max(model.vocab_size, length) * 4 * _UPCAST_COPIES
     )
@@ -160,6 +170,7 @@ def _profile(
     aux_layers: Sequence[int],
     config: EngineConfig,
     parallel: Parallel,
+    adapters: AdapterStore | None,
 ) -> int:
     """The bytes of activations for each token, measured on one prefill with a cache of its own."""
     tokens = min(_PROFILED_TOKENS, config.max_batched_tokens, model.max_positions)
@@ -183,6 +194,8 @@ def _profile(
     values, shape, _ = packer.pack(step, ())
     batch = state.batch(upload(values, config.device), shape)
     torch.cuda.reset_peak_memory_stats(config.device)
+    if adapters:
+        model.forward(replace(batch, adapters=adapters.for_batch(tokens, adapters.reaches[-1])))
     model.forward(batch, aux_layers)
     # What stays allocated, such as cuBLAS's workspace, is not needed again for each step.
     peak = torch.cuda.max_memory_allocated(config.device)

@@ -1,6 +1,6 @@
 """Queues a step on the device in two halves: the forward pass, then sampling from it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -9,11 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tgi_trtllm._contract import Adapter
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import CausalModel, Forward
 from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SampleInput, StepInput, StepOutput
+from tgi_trtllm._embedded.worker.adapters import LORA_SIZES, AdapterStore, Reach
 from tgi_trtllm._embedded.worker.batch import BatchPacker, Shape
 from tgi_trtllm._embedded.worker.capture import StateCollector
 from tgi_trtllm._embedded.worker.drafters.base import Drafter, DraftRunner
@@ -23,6 +25,7 @@ from tgi_trtllm._embedded.worker.logprobs import score_chunk, top_logprobs
 from tgi_trtllm._embedded.worker.sampler import SampledRows, Sampler
 from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import Event, download, upload
+from tgi_trtllm._errors import UserError
 
 
 class _Launched(NamedTuple):
@@ -55,6 +58,7 @@ class Worker:
         layout: CacheLayout,
         capacity: Capacity,
         config: EngineConfig,
+        adapters: AdapterStore | None = None,
     ) -> None:
         self.capacity, self.model = capacity, model
         self._device = device = config.device
@@ -65,12 +69,10 @@ class Worker:
         self._top_n = np.zeros(capacity.slots, np.int64)
         self._collector = StateCollector(device) if config.aux_layers else None
         graph_sizes = config.graph_sizes if model.capturable else ()
-        self._graphs = Graphs(
-            lambda packed, size: self._run(state.batch(packed, Shape.padded(size))),
-            lambda size: Shape.padded(size).blank(state.padding_slot),
-            graph_sizes,
-            device,
-        )
+        self._adapters = adapters
+        self._graphs: dict[Reach | None, Graphs[tuple[Batch, Forward]]] = {}
+        for reach in (None, *(adapters.reaches if adapters else ())):
+            self._graphs[reach] = self._record(graph_sizes, reach)
         self._drafts = drafter and DraftRunner(drafter, state, packer, graph_sizes, capacity)
         self._draft_cache = DeferredUpdates(drafter) if drafter else None
         self._launched: _Launched
@@ -91,14 +93,18 @@ class Worker:
         # How much of a prompt was cached must not decide whether the rest is rounded. So prefill
         # always rounds, and takes no graph that was recorded without rounding.
         unrounded = (self.model.unrounded_tokens or 0) if step.chunks else 0
-        graph_sizes = self._graphs.sizes_for(max(step.tokens, unrounded + 1))
+        graph_sizes = self._graphs[None].sizes_for(max(step.tokens, unrounded + 1))
         values, shape, fits_graph = self._packer.pack(step, graph_sizes)
+        reach = None
+        if self._adapters:
+            self._adapters.apply(step)
+            reach = self._adapters.pack(step, shape.tokens)
         if fits_graph:
-            self._launched = _Launched(step, *self._graphs.replay(values, shape.tokens))
+            self._launched = _Launched(step, *self._graphs[reach].replay(values, shape.tokens))
         else:
             packed = upload(values, self._device)
             batch = self._state.batch(packed, shape, round_activations=bool(unrounded))
-            self._launched = _Launched(step, *self._run(batch))
+            self._launched = _Launched(step, *self._run(batch, reach))
 
     @torch.inference_mode()
     def sample(self, sample: SampleInput) -> None:
@@ -125,7 +131,32 @@ class Worker:
             self._collector.wait()
         return output
 
-    def _run(self, batch: Batch) -> tuple[Batch, Forward]:
+    def load_adapter(self, adapter: Adapter) -> None:
+        if self._adapters is None:
+            raise UserError("This engine has no room for adapters. Start it with --enable-lora.")
+        self._adapters.load(adapter)
+
+    def drop_adapter(self, id: int) -> None:
+        if self._adapters:
+            self._adapters.drop(id)
+
+    def _record(self, sizes: Sequence[int], reach: Reach | None) -> Graphs[tuple[Batch, Forward]]:
+        def run(packed: Tensor, size: int) -> tuple[Batch, Forward]:
+            return self._run(self._state.batch(packed, Shape.padded(size)), reach)
+
+        def blank(size: int) -> NDArray[np.int64]:
+            return Shape.padded(size).blank(self._state.padding_slot)
+
+        if reach and not sizes and self._device.type == "cuda":
+            # Warm-up has no adapter, so without graphs nothing else would compile these kernels.
+            for size in {*self.capacity.kernel_sizes, *LORA_SIZES}:
+                if size <= self.capacity.max_batched_tokens:
+                    run(upload(blank(size), self._device), size)
+        return Graphs(run, blank, sizes, self._device, beside=self._graphs.get(None))
+
+    def _run(self, batch: Batch, reach: Reach | None) -> tuple[Batch, Forward]:
+        if self._adapters and reach:
+            batch.adapters = self._adapters.for_batch(len(batch.tokens), reach)
         return batch, self.model.forward(batch, self._aux_layers)
 
     def _sample(

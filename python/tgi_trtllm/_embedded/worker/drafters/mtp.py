@@ -1,6 +1,7 @@
 """Multi-token prediction (MTP): a block that was trained with the model, and saved beside it."""
 
 from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import Any, cast
 
 import torch
@@ -30,7 +31,9 @@ class MtpDrafter:
     """Its cache entry at a position is made from the model's state there and the next token."""
 
     def __init__(self, model: Decoder, block: BlockSpec, slots: int) -> None:
-        context, size = model.context, model.spec.hidden_size
+        # Adapters are trained without this head, which only guesses.
+        context = replace(model.context, weights=replace(model.context.weights, lora=None))
+        size = model.spec.hidden_size
         self._model = model
         self._embedding_norm = context.norm("mtp.pre_fc_norm_embedding")
         self._hidden_norm = context.norm("mtp.pre_fc_norm_hidden")

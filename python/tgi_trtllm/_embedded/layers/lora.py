@@ -1,0 +1,136 @@
+"""Adapters on the weights that are not `Linear` layers: experts, and MLA's absorbed projection."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.lora import add_low_rank, project_experts
+from tgi_trtllm._embedded.kernels.lora.operands import BatchAdapters, Factors
+from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
+from tgi_trtllm._embedded.kernels.norm_act import materialize
+from tgi_trtllm._embedded.kernels.operands import Activations, Gated
+from tgi_trtllm._embedded.weights.experts import ExpertNames
+from tgi_trtllm._embedded.weights.lora import LoraBank
+from tgi_trtllm._embedded.weights.peft import SavedAdapter, Update
+
+
+@dataclass(frozen=True, slots=True)
+class ExpertLora:
+    gate_up: Factors
+    down: Factors
+
+    @staticmethod
+    def reserve(
+        bank: LoraBank, block: str, names: Sequence[ExpertNames], shape: tuple[int, int, int]
+    ) -> "ExpertLora":
+        """`shape` is the experts, the hidden size and the intermediate size."""
+        count, hidden, size = shape
+        reader = _ExpertReader(block, names, count, hidden, size)
+        reserve = partial(bank.reserve, members=(count, count), on_experts=True)
+        return ExpertLora(
+            reserve(lambda saved: [reader.gate_up(saved)], [2 * size], hidden, merged=2),
+            reserve(lambda saved: [reader.down(saved)], [hidden], size),
+        )
+
+    def run_experts(
+        self, x: Activations, routing: Routing, experts: Experts, on: BatchAdapters, batch: Batch
+    ) -> Tensor:
+        gpu, chosen = batch.gpu, routing.experts
+        x, tiles = materialize(gpu, x), on.by_assignment(chosen)
+        gate_up = project_experts(gpu, x, chosen, experts.gate_up, experts.gate_up_bias)
+        add_low_rank(gpu, gate_up, x, self.gate_up, tiles)
+        inner = materialize(gpu, Gated(gate_up, experts.glu))
+        outputs = project_experts(gpu, inner, chosen, experts.down, experts.down_bias)
+        add_low_rank(gpu, outputs, inner, self.down, tiles)
+        weights = routing.weights.to(x.dtype)[:, None]
+        return torch.bmm(weights, outputs.unflatten(0, chosen.shape))[:, 0]
+
+
+@dataclass(frozen=True)
+class _ExpertReader:
+    """transformers 5 stacks a layer's experts in two parameters. In 4, each had its own modules."""
+
+    block: str
+    names: Sequence[ExpertNames]
+    count: int
+    hidden: int
+    size: int
+
+    def gate_up(self, saved: SavedAdapter) -> Update | None:
+        size = self.size
+        if update := self._stacked(saved, "gate_up_proj", 2 * size, self.hidden):
+            if self.names[0].interleaved:
+                return Update(update.a, torch.cat([update.b[:, 0::2], update.b[:, 1::2]], dim=1))
+            return update
+        gate, up = (self._separate(saved, which, size, self.hidden) for which in (0, 1))
+        halves = [(half, rows) for half, rows in ((gate, (0, size)), (up, (size, 0))) if half]
+        if not halves:
+            return None
+        # Side by side they are one update, whose B is block-diagonal.
+        blocks = [torch.nn.functional.pad(half.b, (0, 0, *rows)) for half, rows in halves]
+        return Update(torch.cat([half.a for half, _ in halves], dim=1), torch.cat(blocks, dim=2))
+
+    def down(self, saved: SavedAdapter) -> Update | None:
+        sides = self.hidden, self.size
+        return self._stacked(saved, "down_proj", *sides) or self._separate(saved, 2, *sides)
+
+    def _stacked(self, saved: SavedAdapter, which: str, outputs: int, inputs: int) -> Update | None:
+        modules = [f"{self.block}.{one.experts}" for one in self.names]
+        shape = self.count, outputs, inputs
+        return saved.stacked(modules, which, shape, transposed=self.names[0].interleaved)
+
+    def _separate(
+        self, saved: SavedAdapter, which: int, outputs: int, inputs: int
+    ) -> Update | None:
+        updates = {}
+        for expert in range(self.count):
+            names = [f"{self.block}.{n.experts}.{expert}.{n.separate[which]}" for n in self.names]
+            if update := saved.linear(names, outputs, inputs):
+                updates[expert] = update
+        if not updates:
+            return None
+        rank = max(len(update.a) for update in updates.values())
+        a, b = torch.zeros(self.count, rank, inputs), torch.zeros(self.count, outputs, rank)
+        for expert, update in updates.items():
+            a[expert, : len(update.a)], b[expert, :, : len(update.a)] = update
+        return Update(a, b)
+
+
+class LatentLora(NamedTuple):
+    """`kv_b_proj` is absorbed into each head's queries and results, and so is its update."""
+
+    keys: Factors
+    values: Factors
+
+    @staticmethod
+    def reserve(
+        bank: LoraBank, name: str, heads: int, latent: int, sizes: tuple[int, int]
+    ) -> "LatentLora":
+        """`sizes` are those of a head's unrotated key and of its value."""
+
+        def read(saved: SavedAdapter, *, keys: bool) -> list[Update | None]:
+            if (update := saved.linear([name], heads * sum(sizes), latent)) is None:
+                return [None]
+            to_keys, to_values = torch.unflatten(update.b, 0, (heads, -1)).split(list(sizes), dim=1)
+            return [Update(to_keys.mT, update.a.T) if keys else Update(update.a, to_values)]
+
+        return LatentLora(
+            bank.reserve(partial(read, keys=True), [latent], sizes[0], members=(heads, 1)),
+            bank.reserve(partial(read, keys=False), [sizes[1]], latent, members=(1, heads)),
+        )
+
+
+def multiply_heads(x: Tensor, weight: Tensor, factors: Factors | None, batch: Batch) -> Tensor:
+    """[heads, tokens, inputs] times [heads, inputs, outputs], with the batch's adapters."""
+    y = torch.bmm(x, weight)
+    if factors and batch.adapters:
+        tiles = batch.adapters.by_head(len(x))
+        add_low_rank(
+            batch.gpu, y.view(-1, y.shape[2]), x.contiguous().flatten(0, 1), factors, tiles
+        )
+    return y
