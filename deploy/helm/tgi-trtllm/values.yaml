@@ -64,6 +64,48 @@ service:
   port: 80
   annotations: {}
 
+# Routing by each replica's cache, queue and adapters: an InferencePool, its endpoint picker and an
+# HTTPRoute. The cluster needs the Gateway API and its Inference Extension.
+gateway:
+  enabled: false
+  # A Gateway that exists already, and its namespace if that is another.
+  name: ""
+  namespace: ""
+  hostnames: []
+  # For a whole answer. Make it empty for a gateway that refuses timeouts.
+  requestTimeout: 1h
+  endpointPicker:
+    image: ghcr.io/llm-d/llm-d-router-endpoint-picker:v0.10.0
+    args: []
+    resources:
+      requests:
+        cpu: "2"
+        memory: 4Gi
+    config:
+      apiVersion: llm-d.ai/v1alpha1
+      kind: EndpointPickerConfig
+      plugins:
+        - type: prefix-cache-scorer
+        - type: queue-scorer
+        - type: kv-cache-utilization-scorer
+        - type: lora-affinity-scorer
+        - type: openai-parser
+        - type: anthropic-parser
+        - type: passthrough-parser
+      requestHandler:
+        parsers:
+          - pluginRef: openai-parser
+          - pluginRef: anthropic-parser
+          # Without this, the picker refuses TGI's and Triton's routes.
+          - pluginRef: passthrough-parser
+      schedulingProfiles:
+        - name: default
+          plugins:
+            - {pluginRef: prefix-cache-scorer, weight: 3}
+            - {pluginRef: queue-scorer, weight: 2}
+            - {pluginRef: kv-cache-utilization-scorer, weight: 2}
+            - {pluginRef: lora-affinity-scorer, weight: 1}
+
 # Needs tgi_queue_size in the custom metrics API, which prometheus-adapter provides.
 autoscaling:
   enabled: false
