@@ -54,13 +54,14 @@ def test_a_crowd_is_answered_as_in_this_process(request, tmp_path, where, drafte
         options["draft_model"] = save_draft(
             tmp_path / "d", reference.config, aux_layers=[0, 1, 2]
         ).folder
-    # If these passed the longer prompts, they would evict the prefix before its second use.
-    growing = [Request(10 + id, random_prompt(5, id), 50, priority=1) for id in range(4)]
-    requests = [*crowd(4), *growing]
+    requests = [*crowd(4), *(Request(10 + id, random_prompt(5, id), 50) for id in range(4))]
     sampling = Sampling(temperature=0.8, top_p=0.9, repetition_penalty=1.2, seed=3)
     requests[1] = replace(requests[1], sampling=sampling, logit_bias=[(3, 2.0)], top_n=2)
+    # These share a page, whatever the crowd evicts.
+    twins = [Request(id, random_prompt(20, 7), 4) for id in (20, 21)]
     with request.getfixturevalue(where)(tmp_path, LIKE_A_GPU, **options) as engine:
-        answers = answer_all(engine, requests)
+        answers = answer_all(engine, requests) + answer_all(engine, twins)
+    requests += twins
     assert engine.stats.preemptions > 0
     assert any(answered.prefill.cached_tokens for answered in answers)
     assert any(answered.drafted for answered in answers) == bool(drafter)
