@@ -19,7 +19,16 @@ from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 
-from benchmarks.h100 import adapters, baseline, capture, families, offline, served, speculation
+from benchmarks.h100 import (
+    adapters,
+    baseline,
+    capture,
+    families,
+    host_cache,
+    offline,
+    served,
+    speculation,
+)
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
 from benchmarks.h100.shapes import SHAPES
@@ -34,6 +43,7 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "speculation": speculation.measure_step_cost,
     "back-off": speculation.measure_backing_off,
     "adapters": adapters.measure_adapters,
+    "host-cache": host_cache.measure_host_cache,
     "capture": capture.measure_capture,
     **{name: partial(families.measure_family, name) for name in SHAPES},
 }

@@ -29,9 +29,13 @@ class Device:
 
     def __init__(self, rng, windows):
         self.rng, self.windows, self.table, self.cache, self.tokens = rng, windows, {}, {}, {}
+        self.host, self.transfers, self.finished = {}, [], 0
 
     def run(self, step):
         """Returns each slot that sampled, its new tokens, and how many it might have had."""
+        if step.transfer:
+            self.transfers.append(step.transfer)
+            self.finish(step.transfer.wait_for)
         self.table |= {(group, slot, index): page for group, slot, index, page in step.new_pages}
         self.tokens |= {setup.slot: setup.cached_tokens.tolist() for setup in step.admitted}
         for chunk in step.chunks:
@@ -54,6 +58,16 @@ class Device:
             if chunk.next_token is None:
                 sampled.append((chunk.slot, self.sample(chunk.slot), 1))
         return sampled
+
+    def finish(self, number):
+        """Copies are made as late as they may be."""
+        while self.transfers and self.transfers[0].number <= number:
+            self.finished, copies, _ = self.transfers.pop(0)
+            for (_, to_host, page, on_host), offset in product(copies, range(PAGE_SIZE)):
+                if to_host:
+                    self.host[on_host, offset] = self.cache[page, offset]
+                else:
+                    self.cache[page, offset] = self.host[on_host, offset]
 
     def store(self, slot, tokens, start):
         for group, position in product(range(len(self.windows)), range(start, len(tokens))):
@@ -96,13 +110,23 @@ def test_every_sequence_reads_its_own_prefix_and_every_page_comes_back(overlap, 
     assert totals["speculated beside a prompt"] > 0
 
 
-def simulate(rng, overlap, windows):
+@pytest.mark.parametrize("windows", [(None,), (20,), (None, 7)], ids=str)
+def test_so_it_does_with_a_host_tier_whose_copies_lag(windows):
+    totals = sum(
+        (simulate(random.Random(seed), True, windows, True) for seed in range(25)), Counter()
+    )
+    assert min(totals[what] for what in ("finished", "cancelled", "preempted", "restored")) > 50
+
+
+def simulate(rng, overlap, windows, host_tier=False):
     groups = [group_for(window, drafts=3) for window in windows]
     fewest = next(pages for pages in range(99) if longest_sequence(groups, pages, 80) == 80)
     pages = rng.randint(fewest, 3 * fewest + 1)
     rows = rng.randint(5, 50)
     capacity = Capacity(5, rows, pages, 80, windows, rng.randint(0, 1), 3, rng.randint(4, rows))
     capacity = replace(capacity, max_attention_pairs=rng.choice([inf, 300]))
+    if host_tier:
+        capacity = replace(capacity, host_pages=rng.randint(1, 4 * pages))
     scheduler, device, totals = Scheduler(capacity), Device(rng, windows), Counter()
     stems = [[rng.randrange(3) for _ in range(60)] for _ in range(2)]
     arrivals, live, in_flight = list(range(25)), {}, []
@@ -129,6 +153,10 @@ def simulate(rng, overlap, windows):
         if live and rng.random() < 0.02:
             scheduler.remove(live.pop(rng.choice(list(live))).id)
             totals["cancelled"] += 1
+        if host := scheduler.cache.host:
+            device.finish(rng.choice([0, 0, device.finished + 2, host.planned]))
+            host.finish(device.finished)
+            totals["restored"] = host.restored_pages
         schedule = scheduler.schedule(drafts=rng.choice([0, 0, 3]))
         assert schedule.tokens <= (
             capacity.max_speculative_tokens if schedule.speculating else rows

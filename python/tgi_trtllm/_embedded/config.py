@@ -25,6 +25,7 @@ SUPPORTED_FLAGS = (
     "device",
     "draft_model_id",
     "dtype",
+    "host_cache_gib",
     "kv_cache_dtype",
     "max_batch_prefill_tokens",
     "max_batch_size",
@@ -81,6 +82,7 @@ class EngineConfig:
 
     drafts: int
     draft_model: Path | None
+    host_cache_bytes: int = 0
     max_loras: int = 0
     """Adapters on the device at once. 0 serves none."""
     max_lora_rank: int = 0
@@ -130,6 +132,7 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         graph_sizes=graph_sizes if on_gpu and options.cuda_graphs else (),
         drafts=options.speculate,
         draft_model=options.draft_model,
+        host_cache_bytes=int(options.host_cache_gib * 2**30),
         max_loras=options.max_loras if options.enable_lora else 0,
         max_lora_rank=options.max_lora_rank or DEFAULT_LORA_RANK,
     )

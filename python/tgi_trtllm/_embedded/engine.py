@@ -29,6 +29,7 @@ from tgi_trtllm._options import BackendOptions
 
 CaptureCallback = abc.Callable[[Tensor], None]
 """Takes a prompt's auxiliary hidden states in host memory: [tokens, layers, hidden size]."""
+_TRANSFER_POLL_SECONDS = 0.0005
 
 
 class Engine:
@@ -76,7 +77,7 @@ class Engine:
     @property
     def stats(self) -> Stats:
         scheduler, cache = self._scheduler, self._scheduler.cache
-        return Stats(
+        stats = Stats(
             waiting=len(scheduler.waiting),
             running=len(scheduler.running),
             kv_tokens_used=cache.tokens_in(cache.pool.size - cache.pool.free),
@@ -86,6 +87,11 @@ class Engine:
             decode_steps=self._decode_steps,
             kv_block_size=PAGE_SIZE,
         )
+        if host := cache.host:
+            stats.host_tokens_used = cache.tokens_in(len(host.entries["page"]))
+            stats.host_tokens_total = cache.tokens_in(host.sizes["page"])
+            stats.host_tokens_restored = cache.tokens_in(host.restored_pages)
+        return stats
 
     def add(
         self,
@@ -142,12 +148,17 @@ class Engine:
         step, started = Step(updates=self._refused), time.perf_counter()
         self._refused = []
         self._adapters.sweep()
+        if (host := self._scheduler.cache.host) and host.is_copying:
+            host.finish(self.worker.finished_transfer())
         schedule = self._scheduler.schedule(self._drafts())
-        if has_work := schedule.tokens > 0:
+        has_work = schedule.tokens > 0
+        if not schedule.is_empty:
             self.worker.forward(schedule.step_input())
         if self._in_flight is None:
             self._last_delivery = started
         idle = not has_work and self._in_flight is None
+        if idle and host and host.is_copying:
+            time.sleep(_TRANSFER_POLL_SECONDS)
         self._deliver(step)
         self._poll_grammars(step, idle=idle)
         if has_work:

@@ -42,6 +42,9 @@ class Capacity:
     """Of a query and a key, in one step's prefill."""
     adapters: int = 0
     """Adapter slots: how many the device holds at once."""
+    host_pages: int = 0
+    host_states: int = 0
+    """What the prefix cache's host tier holds."""
     model_implementation: Literal["native", "transformers"] = "native"
 
 
@@ -79,11 +82,33 @@ class PrefillChunk(NamedTuple):
     """Whether to return the log probability of each token that follows one of `tokens`."""
 
 
+HostKind = Literal["page", "state"]
+
+
+class HostCopy(NamedTuple):
+    kind: HostKind
+    to_host: bool
+    on_device: int
+    on_host: int
+
+
+class Transfer(NamedTuple):
+    """Copies to and from the host tier. They follow the step's state copies and all earlier
+    transfers, and run beside its forward pass."""
+
+    number: int
+    copies: Sequence[HostCopy]
+    """In order."""
+    wait_for: int
+    """The step overwrites what this transfer, or an earlier one, copies. 0 if there is none."""
+
+
 @dataclass(frozen=True, slots=True)
 class StepInput:
     """A batch holds the tokens of `decode_slots`, then those of `chunks`, in this order.
 
-    Decoding names no token or position: the worker has them before the scheduler does.
+    Decoding names no token or position: the worker has them before the scheduler does. A step with
+    a transfer may have no tokens, and is then not sampled.
     """
 
     admitted: Sequence[SlotSetup]
@@ -101,6 +126,7 @@ class StepInput:
     """Sources and targets among the recurrent states, to be copied in order before the step."""
     adapter_swaps: Sequence[tuple[int, int]] = ()
     """Adapter slots, and the id of the adapter that each holds from this step on."""
+    transfer: Transfer | None = None
 
     @property
     def speculative_tokens(self) -> int:
@@ -180,6 +206,9 @@ class StepRunner(Protocol):
 
     def collect(self) -> StepOutput:
         """Waits for the step that was sampled last."""
+
+    def finished_transfer(self) -> int:
+        """The number of the last one that is complete. It does not wait."""
 
     def load_adapter(self, adapter: Adapter) -> None:
         """Reads it into host memory, or raises `UserError`. Any thread may call this."""

@@ -57,6 +57,8 @@ def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
         engine.limits.max_batch_size,
         engine.limits.max_total_tokens,
     )
+    if host_tokens := engine.stats.host_tokens_total:
+        _log.info("Host memory holds %d tokens of prefixes", host_tokens)
     return engine
 
 

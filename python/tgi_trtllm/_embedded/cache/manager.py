@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import blake2b
@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tgi_trtllm._embedded.cache.groups import CacheGroup
-from tgi_trtllm._embedded.cache.pages import PagePool
+from tgi_trtllm._embedded.cache.host import HostTier
+from tgi_trtllm._embedded.cache.pages import SCRATCH_PAGE, PagePool
 from tgi_trtllm._embedded.cache.snapshots import StatePool, snapshot_positions
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, pages_for
 
@@ -58,6 +59,12 @@ class Allocation:
     """Its entry among the recurrent states."""
     snapshots: list[int] = field(default_factory=list)
     """The positions at which its state is to be offered to later sequences."""
+    stored: int = 0
+    """How many of its pages have been offered to the host tier."""
+    restoring: int = 0
+    """The transfer that brings part of its hit from the host tier, until that has finished."""
+    restored: list[tuple[int, int]] = field(default_factory=list)
+    """The group and the index of each page that it brings."""
 
 
 class Hit(NamedTuple):
@@ -71,15 +78,25 @@ class Hit(NamedTuple):
     """What would be left."""
     paged_tokens: int
     """How long the prefix would be if recurrent layers did not need a snapshot."""
+    on_host: list[tuple[int, int]]
+    """The group and the index of each page that is only in the host tier."""
 
 
 class CacheManager:
     def __init__(
-        self, groups: Sequence[CacheGroup], pages: int, key_lookahead: int = 0, states: int = 0
+        self,
+        groups: Sequence[CacheGroup],
+        pages: int,
+        key_lookahead: int = 0,
+        states: int = 0,
+        host: HostTier | None = None,
     ) -> None:
         """`key_lookahead` is how many tokens after its own a cache entry depends on."""
         self.pool = PagePool(pages)
-        self.states = StatePool(states) if states else None
+        self.states = StatePool(states, host) if states else None
+        self.host = host
+        self._arriving: set[tuple[int, bytes]] = set()
+        """The first page of each prefix that is being restored."""
         self._groups = groups
         self._has_windows = any(group.full_length < inf for group in groups)
         self._lookahead = key_lookahead
@@ -97,8 +114,10 @@ class CacheManager:
     def lookup(self, allocation: Allocation, reusable_tokens: int) -> Hit:
         """The longest prefix that every group can resume from."""
 
+        cached, hosted = self.pool.cached, self.host.entries["page"] if self.host else ()
+
         def is_cached(group: int, index: int) -> bool:
-            return (group, self._key(allocation, index)) in self.pool.cached
+            return (key := (group, self._key(allocation, index))) in cached or key in hosted
 
         def longest(hit: int, states: StatePool | None) -> int:
             agreed = None
@@ -114,15 +133,21 @@ class CacheManager:
         hit = longest(paged, self.states) if self.states else paged
 
         length, tables, owned, unheld = len(allocation.tokens), [], 0, 0
+        on_host: list[tuple[int, int]] = []
         for number, group in enumerate(self._groups):
             first = group.first_needed(hit * PAGE_SIZE)
-            pages = [self.pool.cached[number, key] for key in allocation.keys[first:hit]]
+            pages = [cached.get((number, key), SCRATCH_PAGE) for key in allocation.keys[first:hit]]
+            if hosted:
+                on_host += [(number, at) for at, page in enumerate(pages, first) if not page]
             tables.append(BlockTable(first, pages))
             owned += min(group.pages_held(length), pages_for(length) - hit)
             unheld += self.pool.unheld(pages)
-        return Hit(
-            hit * PAGE_SIZE, tables, owned, self.pool.free - owned - unheld, paged * PAGE_SIZE
-        )
+        free = self.pool.free - owned - unheld - len(on_host)
+        return Hit(hit * PAGE_SIZE, tables, owned, free, paged * PAGE_SIZE, on_host)
+
+    def is_arriving(self, allocation: Allocation, hit: Hit) -> bool:
+        """Whether another sequence is restoring this prefix, which can then be shared."""
+        return bool(self._arriving & self._first_key(allocation, hit.on_host))
 
     def share_page(self, one: Allocation, other: Allocation, position: int) -> bool:
         """Whether the page of this position is the same in both, so one can reuse the other's."""
@@ -134,9 +159,12 @@ class CacheManager:
 
     def admit(self, allocation: Allocation, slot: int, hit: Hit) -> None:
         allocation.slot, allocation.tables = slot, hit.tables
-        allocation.shared = allocation.cached = hit.tokens // PAGE_SIZE
+        allocation.shared = allocation.cached = allocation.stored = hit.tokens // PAGE_SIZE
+        for table in hit.tables:
+            self.pool.share(filter(None, table.pages))
+        if self.host and hit.on_host:
+            self._restore(self.host, allocation, hit.on_host)
         for number, table in enumerate(hit.tables):
-            self.pool.share(table.pages)
             indexed = enumerate(table.pages, table.first)
             self._new_pages += [(number, slot, index, page) for index, page in indexed]
         for number, group in enumerate(self._groups):
@@ -144,10 +172,22 @@ class CacheManager:
         allocation.length = min(table.end for table in hit.tables) * PAGE_SIZE
         if self.states:
             snapshot = self._key(allocation, allocation.shared - 1) if hit.tokens else None
+            if self.host and snapshot and self.states.is_only_on_host(snapshot):
+                allocation.restoring = self.host.planned
             allocation.state = self.states.allocate(snapshot)
             if allocation.reuses:
                 length = len(allocation.tokens)
                 allocation.snapshots = snapshot_positions(hit.tokens, hit.paged_tokens, length)
+
+    def finish_restoring(self, allocation: Allocation) -> bool:
+        """False while its transfer is under way. Only then may others share what it brings."""
+        if self.host and allocation.restoring > self.host.finished:
+            return False
+        for number, index in allocation.restored:
+            table = allocation.tables[number]
+            self.pool.cache(table.pages[index - table.first], (number, allocation.keys[index]))
+        self._end_restoring(allocation)
+        return True
 
     def _pages_missing(self, allocation: Allocation, length: int) -> int:
         end = pages_for(length)
@@ -195,6 +235,9 @@ class CacheManager:
     def trim(self, allocation: Allocation, computed: int) -> None:
         """Frees the pages that no query from position `computed` on reads."""
         self.cache_pages(allocation, computed)
+        if self.host:
+            self._store(self.host, allocation, range(allocation.stored, allocation.cached))
+            allocation.stored = allocation.cached
         if not self._has_windows:
             return
         for group, table in zip(self._groups, allocation.tables, strict=True):
@@ -205,6 +248,11 @@ class CacheManager:
                 table.first += behind
 
     def release(self, allocation: Allocation) -> None:
+        if self.host:
+            # Last page first, so that a prefix is evicted from its end.
+            first = min(table.first for table in allocation.tables)
+            self._store(self.host, allocation, reversed(range(first, allocation.cached)))
+            self._end_restoring(allocation)
         for table in allocation.tables:
             self.pool.release(table.pages)
         if self.states:
@@ -223,7 +271,36 @@ class CacheManager:
         for index in range(table.end, pages_for(length)):
             table.pages.append(page := self.pool.allocate())
             allocation.owned += 1
+            if self.host:
+                self.host.overwrite("page", page)
             self._new_pages.append((number, allocation.slot, index, page))
+
+    def _store(self, host: HostTier, allocation: Allocation, indexes: Iterable[int]) -> None:
+        """Steps that compute these pages have been queued."""
+        for index in indexes:
+            for number, table in enumerate(allocation.tables):
+                if index >= table.first:
+                    key = number, allocation.keys[index]
+                    host.store("page", key, table.pages[index - table.first])
+
+    def _restore(
+        self, host: HostTier, allocation: Allocation, pages: list[tuple[int, int]]
+    ) -> None:
+        for number, index in pages:
+            table = allocation.tables[number]
+            table.pages[index - table.first] = page = self.pool.allocate()
+            host.restore("page", (number, allocation.keys[index]), page)
+        allocation.restoring, allocation.restored = host.planned, pages
+        self._arriving |= self._first_key(allocation, pages)
+
+    def _end_restoring(self, allocation: Allocation) -> None:
+        self._arriving -= self._first_key(allocation, allocation.restored)
+        allocation.restoring, allocation.restored = 0, []
+
+    def _first_key(
+        self, allocation: Allocation, pages: list[tuple[int, int]]
+    ) -> set[tuple[int, bytes]]:
+        return {(number, allocation.keys[index]) for number, index in pages[:1]}
 
     def _key(self, allocation: Allocation, index: int) -> bytes:
         """A digest of the namespace, the adapter and every token that shaped the page."""

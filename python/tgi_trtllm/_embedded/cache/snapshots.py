@@ -1,5 +1,6 @@
 """Who holds each recurrent state. Those that no sequence holds keep snapshots of prefixes."""
 
+from tgi_trtllm._embedded.cache.host import HostTier
 from tgi_trtllm._embedded.cache.pages import PagePool
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 
@@ -22,31 +23,52 @@ def snapshot_positions(hit: int, branch: int, length: int) -> list[int]:
 class StatePool:
     """It has at least one entry more than there are slots, so an entry is always free."""
 
-    def __init__(self, entries: int) -> None:
+    def __init__(self, entries: int, host: HostTier | None = None) -> None:
         self._pool = PagePool(entries)
+        self._host = host
         self._copies: list[tuple[int, int]] = []
+        self._unstored: list[bytes] = []
 
     def take_copies(self) -> list[tuple[int, int]]:
         """Sources and targets since the last call, to be copied in order before the next step."""
-        copies, self._copies = self._copies, []
+        # Only now is it known which snapshots outlast the copies, which the host's come after.
+        for key in self._unstored:
+            if self._host and key in self._pool.cached:
+                self._host.store("state", key, self._pool.cached[key])
+        copies, self._copies, self._unstored = self._copies, [], []
         return copies
 
     def has(self, key: bytes) -> bool:
-        return key in self._pool.cached
+        return key in self._pool.cached or self.is_only_on_host(key)
+
+    def is_only_on_host(self, key: bytes) -> bool:
+        on_host = self._host is not None and key in self._host.entries["state"]
+        return on_host and key not in self._pool.cached
 
     def allocate(self, snapshot: bytes | None) -> int:
         if snapshot is None:
-            return self._pool.allocate()
+            return self._allocate()
+        if self._host and self.is_only_on_host(snapshot):
+            self._host.restore("state", snapshot, entry := self._pool.allocate())
+            return entry
         self._pool.share([source := self._pool.cached[snapshot]])
-        self._copies.append((source, entry := self._pool.allocate()))
+        self._copies.append((source, entry := self._allocate()))
         self.release(source)
+        self._unstored.append(snapshot)
         return entry
 
     def snapshot(self, entry: int, key: bytes) -> None:
-        if not self.has(key):
-            self._copies.append((entry, copy := self._pool.allocate()))
+        if key not in self._pool.cached:
+            self._copies.append((entry, copy := self._allocate()))
             self._pool.cache(copy, key)
             self.release(copy)
+        self._unstored.append(key)
 
     def release(self, entry: int) -> None:
         self._pool.release([entry])
+
+    def _allocate(self) -> int:
+        entry = self._pool.allocate()
+        if self._host:
+            self._host.overwrite("state", entry)
+        return entry

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
-from tgi_trtllm._embedded.step import PrefillChunk, SampleInput, SlotSetup, StepInput
+from tgi_trtllm._embedded.step import PrefillChunk, SampleInput, SlotSetup, StepInput, Transfer
 
 
 class ScheduledChunk(NamedTuple):
@@ -39,6 +39,7 @@ class Schedule:
     new_pages: list[tuple[int, int, int, int]] = field(default_factory=list)
     state_copies: list[tuple[int, int]] = field(default_factory=list)
     adapter_swaps: list[tuple[int, int]] = field(default_factory=list)
+    transfer: Transfer | None = None
     sampling: list[Sequence] = field(default_factory=list)
     """Those that sample one token. `sample_input` settles it."""
 
@@ -46,6 +47,11 @@ class Schedule:
     def tokens(self) -> int:
         decodes = len(self.speculating) * (1 + self.drafts) + len(self.decoding)
         return decodes + sum(chunk.size for chunk in self.chunks)
+
+    @property
+    def is_empty(self) -> bool:
+        """A step without tokens may still prepare for later ones."""
+        return not (self.tokens or self.transfer or self.state_copies)
 
     def admit(self, sequence: Sequence, adapter_slot: int | None) -> None:
         request = sequence.request
@@ -84,6 +90,7 @@ class Schedule:
             chunks=[_prefill_chunk(chunk) for chunk in self.chunks],
             state_copies=self.state_copies,
             adapter_swaps=self.adapter_swaps,
+            transfer=self.transfer,
         )
 
     def sample_input(self, masks: Mapping[int, NDArray[np.int32]]) -> SampleInput:

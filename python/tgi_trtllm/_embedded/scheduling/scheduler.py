@@ -4,6 +4,7 @@ import time
 from itertools import islice
 
 from tgi_trtllm._embedded.cache.groups import group_for
+from tgi_trtllm._embedded.cache.host import HostTier
 from tgi_trtllm._embedded.cache.manager import CacheManager, Hit
 from tgi_trtllm._embedded.scheduling.adapters import AdapterSlots
 from tgi_trtllm._embedded.scheduling.admission import AdmissionEstimate
@@ -25,7 +26,10 @@ class Scheduler:
     def __init__(self, capacity: Capacity) -> None:
         self.capacity = capacity
         groups = [group_for(window, capacity.drafts) for window in capacity.windows]
-        self.cache = CacheManager(groups, capacity.pages, capacity.key_lookahead, capacity.states)
+        host = HostTier(capacity.host_pages, capacity.host_states) if capacity.host_pages else None
+        self.cache = CacheManager(
+            groups, capacity.pages, capacity.key_lookahead, capacity.states, host
+        )
         self.waiting = WaitingQueue()
         self.running: dict[int, Sequence] = {}
         """In order of rank."""
@@ -64,8 +68,10 @@ class Scheduler:
         schedule.chunks.sort(key=lambda chunk: chunk.size)
         schedule.new_pages, self._last_chunks = self.cache.take_new_pages(), schedule.chunks
         schedule.adapter_swaps = self._adapters.take_swaps()
-        if self.cache.states and schedule.tokens:
+        if self.cache.states and (schedule.tokens or self.cache.host):
             schedule.state_copies = self.cache.states.take_copies()
+        if self.cache.host:
+            schedule.transfer = self.cache.host.take_transfer()
         return schedule
 
     def _schedule_decodes(self, schedule: Schedule) -> list[Sequence]:
@@ -78,6 +84,10 @@ class Scheduler:
             if sequence.slot == NO_SLOT:
                 break
             if sequence.num_computed < sequence.prefill_end:
+                if sequence.allocation.restoring and not self.cache.finish_restoring(
+                    sequence.allocation
+                ):
+                    continue
                 if not self._grow(sequence, sequence.num_computed + 1):
                     break
                 prefilling.append(sequence)
@@ -123,7 +133,7 @@ class Scheduler:
                     prefilling.remove(sequence)
                 elif admits and self._has_adapter(sequence):
                     admits = self._admit(schedule, sequence, estimate)
-                if sequence.slot != NO_SLOT:
+                if sequence.slot != NO_SLOT and not sequence.allocation.restoring:
                     budget.reserve(self._schedule_chunk(schedule, sequence, lent))
         for sequence in prefilling:
             if budget.tokens > 0:
@@ -132,7 +142,9 @@ class Scheduler:
         while admits and budget.tokens > 0 and passed < min(len(self.waiting), _LOOK_AHEAD):
             if not self._has_adapter(sequence := self.waiting[passed]):
                 passed += 1
-            elif admits := self._admit(schedule, sequence, estimate):
+                continue
+            admits = self._admit(schedule, sequence, estimate)
+            if admits and not sequence.allocation.restoring:
                 self._schedule_chunk(schedule, sequence, budget)
 
     def _has_adapter(self, sequence: Sequence) -> bool:
@@ -176,6 +188,8 @@ class Scheduler:
         if sequence.paused or not self._free_slots:
             return False
         hit = self._lookup(sequence)
+        if self.cache.is_arriving(sequence.allocation, hit):
+            return False
         if self.running and not estimate.admits(sequence, hit):
             return False
         self.waiting.remove(sequence.id)

@@ -32,7 +32,7 @@ from tgi_trtllm._embedded.worker.drafters.eagle import EagleDrafter
 from tgi_trtllm._embedded.worker.drafters.eagle_config import read_eagle_config
 from tgi_trtllm._embedded.worker.drafters.mtp import MtpDrafter, has_mtp_head
 from tgi_trtllm._embedded.worker.drafters.ngram import NgramDrafter
-from tgi_trtllm._embedded.worker.memory import size_cache
+from tgi_trtllm._embedded.worker.memory import size_cache, size_host_cache
 from tgi_trtllm._embedded.worker.worker import Worker
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length
@@ -81,6 +81,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     layout = CacheLayout.of(specs, model.recurrent)
     aux_layers = drafter.aux_layers if drafter else config.aux_layers
     pages, max_length, states = size_cache(model, layout, aux_layers, config, parallel, adapters)
+    host_pages, host_states = size_host_cache(layout, config)
     # Rounding activations changes answers, and drafts must not. So they go only into steps that
     # do not round: small ones without prefill.
     speculative_tokens = model.unrounded_tokens or MAX_SPECULATIVE_TOKENS
@@ -102,6 +103,8 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         vocab_size=model.vocab_size,
         kernel_sizes=tuple(sorted(kernel_sizes)),
         states=states,
+        host_pages=host_pages,
+        host_states=host_states,
         adapters=config.max_loras,
         max_attention_pairs=_attention_pairs(model, config),
         model_implementation="native" if isinstance(model, Decoder) else "transformers",

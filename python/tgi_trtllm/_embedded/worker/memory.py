@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import psutil
 import torch
 
 from tgi_trtllm._contract import Sampling
@@ -19,6 +20,7 @@ from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SlotSetup, StepInput
 from tgi_trtllm._embedded.worker.adapters import AdapterStore
 from tgi_trtllm._embedded.worker.batch import BatchPacker
+from tgi_trtllm._embedded.worker.host_cache import STAGING_BYTES
 from tgi_trtllm._embedded.worker.precompile import precompile
 from tgi_trtllm._embedded.worker.sampler import UPCAST_ROWS
 from tgi_trtllm._embedded.worker.state import DeviceState
@@ -63,8 +65,7 @@ def size_cache(
         )
     groups = [group_for(window, config.drafts) for window in layout.windows]
     token_bytes = len(groups) * layout.page_values * config.cache_dtype.itemsize // PAGE_SIZE
-    asked, itemsize = config.cache_tokens, config.dtype.itemsize
-    state_bytes = sum(layer.entry_bytes(config.drafts, itemsize) for layer in layout.recurrent)
+    asked, state_bytes = config.cache_tokens, _state_bytes(layout, config)
 
     def states_within(budget: int) -> int:
         """One for each slot, and as many for snapshots. A sequence can run on two."""
@@ -79,6 +80,7 @@ def size_cache(
         tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
         graph_sets = 1 + len(adapters.reaches if adapters else ())
         spare -= tables + _step_bytes(model, aux_layers, config, reach, activations, graph_sets)
+        spare -= max(STAGING_BYTES, state_bytes) if config.host_cache_bytes else 0
         spare = parallel.least(spare, config.device)
         states = states_within(min(spare // 2, spare - (asked or 0) * token_bytes - state_bytes))
         spare -= (states + 1) * state_bytes
@@ -105,6 +107,30 @@ def size_cache(
             "--kv-cache-dtype fp8."
         )
     return CacheSize(pages_each * len(groups), longest, states)
+
+
+def size_host_cache(layout: CacheLayout, config: EngineConfig) -> tuple[int, int]:
+    """Pages and recurrent states. A prefix is of no use without its state, so those get half."""
+    if not (size := config.host_cache_bytes):
+        return 0, 0
+    if size > (available := psutil.virtual_memory().available):
+        raise UserError(
+            f"--host-cache-gib is {size / _GIB:g}, but the machine has {available / _GIB:.1f} GiB "
+            "of memory available. Lower it."
+        )
+    page_bytes = layout.page_values * config.cache_dtype.itemsize
+    state_bytes = _state_bytes(layout, config)
+    if size < (least := 2 * max(state_bytes, len(layout.windows) * page_bytes)):
+        raise UserError(
+            f"--host-cache-gib is {size / _GIB:g}, which holds no prefix of this model. It needs "
+            f"more than {least / _GIB:.2g}."
+        )
+    states = size // 2 // state_bytes if state_bytes else 0
+    return (size - states * state_bytes) // page_bytes, states
+
+
+def _state_bytes(layout: CacheLayout, config: EngineConfig) -> int:
+    return sum(one.entry_bytes(config.drafts, config.dtype.itemsize) for one in layout.recurrent)
 
 
 @contextmanager

@@ -21,6 +21,7 @@ from tgi_trtllm._embedded.worker.capture import StateCollector
 from tgi_trtllm._embedded.worker.drafters.base import Drafter, DraftRunner
 from tgi_trtllm._embedded.worker.drafters.deferred import DeferredUpdates
 from tgi_trtllm._embedded.worker.graphs import Graphs
+from tgi_trtllm._embedded.worker.host_cache import HostCache
 from tgi_trtllm._embedded.worker.logprobs import score_chunk, top_logprobs
 from tgi_trtllm._embedded.worker.sampler import SampledRows, Sampler
 from tgi_trtllm._embedded.worker.state import DeviceState
@@ -69,6 +70,7 @@ class Worker:
         self._top_n = np.zeros(capacity.slots, np.int64)
         self._collector = StateCollector(device) if config.aux_layers else None
         graph_sizes = config.graph_sizes if model.capturable else ()
+        self._host_cache = HostCache(state, capacity) if capacity.host_pages else None
         self._adapters = adapters
         self._graphs: dict[Reach | None, Graphs[tuple[Batch, Forward]]] = {}
         for reach in (None, *(adapters.reaches if adapters else ())):
@@ -82,12 +84,22 @@ class Worker:
     def forward(self, step: StepInput) -> None:
         if self._draft_cache:
             self._draft_cache.apply(step)
-        self._state.apply(step)
+        if self._host_cache and (transfer := step.transfer):
+            self._host_cache.hold_model_for(transfer.wait_for)
+            self._state.apply(step)
+            self._host_cache.start(transfer)
+            self._host_cache.hold_model_for(transfer.wait_for)
+        else:
+            self._state.apply(step)
         self._sampler.apply(step)
         for setup in step.admitted:
             self._top_n[setup.slot] = setup.top_n
         if self._collector:
             self._collector.apply(step)
+        if self._adapters:
+            self._adapters.apply(step)
+        if not (len(step.decode_slots) or step.chunks):
+            return
         if self._drafts and step.speculating:
             self._drafts.propose(step)
         # How much of a prompt was cached must not decide whether the rest is rounded. So prefill
@@ -95,10 +107,7 @@ class Worker:
         unrounded = (self.model.unrounded_tokens or 0) if step.chunks else 0
         graph_sizes = self._graphs[None].sizes_for(max(step.tokens, unrounded + 1))
         values, shape, fits_graph = self._packer.pack(step, graph_sizes)
-        reach = None
-        if self._adapters:
-            self._adapters.apply(step)
-            reach = self._adapters.pack(step, shape.tokens)
+        reach = self._adapters.pack(step, shape.tokens) if self._adapters else None
         if fits_graph:
             self._launched = _Launched(step, *self._graphs[reach].replay(values, shape.tokens))
         else:
@@ -130,6 +139,9 @@ class Worker:
         if self._collector and output.hidden_states:
             self._collector.wait()
         return output
+
+    def finished_transfer(self) -> int:
+        return self._host_cache.finished() if self._host_cache else 0
 
     def load_adapter(self, adapter: Adapter) -> None:
         if self._adapters is None:

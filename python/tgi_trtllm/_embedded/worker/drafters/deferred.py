@@ -36,9 +36,8 @@ class DeferredUpdates:
 
     def apply(self, step: StepInput) -> None:
         """Catches up, unless this is one more step like those that wait."""
-        if self._steps and (
-            step.speculating or step.chunks or step.decode_slots.tolist() != self._slots
-        ):
+        needs_cache = step.speculating or step.chunks or step.transfer
+        if self._steps and (needs_cache or step.decode_slots.tolist() != self._slots):
             self._catch_up()
 
     def defer(self, step: StepInput, batch: Batch, aux_states: Tensor, sampled: Tensor) -> bool:
