@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import wait_for_inputs
@@ -97,6 +98,9 @@ def _shrink(
     SHARE: tl.constexpr, ROWS: tl.constexpr, BLOCK: tl.constexpr, PASS: tl.constexpr,
     X_IS_OLD: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    # Before it waits, the expand reads only weights and tiles. So it may start at once.
+    if PDL:
+        gdc_launch_dependents()
     slot, row, start = _find_tile(slots, rows, members, slot_stride, MEMBER_STRIDE, ROWS, PDL)
     if slot < 0:
         wait_for_inputs(PDL)
