@@ -63,7 +63,8 @@ class Moe:
         # It comes first because `x` may read the stream, which the experts change.
         shared = self.shared.result(x, batch) if self.shared else None
         routing = self.router(x, batch)
-        if self.parallel.size == 1 and not (batch.adapters and batch.adapters.on_experts):
+        is_adapted = self.lora and batch.adapters and batch.adapters.on_experts
+        if self.parallel.size == 1 and not is_adapted:
             run_experts(batch.gpu, x, routing, self.experts, stream.settle())
         else:
             stream.add(self.routed(x, routing, batch))
