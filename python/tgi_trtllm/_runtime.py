@@ -47,7 +47,7 @@ def plan(asked: RuntimeOptions) -> RuntimePlan:
         backend.require_library()
 
     adapters = resolve_adapters(options.lora_adapters)
-    if options.enable_lora and options.max_lora_rank is None:
+    if options.enable_lora and options.max_lora_rank is None and not is_engine:
         ranks = [DEFAULT_LORA_RANK, *(adapter.rank() for adapter in adapters)]
         options = replace(options, max_lora_rank=max(ranks))
     weights = backend.runs_model and not options.random_weights

@@ -7,6 +7,7 @@ import pytest
 
 from tests.executor.clients import generate, open_stream
 from tests.executor.stand_in import ROOT, echo_engine, set_fault
+from tests.trt_engines.folders import WITH_LORA
 
 
 @pytest.fixture
@@ -21,10 +22,10 @@ def serve(start_server, tmp_path, machine):
 def test_tgis_own_command_line_serves_every_eos_of_the_generation_config(
     start_server, tmp_path, machine
 ):
-    engine = echo_engine(tmp_path / "engine")
+    engine = echo_engine(tmp_path / "engine", **WITH_LORA)
     (engine / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 1, 0]}))
     flags = ["--executor-worker", "/usr/local/tgi/bin/executorWorker", "--cuda-memory-fraction", 1]
-    server = start_server("--model-id", engine, *flags, env=machine)
+    server = start_server("--model-id", engine, *flags, "--enable-lora", env=machine)
     for eos in ("<|im_end|>", "<|im_start|>", "<|endoftext|>"):
         answer = generate(server, f"tick{eos}").json()
         assert (answer["generated_text"], answer["details"]["finish_reason"]) == (

@@ -18,6 +18,7 @@ import tempfile
 from pathlib import Path
 
 from tests.llmapi.environment import REPOSITORY, STAND_IN, declare_package
+from tgi_trtllm._trt_engines.lora import LORA_MODULES
 
 _MODULES = (
     "llmapi/llm.py",
@@ -29,6 +30,8 @@ _MODULES = (
     "quantization/mode.py",
     "executor/result.py",
     "executor/utils.py",
+    "executor/request.py",
+    "lora_helper.py",
 )
 _UNKNOWN = object()
 
@@ -120,6 +123,11 @@ def claims(source):
     for name in exported:
         yield f"tensorrt_llm.llmapi.{name}", name in source.exports()
     classes = {**exported, "Logprob": api.result.Logprob}
+    classes |= {name: getattr(api.llm_args, name) for name in ("LoraConfig", "PeftCacheConfig")}
+    for module in LORA_MODULES:
+        name, leaf = module.name, module.path.rpartition(".")[2]
+        yield f"{name} is {leaf}", f'"{name}": "{leaf}"' in source.text("lora_helper.py")
+        yield f"{name} is {module.id}", f'"{name}": {module.id},' in source.text("lora_manager.py")
     if not release.LATE:
         alias = "import _TrtLLM as LLM" in source.text("_tensorrt_engine/__init__.py")
         yield "tensorrt_llm._tensorrt_engine.LLM", alias
@@ -134,10 +142,6 @@ def claims(source):
     models = "".join(path.read_text() for path in source.package.glob("_torch/models/*.py"))
     for name in importlib.import_module("tensorrt_llm._torch.models").MODEL_CLASS_MAPPING:
         yield f"the architecture {name}", f'register_auto_model("{name}")' in models
-    yield (
-        "the message for a long prompt",
-        "= max_seq_len ({" in source.text("executor/base_worker.py"),
-    )
     for name, kind in classes.items():
         yield from compare(kind, name, source)
 

@@ -24,6 +24,8 @@ MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sl
         (compressed("int", 4, "group", None), "9.0", {}, "INT4 compressed-tensors"),
         (compressed("int", 8, "channel", "token"), "9.0", {}, "INT8 compressed-tensors"),
         (BLOCK_FP8, "8.0", {}, "needs compute capability 8.9 for block FP8"),
+        ({}, "9.0", {"enable_lora": True}, None),
+        (MISTRAL, "9.0", {"enable_lora": True}, "apply whole adapters only to"),
         ({}, "7.5", {}, "no kernels for"),
         ({}, "9.0", {"quantize": "fp8"}, "does not take --quantize"),
         ({}, "9.0", {"dtype": "float32"}, "--dtype float32"),

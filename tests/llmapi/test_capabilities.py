@@ -32,7 +32,7 @@ def test_embedded():
 
 def test_executor(tiny, tmp_path):
     engine = TrtEngine.read(write_engine(tmp_path, tiny[0]))
-    assert_documented("executor", settings.capabilities(engine))
+    assert_documented("executor", settings.capabilities(engine, adapters=True))
 
 
 @pytest.mark.parametrize(
@@ -46,4 +46,4 @@ def test_executor(tiny, tmp_path):
     ],
 )
 def test_llmapi(start, heading, release, file):
-    assert_documented(heading, start(release, file=file).capabilities)
+    assert_documented(heading, start(release, file=file, enable_lora=True).capabilities)

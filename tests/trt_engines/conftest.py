@@ -12,6 +12,8 @@ CONFIG = {
     "vocab_size": 104,
     "max_position_embeddings": 4096,
     "num_attention_heads": 8,
+    "hidden_size": 64,
+    "intermediate_size": 128,
     "num_key_value_heads": 2,
     "num_hidden_layers": 4,
     "eos_token_id": [100, 7],

@@ -4,7 +4,20 @@ the checkpoint to draw tokens from."""
 import json
 from pathlib import Path
 
+from tgi_trtllm._trt_engines.lora import LORA_MODULE_NAMES
 from tgi_trtllm._trt_engines.release import PINNED_VERSION
+
+SIZES = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+)
+WITH_LORA = {
+    "plugin_config": {"lora_plugin": "auto"},
+    "lora_config": {"max_lora_rank": 8, "lora_target_modules": LORA_MODULE_NAMES},
+}
 
 
 def write_engine(
@@ -30,6 +43,8 @@ def write_engine(
             # Model Optimizer sets it.
             "logits_dtype": "float16" if any((quantization or {}).values()) else "float32",
             "vocab_size": model["vocab_size"],
+            **{name: model.get(name) for name in SIZES},
+            "head_size": model.get("head_dim"),
             "max_position_embeddings": context,
             "mapping": {
                 "world_size": tp_size * pp_size,

@@ -325,3 +325,31 @@ def test_inspect_says_what_an_engine_is_and_whether_it_runs(built, checkpoint, c
         assert fact in output
     with pytest.raises(UserError, match="holds no engine"):
         command("inspect", checkpoint)
+
+
+def test_adapters_need_an_engine_that_was_built_for_them(built, command, checkpoint, library):
+    rebuild = cure(refusal(built, enable_lora=True))
+    assert rebuild[rebuild.index("--max-lora-rank") + 1] == "16"
+    command(*rebuild)
+    engine = Path(rebuild[-1])
+    assert check(engine, enable_lora=True) == check(built)
+    assert "engine allows 16" in refusal(engine, enable_lora=True, max_lora_rank=32)
+    assert calls(library, "build")[-1]["arguments"]["peft_cache_config"]["max_adapter_size"] == 16
+
+    # The Executor would skip a module that the engine lacks, or all of them without the plugin.
+    edit(
+        engine / "config.json",
+        lambda c: c["build_config"]["lora_config"]["lora_target_modules"].pop(),
+    )
+    assert "not built for LoRA adapters" in refusal(engine, enable_lora=True)
+
+
+def test_only_some_architectures_are_built_for_adapters(command, write_checkpoint, tmp_path):
+    flags = [
+        "--model-id",
+        write_checkpoint(architectures=["GPT2LMHeadModel"]),
+        "-o",
+        tmp_path / "e",
+    ]
+    with pytest.raises(UserError, match="--backend embedded"):
+        command("build-engine", *flags, "--max-lora-rank", 8, "--dry-run")

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "loras.h"
 #include "translate.h"
 
 namespace tle = tgi::tle;
@@ -22,6 +23,7 @@ struct TgiExecutor {
         vocab_size(config.vocab_size) {}
 
   tgi::LogitRules rules;
+  tgi::Loras loras;
   tle::Executor executor;
   int32_t const vocab_size;
 
@@ -76,10 +78,19 @@ char const* tgi_create(TgiConfig const* config, TgiExecutor** executor) noexcept
   });
 }
 
+char const* tgi_load_lora(TgiExecutor* self, TgiLora const* lora) noexcept {
+  return guarded([&] { self->loras.add(*lora); });
+}
+
+char const* tgi_unload_lora(TgiExecutor* self, uint64_t id) noexcept {
+  return guarded([&] { self->loras.remove(id); });
+}
+
 char const* tgi_enqueue(TgiExecutor* self, TgiRequest const* request,
                         uint64_t* executor_id) noexcept {
   return guarded([&] {
     auto translated = tgi::to_request(*request, self->vocab_size);
+    if (request->lora_id != 0) translated.setLoraConfig(self->loras.find(request->lora_id));
     if (tgi::needs_processor(*request)) self->rules.add(*request);
     try {
       *executor_id = self->executor.enqueueRequest(translated);

@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TGI_ABI_VERSION 4
+#define TGI_ABI_VERSION 5
 #define TGI_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Borrowed for the length of a call. `data` may be anything when `size` is 0.
@@ -22,6 +22,13 @@ struct TgiSlice {
 };
 using TgiText = TgiSlice<char>;
 using TgiTokens = TgiSlice<int32_t>;
+
+// All 0 if no request will have a LoRA adapter.
+struct TgiLoraConfig {
+  int32_t max_loras;  // The most that the enqueued requests have among them.
+  int32_t max_rank;
+  int32_t modules;  // Over all layers.
+};
 
 // The same on every rank.
 struct TgiConfig {
@@ -42,6 +49,16 @@ struct TgiConfig {
   TgiSlice<TgiText> vocabulary;
   TgiText tokenizer_json;
   TgiTokens eos_token_ids;
+  uint64_t host_cache_bytes;  // On each rank. 0 is none.
+  TgiLoraConfig lora;
+};
+
+// The weights of one LoRA adapter, as the Executor takes them.
+struct TgiLora {
+  uint64_t id;             // Above 0, and never used for other weights.
+  TgiSlice<int32_t> rows;  // For each row of `weights`: its module's id, its layer and its rank.
+  TgiSlice<char> weights;  // Rows of one length, of 16-bit numbers: A, then B times the scale.
+  bool bfloat16;           // Or else float16. It must be the engine's type.
 };
 
 // These mean what they do in the bridge's contract, which is not what they mean to the Executor.
@@ -87,6 +104,8 @@ struct TgiRequest {
   bool logprobs;
   int32_t top_n;        // Not with pipeline stages.
   uint64_t cache_salt;  // Unless it is 0, cached blocks are shared only with the same salt.
+  uint64_t lora_id;     // 0 is the base model.
+  int64_t priority;     // Lower is sooner.
 };
 
 enum class TgiFinish : uint8_t {
@@ -120,7 +139,7 @@ struct TgiStats {
   // Iterations since the last step that scheduled anything.
   uint32_t prefill_iterations;
   uint32_t decode_iterations;
-  // At the latest iteration that reported them.
+  // At the latest iteration that reported them. Both count all of the host tier.
   uint64_t kv_tokens_used;
   uint64_t kv_tokens_total;
 };
@@ -131,7 +150,7 @@ struct TgiStep {
 };
 
 // `abi.rs` asserts the same sizes.
-static_assert(sizeof(TgiConfig) == 120 && sizeof(TgiRequest) == 192);
+static_assert(sizeof(TgiConfig) == 144 && sizeof(TgiRequest) == 208 && sizeof(TgiLora) == 48);
 static_assert(sizeof(TgiOutput) == 96 && sizeof(TgiStep) == 40);
 
 struct TgiExecutor;
@@ -140,6 +159,10 @@ TGI_EXPORT uint32_t tgi_abi_version() noexcept;
 
 // Loads the engine. With several ranks it returns once all of them have called it.
 TGI_EXPORT char const* tgi_create(TgiConfig const* config, TgiExecutor** executor) noexcept;
+
+// These two are for any thread. A request that was enqueued keeps its weights.
+TGI_EXPORT char const* tgi_load_lora(TgiExecutor* executor, TgiLora const* lora) noexcept;
+TGI_EXPORT char const* tgi_unload_lora(TgiExecutor* executor, uint64_t id) noexcept;
 
 // From one thread at a time: the Executor counts ids without a lock.
 TGI_EXPORT char const* tgi_enqueue(TgiExecutor* executor, TgiRequest const* request,

@@ -13,10 +13,21 @@ tle::KvCacheConfig kv_cache(TgiConfig const& config) {
   cache.setEnablePartialReuse(false);
   if (config.kv_max_tokens > 0) cache.setMaxTokens(config.kv_max_tokens);
   if (config.kv_memory_fraction > 0) cache.setFreeGpuMemoryFraction(config.kv_memory_fraction);
+  if (config.host_cache_bytes > 0) cache.setHostCacheSize(config.host_cache_bytes);
   if (auto windows = config.attention_windows; windows.size > 0) {
     cache.setMaxAttentionWindowVec(std::vector<int32_t>(windows.begin(), windows.end()));
   }
   return cache;
+}
+
+// Its sizes count modules of rank 1. A request fails if the host's cache is full of adapters in
+// use, and one that has ended is not let go of at once, so that cache has room to spare.
+tle::PeftCacheConfig lora_cache(TgiLoraConfig const& lora) {
+  auto size = static_cast<double>(lora.max_loras) * lora.max_rank * lora.modules;
+  auto device = static_cast<int32_t>(std::min<double>(size, INT32_MAX / 2));
+  return tle::PeftCacheConfig(/*numHostModuleLayer=*/2 * device, /*numDeviceModuleLayer=*/device,
+                              /*optimalAdapterSize=*/std::min(lora.max_rank, 8),
+                              /*maxAdapterSize=*/lora.max_rank);
 }
 
 tle::ExtendedRuntimePerfKnobConfig cuda_graphs(TgiConfig const& config) {
@@ -59,6 +70,7 @@ tle::ExecutorConfig to_config(TgiConfig const& config, LogitRules const& rules) 
   // Otherwise they are shares of the top-k candidates alone, and always 0 when greedy.
   result.setNormalizeLogProbs(false);
   if (config.vocabulary.size > 0) result.setGuidedDecodingConfig(guided_decoding(config));
+  if (config.lora.max_loras > 0) result.setPeftCacheConfig(lora_cache(config.lora));
   return result;
 }
 

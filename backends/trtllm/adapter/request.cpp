@@ -77,6 +77,12 @@ tle::GuidedDecodingParams guide(TgiRequest const& request) {
                                    std::string(request.grammar.begin(), request.grammar.end()));
 }
 
+// The Executor's run from 0 to 1, and the highest goes first. Ours stay apart up to about 50,000.
+float executor_priority(int64_t priority) {
+  auto value = static_cast<double>(priority);
+  return static_cast<float>(0.5 - 0.5 * value / (std::abs(value) + 1024));
+}
+
 }  // namespace
 
 tle::Request to_request(TgiRequest const& request, int32_t vocab_size) {
@@ -101,6 +107,7 @@ tle::Request to_request(TgiRequest const& request, int32_t vocab_size) {
   }
   if (request.grammar_kind != TgiGrammar::kNone) result.setGuidedDecodingParams(guide(request));
   if (request.cache_salt != 0) result.setCacheSaltID(request.cache_salt);
+  if (request.priority != 0) result.setPriority(executor_priority(request.priority));
   return result;
 }
 

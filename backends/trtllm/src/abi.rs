@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 
-pub(crate) const VERSION: u32 = 4;
+pub(crate) const VERSION: u32 = 5;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -67,6 +67,23 @@ pub(crate) struct Config<'a> {
     pub(crate) vocabulary: Slice<'a, Text<'a>>,
     pub(crate) tokenizer_json: Text<'a>,
     pub(crate) eos_token_ids: Tokens<'a>,
+    pub(crate) host_cache_bytes: u64,
+    pub(crate) lora: LoraConfig,
+}
+
+#[repr(C)]
+pub(crate) struct LoraConfig {
+    pub(crate) max_loras: u32,
+    pub(crate) max_rank: u32,
+    pub(crate) modules: u32,
+}
+
+#[repr(C)]
+pub(crate) struct Lora<'a> {
+    pub(crate) id: u64,
+    pub(crate) rows: Slice<'a, i32>,
+    pub(crate) weights: Slice<'a, u8>,
+    pub(crate) bfloat16: bool,
 }
 
 #[repr(C)]
@@ -121,6 +138,8 @@ pub(crate) struct Request<'a> {
     pub(crate) logprobs: bool,
     pub(crate) top_n: u32,
     pub(crate) cache_salt: u64,
+    pub(crate) lora_id: u64,
+    pub(crate) priority: i64,
 }
 
 #[repr(u8)]
@@ -174,7 +193,8 @@ pub(crate) struct Step<'a> {
 }
 
 // `abi.h` asserts the same sizes.
-const _: () = assert!(size_of::<Config>() == 120 && size_of::<Request>() == 192);
+const _: () = assert!(size_of::<Config>() == 144 && size_of::<Request>() == 208);
+const _: () = assert!(size_of::<Lora>() == 48);
 const _: () = assert!(size_of::<Output>() == 96 && size_of::<Step>() == 40);
 
 /// Null, or what went wrong.
@@ -183,6 +203,8 @@ pub(crate) type Handle = *mut c_void;
 
 pub(crate) type AbiVersion = unsafe extern "C" fn() -> u32;
 pub(crate) type Create = unsafe extern "C" fn(&Config, &mut Handle) -> Status;
+pub(crate) type LoadLora = unsafe extern "C" fn(Handle, &Lora) -> Status;
+pub(crate) type UnloadLora = unsafe extern "C" fn(Handle, u64) -> Status;
 pub(crate) type Enqueue = unsafe extern "C" fn(Handle, &Request, &mut u64) -> Status;
 pub(crate) type Cancel = unsafe extern "C" fn(Handle, u64) -> Status;
 pub(crate) type Await = unsafe extern "C" fn(Handle, u32, &mut Step) -> Status;

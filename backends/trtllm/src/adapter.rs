@@ -2,12 +2,12 @@
 
 use std::ffi::CStr;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use smallvec::SmallVec;
-use tgi_trtllm_bridge::{RequestId, Token};
+use tgi_trtllm_bridge::{AdapterId, RequestId, Token};
 
 use crate::abi::{self, Finish};
 use crate::{Config, Error};
@@ -34,6 +34,8 @@ pub(crate) struct Step {
 /// The Executor. It shuts down when both halves are dropped, and waits for its requests to end.
 struct Shared {
     handle: abi::Handle,
+    load_lora: abi::LoadLora,
+    unload_lora: abi::UnloadLora,
     enqueue: abi::Enqueue,
     cancel: abi::Cancel,
     wait: abi::Await,
@@ -43,6 +45,7 @@ struct Shared {
 // SAFETY: the Executor belongs to no thread.
 unsafe impl Send for Shared {}
 // SAFETY: the two halves may run side by side, and `&mut self` keeps each to one call at a time.
+// The adapter locks what `Loras` touches.
 unsafe impl Sync for Shared {}
 
 impl Drop for Shared {
@@ -56,6 +59,9 @@ impl Drop for Shared {
 
 pub(crate) struct Requests(Arc<Shared>);
 pub(crate) struct Responses(Arc<Shared>);
+
+/// The Executor's LoRA adapters, for any thread. It does not keep the Executor running.
+pub struct Loras(Weak<Shared>);
 
 pub(crate) fn load(path: &Path, config: &Config) -> Result<(Requests, Responses), Error> {
     // SAFETY: the library is our adapter, whose initialisers and TensorRT-LLM's ask nothing of us.
@@ -82,8 +88,17 @@ pub(crate) fn load(path: &Path, config: &Config) -> Result<(Requests, Responses)
             symbol(&library, "tgi_destroy")?,
         )
     };
+    // SAFETY: as above.
+    let (load_lora, unload_lora) = unsafe {
+        (
+            symbol(&library, "tgi_load_lora")?,
+            symbol(&library, "tgi_unload_lora")?,
+        )
+    };
     let shared = Arc::new(Shared {
         handle: start(create, config)?,
+        load_lora,
+        unload_lora,
         enqueue,
         cancel,
         wait,
@@ -109,6 +124,7 @@ fn start(create: abi::Create, config: &Config) -> Result<abi::Handle, Error> {
     let unguided = Default::default();
     let guided = config.guided_decoding.as_ref().unwrap_or(&unguided);
     let vocabulary: Vec<abi::Text> = guided.vocabulary.iter().map(|s| s[..].into()).collect();
+    let lora = config.lora.unwrap_or_default();
     let config = abi::Config {
         engine_folder: config.engine_folder[..].into(),
         vocab_size: config.vocab_size,
@@ -124,6 +140,12 @@ fn start(create: abi::Create, config: &Config) -> Result<abi::Handle, Error> {
         vocabulary: vocabulary[..].into(),
         tokenizer_json: guided.tokenizer_json[..].into(),
         eos_token_ids: guided.eos_token_ids[..].into(),
+        host_cache_bytes: config.host_cache_bytes,
+        lora: abi::LoraConfig {
+            max_loras: lora.max_loras,
+            max_rank: lora.max_rank,
+            modules: lora.modules,
+        },
     };
     let mut handle = std::ptr::null_mut();
     // SAFETY: the adapter copies what it needs before it returns.
@@ -147,7 +169,43 @@ fn summary(message: &[u8]) -> String {
     message.lines().next().unwrap_or_default().into()
 }
 
+impl Loras {
+    /// `TgiLora` in `adapter/abi.h` describes the arguments.
+    pub fn load(
+        &self,
+        id: AdapterId,
+        rows: &[i32],
+        weights: &[u8],
+        bfloat16: bool,
+    ) -> Result<(), Error> {
+        let lora = abi::Lora {
+            id,
+            rows: rows.into(),
+            weights: weights.into(),
+            bfloat16,
+        };
+        let shared = self.executor()?;
+        // SAFETY: the handle is live, and the adapter copies the weights before it returns.
+        check(unsafe { (shared.load_lora)(shared.handle, &lora) })
+    }
+
+    pub fn unload(&self, id: AdapterId) -> Result<(), Error> {
+        let shared = self.executor()?;
+        // SAFETY: the handle is live, and any id is allowed.
+        check(unsafe { (shared.unload_lora)(shared.handle, id) })
+    }
+
+    fn executor(&self) -> Result<Arc<Shared>, Error> {
+        let gone = || Error::Executor("the Executor has shut down".into());
+        self.0.upgrade().ok_or_else(gone)
+    }
+}
+
 impl Requests {
+    pub(crate) fn loras(&self) -> Loras {
+        Loras(Arc::downgrade(&self.0))
+    }
+
     pub(crate) fn enqueue(&mut self, request: &abi::Request) -> Result<ExecutorId, Error> {
         let mut id = 0;
         // SAFETY: the handle is live, and the adapter copies the request before it returns.

@@ -26,6 +26,9 @@ pub struct Config {
     pub kv_max_tokens: Option<u32>,
     /// The cache's share of the memory that the engine leaves free.
     pub kv_memory_fraction: Option<f32>,
+    /// The prefix cache's tier in host memory, on each rank.
+    pub host_cache_bytes: u64,
+    pub lora: Option<LoraLimits>,
     pub chunked_context: bool,
     pub block_reuse: bool,
     pub cuda_graphs: bool,
@@ -33,6 +36,16 @@ pub struct Config {
     /// cheaply from the cache.
     pub max_segment_tokens: Option<u32>,
     pub guided_decoding: Option<GuidedDecoding>,
+}
+
+/// The room to keep for LoRA adapters.
+#[derive(Clone, Copy, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct LoraLimits {
+    pub max_loras: u32,
+    pub max_rank: u32,
+    /// Over all layers.
+    pub modules: u32,
 }
 
 /// What xgrammar needs to know of the tokenizer.

@@ -15,6 +15,7 @@ mod abi;
 mod adapter;
 mod config;
 mod error;
+mod line;
 mod pump;
 mod reader;
 mod sequence;
@@ -24,11 +25,12 @@ use std::path::Path;
 use std::thread::{self, JoinHandle};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use tgi_trtllm_bridge::{Command, Inbox, Port, Ready};
+use tgi_trtllm_bridge::{Command, Inbox, Port, Ready, Stats};
 
 use crate::abi::Finish;
+pub use crate::adapter::Loras;
 use crate::adapter::{Requests, Responses};
-pub use crate::config::{Config, GuidedDecoding};
+pub use crate::config::{Config, GuidedDecoding, LoraLimits};
 pub use crate::error::Error;
 use crate::pump::{Event, Pump};
 
@@ -39,7 +41,8 @@ pub struct Executor {
     requests: Requests,
     responses: Responses,
     events: (Sender<Event>, Receiver<Event>),
-    kv_tokens_total: u64,
+    /// The sizes of the cache, once the warm-up has found them.
+    cache: Stats,
 }
 
 /// Declares the Executor dead from another thread.
@@ -61,12 +64,16 @@ impl Executor {
             requests,
             responses,
             events: unbounded(),
-            kv_tokens_total: 0,
+            cache: Stats::default(),
         })
     }
 
     pub fn alarm(&self) -> Alarm {
         Alarm(self.events.0.clone())
+    }
+
+    pub fn loras(&self) -> Loras {
+        self.requests.loras()
     }
 
     /// Runs one request. Returns the size of the cache in tokens, which the Executor tells only once
@@ -75,13 +82,25 @@ impl Executor {
         pump::enqueue_probe(&mut self.requests, &self.config)?;
         loop {
             let step = self.responses.wait(reader::HEARTBEAT)?;
-            self.kv_tokens_total = step.stats.kv_tokens_total;
+            // The Executor counts all of its host tier as in use. Now, at most a block else is.
+            let has_host_tier = self.config.host_cache_bytes > 0;
+            let host = if has_host_tier {
+                step.stats.kv_tokens_used
+            } else {
+                0
+            };
+            self.cache = Stats {
+                kv_tokens_total: step.stats.kv_tokens_total.saturating_sub(host),
+                kv_block_size: self.config.tokens_per_block.into(),
+                host_tokens_total: host,
+                ..Stats::default()
+            };
             match step.outputs.last() {
                 Some(last) if !last.error.is_empty() => {
                     return Err(Error::Executor(last.error.clone()));
                 }
                 Some(last) if last.finish != Finish::NotFinished => {
-                    return Ok(self.kv_tokens_total);
+                    return Ok(self.cache.kv_tokens_total);
                 }
                 _ => {}
             }
@@ -100,8 +119,7 @@ impl Executor {
         let (inbox, outbox) = port.open(ready);
         spawn("trtllm-forwarder", move || forward(&inbox, &to_pump))?;
 
-        let kv_tokens = self.kv_tokens_total;
-        Pump::new(self.config, self.requests, enqueued, outbox, kv_tokens).run(&events)?;
+        Pump::new(self.config, self.requests, enqueued, outbox, self.cache).run(&events)?;
         // Not after an error: a dead Executor may never end the requests that the reader waits for.
         drop(events);
         let panicked = |_| Error::Executor("the Executor's reader panicked".into());

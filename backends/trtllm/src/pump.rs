@@ -1,13 +1,12 @@
 //! Owns every request. One thread runs it on events from the others, so nothing here is locked.
 
-use std::collections::BTreeMap;
-
 use crossbeam_channel::{Receiver, Sender};
 use rustc_hash::FxHashMap;
 use tgi_trtllm_bridge::{Command, End, Outbox, Request, RequestId, Stats, Update};
 
 use crate::abi::Finish;
 use crate::adapter::{ExecutorId, Output, Requests, Step};
+use crate::line::Line;
 use crate::sequence::Sequence;
 use crate::window::Window;
 use crate::{Config, Error};
@@ -45,7 +44,7 @@ pub(crate) struct Pump {
     enqueued: Sender<()>,
     outbox: Outbox,
     window: Window,
-    line: BTreeMap<RequestId, Sequence>,
+    line: Line,
     admitted: FxHashMap<RequestId, Admitted>,
     /// After a failed forward pass, and until a probe succeeds: how many probes have failed.
     probing: Option<u32>,
@@ -58,7 +57,7 @@ impl Pump {
         executor: Requests,
         enqueued: Sender<()>,
         outbox: Outbox,
-        kv_tokens_total: u64,
+        cache: Stats,
     ) -> Self {
         Self {
             window: Window::new(&config),
@@ -66,13 +65,10 @@ impl Pump {
             executor,
             enqueued,
             outbox,
-            line: BTreeMap::new(),
+            line: Line::default(),
             admitted: FxHashMap::default(),
             probing: None,
-            stats: Stats {
-                kv_tokens_total,
-                ..Stats::default()
-            },
+            stats: cache,
         }
     }
 
@@ -101,8 +97,9 @@ impl Pump {
     }
 
     fn submit(&mut self, id: RequestId, request: Box<Request>) {
+        let priority = request.priority;
         match Sequence::new(id, request, &self.config) {
-            Ok(sequence) => drop(self.line.insert(id, sequence)),
+            Ok(sequence) => self.line.join(id, priority, sequence),
             Err(reason) => self.outbox.send(vec![failed(id, reason)]),
         }
     }
@@ -112,19 +109,21 @@ impl Pump {
             admitted.cancelled = true;
             return self.executor.cancel(admitted.segment);
         }
-        self.line.remove(&id);
+        self.line.leave(id);
         Ok(())
     }
 
     fn admit(&mut self) {
         while self.probing.is_none()
             && self.window.is_open()
-            && let Some((id, mut sequence)) = self.line.pop_first()
+            && let Some((id, mut sequence)) =
+                self.line.next_if(|next| self.window.takes(next.adapter()))
         {
             match self.executor.enqueue(&sequence.start_segment()) {
                 Ok(segment) => {
                     let _ = self.enqueued.send(());
-                    self.window.enter(sequence.prompt_length());
+                    self.window
+                        .enter(sequence.prompt_length(), sequence.adapter());
                     let admitted = Admitted {
                         sequence,
                         segment,
@@ -145,7 +144,9 @@ impl Pump {
         }
         self.stats.prefill_steps += u64::from(stats.prefill_iterations);
         self.stats.decode_steps += u64::from(stats.decode_iterations);
-        self.stats.kv_tokens_used = stats.kv_tokens_used;
+        self.stats.kv_tokens_used = stats
+            .kv_tokens_used
+            .saturating_sub(self.stats.host_tokens_total);
 
         let mut updates = Vec::with_capacity(outputs.len());
         let mut forward_failed = false;
@@ -194,8 +195,8 @@ impl Pump {
                 Err(error) => *end = Some(End::Failed(error.to_string().into())),
             }
         }
+        self.window.leave(admitted.sequence.adapter());
         self.admitted.remove(&id);
-        self.window.leave();
         update
     }
 

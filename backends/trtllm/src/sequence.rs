@@ -12,7 +12,9 @@
 
 use std::time::Instant;
 
-use tgi_trtllm_bridge::{End, Grammar, Prefill, Request, RequestId, Token, TokenId, Update};
+use tgi_trtllm_bridge::{
+    AdapterId, End, Grammar, Prefill, Request, RequestId, Token, TokenId, Update,
+};
 
 use crate::Config;
 use crate::abi::{self, Finish};
@@ -95,6 +97,10 @@ impl Sequence {
         self.request.prompt.len() as u32
     }
 
+    pub(crate) fn adapter(&self) -> AdapterId {
+        self.request.adapter
+    }
+
     fn plan_segment(&self) -> (u32, Stops) {
         let request = &self.request;
         let length = (request.max_new_tokens - self.generated).min(self.max_segment_tokens);
@@ -144,6 +150,8 @@ impl Sequence {
             logprobs: request.logprobs,
             top_n: request.top_n,
             cache_salt: request.cache_namespace,
+            lora_id: request.adapter,
+            priority: request.priority,
         };
         match stops {
             Stops::Allowed => segment.stop_tokens = request.stop_token_ids[..].into(),

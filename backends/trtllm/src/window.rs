@@ -3,6 +3,9 @@
 //! It cannot drop a request before it has started on it, so the queue stays on our side. The
 //! Executor gets what it can run, and just enough more that it never waits for us.
 
+use rustc_hash::FxHashMap;
+use tgi_trtllm_bridge::AdapterId;
+
 use crate::Config;
 
 pub(crate) struct Window {
@@ -12,6 +15,9 @@ pub(crate) struct Window {
     /// Requests that have produced nothing yet, and the length of their prompts.
     unread_requests: usize,
     unread_tokens: u64,
+    /// The Executor fails a request for whose LoRA adapter its cache has no room.
+    max_loras: usize,
+    requests_by_lora: FxHashMap<AdapterId, usize>,
 }
 
 impl Window {
@@ -26,6 +32,10 @@ impl Window {
             requests: 0,
             unread_requests: 0,
             unread_tokens: 0,
+            max_loras: config
+                .lora
+                .map_or(usize::MAX, |lora| lora.max_loras as usize),
+            requests_by_lora: FxHashMap::default(),
         }
     }
 
@@ -35,7 +45,15 @@ impl Window {
         self.requests < self.max_requests && wants_prompts
     }
 
-    pub(crate) fn enter(&mut self, prompt_length: u32) {
+    pub(crate) fn takes(&self, lora: AdapterId) -> bool {
+        let loras = &self.requests_by_lora;
+        lora == 0 || loras.len() < self.max_loras || loras.contains_key(&lora)
+    }
+
+    pub(crate) fn enter(&mut self, prompt_length: u32, lora: AdapterId) {
+        if lora != 0 {
+            *self.requests_by_lora.entry(lora).or_default() += 1;
+        }
         self.requests += 1;
         self.unread_requests += 1;
         self.unread_tokens += u64::from(prompt_length);
@@ -47,8 +65,14 @@ impl Window {
         self.unread_tokens -= u64::from(prompt_length);
     }
 
-    pub(crate) fn leave(&mut self) {
+    pub(crate) fn leave(&mut self, lora: AdapterId) {
         self.requests -= 1;
+        if let Some(count) = self.requests_by_lora.get_mut(&lora) {
+            *count -= 1;
+            if *count == 0 {
+                self.requests_by_lora.remove(&lora);
+            }
+        }
     }
 
     pub(crate) fn unread(&self) -> usize {
@@ -68,7 +92,7 @@ mod tests {
             ..Config::default()
         });
         while window.is_open() {
-            window.enter(prompt_length);
+            window.enter(prompt_length, 0);
         }
         window.unread()
     }

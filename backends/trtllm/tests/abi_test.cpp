@@ -166,4 +166,26 @@ TEST_F(Abi, OneThreadWaitsWhileAnotherEnqueuesAndCancels) {
   }
 }
 
+TEST_F(Abi, ALoraOutlivesItsUnloadingAndAMisshapenOneIsRefused) {
+  write("config.json", R"({"vocab_size": 1024, "max_batch_size": 4, "max_lora_rank": 1})");
+  config_.lora = {.max_loras = 1, .max_rank = 1, .modules = 2};
+  ASSERT_EQ(create(), "");
+  auto load = [&](std::vector<int32_t> rows, size_t bytes) {
+    std::string weights(bytes, 0);
+    TgiLora lora{7, slice(rows), slice(weights), true};
+    return message(tgi_load_lora(executor_, &lora));
+  };
+  EXPECT_EQ(load({}, 8), "a LoRA adapter has no weights");
+  EXPECT_EQ(load({1, 0, 1, 2, 0, 1}, 10), "a LoRA adapter's rows differ in length");
+  ASSERT_EQ(load({1, 0, 1, 2, 0, 1}, 8), "");
+
+  std::vector<int32_t> prompt{5};
+  auto request = greedy(prompt);
+  request.lora_id = 7;
+  ASSERT_EQ(enqueue(request), "");
+  std::thread([&] { EXPECT_STREQ(tgi_unload_lora(executor_, 7), nullptr); }).join();
+  EXPECT_EQ(collect(1)[request.client_id].finish, TgiFinish::kLength);
+  EXPECT_EQ(enqueue(request), "the request's adapter is not loaded");
+}
+
 }  // namespace

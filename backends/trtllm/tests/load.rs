@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use support::{Answer, Setup};
 use tgi_trtllm_bridge::{End, Request};
-use tgi_trtllm_executor::{Config, Error, Executor};
+use tgi_trtllm_executor::{Config, Error, Executor, LoraLimits};
 
 const ENDLESS: u32 = 90_000;
 
@@ -47,6 +47,78 @@ async fn more_requests_than_the_window_are_all_answered() {
     for (token, updates) in (0..40).zip((0..40).map(submit).collect::<Vec<_>>()) {
         assert_eq!(Answer::read(updates).await.tokens, [token; 3]);
     }
+}
+
+#[tokio::test]
+async fn an_urgent_request_passes_our_line_and_the_executors_queue() {
+    // With a batch of 16, two spare requests wait inside the Executor.
+    let backend = paced(16).start();
+    let submit = |priority| {
+        backend.client.submit(Request {
+            priority,
+            ..Request::greedy([1], ENDLESS)
+        })
+    };
+    let mut running: Vec<_> = (0..16).map(|_| submit(0)).collect();
+    backend.stats_when(|stats| stats.running == 16).await;
+    let (mut spare, idle) = (vec![submit(5), submit(5)], submit(9));
+    let mut urgent = submit(-1);
+    backend.stats_when(|stats| stats.waiting == 4).await;
+
+    // The first place that is freed lets the urgent one in, and may itself go to a spare request.
+    running.pop();
+    backend.stats_when(|stats| stats.waiting == 3).await;
+    running.pop();
+    tokio::select! {
+        biased;
+        _ = spare[1].next() => panic!("the later priority went first"),
+        first = urgent.next() => assert_eq!(first.unwrap().end, None),
+    }
+    drop((running, spare, idle, urgent));
+    backend.idle().await;
+}
+
+#[tokio::test]
+async fn more_loras_than_the_executor_has_room_for_take_turns() {
+    let mut setup = paced(8);
+    setup.config.lora = Some(LoraLimits {
+        max_loras: 1,
+        max_rank: 1,
+        modules: 1,
+    });
+    let backend = setup.start();
+    for id in 1..=6 {
+        backend.loras.load(id, &[1, 0, 1], &[0; 4], true).unwrap();
+    }
+    backend.loras.unload(6).unwrap();
+    let submit = |adapter| {
+        backend.client.submit(Request {
+            adapter,
+            ..Request::greedy([1], 20)
+        })
+    };
+    let ids = [1, 2, 0, 3, 6, 4, 5, 1];
+    for (id, updates) in ids.into_iter().zip(ids.map(submit)) {
+        let answer = Answer::read(updates).await;
+        match id {
+            6 => assert_eq!(answer.error(), "the request's adapter is not loaded"),
+            _ => assert_eq!(answer.end, End::Length),
+        }
+    }
+}
+
+#[tokio::test]
+async fn the_host_tier_counts_neither_as_room_nor_as_use() {
+    let mut setup = paced(1);
+    setup.config.host_cache_bytes = 6400 << 10;
+    let backend = setup.start();
+    let _running = backend.client.submit(Request::greedy([1], 89_599));
+    let stats = backend.stats_when(|stats| stats.running == 1).await;
+    assert_eq!(
+        (stats.kv_tokens_total, stats.host_tokens_total),
+        (100_000, 6400)
+    );
+    assert_eq!((stats.kv_tokens_used, stats.kv_block_size), (89_600, 32));
 }
 
 #[tokio::test]

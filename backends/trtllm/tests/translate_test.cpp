@@ -184,5 +184,16 @@ TEST(Stats, CountWorkAndKeepTheLastCacheFigures) {
   EXPECT_EQ(stats.kv_tokens_total, 3200U);
 }
 
+TEST(Priority, ALowerOneIsHigherForTheExecutorAndStaysWithinItsRange) {
+  float previous = 2;
+  for (int64_t priority : std::vector<int64_t>{INT64_MIN, -50001, -50000, -1, 0, 1, 2, INT64_MAX}) {
+    auto request = greedy(kPrompt);
+    request.priority = priority;
+    auto translated = to_request(request, kVocabSize).priority;
+    EXPECT_TRUE(translated < previous && translated >= 0 && translated <= 1) << priority;
+    previous = translated;
+  }
+}
+
 }  // namespace
 }  // namespace tgi

@@ -2,21 +2,22 @@
 //! waits. A library that cannot be loaded raises `OSError`, and any other failure `RuntimeError`.
 
 use std::path::PathBuf;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use pyo3::exceptions::{PyOSError, PyRuntimeError};
 use pyo3::prelude::*;
 use pythonize::depythonize;
-use tgi_trtllm_bridge::Ready;
-use tgi_trtllm_executor::{self as trtllm, Alarm, Error};
+use tgi_trtllm_bridge::{AdapterId, Ready};
+use tgi_trtllm_executor::{self as trtllm, Alarm, Error, Loras};
 
-use crate::port::{Port, grammar_check};
+use crate::port::{AdapterHooks, Port, grammar_check};
 
 #[pyclass(frozen, module = "tgi_trtllm._native")]
 pub(crate) struct Executor {
     /// Until `serve` or `close` takes it.
     loaded: Mutex<Option<trtllm::Executor>>,
     alarm: Alarm,
+    loras: Loras,
     /// The size of the cache that the warm-up found.
     #[pyo3(get)]
     kv_tokens: u64,
@@ -34,6 +35,7 @@ impl Executor {
             Ok(Self {
                 kv_tokens: if leader { executor.warm_up()? } else { 0 },
                 alarm: executor.alarm(),
+                loras: executor.loras(),
                 loaded: Mutex::new(Some(executor)),
             })
         })
@@ -47,18 +49,35 @@ impl Executor {
         limits: &Bound<'_, PyAny>,
         capabilities: &Bound<'_, PyAny>,
         check_grammar: Option<Py<PyAny>>,
+        adapter_hooks: Option<AdapterHooks>,
     ) -> PyResult<()> {
         let ready = Ready {
             limits: depythonize(limits)?,
             capabilities: depythonize(capabilities)?,
             grammar_check: check_grammar.map(grammar_check),
-            adapter_loader: None,
+            adapter_loader: adapter_hooks.map(|hooks| Arc::new(hooks) as _),
         };
         let port = port.take()?;
         let closed = || PyRuntimeError::new_err("this Executor is closed");
         let executor = self.take().ok_or_else(closed)?;
         let served = limits.py().detach(|| executor.serve(port, ready));
         served.map_err(to_python)
+    }
+
+    fn load_lora(
+        &self,
+        py: Python<'_>,
+        id: AdapterId,
+        rows: Vec<i32>,
+        weights: &[u8],
+        bfloat16: bool,
+    ) -> PyResult<()> {
+        py.detach(|| self.loras.load(id, &rows, weights, bfloat16))
+            .map_err(to_python)
+    }
+
+    fn unload_lora(&self, py: Python<'_>, id: AdapterId) -> PyResult<()> {
+        py.detach(|| self.loras.unload(id)).map_err(to_python)
     }
 
     /// Makes `serve` fail every request with this reason. For any thread.

@@ -31,6 +31,12 @@ def native_grammar_check(check: GrammarCheck) -> Callable[[dict[str, Any]], Any]
     return native
 
 
+def native_adapter_hooks(
+    load: Callable[[Adapter], None], unload: Callable[[int], None]
+) -> tuple[Callable[[dict[str, Any]], None], Callable[[int], None]]:
+    return lambda fields: load(Adapter(**fields)), unload
+
+
 class Link:
     """Opens the port, which tells the router that the backend is loaded and warm.
 
@@ -51,7 +57,7 @@ class Link:
         check = native_grammar_check(check_grammar) if check_grammar else None
         hooks = None
         if load_adapter and unload_adapter:
-            hooks = (lambda fields: load_adapter(Adapter(**fields)), unload_adapter)
+            hooks = native_adapter_hooks(load_adapter, unload_adapter)
         self._channel = port.open(asdict(limits), asdict(capabilities), check, hooks)
 
     def __enter__(self) -> "Link":

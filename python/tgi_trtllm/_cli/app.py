@@ -17,6 +17,7 @@ from tgi_trtllm._cli.capture import capture
 from tgi_trtllm._cli.chat import chat
 from tgi_trtllm._cli.download import download
 from tgi_trtllm._cli.inspect import inspect
+from tgi_trtllm._cli.self_check import self_check
 from tgi_trtllm._cli.serve import serve
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import RUNTIME_FLAGS
@@ -35,7 +36,7 @@ class _Group(click.Group):
 
 @click.group(
     cls=_Group,
-    commands=[serve, chat, download, batch, build_engine, inspect, bench, capture],
+    commands=[serve, chat, download, batch, build_engine, inspect, bench, capture, self_check],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
 @click.version_option(__version__, "--version", "-V", message="tgi-trtllm %(version)s")

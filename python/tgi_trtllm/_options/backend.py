@@ -170,7 +170,7 @@ class BackendOptions:
         Flag(
             "The largest rank of an adapter.",
             ADAPTERS,
-            default_text=f"{DEFAULT_LORA_RANK}, or the largest in `--lora-adapters`",
+            default_text=f"an engine's, else {DEFAULT_LORA_RANK} or the largest listed",
         ),
     ] = None
 
@@ -181,6 +181,10 @@ class BackendOptions:
     synthetic_step_seconds: Annotated[
         float, Flag("Pace the synthetic backend like a GPU.", BACKEND, minimum=0)
     ] = 0.0
+
+    @property
+    def host_cache_bytes(self) -> int:
+        return int(self.host_cache_gib * 2**30)
 
 
 class BackendKeywords(TypedDict, total=False):

@@ -22,6 +22,9 @@ def build(arguments: dict[str, Any], folder: Path) -> None:
     builder = import_module("tensorrt_llm._tensorrt_engine").LLM
 
     plugins = arguments["build_config"].pop("plugin_config")
+    if lora := arguments["build_config"].get("lora_config"):
+        lora_config = import_module("tensorrt_llm.lora_helper").LoraConfig(**lora)
+        arguments["build_config"]["lora_config"] = lora_config
     arguments["build_config"] = api.BuildConfig(**arguments["build_config"])
     for name, value in plugins.items():
         setattr(arguments["build_config"].plugin_config, name, value)

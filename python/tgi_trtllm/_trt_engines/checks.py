@@ -7,6 +7,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import number_gpus_by_bus, visible_gpus
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions, flag_name
+from tgi_trtllm._options.backend import DEFAULT_LORA_RANK
 from tgi_trtllm._trt_engines.engine import TrtEngine
 from tgi_trtllm._trt_engines.problems import (
     Problem,
@@ -30,6 +31,7 @@ def check_engine(model: Model, options: BackendOptions) -> tuple[TrtEngine, Limi
         *machine_problems(engine),
         *tokenizer_problems(engine, model.tokenizer_folder, trust_remote_code=trust),
         *_build_option_problems(engine, options),
+        *_lora_problems(engine, options),
         *_limit_problems(engine, options),
     ]
     if problems:
@@ -85,6 +87,25 @@ def _build_option_problems(engine: TrtEngine, options: BackendOptions) -> list[P
         shards = {"tensor_parallel_size": options.num_shard, "pipeline_parallel_size": 1}
         problems.append(Problem(text, shards))
     return problems
+
+
+def _lora_problems(engine: TrtEngine, options: BackendOptions) -> list[Problem]:
+    asked, built = options.max_lora_rank, engine.max_lora_rank
+    if not options.enable_lora:
+        return []
+    if not built:  # The Executor would drop a request's adapter, and answer as the base model.
+        text = "It was not built for LoRA adapters on all of its linear layers."
+        return [Problem(text, {"max_lora_rank": asked or DEFAULT_LORA_RANK})]
+    if engine.max_draft_tokens:
+        return [Problem("It has draft tokens, which are not combined with adapters.")]
+    if engine.dtype not in ("float16", "bfloat16"):
+        return [
+            Problem(f"Adapters need a 16-bit engine, not {engine.dtype}.", {"dtype": "float16"})
+        ]
+    if asked and asked > built:
+        text = f"--max-lora-rank is {asked}, and the engine allows {built}."
+        return [Problem(text, {"max_lora_rank": asked})]
+    return []
 
 
 def _limit_problems(engine: TrtEngine, options: BackendOptions) -> list[Problem]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
+from tgi_trtllm._trt_engines.lora import LORA_MODULE_NAMES
 from tgi_trtllm._trt_engines.manifest import Manifest
 from tgi_trtllm._trt_engines.windows import Windows, engine_windows
 
@@ -42,6 +43,8 @@ class TrtEngine:
     max_draft_tokens: int
     speculative_mode: int
     tokens_per_block: int
+    max_lora_rank: int
+    """0 unless it was built for adapters on every linear layer."""
 
     in_flight_batching: bool
     paged_context: bool
@@ -98,6 +101,9 @@ def _parse(folder: Path, config: dict[str, Any], manifest: Manifest | None) -> T
     else:
         prompt = int(build["max_input_len"])
     gather_context_logits = bool(build.get("gather_context_logits"))
+    lora = build.get("lora_config") or {}
+    adapted = lora.get("lora_target_modules") or () if plugins.get("lora_plugin") else ()
+    takes_adapters = all(name in adapted for name in LORA_MODULE_NAMES)
     windows = manifest.attention_windows if manifest else None
 
     return TrtEngine(
@@ -122,6 +128,7 @@ def _parse(folder: Path, config: dict[str, Any], manifest: Manifest | None) -> T
         max_draft_tokens=draft,
         speculative_mode=int(build.get("speculative_decoding_mode") or NO_SPECULATION),
         tokens_per_block=int(plugins.get("tokens_per_block") or 32),
+        max_lora_rank=int(lora["max_lora_rank"]) if takes_adapters else 0,
         in_flight_batching=packed
         and bool(plugins.get("paged_state" if recurrent else "paged_kv_cache")),
         paged_context=paged_context,

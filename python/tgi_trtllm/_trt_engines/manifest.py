@@ -36,6 +36,8 @@ class Manifest:
         libraries = {name: v for name, v in self.libraries.items() if name != "tgi-trtllm"}
         content = asdict(self) | {"libraries": libraries}
         del content["attention_windows"]
+        if self.options.max_lora_rank is None:  # As before there was such an option.
+            del content["options"]["max_lora_rank"]
         return digest(content)
 
     def write(self, folder: Path) -> None:

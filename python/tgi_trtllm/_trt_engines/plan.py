@@ -10,6 +10,7 @@ from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import flag_name
 from tgi_trtllm._trt_engines.checkpoint import default_length
+from tgi_trtllm._trt_engines.lora import ENGINE_ARCHITECTURES, LoraShapes, lora_arguments
 from tgi_trtllm._trt_engines.recipe import (
     DEFAULT_BATCH_SIZE,
     DEFAULT_STEP_TOKENS,
@@ -56,6 +57,12 @@ class BuildPlan:
         }
         if recipe.calibration_dataset:
             arguments["calib_config"] = {"calib_dataset": recipe.calibration_dataset}
+        if recipe.max_lora_rank:
+            plugins["lora_plugin"] = "auto"
+            # The builder also starts the engine, which then needs room for one adapter.
+            lora = lora_arguments(recipe.max_lora_rank, 1)
+            arguments["build_config"]["lora_config"] = lora.pop("lora_config")
+            arguments |= lora
         return arguments
 
     def gpu_fault(self, gpus: list[GpuInfo]) -> str | None:
@@ -82,6 +89,8 @@ class BuildPlan:
 
 def make_plan(model: Model, asked: Recipe) -> BuildPlan:
     _check_parallelism(model, asked)
+    if asked.max_lora_rank:
+        _check_lora(model, asked)
     notes: list[str] = []
     own = setting(model, "dtype", "torch_dtype")
     dtype = _choice("dtype", asked.dtype, ["bfloat16", "float16"])
@@ -145,6 +154,15 @@ def _check_parallelism(model: Model, recipe: Recipe) -> None:
     layers = setting(model, "num_hidden_layers", "n_layer", "n_layers")
     if not 1 <= recipe.pipeline_parallel_size <= (layers or recipe.pipeline_parallel_size):
         raise UserError(f"--pipeline-parallel-size must be from 1 to the model's {layers} layers.")
+
+
+def _check_lora(model: Model, recipe: Recipe) -> None:
+    if not any(name in ENGINE_ARCHITECTURES for name in model.config.get("architectures") or ()):
+        raise UserError(
+            f"Engines are built for LoRA adapters only for {', '.join(ENGINE_ARCHITECTURES)}. "
+            f"Serve {model.id} with --backend embedded."
+        )
+    LoraShapes.of(model, recipe.tensor_parallel_size)
 
 
 def _is_quantized(model: Model) -> bool:

@@ -120,6 +120,7 @@ def _recipe(engine: TrtEngine, tokenizer: Path | None) -> Recipe:
         pipeline_parallel_size=engine.pipeline_parallel,
         max_batch_size=engine.max_batch_size,
         max_total_tokens=engine.max_total_tokens,
+        max_lora_rank=engine.max_lora_rank or None,
     )
 
 

@@ -94,6 +94,14 @@ class Recipe:
     max_batch_prefill_tokens: Annotated[
         int | None, _as_for_serve("max_batch_prefill_tokens", default_text=str(DEFAULT_STEP_TOKENS))
     ] = None
+    max_lora_rank: Annotated[
+        int | None,
+        _as_for_serve(
+            "max_lora_rank",
+            help="Build for LoRA adapters of up to this rank.",
+            default_text="no adapters",
+        ),
+    ] = None
     trust_remote_code: Annotated[bool, _as_for_serve("trust_remote_code")] = False
 
     @staticmethod
@@ -109,6 +117,7 @@ class Recipe:
             max_batch_size=options.max_batch_size,
             max_total_tokens=options.max_total_tokens,
             max_batch_prefill_tokens=options.max_batch_prefill_tokens,
+            max_lora_rank=options.max_lora_rank,
             trust_remote_code=options.trust_remote_code,
         )
 

@@ -32,6 +32,14 @@ py::dict describe(tle::Request const& request) {
     auto kind = kinds[static_cast<int>(request.guided->guideType)];
     guide = py::make_tuple(kind, request.guided->guide);
   }
+  py::object lora = py::none();
+  if (auto const& given = request.lora) {
+    auto bytes = [](tle::Tensor const& t) {
+      return py::bytes(static_cast<char*>(t.data), t.bytes);
+    };
+    lora = py::make_tuple(given->taskId, bytes(given->config), bytes(given->weights),
+                          given->weights.type == tle::DataType::kBF16);
+  }
   bool zero = sampling.temperature == 0;
   return py::dict(
       "prompt"_a = request.inputTokenIds, "max_tokens"_a = request.maxTokens,
@@ -41,7 +49,7 @@ py::dict describe(tle::Request const& request) {
       "top_p"_a = zero ? 1 : sampling.topP.value_or(1), "min_p"_a = sampling.minP,
       "seed"_a = sampling.seed, "client_id"_a = request.clientId,
       "processed"_a = request.logitsPostProcessorName.has_value(), "bad_words"_a = request.badWords,
-      "guide"_a = guide, "salt"_a = request.cacheSaltID.value_or(0));
+      "guide"_a = guide, "lora"_a = lora, "salt"_a = request.cacheSaltID.value_or(0));
 }
 
 class PythonModel : public Model {
@@ -62,10 +70,10 @@ class PythonModel : public Model {
         process_logits(engine, rows);
       });
       auto module = py::module_::import("runpy").attr("run_path")(folder + "/stand_in_model.py");
-      model_ =
-          module["Model"](engine.source, engine.max_batch_size, engine.max_seq_len,
-                          engine.max_num_tokens, engine.kv_blocks * engine.tokens_per_block,
-                          engine.block_reuse, guided, engine.windows, engine.half_logits, process);
+      model_ = module["Model"](engine.source, engine.max_batch_size, engine.max_seq_len,
+                               engine.max_num_tokens, engine.kv_blocks * engine.tokens_per_block,
+                               engine.block_reuse, guided, engine.windows, engine.half_logits,
+                               engine.max_lora_rank, engine.host_blocks > 0, process);
     });
   }
 

@@ -6,14 +6,27 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 
 from tgi_trtllm._backends.grammar import xgrammar
-from tgi_trtllm._contract import Request, Sampling
+from tgi_trtllm._contract import Adapter, Request, Sampling
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._options import BackendOptions
 
 BANNED = -1e9
 LARGEST_HALF = 65504
+HOST_GIB = 0.25
+LORA_MODULES = {
+    1: "self_attn.q_proj",
+    2: "self_attn.k_proj",
+    3: "self_attn.v_proj",
+    4: "self_attn.o_proj",
+    5: "mlp.gate_proj",
+    6: "mlp.down_proj",
+    7: "mlp.up_proj",
+}
 
 
 class Constraint:
@@ -62,6 +75,36 @@ def intercept_logits(engine, edit):
     sampler.sample = edit_and_sample
 
 
+def load_lora(engine, id, factors):
+    """`factors` has each module's A and B, whose product is added as it is."""
+    tensors = {
+        f"{module}.lora_{name}.weight": tensor.clone()
+        for module, pair in factors.items()
+        for name, tensor in zip("AB", pair, strict=True)
+    }
+    ranks = {module: len(a) for module, (a, _) in factors.items()}
+    with TemporaryDirectory() as folder:
+        save_file(tensors, Path(folder, "adapter_model.safetensors"))
+        config = {"rank_pattern": ranks, "alpha_pattern": ranks}
+        Path(folder, "adapter_config.json").write_text(json.dumps(config))
+        engine.load_adapter(Adapter(id, str(id), folder))
+
+
+def unpack_lora(checkpoint, rows, weights, bfloat16):
+    """A row holds A and then B, whose sizes are the model's."""
+    rows = np.frombuffer(rows, np.int32).reshape(-1, 3).tolist()
+    dtype = torch.bfloat16 if bfloat16 else torch.float16
+    weights = torch.frombuffer(bytearray(weights), dtype=dtype).view(len(rows), -1)
+    factors = {}
+    with safe_open(checkpoint / "model.safetensors", "pt") as base:
+        for (kind, layer, rank), row in zip(rows, weights, strict=True):
+            module = f"model.layers.{layer}.{LORA_MODULES[kind]}"
+            outputs, inputs = base.get_slice(f"{module}.weight").get_shape()
+            a, b = row[: rank * (inputs + outputs)].split([rank * inputs, rank * outputs])
+            factors[module] = a.view(rank, inputs), b.view(outputs, rank)
+    return factors
+
+
 def load_engine(checkpoint, options, windows):
     """An engine knows nothing of its checkpoint's sliding window."""
     config = json.loads((checkpoint / "config.json").read_bytes())
@@ -91,6 +134,8 @@ class Model:
         guided,
         windows,
         half_logits,
+        max_lora_rank,
+        has_host_tier,
         process,
     ):
         options = BackendOptions(
@@ -100,7 +145,11 @@ class Model:
             max_batch_prefill_tokens=step_tokens,
             max_batch_total_tokens=kv_tokens,
             prefix_caching=reuse,
+            host_cache_gib=HOST_GIB if has_host_tier else 0,
+            enable_lora=max_lora_rank > 0,
+            max_lora_rank=max_lora_rank or None,
         )
+        self._checkpoint, self._loras = Path(checkpoint), {0}
         self._engine = load_engine(Path(checkpoint), options, windows)
         self._half_logits, self._process = half_logits, process
         self._given, self._cached = {}, {}
@@ -117,6 +166,10 @@ class Model:
         if given["guide"]:
             grammar = self._compiler.compile(*given["guide"])
             constraint = Constraint(grammar, self._engine.limits.vocab_size)
+        adapter, *tensors = given["lora"] or (0,)
+        if adapter not in self._loras:
+            load_lora(self._engine, adapter, unpack_lora(self._checkpoint, *tensors))
+            self._loras.add(adapter)
         filters = {name: given[name] for name in ("temperature", "top_k", "top_p", "min_p", "seed")}
         request = Request(
             id,
@@ -128,6 +181,7 @@ class Model:
             logit_bias=[(token, BANNED) for [token] in given["bad_words"]],
             logprobs=True,
             cache_namespace=given["salt"],
+            adapter=adapter,
         )
         self._engine.add(request, constraint=constraint)
         self._given[id], self._cached[id] = given, 0

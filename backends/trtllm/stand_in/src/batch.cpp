@@ -1,7 +1,9 @@
 #include "batch.h"
 
 #include <algorithm>
+#include <array>
 #include <fstream>
+#include <span>
 #include <thread>
 
 namespace stand_in {
@@ -9,7 +11,41 @@ namespace stand_in {
 using Finish = tle::FinishReason;
 using Clock = std::chrono::steady_clock;
 
+namespace {
+
+// Each is a module's id, its layer and its rank.
+std::span<std::array<int32_t, 3> const> rows_of(tle::LoraConfig const& lora) {
+  return {static_cast<std::array<int32_t, 3> const*>(lora.config.data), lora.config.bytes / 12};
+}
+
+}  // namespace
+
+std::string Batch::lora_refusal(tle::LoraConfig const& lora) const {
+  if (lora.weights.type != engine_.dtype) {
+    return "Expected lora weights to be the same data type as base model";
+  }
+  std::map<tle::IdType, tle::LoraConfig const*> in_use{{lora.taskId, &lora}};
+  for (auto const& [id, active] : active_) {
+    if (auto const& other = active.request.lora) in_use.emplace(other->taskId, &*other);
+  }
+  int32_t size = 0;
+  for (auto [task, held] : in_use) {
+    for (auto [kind, layer, rank] : rows_of(*held)) {
+      if (rank < 1 || rank > engine_.max_lora_rank) return "Invalid low_rank";
+      size += rank;
+    }
+  }
+  return size > engine_.lora_cache_size ? "PEFT Cache is full. Could not store taskId" : "";
+}
+
+float Batch::lowest_priority() const {
+  float lowest = 1;
+  for (auto const& [id, active] : active_) lowest = std::min(lowest, active.request.priority);
+  return lowest;
+}
+
 void Batch::take(tle::IdType id, tle::Request request) {
+  if (engine_.max_lora_rank == 0) request.lora.reset();
   auto prompt = static_cast<int32_t>(request.inputTokenIds.size());
   std::string refusal;
   if (prompt > engine_.max_input_len) {
@@ -21,6 +57,8 @@ void Batch::take(tle::IdType id, tle::Request request) {
     refusal = "Request is specified with GuidedDecodingParams, but GuidedDecoder is not setup.";
   } else if (request.logitsPostProcessorName && !engine_.logits_processor) {
     refusal = "Batched logits post processor is not defined.";
+  } else if (request.lora) {
+    refusal = lora_refusal(*request.lora);
   }
   if (!refusal.empty()) {
     auto message = "Encountered an error when fetching new request: " + refusal;
@@ -38,11 +76,17 @@ bool Batch::cancel(tle::IdType id) {
   return found != active_.end();
 }
 
-// In order of arrival, and only with room for the longest answer that the request allows.
+// By priority and then arrival, and only with room for the longest answer that the request allows.
 int32_t Batch::schedule() {
+  std::multimap<float, tle::IdType, std::greater<>> waiting;
+  for (auto const& [id, active] : active_) {
+    if (active.blocks == 0) waiting.emplace(active.request.priority, id);
+  }
+  auto running = std::ssize(active_) - std::ssize(waiting);
   int32_t started = 0;
-  for (auto& [id, active] : active_) {
-    if (active.blocks > 0) continue;
+  for (auto [priority, id] : waiting) {
+    if (running + started == engine_.max_batch_size) break;
+    auto& active = active_.at(id);
     auto const& request = active.request;
     auto tokens = static_cast<int32_t>(request.inputTokenIds.size()) + request.maxTokens;
     auto blocks = (tokens + engine_.tokens_per_block - 1) / engine_.tokens_per_block;
@@ -131,8 +175,12 @@ tle::IterationStats Batch::iterate() {
     }
     active_.clear();
   }
-  for (auto next = active_.begin(); next != active_.end() && next->second.blocks > 0;) {
+  for (auto next = active_.begin(); next != active_.end();) {
     auto& [id, active] = *next;
+    if (active.blocks == 0) {
+      ++next;
+      continue;
+    }
     ++counts.numGenRequests;
     if (active.cancelled && active.finish == Finish::kNOT_FINISHED) {
       active.finish = Finish::kCANCELLED;
@@ -144,7 +192,11 @@ tle::IterationStats Batch::iterate() {
     next = finished ? active_.erase(next) : std::next(next);
   }
   counts.numGenRequests = std::max(counts.numGenRequests - counts.numContextRequests, 0);
-  return {tle::KvCacheStats{engine_.kv_blocks, used_blocks_, engine_.tokens_per_block}, counts};
+  // Whatever is not free on the GPU counts as used, and so all of the host tier does.
+  auto host = engine_.host_blocks;
+  return {
+      tle::KvCacheStats{engine_.kv_blocks + host, used_blocks_ + host, engine_.tokens_per_block},
+      counts};
 }
 
 }  // namespace stand_in

@@ -15,6 +15,9 @@ class Batch {
 
   size_t size() const { return active_.size(); }
 
+  // A request above this leaves the queue even if the batch is full.
+  float lowest_priority() const;
+
   // The length checks happen only now, and a refusal is a response.
   void take(tle::IdType id, tle::Request request);
 
@@ -40,6 +43,7 @@ class Batch {
     tle::RequestPerfMetrics metrics;
   };
 
+  std::string lora_refusal(tle::LoraConfig const& lora) const;
   int32_t schedule();
   void inject_fault() const;
   void accept(Active& active, Draw const& draw) const;

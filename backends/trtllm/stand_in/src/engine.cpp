@@ -38,6 +38,13 @@ Engine::Engine(std::filesystem::path const& path, tle::ExecutorConfig const& con
   max_draft_len = number(json, "max_draft_len", 0);
   normalize_logprobs = config.normalizeLogProbs;
   half_logits = json.find(R"("logits_dtype": "float16")") != std::string::npos;
+  bool half = json.find(R"("dtype": "float16")") != std::string::npos;
+  dtype = half ? tle::DataType::kFP16 : tle::DataType::kBF16;
+  bool plugin = json.find(R"("lora_plugin": null)") == std::string::npos;
+  max_lora_rank = plugin ? number(json, "max_lora_rank", 0) : 0;
+  lora_cache_size = config.peftCache.numHostModuleLayer;
+  // A token takes 1 KiB here.
+  host_blocks = static_cast<int32_t>(config.kvCache.hostCacheSize >> 10) / tokens_per_block;
   windows = config.kvCache.maxAttentionWindowVec;
   logits_processor = config.logitsProcessor.processorBatched;
 

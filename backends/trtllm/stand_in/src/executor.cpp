@@ -63,7 +63,9 @@ class Executor::Impl {
     // Outside the lock, as in the library: two callers at once are a data race.
     auto id = ++last_id_;
     std::scoped_lock lock(mutex_);
-    queue_.emplace_back(id, request);
+    auto priority = [](auto const& entry) { return entry.second.priority; };
+    auto place = std::ranges::upper_bound(queue_, request.priority, std::greater<>(), priority);
+    queue_.emplace(place, id, request);
     work_.notify_one();
     return id;
   }
@@ -118,13 +120,16 @@ class Executor::Impl {
     std::unique_lock lock(mutex_);
     work_.wait(lock, [&] { return !queue_.empty() || batch_->size() > 0 || stopping_; });
     if (queue_.empty() && batch_->size() == 0) return false;
-    while (!queue_.empty() && std::ssize(*batch_) < engine_.max_batch_size) {
+    auto lowest = queue_.empty() ? 1 : batch_->lowest_priority();
+    while (!queue_.empty() && (std::ssize(*batch_) < engine_.max_batch_size ||
+                               queue_.front().second.priority > lowest)) {
       batch_->take(queue_.front().first, std::move(queue_.front().second));
       queue_.pop_front();
     }
     // A cancel does not reach into the queue: it waits for its request to leave it.
     std::erase_if(cancelled_, [&](IdType id) {
-      return batch_->cancel(id) || queue_.empty() || id < queue_.front().first;
+      return batch_->cancel(id) ||
+             std::ranges::none_of(queue_, [&](auto& entry) { return entry.first == id; });
     });
     return true;
   }

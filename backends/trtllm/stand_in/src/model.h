@@ -16,6 +16,12 @@ struct Engine {
   std::string source;
   int32_t vocab_size, world_size, tokens_per_block, kv_blocks;
   int32_t max_batch_size, max_seq_len, max_input_len, max_num_tokens, max_draft_len;
+  int32_t host_blocks;
+  // 0 without the LoRA plugin, and then a request's adapter is dropped in silence.
+  int32_t max_lora_rank;
+  // How many modules of rank 1 the host's LoRA cache holds.
+  int32_t lora_cache_size;
+  tle::DataType dtype;
   bool block_reuse;
   bool normalize_logprobs;
   bool half_logits;

@@ -17,7 +17,7 @@ use tgi_trtllm_bridge::{
     Capabilities, Client, End, Limits, Port, Ready, Request, Start, Stats, TokenId, Update,
     Updates, connect,
 };
-use tgi_trtllm_executor::{Alarm, Config, Error, Executor};
+use tgi_trtllm_executor::{Alarm, Config, Error, Executor, Loras};
 
 pub static ADAPTER: LazyLock<PathBuf> = LazyLock::new(|| {
     let here = Path::new(env!("CARGO_MANIFEST_DIR"));
@@ -73,6 +73,7 @@ impl Setup {
             "vocab_size": LIMITS.vocab_size,
             "max_seq_len": LIMITS.max_total_tokens,
             "max_draft_len": self.draft_tokens,
+            "max_lora_rank": self.config.lora.map(|lora| lora.max_rank),
         });
         std::fs::write(folder.path().join("config.json"), built.to_string()).unwrap();
         let engine = format!("echo {}", self.pass.as_micros());
@@ -93,7 +94,7 @@ impl Setup {
         let (folder, executor) = self.load();
         let mut executor = executor.unwrap();
         executor.warm_up().unwrap();
-        let alarm = executor.alarm();
+        let (alarm, loras) = (executor.alarm(), executor.loras());
         let ready = Ready {
             limits: LIMITS,
             capabilities: Capabilities::all(),
@@ -104,6 +105,7 @@ impl Setup {
         Backend {
             client,
             alarm,
+            loras,
             thread,
             folder,
         }
@@ -125,6 +127,7 @@ pub fn open<T: Send + 'static>(
 pub struct Backend {
     pub client: Client,
     pub alarm: Alarm,
+    pub loras: Loras,
     pub thread: JoinHandle<Result<(), Error>>,
     pub folder: TempDir,
 }

@@ -3,13 +3,15 @@
 import logging
 from contextlib import ExitStack, closing
 from dataclasses import asdict
+from functools import partial
 
 from tgi_trtllm import _native
 from tgi_trtllm._backends.executor import ranks, settings
 from tgi_trtllm._backends.executor.adapter import load_executor
+from tgi_trtllm._backends.executor.loras import Loras
 from tgi_trtllm._backends.grammar import XGrammarCheck
 from tgi_trtllm._backends.grammar.xgrammar import unavailable
-from tgi_trtllm._backends.link import native_grammar_check
+from tgi_trtllm._backends.link import native_adapter_hooks, native_grammar_check
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.checks import check_engine
@@ -22,6 +24,8 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
     """The model is an engine: `launch.prepare` has built one for a checkpoint."""
     engine, limits = check_engine(model, options)
     config = settings.executor_config(engine, limits, options)
+    loras = Loras.of(model, engine, options) if options.enable_lora else None
+    config["lora"] = loras and loras.limits()
     with ExitStack() as stack:
         check_grammar = None
         if reason := _why_no_grammars(engine, port):
@@ -34,7 +38,11 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
         executor = stack.enter_context(closing(load_executor(config, leader=True)))
         ranks.watch_followers(followers, executor.fail)
         limits = settings.fit_to_cache(limits, engine, options, executor.kv_tokens)
-        executor.serve(port, asdict(limits), asdict(settings.capabilities(engine)), check_grammar)
+        hooks = None
+        if loras:
+            hooks = native_adapter_hooks(partial(loras.load, executor), executor.unload_lora)
+        can = settings.capabilities(engine, adapters=options.enable_lora)
+        executor.serve(port, asdict(limits), asdict(can), check_grammar, hooks)
 
 
 def _why_no_grammars(engine: TrtEngine, port: _native.Port) -> str | None:

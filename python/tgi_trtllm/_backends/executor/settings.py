@@ -8,7 +8,7 @@ from tgi_trtllm._backends.executor import ranks
 from tgi_trtllm._backends.segments import SEGMENT_TOKENS
 from tgi_trtllm._contract import Capabilities, Limits
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._options import LORA_FLAGS, BackendOptions
 from tgi_trtllm._trt_engines.engine import NO_SPECULATION, TrtEngine
 
 logger = logging.getLogger(__name__)
@@ -17,6 +17,7 @@ SUPPORTED_FLAGS = (
     "cuda_graphs",
     "cuda_memory_fraction",
     "dtype",
+    "host_cache_gib",
     "kv_cache_dtype",
     "max_batch_prefill_tokens",
     "max_batch_size",
@@ -27,6 +28,7 @@ SUPPORTED_FLAGS = (
     "prefix_caching",
     "quantize",
     "trust_remote_code",
+    *LORA_FLAGS,
 )
 """Those that are fixed in an engine shape its build, or must agree with it."""
 
@@ -42,7 +44,7 @@ _WINDOWED_CHUNK_TOKENS = 256
 
 
 def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) -> dict[str, Any]:
-    """The fields of `Config` in `backends/trtllm/src/config.rs`, but for guided decoding."""
+    """The fields of `Config` in `backends/trtllm/src/config.rs`, but for grammars and LoRA."""
     step = options.max_batch_prefill_tokens or engine.max_num_tokens
     windows = _attention_windows(engine, limits.max_total_tokens)
     chunk = engine.tokens_per_block
@@ -54,6 +56,11 @@ def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) 
             f"{chunk} tokens. Raise it, or leave it out."
         )
     block_reuse = engine.block_reuse and options.prefix_caching
+    if options.host_cache_gib and not block_reuse:
+        raise UserError(
+            "--host-cache-gib holds prefixes, and this engine was built without the paged context "
+            "that reusing them needs. Leave it out, or build the engine again."
+        )
     fraction, longest = options.cuda_memory_fraction, engine.max_input_tokens
     return {
         "engine_folder": str(engine.folder),
@@ -68,6 +75,7 @@ def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) 
         "min_temperature": _MIN_HALF_TEMPERATURE if engine.logits_dtype == "float16" else 0,
         "kv_max_tokens": options.max_batch_total_tokens,
         "kv_memory_fraction": fraction and min(fraction, _MAX_MEMORY_FRACTION),
+        "host_cache_bytes": options.host_cache_bytes,
         "chunked_context": engine.paged_context,
         "block_reuse": block_reuse,
         "cuda_graphs": options.cuda_graphs and not speculates(engine),
@@ -85,10 +93,11 @@ def speculates(engine: TrtEngine) -> bool:
     return engine.speculative_mode != NO_SPECULATION
 
 
-def capabilities(engine: TrtEngine) -> Capabilities:
+def capabilities(engine: TrtEngine, *, adapters: bool) -> Capabilities:
+    options = {"seed", "priority", *["adapter"] * adapters}
     if speculates(engine):
-        return Capabilities({"seed"}, max_top_k=_MAX_TOP_K)
-    options = {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias"}
+        return Capabilities(options, max_top_k=_MAX_TOP_K)
+    options |= {"sampling", "min_p", "typical_p", "penalties", "logit_bias"}
     options |= {"allowed_token_ids", "bad_words", "min_new_tokens", "logprobs"}
     # With pipeline stages, the logits are in another process than the responses.
     top_n = 20 if engine.pipeline_parallel == 1 else 0

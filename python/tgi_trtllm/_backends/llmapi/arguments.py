@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator
 from difflib import get_close_matches
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,9 @@ from tgi_trtllm._backends.llmapi.support import ignored_window
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model, setting
-from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._options import LORA_FLAGS, BackendOptions
+from tgi_trtllm._options.backend import DEFAULT_LORA_RANK
+from tgi_trtllm._trt_engines.lora import lora_arguments
 from tgi_trtllm._trt_engines.recipe import (
     DEFAULT_BATCH_SIZE,
     DEFAULT_STEP_TOKENS,
@@ -29,6 +32,7 @@ SUPPORTED_FLAGS = (
     "cuda_memory_fraction",
     "draft_model_id",
     "dtype",
+    "host_cache_gib",
     "kv_cache_dtype",
     "llmapi_options",
     "max_batch_prefill_tokens",
@@ -41,6 +45,7 @@ SUPPORTED_FLAGS = (
     "random_weights",
     "speculate",
     "trust_remote_code",
+    *LORA_FLAGS,
 )
 
 _OWN_TOKENIZER = "the server tokenizes by itself: use --tokenizer-name"
@@ -123,6 +128,11 @@ def merge_arguments(
             library.version,
         )
         cache["enable_block_reuse"] = False
+    if options.host_cache_gib and not cache.get("enable_block_reuse", True):
+        raise UserError(
+            "--host-cache-gib holds prefixes, and prefix caching is off for this model, release "
+            "or options file. Leave it out."
+        )
     _check_sizes(model, arguments)
     if "cuda_graph_config" not in arguments:
         sizes = _graph_sizes(arguments["max_batch_size"])
@@ -141,11 +151,14 @@ def configured(
     classes = {"kv_cache_config": "KvCacheConfig", "cuda_graph_config": "CudaGraphConfig"}
     if speculation:
         classes["speculative_config"] = speculation.configuration
-    return arguments | {
+    objects = {
         name: getattr(library.api, kind)(**arguments[name])
         for name, kind in classes.items()
         if isinstance(arguments[name], dict)
     }
+    if isinstance(lora := arguments.get("lora_config"), dict):
+        objects["lora_config"] = import_module("tensorrt_llm.lora_helper").LoraConfig(**lora)
+    return arguments | objects
 
 
 def _defaults(library: Library, model: Model, speculation: Speculation | None) -> Arguments:
@@ -157,6 +170,8 @@ def _defaults(library: Library, model: Model, speculation: Speculation | None) -
         "enable_iter_perf_stats": True,
         "kv_cache_config": {},
     }
+    if library.has_priorities:
+        defaults["scheduler_config"] = {"waiting_queue_policy": "priority"}
     if speculation:
         defaults["speculative_config"] = dict(speculation.defaults)
     elif library.has_two_samplers:
@@ -177,6 +192,7 @@ def _fixed(
         ("load_format", "dummy" if options.random_weights else None, "--random-weights"),
         ("kv_cache_config.max_tokens", options.max_batch_total_tokens, "--max-batch-total-tokens"),
         ("kv_cache_config.dtype", options.kv_cache_dtype, "--kv-cache-dtype"),
+        ("kv_cache_config.host_cache_size", options.host_cache_bytes or None, "--host-cache-gib"),
         # 1 is TGI's default, and means no limit. The library needs room beside the cache.
         (
             "kv_cache_config.free_gpu_memory_fraction",
@@ -187,6 +203,9 @@ def _fixed(
     yield from (entry for entry in given if entry[1] is not None)
     if not options.prefix_caching:
         yield "kv_cache_config.enable_block_reuse", False, "--no-prefix-caching"
+    if options.enable_lora:
+        lora = lora_arguments(options.max_lora_rank or DEFAULT_LORA_RANK, options.max_loras)
+        yield from ((name, value, "--enable-lora") for name, value in lora.items())
     if not options.cuda_graphs:
         yield "cuda_graph_config", None, "--cuda-graphs 0"
     if speculation:

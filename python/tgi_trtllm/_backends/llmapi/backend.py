@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
-import re
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from tgi_trtllm import _native
 from tgi_trtllm._backends.link import GrammarCheck, Link
+from tgi_trtllm._backends.llmapi.adapters import Adapters
 from tgi_trtllm._backends.llmapi.arguments import (
     Arguments,
     check_precision,
@@ -22,14 +24,15 @@ from tgi_trtllm._backends.llmapi.request_loop import RequestLoop, warm_up
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.llmapi.speculation import choose_speculation
 from tgi_trtllm._backends.llmapi.statistics import Statistics
-from tgi_trtllm._backends.llmapi.support import gpu_obstacle, model_obstacle
-from tgi_trtllm._contract import Limits, Request
+from tgi_trtllm._backends.llmapi.support import adapter_obstacle, gpu_obstacle, model_obstacle
+from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import GpuInfo, number_gpus_by_bus, shortage, visible_gpus
 from tgi_trtllm._model.config import read_config
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.checkpoint import linked_folder, readable_checkpoint
+from tgi_trtllm._trt_engines.lora import LoraShapes
 from tgi_trtllm._trt_engines.weight_format import weight_format
 
 logger = logging.getLogger(__name__)
@@ -53,6 +56,13 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
         sampler = LibrarySampler.of(library, arguments, speculation, vocab_size)
         if speculation:
             logger.info("Drafting %d tokens a step by %s", options.speculate, speculation.method)
+
+        adapters = None
+        if options.enable_lora:
+            shapes = LoraShapes.of(model, arguments.get("tensor_parallel_size", 1))
+            rank = arguments["lora_config"]["max_lora_rank"]
+            scratch = Path(stack.enter_context(TemporaryDirectory(prefix="tgi-trtllm-adapters-")))
+            adapters = Adapters(library, shapes, options.max_loras, rank, scratch)
 
         dtype = sixteen_bit_dtype(model, options)
         folder = stack.enter_context(readable_checkpoint(model, dtype, trust_remote_code=trust))
@@ -78,7 +88,9 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
             ) from error
         stack.callback(llm.shutdown)
         chunked = arguments["enable_chunked_prefill"]
-        generator = Generator(llm, sampler, grammars.special_token_ids, options.speculate, chunked)
+        generator = Generator(
+            llm, sampler, grammars.special_token_ids, options.speculate, chunked, adapters
+        )
         asyncio.run(_serve(port, generator, options, arguments, grammars.check))
 
 
@@ -89,6 +101,10 @@ def check_machine(model: Model, options: BackendOptions) -> GpuInfo:
         raise UserError(fault)
     if fault := gpu_obstacle(gpus[0]):
         raise UserError(f"{fault}. Use --backend embedded.")
+    if fault := adapter_obstacle(model, options):
+        raise UserError(
+            f"--backend llmapi cannot serve adapters here: {fault}. Use --backend embedded."
+        )
     if (weights := weight_format(model)) and weights.misread:
         raise UserError(
             f"{model.id} is quantized with {weights.name}, which TensorRT-LLM would take for "
@@ -118,26 +134,18 @@ async def _serve(
     await warm_up(generator)
     statistics = Statistics(generator.llm, enabled=arguments["enable_iter_perf_stats"])
     await statistics.refresh()
-    cache = statistics.stats.kv_tokens_total
-    if arguments["kv_cache_config"].get("host_cache_size"):  # The statistics add the host's blocks.
-        cache = min(cache, await _longest_sequence(generator, arguments["max_seq_len"]) or cache)
-    limits = _limits(
-        options, arguments, cache, statistics.tokens_per_block, generator.sampler.vocab_size
-    )
-    with Link(port, limits, generator.sampler.capabilities, check) as link:
+    if arguments["kv_cache_config"].get("host_cache_size"):
+        statistics.set_host_tier_apart()
+    cache, block = statistics.stats.kv_tokens_total, statistics.stats.kv_block_size
+    limits = _limits(options, arguments, cache, block, generator.sampler.vocab_size)
+    can, adapters = generator.sampler.capabilities, generator.adapters
+    if adapters:
+        can = replace(can, options=can.options | {"adapter"})
+    hooks = (adapters.load, adapters.unload) if adapters else (None, None)
+    with Link(port, limits, can, check, *hooks) as link:
         statistics.stats.kv_tokens_used = 0
         link.report(statistics.stats)
         await RequestLoop(link, generator, statistics).serve()
-
-
-async def _longest_sequence(generator: Generator, asked: int) -> int | None:
-    """The library tells its real limit only as it refuses a prompt that is far too long."""
-    try:
-        await generator.generate(Request(0, [0] * (2 * asked + 64), 1), lambda _: None)
-    except Exception as refusal:
-        if found := re.search(r"max_seq_len \((\d+)\)", str(refusal)):
-            return int(found[1])
-    return None
 
 
 def sixteen_bit_dtype(model: Model, options: BackendOptions) -> str | None:

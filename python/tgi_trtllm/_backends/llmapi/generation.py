@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tgi_trtllm._backends.llmapi.adapters import Adapters
 from tgi_trtllm._backends.llmapi.logits import is_typical
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.segments import SEGMENT_TOKENS
@@ -23,9 +24,19 @@ class Generator:
     draft_tokens: int
     chunks_prompts: bool
     """If not, a later segment might be too long a prompt."""
+    adapters: Adapters | None = None
 
     async def generate(self, request: Request, deliver: Callable[[Update], None]) -> None:
         """Raises what the library raises. Cancelling the task aborts the request."""
+        keywords = {"priority": _library_priority(request.priority)} if request.priority else {}
+        if not (request.adapter and self.adapters):
+            return await self._generate(request, deliver, keywords)
+        async with self.adapters.turn(request) as lora:
+            await self._generate(request, deliver, keywords | {"lora_request": lora})
+
+    async def _generate(
+        self, request: Request, deliver: Callable[[Update], None], keywords: dict[str, Any]
+    ) -> None:
         if request.grammar and (request.min_new_tokens or is_typical(request.sampling)):
             other = "a minimum number of tokens" if request.min_new_tokens else "typical_p"
             error = f"a grammar cannot be combined with {other}"
@@ -35,8 +46,8 @@ class Generator:
         # A reused block yields no logits, so a prompt that is scored gets a salt of its own.
         reuses = request.reuse_prefix and not request.prompt_logprobs
         namespace = request.cache_namespace if reuses else secrets.randbits(64)
-        salt = f"{namespace:x}" if namespace else None
-        generation = _Generation(self, request, salt, deliver, [])
+        keywords["cache_salt"] = f"{namespace:x}" if namespace else None
+        generation = _Generation(self, request, keywords, deliver, [])
         guarded = request.grammar and "logit_bias" in self.sampler.capabilities.options
         # Another segment would start a grammar again.
         longest = (
@@ -62,7 +73,8 @@ class Generator:
 class _Generation:
     generator: Generator
     request: Request
-    salt: str | None
+    keywords: dict[str, Any]
+    """For `generate_async`, in every segment."""
     deliver: Callable[[Update], None]
     sampled: list[int]
     started: bool = False
@@ -76,7 +88,7 @@ class _Generation:
             [*request.prompt, *self.sampled],
             sampling_params=generator.sampler.parameters(request, count, stops, banned, seed),
             streaming=True,
-            cache_salt=self.salt,
+            **self.keywords,
         )
         read, steps = 0, 1
         try:
@@ -139,6 +151,11 @@ class _Generation:
             update.end = "stop_token"
         else:
             update.end, update.error = "failed", f"TensorRT-LLM ended the request: {reason}"
+
+
+def _library_priority(priority: int) -> float:
+    """The library's run from 0 to 1, and the highest goes first."""
+    return 0.5 - 0.5 * priority / (abs(priority) + 1024)
 
 
 def _token(id: int, logprobs: dict[int, Any], top_n: int) -> Token:

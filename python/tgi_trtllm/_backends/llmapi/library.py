@@ -1,5 +1,6 @@
 """The installed TensorRT-LLM. Releases differ, so it is asked what it has, not what it is."""
 
+import inspect
 import os
 import re
 import sys
@@ -41,6 +42,12 @@ class Library:
     def has_two_samplers(self) -> bool:
         """Until late in 1.3, a C++ sampler did what the PyTorch one silently left out."""
         return self.takes("sampler_type")
+
+    @property
+    def has_priorities(self) -> bool:
+        """Earlier releases give every request the same."""
+        is_taken = "priority" in inspect.signature(self.api.LLM.generate_async).parameters
+        return is_taken and self.takes("waiting_queue_policy", "SchedulerConfig")
 
     @property
     def scores_prompts(self) -> bool:

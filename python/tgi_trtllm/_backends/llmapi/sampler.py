@@ -52,7 +52,9 @@ class LibrarySampler:
         own_penalties = complete and not is_cpp and library.samples_with("prompt_ignore_length")
         rows = max(arguments["max_seq_len"], arguments["max_num_tokens"] or 0)
         prompt_logits_fit = 4 * rows * vocab_size <= _PROMPT_LOGITS_BYTES
+        policy = (arguments.get("scheduler_config") or {}).get("waiting_queue_policy")
         honoured = {
+            "priority": library.has_priorities and policy == "priority",
             "sampling": not greedy_only,
             "seed": complete,
             "min_p": complete,

@@ -11,7 +11,6 @@ _WAIT_SECONDS = 0.05
 class Statistics:
     def __init__(self, llm: Any, *, enabled: bool) -> None:
         self.stats = Stats()
-        self.tokens_per_block = 0
         self._llm = llm
         self._enabled = enabled
 
@@ -25,6 +24,12 @@ class Statistics:
             self._count(iteration)
         return bool(iterations)
 
+    def set_host_tier_apart(self) -> None:
+        """Call it when idle. The library counts all of that tier, in the size and as in use."""
+        stats = self.stats
+        stats.host_tokens_total = stats.kv_tokens_used
+        stats.kv_tokens_total -= stats.host_tokens_total
+
     def _count(self, iteration: dict[str, Any]) -> None:
         stats = self.stats
         batch = iteration.get("inflightBatchingStats") or {}
@@ -34,6 +39,7 @@ class Statistics:
             stats.decode_steps += 1
         stats.preemptions += batch.get("numPausedRequests", 0)
         if cache := iteration.get("kvCacheStats"):
-            self.tokens_per_block = cache.get("tokensPerBlock", 0)
-            stats.kv_tokens_total = cache.get("maxNumBlocks", 0) * self.tokens_per_block
-            stats.kv_tokens_used = cache.get("usedNumBlocks", 0) * self.tokens_per_block
+            stats.kv_block_size = size = cache.get("tokensPerBlock", 0)
+            host = stats.host_tokens_total
+            stats.kv_tokens_total = cache.get("maxNumBlocks", 0) * size - host
+            stats.kv_tokens_used = max(cache.get("usedNumBlocks", 0) * size - host, 0)

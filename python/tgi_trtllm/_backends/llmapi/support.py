@@ -9,6 +9,7 @@ from tgi_trtllm._gpus import GpuInfo
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
+from tgi_trtllm._trt_engines.release import installed_version
 from tgi_trtllm._trt_engines.weight_format import LEAST_CAPABILITY, weight_format
 from tgi_trtllm._trt_engines.windows import checkpoint_windows
 
@@ -21,6 +22,8 @@ def find_obstacle(
     if options.dtype == "float32":
         return "TensorRT-LLM cannot run --dtype float32"
     if obstacle := gpu_obstacle(gpu) or model_obstacle(model := read_model(), gpu):
+        return obstacle
+    if obstacle := adapter_obstacle(model, options):
         return obstacle
     window = ignored_window(model)
     if window and window < (options.max_total_tokens or context_length(model.config) or 0):
@@ -41,6 +44,20 @@ def model_obstacle(model: Model, gpu: GpuInfo) -> str | None:
     if not weights.llmapi_reads:
         return f"TensorRT-LLM cannot read weights quantized with {weights.name}"
     return weights.gpu_fault(gpu)
+
+
+def adapter_obstacle(model: Model, options: BackendOptions) -> str | None:
+    """Some models, such as Mistral, pass an adapter to their attention and not to their MLP."""
+    if not options.enable_lora:
+        return None
+    if options.speculate:
+        return "adapters and --speculate are not combined on TensorRT-LLM"
+    able = ["LlamaForCausalLM"]
+    if not (installed_version() or "").startswith("1.2"):
+        able += ["Qwen2ForCausalLM", "Qwen3ForCausalLM"]
+    if _architecture(model) in able:
+        return None
+    return f"this TensorRT-LLM is known to apply whole adapters only to {', '.join(able)}"
 
 
 def ignored_window(model: Model) -> int | None:

@@ -8,7 +8,14 @@ import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from backends.trtllm.stand_in.python.stand_in_model import Constraint, intercept_logits
+from safetensors.torch import load_file
+
+from backends.trtllm.stand_in.python.stand_in_model import (
+    HOST_GIB,
+    Constraint,
+    intercept_logits,
+    load_lora,
+)
 from tensorrt_llm._stand_in_release import fault, record
 from tensorrt_llm._stand_in_sampler import Sampler
 from tensorrt_llm.llmapi.result import RequestError, RequestOutput
@@ -18,6 +25,15 @@ from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._options import BackendOptions
 
 _CACHE_TOKENS = 16384
+_MODULES = {
+    "attn_q": "q_proj",
+    "attn_k": "k_proj",
+    "attn_v": "v_proj",
+    "attn_dense": "o_proj",
+    "mlp_h_to_4h": "gate_proj",
+    "mlp_4h_to_h": "down_proj",
+    "mlp_gate": "up_proj",
+}
 
 
 @dataclass
@@ -41,6 +57,7 @@ class Worker:
         self._commands, self._iterations = queue.SimpleQueue(), []
         self._results, self._unsent = {}, {}
         self._queue, self._reserved = [], {}
+        self._priorities, self._adapters, self._loaded_adapters = {}, {}, set()
         self._compiler = None
         self._loop_has_ended = False
         self.is_shut_down = False
@@ -50,10 +67,10 @@ class Worker:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def submit(self, prompt, parameters, salt):
+    def submit(self, prompt, parameters, salt, lora, priority):
         id = next(self._ids)
         result = RequestOutput(parameters, lambda: self._commands.put(lambda: self._abort(id)))
-        self._commands.put(lambda: self._add(id, result, prompt, parameters, salt))
+        self._commands.put(lambda: self._add(id, result, prompt, parameters, salt, lora, priority))
         return result
 
     def take_iterations(self):
@@ -67,15 +84,18 @@ class Worker:
         self._engine.close()
 
     def _load(self):
-        args = self._args
+        args, cache = self._args, self._args.kv_cache_config
         options = BackendOptions(
             device="cpu",
             dtype="float32",
             max_batch_size=min(args.max_batch_size, 32),
             max_total_tokens=self._longest,
             max_batch_total_tokens=self._cache_tokens,
-            prefix_caching=args.kv_cache_config.enable_block_reuse,
+            prefix_caching=cache.enable_block_reuse,
             random_weights=args.load_format == "dummy",
+            host_cache_gib=HOST_GIB if cache.host_cache_size and cache.enable_block_reuse else 0,
+            enable_lora=args.lora_config is not None,
+            max_lora_rank=args.lora_config and args.lora_config.max_lora_rank,
         )
         record("worker", config=json.loads(Path(args.model, "config.json").read_text()))
         tokenizer = args.tokenizer.backend_tokenizer.to_str()
@@ -95,7 +115,7 @@ class Worker:
                 except Exception as error:
                     self._end_loop(str(error))
 
-    def _add(self, id, result, prompt, parameters, salt):
+    def _add(self, id, result, prompt, parameters, salt, lora, priority):
         self._results[id], self._unsent[id] = result, Response()
         try:
             room = self._longest - len(prompt)
@@ -105,17 +125,42 @@ class Worker:
                     f"`default_max_tokens` ({room}) = max_seq_len ({self._longest}) - ..."
                 )
             request = self._sampler.request(id, prompt, parameters, room, salt)
+            if lora and self._args.lora_config:  # Otherwise it is dropped in silence.
+                request = replace(request, adapter=self._read_adapter(lora))
             self._queue.append(self._guided(request, parameters.guided_decoding))
+            self._priorities[id] = priority
+            if getattr(self._args.scheduler_config, "waiting_queue_policy", "") == "priority":
+                self._queue.sort(key=lambda entry: -self._priorities[entry[0].id])
         except Exception as error:
             self._send({id: RequestError(str(error))})
 
+    def _read_adapter(self, lora):
+        """Its scale comes from `lora_alpha` alone, and a module that was not named is skipped."""
+        if lora.lora_int_id not in self._loaded_adapters:
+            config = json.loads(Path(lora.lora_path, "adapter_config.json").read_text())
+            tensors = load_file(Path(lora.lora_path, "adapter_model.safetensors"))
+            targets = {_MODULES[name] for name in self._args.lora_config.lora_target_modules}
+            factors = {}
+            for key, a in tensors.items():
+                module = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+                if module.rpartition(".")[2] in targets:
+                    b = tensors[key.replace("lora_A", "lora_B")]
+                    factors[module] = a, b * config["lora_alpha"] / len(a)
+            load_lora(self._engine, lora.lora_int_id, factors)
+            self._loaded_adapters.add(lora.lora_int_id)
+        return lora.lora_int_id
+
     def _admit(self):
-        """In order of arrival, and only with room for the longest answer that a request allows."""
+        """In the queue's order, and only with room for the longest answer that a request allows."""
         while self._queue:
             request, constraint = self._queue[0]
             needed = len(request.prompt) + request.max_new_tokens
             if sum(self._reserved.values()) + needed > self._cache_tokens:
                 return
+            if request.adapter:
+                self._adapters[request.id] = request.adapter
+                if len(set(self._adapters.values())) > self._args.lora_config.max_cpu_loras:
+                    raise RuntimeError("PEFT Cache is full")
             self._reserved[request.id] = needed
             self._engine.add(request, constraint)
             del self._queue[0]
@@ -208,6 +253,8 @@ class Worker:
     def _note_iteration(self, read_a_prompt):
         size, stats = self._args.kv_cache_config.tokens_per_block, self._engine.stats
         host_tokens = self._args.kv_cache_config.host_cache_size or 0  # A byte each.
+        # Whatever is not free on the GPU counts as used, and so all of the host tier does.
+        used = -(-stats.kv_tokens_used // size) + host_tokens // size
         self._iterations.append(
             {
                 "inflightBatchingStats": {
@@ -217,7 +264,7 @@ class Worker:
                 },
                 "kvCacheStats": {
                     "maxNumBlocks": (self._cache_tokens + host_tokens) // size,
-                    "usedNumBlocks": -(-stats.kv_tokens_used // size),
+                    "usedNumBlocks": used,
                     "tokensPerBlock": size,
                 },
             }
@@ -239,6 +286,7 @@ class Worker:
 
     def _forget(self, id):
         self._engine.cancel(id)
-        self._reserved.pop(id, None)
+        for table in (self._reserved, self._priorities, self._adapters):
+            table.pop(id, None)
         self._queue = [entry for entry in self._queue if entry[0].id != id]
         del self._results[id], self._unsent[id]

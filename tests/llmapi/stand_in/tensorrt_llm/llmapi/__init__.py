@@ -1,5 +1,5 @@
 from tensorrt_llm._stand_in_release import EARLY, LATE, fault
-from tensorrt_llm.llmapi.llm import LLM
+from tensorrt_llm.llmapi.llm import LLM, LoRARequest
 from tensorrt_llm.llmapi.llm_args import (
     CalibConfig,
     CudaGraphConfig,
@@ -10,6 +10,7 @@ from tensorrt_llm.llmapi.llm_args import (
     QuantAlgo,
     QuantConfig,
     SaveHiddenStatesDecodingConfig,
+    SchedulerConfig,
     TorchLlmArgs,
 )
 from tensorrt_llm.llmapi.result import CompletionOutput, RequestError, RequestOutput
@@ -23,6 +24,7 @@ __all__ = [
     "EagleDecodingConfig",
     "GuidedDecodingParams",
     "KvCacheConfig",
+    "LoRARequest",
     "MTPDecodingConfig",
     "NGramDecodingConfig",
     "QuantAlgo",
@@ -31,6 +33,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "SaveHiddenStatesDecodingConfig",
+    "SchedulerConfig",
     "TorchLlmArgs",
 ]
 

@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from tensorrt_llm._stand_in_release import LATE, fault, record, run_checkpoint_code
@@ -15,6 +15,17 @@ from tensorrt_llm.llmapi.llm_args import (
     TorchLlmArgs,
 )
 from tensorrt_llm.llmapi.result import RequestError
+
+
+@dataclass
+class LoRARequest:
+    lora_name: str
+    lora_int_id: int
+    lora_path: str = ""
+
+    def __post_init__(self):
+        if not Path(self.lora_path).exists():
+            raise ValueError(f"lora_path ({self.lora_path}) does not exist.")
 
 
 class LLM:
@@ -59,7 +70,17 @@ class LLM:
 
         self._worker = Worker(args)
 
-    def generate_async(self, inputs, sampling_params=None, streaming=False, cache_salt=None):
+    def _generate(
+        self,
+        inputs,
+        sampling_params=None,
+        lora_request=None,
+        streaming=False,
+        cache_salt=None,
+        priority=0.5,
+    ):
+        if not 0 <= priority <= 1:
+            raise ValueError("priority must be in [0, 1]")
         if self._worker.is_shut_down:
             raise RuntimeError("LLM is shutting down")
         assert streaming and isinstance(inputs, list) and isinstance(inputs[0], int)
@@ -74,7 +95,15 @@ class LLM:
             cache_salt=cache_salt,
             **given | {"embedding_bias": None},
         )
-        return self._worker.submit(inputs, sampling_params, cache_salt)
+        return self._worker.submit(inputs, sampling_params, cache_salt, lora_request, priority)
+
+    def generate_async(
+        self, inputs, sampling_params=None, lora_request=None, streaming=False, cache_salt=None
+    ):
+        return self._generate(inputs, sampling_params, lora_request, streaming, cache_salt)
+
+    if LATE:
+        generate_async = _generate
 
     def get_stats(self, timeout=2):
         record("get_stats")

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from tensorrt_llm._stand_in_release import EARLY, LATE
+from tensorrt_llm.lora_helper import LoraConfig
 
 
 class StrictBaseModel(BaseModel):
@@ -31,6 +32,7 @@ class CalibConfig(StrictBaseModel):
 
 class PluginConfig(StrictBaseModel):
     gemm_plugin: Literal["auto", "float16", "bfloat16", "fp8"] | None = None
+    lora_plugin: Literal["auto"] | None = None
     context_fmha: bool = True
     remove_input_padding: bool = True
     use_paged_context_fmha: bool = True
@@ -44,6 +46,17 @@ class BuildConfig(StrictBaseModel):
     max_batch_size: int = 2048
     max_num_tokens: int = 8192
     plugin_config: PluginConfig = Field(default_factory=PluginConfig)
+    lora_config: LoraConfig = Field(default_factory=LoraConfig)
+
+
+class PeftCacheConfig(StrictBaseModel):
+    optimal_adapter_size: int = 8
+    max_adapter_size: int = 64
+
+
+class SchedulerConfig(StrictBaseModel):
+    if LATE:
+        waiting_queue_policy: Literal["fcfs", "priority"] = Field(default_factory=lambda: "fcfs")
 
 
 class KvCacheConfig(StrictBaseModel):
@@ -107,6 +120,9 @@ class BaseLlmArgs(StrictBaseModel):
     pipeline_parallel_size: int = 1
     dtype: str = "auto"
     kv_cache_config: KvCacheConfig = Field(default_factory=KvCacheConfig)
+    lora_config: LoraConfig | None = None
+    peft_cache_config: PeftCacheConfig | None = None
+    scheduler_config: SchedulerConfig = Field(default_factory=SchedulerConfig)
     enable_chunked_prefill: bool = False
     guided_decoding_backend: Literal["xgrammar", "llguidance"] | None = None
     speculative_config: Any = None

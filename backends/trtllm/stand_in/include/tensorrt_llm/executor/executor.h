@@ -59,14 +59,21 @@ struct OutputConfig {
   bool returnPerfMetrics = false;
 };
 
-enum class DataType { kUINT8, kFP16, kFP32 };
+enum class DataType { kUINT8, kINT32, kBF16, kFP16, kFP32 };
 
 // All memory is the CPU's here.
 struct Tensor {
   static Tensor of(DataType type, void* data, std::initializer_list<int64_t> shape) {
-    auto width = type == DataType::kFP32 ? 4 : type == DataType::kFP16 ? 2 : 1;
-    return {type, data, static_cast<size_t>(*shape.begin() * width), nullptr};
+    bool wide = type == DataType::kFP32 || type == DataType::kINT32;
+    int64_t bytes = wide ? 4 : type == DataType::kUINT8 ? 1 : 2;
+    for (auto size : shape) bytes *= size;
+    return {type, data, static_cast<size_t>(bytes), nullptr};
   }
+  static Tensor cpu(DataType type, std::initializer_list<int64_t> shape) {
+    auto owned = std::make_shared<std::vector<char>>(of(type, nullptr, shape).bytes);
+    return {type, owned->data(), owned->size(), owned};
+  }
+  size_t getSizeInBytes() const { return bytes; }
   Tensor copyToCpu(StreamPtr) const {
     auto* start = static_cast<char const*>(data);
     auto copy = std::make_shared<std::vector<char>>(start, start + bytes);
@@ -104,6 +111,15 @@ struct GuidedDecodingParams {
   std::string guide;
 };
 
+struct LoraConfig {
+  LoraConfig(IdType id, Tensor given, Tensor rows) : taskId(id), weights(given), config(rows) {
+    require(0, rows.type == DataType::kINT32, "Expected lora config tensor to have type kINT32");
+  }
+
+  IdType taskId;
+  Tensor weights, config;
+};
+
 struct Request {
   static constexpr auto kBatchedPostProcessorName = "batched";
 
@@ -122,6 +138,8 @@ struct Request {
   void setLogitsPostProcessorName(std::string const& name) { logitsPostProcessorName = name; }
   void setGuidedDecodingParams(GuidedDecodingParams const& params) { guided = params; }
   void setCacheSaltID(uint64_t salt) { cacheSaltID = salt; }
+  void setLoraConfig(LoraConfig const& given) { lora = given; }
+  void setPriority(float value) { priority = value; }
 
   VecTokens inputTokenIds;
   int32_t maxTokens;
@@ -135,6 +153,8 @@ struct Request {
   std::optional<std::string> logitsPostProcessorName;
   std::optional<GuidedDecodingParams> guided;
   std::optional<uint64_t> cacheSaltID;
+  std::optional<LoraConfig> lora;
+  float priority = 0.5F;
 };
 
 enum class FinishReason { kNOT_FINISHED, kEND_ID, kSTOP_WORDS, kLENGTH, kTIMED_OUT, kCANCELLED };
@@ -195,12 +215,25 @@ struct KvCacheConfig {
   void setMaxTokens(int32_t n) { maxTokens = require(n, n > 0, "maxTokens > 0"); }
   void setFreeGpuMemoryFraction(float f) { fraction = require(f, f > 0 && f < 1, "0 < f < 1"); }
   void setMaxAttentionWindowVec(std::vector<int32_t> windows) { maxAttentionWindowVec = windows; }
+  void setHostCacheSize(size_t bytes) { hostCacheSize = bytes; }
 
+  size_t hostCacheSize = 0;
   bool enableBlockReuse;
   std::vector<int32_t> maxAttentionWindowVec;
   bool enablePartialReuse = true;
   std::optional<int32_t> maxTokens;
   float fraction = 0.9F;
+};
+
+struct PeftCacheConfig {
+  explicit PeftCacheConfig(int32_t host = 0, int32_t device = 0, int32_t optimal = 8,
+                           int32_t largest = 64)
+      : numHostModuleLayer(host),
+        numDeviceModuleLayer(device),
+        optimalAdapterSize(optimal),
+        maxAdapterSize(largest) {}
+
+  int32_t numHostModuleLayer, numDeviceModuleLayer, optimalAdapterSize, maxAdapterSize;
 };
 
 enum class CapacitySchedulerPolicy { kMAX_UTILIZATION, kGUARANTEED_NO_EVICT };
@@ -243,7 +276,9 @@ struct ExecutorConfig {
   void setGuidedDecodingConfig(GuidedDecodingConfig const& config) { guided = config; }
   void setLogitsPostProcessorConfig(LogitsPostProcessorConfig const& c) { logitsProcessor = c; }
   void setFailFastOnAttentionWindowTooLarge(bool enable) { failFast = enable; }
+  void setPeftCacheConfig(PeftCacheConfig const& config) { peftCache = config; }
 
+  PeftCacheConfig peftCache;
   LogitsPostProcessorConfig logitsProcessor;
   bool failFast = false;
   std::optional<int32_t> maxBatchSize;

@@ -1,0 +1,1 @@
+"""Starts real servers on this machine, and holds their answers against transformers."""
