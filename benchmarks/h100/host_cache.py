@@ -51,7 +51,7 @@ def measure_host_cache(model: Path) -> Iterator[Figure]:
             f"{precision}, a stream's longest step meanwhile",
             f"median {median(steps):.1f}",
         )
-        yield Figure(name, max(steps[:-2]), "ms", note)
+        yield Figure(name, max(steps[:-2] or steps), "ms", note)
 
 
 def _first_token_ms(engine: "Engine", prompt: range) -> tuple[float, list[float]]:
