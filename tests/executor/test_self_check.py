@@ -22,7 +22,7 @@ def checkpoint(tmp_path_factory):
 
 def test_the_executor_passes(checkpoint, tmp_path, start_server, machine, monkeypatch):
     # Only the adapters' weights are rounded to 16 bits here.
-    monkeypatch.setattr(checks, "TOLERANCE", 0.02)
+    monkeypatch.setattr(checks, "TOLERANCE", 0.01)
     options = ModelOptions(str(checkpoint))
     reference = Reference(resolve_checkpoint(options, weights=True, trust_remote_code=False))
     factors = {name: reference.random_adapter(tmp_path / name, ord(name)) for name in "abc"}

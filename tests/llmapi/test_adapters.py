@@ -81,15 +81,14 @@ def test_what_the_library_would_get_wrong_stops_the_start(start, options, words)
 
 
 def test_a_late_release_serves_by_priority_and_keeps_its_host_tier_apart(start):
-    backend = start("1.3.0", max_batch_total_tokens=256, host_cache_gib=2**-18)
+    backend = start("1.3.0", max_batch_size=1, max_batch_total_tokens=256, host_cache_gib=2**-18)
     sizes = [
         backend.stats[name] for name in ("kv_tokens_total", "host_tokens_total", "kv_block_size")
     ]
     assert sizes == [256, 4096, 32]
 
-    # Each fills most of the cache, so they run one by one. The first may start before the rest.
     priorities = [-(2**63), 5, 0, -3, 0, 2**40]
-    request = {"prompt": PROMPT * 3, "max_new_tokens": 20}
+    request = {"prompt": PROMPT, "max_new_tokens": 2}
     backend.set_fault("hang")
     answers = backend.submit(*(request | {"priority": priority} for priority in priorities))
     backend.wait(lambda: len(backend.calls("generate_async")) > len(priorities))

@@ -15,8 +15,9 @@ from torch import Tensor
 from tgi_trtllm._self_check.reference import Factors, Reference
 from tgi_trtllm._self_check.server import Server, Wrong
 
-TOLERANCE = 0.3
-"""In logits and log probabilities: what 16-bit arithmetic may differ by."""
+TOLERANCE = 0.5
+"""In logits and log probabilities. On SmolLM2, transformers' own bfloat16 is off by up to 0.3, and
+by twice that under these adapters."""
 TOTAL_TOKENS = 512
 SMALL_CACHE_TOKENS = 2 * TOTAL_TOKENS
 _PROMPTS = ("The ferry leaves at", "def add(a, b):", "Once upon a time, in a town by", "1, 2, 3,")
@@ -32,8 +33,8 @@ def _require(holds: object, fault: str) -> None:
         raise Wrong(fault)
 
 
-def _within(error: float) -> str:
-    _require(error <= TOLERANCE, f"off by {error:.3f}")
+def _within(error: float, tolerances: int = 1) -> str:
+    _require(error <= tolerances * TOLERANCE, f"off by {error:.3f}")
     return f"off by at most {error:.3f}"
 
 
@@ -72,8 +73,8 @@ class Checks:
             with self.reference.adapted(factors.get(name, {})):
                 errors.append(self._error(prompt, answer["token_ids"]))
             effect = max(effect, self._error(prompt, answer["token_ids"]))
-        verdict = _within(max(errors))
-        _require(effect > TOLERANCE, "the adapters change this model too little to tell")
+        verdict = _within(max(errors), tolerances=2)
+        _require(effect > 2 * TOLERANCE, "the adapters change this model too little to tell")
         return verdict
 
     def host_cache(self) -> str:
@@ -187,17 +188,17 @@ class Checks:
 
     def _filter(self, name: str, value: float) -> str:
         """Only tokens that rank ahead by more than the tolerance count against one."""
-        prompts, others = self._prompts(), 0
+        prompts, others, slack = self._prompts(), 0, TOLERANCE / _HOT["temperature"]
         answers = self._together([(prompt, _HOT | {name: value}) for prompt in prompts])
         for prompt, answer in zip(prompts, answers, strict=True):
             ids = answer["token_ids"]
             rows = (self.reference.logits(prompt, ids) / _HOT["temperature"]).log_softmax(-1)
             for row, id in zip(rows, ids, strict=True):
                 merit = -(row - row.exp() @ row).abs() if name == "typical_p" else row
-                ahead = row[merit > merit[id] + TOLERANCE].exp()
+                ahead = row[merit > merit[id] + slack].exp()
                 is_kept = {
                     "top_k": len(ahead) < value,
-                    "min_p": (row[id] + TOLERANCE - row.max()).exp() >= value,
+                    "min_p": (row[id] + slack - row.max()).exp() >= value,
                 }.get(name, ahead.sum() < value + 0.02)
                 _require(is_kept, f"token {id} should have been filtered out")
                 others += id != int(row.argmax())

@@ -130,7 +130,11 @@ class Worker:
             self._queue.append(self._guided(request, parameters.guided_decoding))
             self._priorities[id] = priority
             if getattr(self._args.scheduler_config, "waiting_queue_policy", "") == "priority":
-                self._queue.sort(key=lambda entry: -self._priorities[entry[0].id])
+                # Those that have a place in the batch wait for the cache in the order they got it.
+                placed = self._args.max_batch_size - len(self._reserved)
+                self._queue[placed:] = sorted(
+                    self._queue[placed:], key=lambda entry: -self._priorities[entry[0].id]
+                )
         except Exception as error:
             self._send({id: RequestError(str(error))})
 
@@ -152,7 +156,7 @@ class Worker:
 
     def _admit(self):
         """In the queue's order, and only with room for the longest answer that a request allows."""
-        while self._queue:
+        while self._queue and len(self._reserved) < self._args.max_batch_size:
             request, constraint = self._queue[0]
             needed = len(request.prompt) + request.max_new_tokens
             if sum(self._reserved.values()) + needed > self._cache_tokens:
