@@ -46,6 +46,8 @@ def run_confined(command, folder, env=None, timeout=280):
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # By default Ray's workers yield to every other test, and starve on a busy machine.
+            "RAY_worker_niceness": "0",
         }
         return subprocess.run(
             [*prefix, *map(str, command)],
