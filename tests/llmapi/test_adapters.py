@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from tests.embedded.adapters import linear_shapes, merged, save_adapter
 
 from backends.trtllm.stand_in.python.stand_in_model import unpack_lora
+from tests.embedded.adapters import linear_shapes, merged, save_adapter
 from tgi_trtllm._backends.trt_adapters import UniformAdapter
 from tgi_trtllm._contract import Adapter
 from tgi_trtllm._errors import UserError

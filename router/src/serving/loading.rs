@@ -48,7 +48,11 @@ impl Loading {
         if self.backend.is_none()
             && let Some(ready) = self.connecting.wait(timeout).map_err(SetupError::of)?
         {
-            let adapters = Adapters::new(&self.model.config, &ready).map_err(SetupError::of)?;
+            // On Python's main thread, Ctrl-C would come out of a loader as the adapter's fault.
+            let load = || Adapters::new(&self.model.config, &ready).map_err(SetupError::of);
+            let adapters = std::thread::scope(|scope| scope.spawn(load).join());
+            let adapters =
+                adapters.map_err(|_| SetupError::of("loading the adapters failed"))??;
             self.backend = Some((ready, adapters));
         }
         Ok(self.backend.as_ref().map(|(ready, _)| ready.limits))
