@@ -132,6 +132,19 @@ def test_a_killed_replicas_requests_and_conversations_move(fleet, proxy_for, sta
     assert all((after[s] != before[s]) == (before[s] == victim.port) for s in SESSIONS)
 
 
+def test_a_killed_replicas_streams_move_if_they_have_no_token_yet(fleet, proxy_for, start_scripted):
+    victim, streams = start_scripted(), [route for route in ROUTES if route.stream]
+    proxy = proxy_for(victim.port, *ports(fleet))
+    session = session_of(proxy, victim.port)
+    victim.inject("hang")
+    with ThreadPoolExecutor(len(streams)) as threads:
+        queued = [threads.submit(tried, proxy, session, route=route) for route in streams]
+        wait_for_metrics(victim, admitted_sequences=len(streams))
+        victim.kill()
+    for first, *_, last in (call.result() for call in queued):
+        assert first == victim.port and last in ports(fleet)
+
+
 def test_a_draining_replica_finishes_its_queue_and_is_passed_over(fleet, proxy_for, start_scripted):
     leaving, other = start_scripted(*LIMITED), fleet[0]
     proxy = proxy_for(leaving.port, other.port)

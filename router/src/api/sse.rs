@@ -1,9 +1,10 @@
 //! Server-sent events for every API. This is the per-token path.
 
 use std::convert::Infallible;
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use axum::body::Body;
@@ -20,6 +21,7 @@ use crate::{Error, Generation, Step};
 
 /// A stream that was silent for one whole period gets a comment, so that proxies keep it open.
 const KEEP_ALIVE: Duration = Duration::from_millis(if cfg!(test) { 100 } else { 10_000 });
+const COMMENT: &[u8] = b":\n\n";
 /// Events that are ready share a frame, up to about this size.
 const FRAME_BYTES: usize = 32 << 10;
 
@@ -27,7 +29,7 @@ const FRAME_BYTES: usize = 32 << 10;
 pub(crate) trait Encoder: Send + Unpin + 'static {
     type Api: Api;
 
-    /// Before the first step, without waiting for it.
+    /// Before the first step. These events alone do not start the response.
     fn begin(&mut self, _generation: &Generation, _events: &mut Events) {}
 
     fn step(&mut self, step: Step, generation: &Generation, events: &mut Events);
@@ -95,12 +97,14 @@ impl serde_json::ser::Formatter for OneLine {
     }
 }
 
-pub(crate) fn respond(generation: Generation, mut encoder: impl Encoder) -> Response {
+/// Waits for the generation's first event, or the first keep-alive: a proxy can send a request to
+/// another replica only until it has seen the headers. A failure is an event even then.
+pub(crate) async fn respond(generation: Generation, mut encoder: impl Encoder) -> Response {
     let mut events = Events::default();
     encoder.begin(&generation, &mut events);
     let mut keep_alive = tokio::time::interval_at(Instant::now() + KEEP_ALIVE, KEEP_ALIVE);
     keep_alive.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let stream = EventStream {
+    let mut stream = EventStream {
         generation,
         encoder,
         events,
@@ -108,6 +112,7 @@ pub(crate) fn respond(generation: Generation, mut encoder: impl Encoder) -> Resp
         keep_alive,
         spoke: false,
     };
+    poll_fn(|context| stream.poll_start(context)).await;
     let headers = [
         (header::CONTENT_TYPE, "text/event-stream; charset=utf-8"),
         (header::CACHE_CONTROL, "no-cache"),
@@ -129,9 +134,19 @@ struct EventStream<E> {
 }
 
 impl<E: Encoder> EventStream<E> {
-    fn write_ready_steps(&mut self, context: &mut Context<'_>) {
+    fn poll_start(&mut self, context: &mut Context<'_>) -> Poll<()> {
+        let opening = self.events.0.len();
+        self.write_ready_steps(context, opening + FRAME_BYTES);
+        if self.events.0.len() == opening && !self.ended {
+            ready!(self.keep_alive.poll_tick(context));
+            self.events.raw(COMMENT);
+        }
+        Poll::Ready(())
+    }
+
+    fn write_ready_steps(&mut self, context: &mut Context<'_>, limit: usize) {
         let (encoder, events) = (&mut self.encoder, &mut self.events);
-        while !self.ended && events.0.len() < FRAME_BYTES {
+        while !self.ended && events.0.len() < limit {
             let Poll::Ready(item) = self.generation.poll_next_unpin(context) else {
                 return;
             };
@@ -155,7 +170,7 @@ impl<E: Encoder> http_body::Body for EventStream<E> {
     ) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
         let stream = self.get_mut();
         let frame = |bytes| Poll::Ready(Some(Ok(Frame::data(bytes))));
-        stream.write_ready_steps(context);
+        stream.write_ready_steps(context, FRAME_BYTES);
         if !stream.events.0.is_empty() {
             stream.spoke = true;
             // A copy of the exact size costs less than growing a new buffer for each frame.
@@ -168,7 +183,7 @@ impl<E: Encoder> http_body::Body for EventStream<E> {
         }
         while stream.keep_alive.poll_tick(context).is_ready() {
             if !std::mem::take(&mut stream.spoke) {
-                return frame(Bytes::from_static(b":\n\n"));
+                return frame(Bytes::from_static(COMMENT));
             }
         }
         Poll::Pending

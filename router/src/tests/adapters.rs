@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tgi_trtllm_bridge::{Adapter, AdapterId, AdapterLoader, Command};
 
 use super::harness::{CHAT, COMPLETIONS, Harness, body, on_every_api};
-use super::vocabularies::{EOS, Kind, bytes};
+use super::vocabularies::{EOS, Kind};
 
 const LOAD: &str = "/v1/load_lora_adapter";
 const UNLOAD: &str = "/v1/unload_lora_adapter";
@@ -136,7 +136,7 @@ fn a_load_that_is_refused_changes_nothing() {
 #[test]
 fn a_replaced_adapter_gets_a_new_id_and_the_old_one_outlives_its_requests() {
     let (harness, unloaded) = with_adapters();
-    harness.says(bytes("endless"));
+    harness.says([]);
     let request = body(COMPLETIONS, json!({"model": "pirate", "stream": true}));
     let stream = (harness.runtime).block_on(harness.send(COMPLETIONS, request.to_string()));
     assert!(matches!(harness.next_command(), Command::Submit(_, sent) if sent.adapter == 1));

@@ -100,11 +100,15 @@ fn samples_and_prompts_count_against_the_limit() {
 fn a_silent_stream_is_kept_alive() {
     let harness = Harness::new(Kind::ByteLevel);
     harness.says([]);
-    let frame = harness.runtime.block_on(async {
+    harness.runtime.block_on(async {
         let request = body(CHAT, json!({"stream": true})).to_string();
-        harness.send(CHAT, request).await.into_body().frame().await
+        let mut stream = harness.send(CHAT, request).await.into_body();
+        // The first comes with the headers.
+        for _ in 0..2 {
+            let frame = stream.frame().await.unwrap().unwrap();
+            assert_eq!(frame.into_data().unwrap(), ":\n\n");
+        }
     });
-    assert_eq!(frame.unwrap().unwrap().into_data().unwrap(), ":\n\n");
 }
 
 #[test]

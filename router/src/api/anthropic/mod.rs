@@ -48,7 +48,7 @@ async fn create_message(
     let (id, model) = (unique_id("msg_"), generator.name_for(&prompt.options));
     let mut generation = generator.stream(prompt).await?;
     if streamed {
-        return Ok(sse::respond(generation, MessageEvents::new(id, model)));
+        return Ok(sse::respond(generation, MessageEvents::new(id, model)).await);
     }
     let blocks = Blocks::collect(&mut generation).await?;
     let message = MessagesResponse::new(&id, &model, Some(&blocks), generation.usage());

@@ -64,7 +64,7 @@ async fn create_response(
     let (prompt, head, draft) = request.into_prompt(&generator, &store)?;
     let mut generation = generator.stream(prompt).await?;
     if streamed {
-        return Ok(sse::respond(generation, ResponseEvents::new(head, draft)));
+        return Ok(sse::respond(generation, ResponseEvents::new(head, draft)).await);
     }
     let blocks = Blocks::collect(&mut generation).await?;
     let body = head.ended(&blocks, generation.usage()).to_json();

@@ -78,5 +78,5 @@ async fn streamed(generator: &Generator, request: GenerateRequest, route: Route)
     let generation = generator.stream(prompt).await?;
     let headers = stream_headers(layout.characters);
     let encoder = TokenEvents::new(generator.model().clone(), layout);
-    Ok((headers, sse::respond(generation, encoder)).into_response())
+    Ok((headers, sse::respond(generation, encoder).await).into_response())
 }

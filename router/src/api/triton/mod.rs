@@ -86,7 +86,7 @@ async fn triton_generate_stream(
     let model = path.name.clone();
     let outputs = Outputs::new(path, &request, request.stream != Some(false));
     let generation = generator.stream(request.into_prompt(model)?).await?;
-    Ok(sse::respond(generation, outputs))
+    Ok(sse::respond(generation, outputs).await)
 }
 
 async fn server_metadata() -> Json<Value> {

@@ -38,7 +38,8 @@ pub(in crate::api) async fn chat(
         let generation = generator.stream(prompt).await?;
         let envelope = Envelope::new("chatcmpl-", "chat.completion.chunk", name);
         let chunks = Chunks::new(&envelope, request.stream_options);
-        let events = sse::respond(generation, ChatEvents::new(model.clone(), chunks, report));
+        let encoder = ChatEvents::new(model.clone(), chunks, report);
+        let events = sse::respond(generation, encoder).await;
         return Ok((stream_headers(characters), events).into_response());
     }
 

@@ -45,7 +45,7 @@ pub(in crate::api) async fn complete(
             layout,
             offsets: vec![0; generation.choices()],
         };
-        let events = sse::respond(generation, encoder);
+        let events = sse::respond(generation, encoder).await;
         return Ok((stream_headers(characters), events).into_response());
     }
 
