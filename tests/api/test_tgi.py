@@ -167,6 +167,7 @@ def test_hub_client_reads_health_and_info(server, reference):
     assert info["vocab_size"] == reference.model.config.vocab_size
     assert info["max_input_tokens"] < info["max_total_tokens"]
     assert info["capabilities"]["grammar"]
+    assert not info["capabilities"]["adapter"]
 
 
 def test_a_long_answer_keeps_every_detail(synthetic_server):

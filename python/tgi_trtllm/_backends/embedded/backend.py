@@ -21,7 +21,7 @@ from tgi_trtllm._options import BackendOptions
 _log = logging.getLogger(__name__)
 _CAPABILITIES = Capabilities(
     {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
-    | {"allowed_token_ids", "bad_words", "logprobs", "prompt_logprobs", "adapter", "priority"},
+    | {"allowed_token_ids", "bad_words", "logprobs", "prompt_logprobs", "priority"},
     max_top_n=20,
 )
 
@@ -65,7 +65,10 @@ def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
 def _serve(engine: Engine, port: _native.Port) -> None:
     # A full collection would walk all of PyTorch's objects, and stall every stream meanwhile.
     gc.freeze()
-    can = replace(_CAPABILITIES, model_implementation=engine.worker.capacity.model_implementation)
+    capacity = engine.worker.capacity
+    can = replace(_CAPABILITIES, model_implementation=capacity.model_implementation)
+    if capacity.adapters:
+        can = replace(can, options=can.options | {"adapter"})
     hooks = engine.grammars.check, engine.load_adapter, engine.unload_adapter
     with closing(engine), Link(port, engine.limits, can, *hooks) as link:
         link.report(engine.stats)
