@@ -196,6 +196,9 @@ def test_a_request_outlasts_the_unloading_of_its_adapter(tiny, adapters):
     ends = [(one.end, one.error) for one in answer_all(engine, requests)]
     assert ends == [("length", ""), *[("failed", "its adapter is not loaded")] * 2]
     assert sorted(engine.worker._adapters._host) == [1, 3, 4]
+    # An idle engine takes no step, and must free it all the same.
+    engine.unload_adapter(3)
+    assert sorted(engine.worker._adapters._host) == [1, 4]
 
 
 def test_a_server_applies_the_adapter_that_a_request_names(tiny, adapters, tmp_path):
@@ -208,6 +211,8 @@ def test_a_server_applies_the_adapter_that_a_request_names(tiny, adapters, tmp_p
     flags += ["--lora-adapters", f"b={folders[1]}", "--allow-runtime-lora-updating"]
     with Server(*flags) as server:
         post = partial(server.http.post, headers={"Authorization": "Bearer k"})
+        info = server.http.get("/info", headers={"Authorization": "Bearer k"}).json()
+        assert info["capabilities"]["adapter"]
         dora = rewrite(folders[0], tmp_path / "dora", use_dora=True)
         refusal = post("/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": str(dora)})
         assert refusal.is_client_error and "use_dora" in refusal.text

@@ -147,7 +147,6 @@ class Engine:
         """
         step, started = Step(updates=self._refused), time.perf_counter()
         self._refused = []
-        self._adapters.sweep()
         if (host := self._scheduler.cache.host) and host.is_copying:
             host.finish(self.worker.finished_transfer())
         schedule = self._scheduler.schedule(self._drafts())

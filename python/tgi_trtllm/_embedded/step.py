@@ -213,4 +213,5 @@ class StepRunner(Protocol):
     def load_adapter(self, adapter: Adapter) -> None:
         """Reads it into host memory, or raises `UserError`. Any thread may call this."""
 
-    def drop_adapter(self, id: int) -> None: ...
+    def drop_adapter(self, id: int) -> None:
+        """No request uses it. Any thread may call this."""
