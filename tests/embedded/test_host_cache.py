@@ -104,6 +104,21 @@ def test_requests_that_come_together_restore_their_prefix_once(tiny):
     assert engine.stats.host_tokens_restored == 96
 
 
+@pytest.mark.parametrize("variant", KINDS[1::2])
+def test_a_request_that_is_cancelled_during_its_restore_leaves_the_prefix_whole(tmp_path, variant):
+    model = save_random(tmp_path, variant)
+    engine = load(tmp_path, LIKE_A_GPU, **SMALL)
+    answer(engine, PROMPT, 1)
+    evict(engine)
+    engine.add(Request(1, PROMPT, 2))
+    engine.step()
+    assert engine._scheduler.running[1].allocation.restoring
+    engine.cancel(1)
+    (answered,) = answer_all(engine, [request := Request(2, PROMPT, 4)])
+    assert answered.prefill.cached_tokens == 96
+    assert_greedy(model, request, answered)
+
+
 @pytest.mark.parametrize(("gib", "reason"), [(1e6, "memory available"), (1e-6, "holds no prefix")])
 def test_a_size_that_cannot_work_is_refused(tiny, gib, reason):
     with pytest.raises(UserError, match=f"--host-cache-gib .*{reason}"):
