@@ -1,7 +1,10 @@
 """Adapters by name, through real clients, and what a gateway's endpoint picker sees of them."""
 
+import json
 import re
 import time
+from contextlib import closing
+from http.client import HTTPConnection
 
 import openai
 import pytest
@@ -69,6 +72,15 @@ def test_loading_and_unloading_need_the_key(server, client, folder):
         client.chat.completions.create(model="new", messages=HELLO)
 
 
+def test_a_pickled_adapter_is_refused_with_the_cure(server, tmp_path):
+    folder = empty_adapter(tmp_path)
+    (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
+    body = {"lora_name": "old", "lora_path": str(folder)}
+    refusal = server.http.post(LOAD, json=body, headers=KEY)
+    assert refusal.status_code == 400
+    assert re.search(r"adapter_model\.bin.*save it again", refusal.json()["error"]["message"])
+
+
 def test_the_routes_are_off_unless_turned_on(folder):
     with Server("--backend", "synthetic", "--lora-adapters", f"a={folder}") as server:
         body = {"lora_name": "a", "lora_path": str(folder), "load_inplace": True}
@@ -107,13 +119,14 @@ def wait_for_view(server, expected):
 
 
 def test_a_gateway_sees_the_queue_and_an_urgent_request_passes_it(server, client):
-    def stream(model):
-        return client.chat.completions.create(
-            model=model, messages=HELLO, max_tokens=8000, stream=True
-        )
-
-    with stream("pirate") as first, stream("org/poet"):
+    long = {"messages": HELLO, "max_tokens": 8000, "stream": True}
+    # OpenAI's client would wait for the queued stream's headers.
+    queued = HTTPConnection("127.0.0.1", server.port)
+    with client.chat.completions.create(model="pirate", **long) as first, closing(queued):
         next(first)
+        queued.request(
+            "POST", "/v1/chat/completions", json.dumps(long | {"model": "org/poet"}), KEY
+        )
         wait_for_view(server, [(1, "pirate"), (1, "org/poet")])
         client.chat.completions.create(
             model="base", messages=HELLO, max_tokens=2, extra_body={"priority": -1}

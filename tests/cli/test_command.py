@@ -51,6 +51,7 @@ def test_help_imports_nothing_slow(arguments):
         (["--model-idd", "x"], "No such option.*--model-idd"),
         (["--model-id", "./absent"], "no folder ./absent"),
         (["--model-id", "a/b", "c/d"], "Two models"),
+        (["--model-id", "a/b", "--lora-adapters", "c=d", "e=f"], "--lora-adapters with commas"),
         (["FOLDER", "--port", "70000"], "--port"),
         (["FOLDER", "--backend", "embedded"], "no weights"),
         (["FOLDER", "--backend", "executor"], "TensorRT-LLM 1.2.1"),

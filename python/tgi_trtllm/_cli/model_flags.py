@@ -54,7 +54,9 @@ def name_model(argument: str | None, values: dict[str, Any]) -> None:
     """Takes a command's argument as its --model-id."""
     if argument is not None:
         if values["model_id"] not in (None, argument):
-            raise UserError(f"Two models are named: {values['model_id']} and {argument}.")
+            has_adapters = bool(values.get("lora_adapters"))
+            hint = " Separate the entries of --lora-adapters with commas." * has_adapters
+            raise UserError(f"Two models are named: {values['model_id']} and {argument}.{hint}")
         values["model_id"] = argument
 
 

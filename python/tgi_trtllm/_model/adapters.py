@@ -10,6 +10,7 @@ from tgi_trtllm._model.repository import Repository
 from tgi_trtllm._options.adapters import parse_adapters
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
+_PICKLE_FILE = "adapter_model.bin"
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,11 @@ def fetch_latest_adapter(source: str) -> str:
 @hub.or_last_whole_copy
 def _fetch(source: str) -> str:
     repository = _repository(source)
+    if repository.files([WEIGHTS_FILE, _PICKLE_FILE]) == [_PICKLE_FILE]:
+        raise UserError(
+            f"{source} has its weights as a pickle ({_PICKLE_FILE}). Load it with PEFT and save it "
+            "again, which writes safetensors."
+        )
     for name in (CONFIG_FILE, WEIGHTS_FILE):
         if not repository.files([name]):
             raise UserError(

@@ -100,12 +100,7 @@ class SavedAdapter:
                 raise self.refusal(f"sets {key} to {value!r}, which cannot be applied exactly")
 
     def _read(self, folder: Path) -> dict[str, Tensor]:
-        file, pickle = folder / "adapter_model.safetensors", folder / "adapter_model.bin"
-        if pickle.exists() and not file.exists():
-            raise UserError(
-                f"The adapter {self._name} is a pickle ({pickle.name}). Load it with PEFT and save "
-                "it again, which writes safetensors."
-            )
+        file = folder / "adapter_model.safetensors"
         try:
             return load_file(file)
         except (OSError, SafetensorError) as error:
