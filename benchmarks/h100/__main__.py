@@ -25,6 +25,7 @@ from benchmarks.h100 import (
     capture,
     families,
     host_cache,
+    loads,
     offline,
     served,
     speculation,
@@ -38,6 +39,8 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "bf16": served.measure_bf16,
     "fp8": served.measure_fp8,
     "fp8-long": served.measure_fp8_long,
+    "bf16-loads": partial(loads.measure_loads, "bf16"),
+    "fp8-loads": partial(loads.measure_loads, "FP8"),
     "curve": served.measure_curve,
     "offline": offline.measure_offline,
     "speculation": speculation.measure_step_cost,
@@ -51,7 +54,7 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
 
 def run_part(name: str, model: Path, output: Path) -> list[Figure]:
     kernels = model.parent / "kernels"
-    os.environ["TRITON_CACHE_DIR"] = str(kernels)
+    os.environ["TRITON_CACHE_DIR"] = os.environ["CUDA_CACHE_PATH"] = str(kernels)
     if name in ("bf16", "fp8", *SHAPES):  # These time a cold start.
         shutil.rmtree(kernels, ignore_errors=True)
     arguments = (model, output / "latency-throughput.png") if name == "curve" else (model,)

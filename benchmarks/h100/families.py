@@ -27,7 +27,9 @@ def measure_family(name: str, llama: Path) -> Iterator[Figure]:
     with serve(model) as (server, seconds):
         yield Figure(f"{name}, start to first token, cold kernel cache", seconds, "s")
         for streams, lengths, requests in _LOADS:
-            yield throughput(name, run(server, lengths, requests, concurrency=streams))
+            yield throughput(name, run(server.url, lengths, requests, concurrency=streams))
+        if name == "gpt-oss-20b":
+            yield throughput(name, run(server.url, (1000, 1000), 1000))
     if experts := shape.get("num_experts") or shape.get("num_local_experts"):
         yield from _distinct_experts(name, model, experts)
 
@@ -44,7 +46,8 @@ def _distinct_experts(name: str, model: Path, experts: int) -> Iterator[Figure]:
 
     def counting(*args: Any, **kwargs: Any) -> Any:
         routing = route(*args, **kwargs)
-        counts.setdefault(len(routing.experts), []).append(len(routing.experts.unique()))
+        chosen = routing.experts[:, :top_k]  # Without a shared expert.
+        counts.setdefault(len(chosen), []).append(len(chosen.unique()))
         return routing
 
     options = BackendOptions(random_weights=True, cuda_graphs=False, max_batch_total_tokens=49_152)

@@ -15,6 +15,7 @@ from tgi_trtllm._bench.run import measure
 from tgi_trtllm._bench.workload import Workload
 
 FP8 = ("--quantize", "fp8", "--kv-cache-dtype", "fp8")
+PRECISIONS = {"bf16": (), "FP8": FP8}
 TOP_P = {"temperature": 0.8, "top_p": 0.9}
 CURVE = (1, 4, 16, 64, 256, 1024)
 
@@ -29,18 +30,19 @@ def serve(model: Path, *flags: str) -> Iterator[tuple[Server, float]]:
         yield server, time.perf_counter() - started
 
 
-def run(server: Server, lengths: tuple[int, int], requests: int, **options: Any) -> BenchResult:
+def run(url: str, lengths: tuple[int, int], requests: int, **options: Any) -> BenchResult:
     """All requests are sent at once, unless `concurrency` says otherwise."""
     options = {"concurrency": requests, "vocab_size": VOCAB_SIZE - 1} | options
-    return measure(server.url, Workload(*lengths, requests=requests, **options))
+    return measure(url, Workload(*lengths, requests=requests, **options))
 
 
 def throughput(name: str, result: BenchResult) -> Figure:
     work = result.workload
     streams = "one stream" if work.concurrency == 1 else f"{work.concurrency:,} at once"
     note = f"{result.requests:,} requests"
-    if result.first_token_ms and result.gap_ms:
+    if result.first_token_ms and result.per_token_ms and result.gap_ms:
         note += f", first token {result.first_token_ms.p50:,.0f} ms"
+        note += f", {result.per_token_ms.p50:.2f} ms a token"
         note += f", longest gap {result.gap_ms.max:,.0f} ms"
     label = f"{name}, {streams}, {work.input_tokens}/{work.output_tokens}"
     return Figure(label, result.output_tokens_per_second, "tokens/s", note)
@@ -49,33 +51,35 @@ def throughput(name: str, result: BenchResult) -> Figure:
 def measure_bf16(model: Path) -> Iterator[Figure]:
     with serve(model) as (server, seconds):
         yield Figure("bf16, start to first token, cold kernel cache", seconds, "s")
-        yield throughput("bf16", run(server, (128, 128), 4, concurrency=1))
-        yield throughput("bf16", run(server, (128, 128), 4096))
+        yield throughput("bf16", run(server.url, (128, 128), 4, concurrency=1))
+        yield throughput("bf16", run(server.url, (128, 128), 4096))
 
 
 def measure_fp8(model: Path) -> Iterator[Figure]:
     with serve(model, *FP8) as (server, seconds):
         yield Figure("FP8, start to first token, cold kernel cache", seconds, "s")
-        yield throughput("FP8", run(server, (128, 128), 6, concurrency=1))
-        yield throughput("FP8, top-p", run(server, (128, 128), 6, concurrency=1, **TOP_P))
+        yield throughput("FP8", run(server.url, (128, 128), 6, concurrency=1))
+        yield throughput("FP8, top-p", run(server.url, (128, 128), 6, concurrency=1, **TOP_P))
         yield from _repeated_prefix(server)
         yield _stall(server)
-        yield throughput("FP8", run(server, (128, 128), 4096))
-        yield throughput("FP8, top-p", run(server, (128, 128), 4096, **TOP_P))
+        yield throughput("FP8", run(server.url, (128, 128), 4096))
+        yield throughput("FP8, top-p", run(server.url, (128, 128), 4096, **TOP_P))
 
 
 def measure_fp8_long(model: Path) -> Iterator[Figure]:
     with serve(model, *FP8) as (server, seconds):
         yield Figure("FP8, start to first token, kernels of the fp8 part", seconds, "s")
-        yield throughput("FP8", run(server, (2048, 128), 1000))
-        yield throughput("FP8", run(server, (1000, 1000), 1500))
+        yield throughput("FP8", run(server.url, (2048, 128), 1000))
+        yield throughput("FP8", run(server.url, (1000, 1000), 1500))
 
 
 def measure_curve(model: Path, plot_file: Path) -> Iterator[Figure]:
     from tgi_trtllm._bench.report import plot
 
     with serve(model, *FP8, "--served-model-name", "Llama-3.1-8B's shape in FP8") as (server, _):
-        results = [run(server, (128, 128), 2 * streams, concurrency=streams) for streams in CURVE]
+        results = [
+            run(server.url, (128, 128), 2 * streams, concurrency=streams) for streams in CURVE
+        ]
     plot(results, plot_file)
     return (throughput("FP8", result) for result in results)
 
@@ -84,7 +88,7 @@ def _repeated_prefix(server: Server) -> Iterator[Figure]:
     firsts, repeats = [], []
     for seed in range(3):
         for times in (firsts, repeats):
-            result = run(server, (8000, 1), 1, seed=seed)
+            result = run(server.url, (8000, 1), 1, seed=seed)
             times.append(result.seconds * 1000)
     yield Figure("FP8, first token of 8,000 new tokens", sorted(firsts)[1], "ms", "median of 3")
     yield Figure(
@@ -95,10 +99,10 @@ def _repeated_prefix(server: Server) -> Iterator[Figure]:
 def _stall(server: Server) -> Figure:
     """Long prompts arrive, one at a time, for as long as the streams run."""
     with ThreadPoolExecutor(1) as thread:
-        streams, prompts = thread.submit(run, server, (128, 640), 64), 0
+        streams, prompts = thread.submit(run, server.url, (128, 640), 64), 0
         time.sleep(1)
         while not streams.done():
-            run(server, (8000, 1), 1)
+            run(server.url, (8000, 1), 1)
             prompts += 1
     gaps = streams.result().gap_ms
     name = "FP8, longest gap of 64 streams beside 8,000-token prompts"

@@ -58,6 +58,6 @@ def measure_backing_off(model: Path) -> Iterator[Figure]:
 
 
 def _loads(server: Server, name: str) -> Iterator[Figure]:
-    yield throughput(name, run(server, (128, 128), 4, concurrency=1))
-    yield throughput(name, run(server, (128, 128), 32, concurrency=8))
-    yield throughput(name, run(server, (128, 128), 4096))
+    yield throughput(name, run(server.url, (128, 128), 4, concurrency=1))
+    yield throughput(name, run(server.url, (128, 128), 32, concurrency=8))
+    yield throughput(name, run(server.url, (128, 128), 4096))
