@@ -145,10 +145,9 @@ def _load_model(
     except NotNative as error:
         reason = str(error)
     else:
-        decoder = Decoder(spec, replace(_weights(folder, saved, config, parallel), lora=lora))
         if config.random_weights and any(block.has_experts for block in spec.blocks):
-            decoder.embedding *= _RANDOM_EMBEDDING_GAIN
-        return decoder
+            spec = replace(spec, embedding_scale=spec.embedding_scale * _RANDOM_EMBEDDING_GAIN)
+        return Decoder(spec, replace(_weights(folder, saved, config, parallel), lora=lora))
     from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
 
     if parallel.size > 1:
