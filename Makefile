@@ -23,6 +23,7 @@ LIBRARY := $(or $(CARGO_TARGET_DIR),target)/release/lib_native.$(if $(filter Dar
 # Building, testing and linting select the same packages and profile, so they share one build.
 CARGO_FLAGS := --release --workspace --locked
 CPP := $(MAKE) -C backends/trtllm PYTHON='$(VENV)/bin/python'
+CUDA_SOURCES = $(shell find python tests/gpu -name '*.cu' -o -name '*.cuh' -o -name '*.h')
 
 export PATH := $(PATH):$(HOME)/.cargo/bin
 export PYO3_BUILD_EXTENSION_MODULE := 1
@@ -62,12 +63,14 @@ lint: rust-tools .venv/dev.stamp
 	PYTHONPATH=python $(BIN)/lint-imports --no-cache --no-logo
 	cargo fmt --all --check
 	cargo clippy $(CARGO_FLAGS) --all-targets -- -D warnings
+	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES)
 	$(CPP) lint
 
 format: rust-tools .venv/dev.stamp
 	$(BIN)/ruff check --fix-only
 	$(BIN)/ruff format
 	cargo fmt --all
+	$(BIN)/clang-format -i $(CUDA_SOURCES)
 	$(CPP) format
 
 options: build

@@ -145,7 +145,7 @@ if not version("transformers").startswith("4."):
         "qwen3.5": ("qwen3_5_text", _DELTA_NET | {"attention_bias": True}),
         "qwen3.5-moe": (
             "qwen3_5_moe_text",
-            _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 48},
+            _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 32},
         ),
     }
 VARIANTS |= BEYOND_LLAMA

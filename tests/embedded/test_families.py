@@ -22,6 +22,11 @@ from tgi_trtllm._embedded.models.decoder import Decoder
 
 CRAMPED = {"max_batch_total_tokens": 208, "max_batch_prefill_tokens": 24, "max_batch_size": 6}
 TOLERANCE = 1e-3
+SHARED_EXPERTS = [
+    ("deepseek-v3", {"n_shared_experts": 1}, True),
+    ("qwen3.5-moe", {}, True),
+    ("qwen3.5-moe", {"shared_expert_intermediate_size": 48}, False),
+]
 
 
 @pytest.fixture(scope="module", params=BEYOND_LLAMA)
@@ -70,6 +75,17 @@ def test_the_fp8_cache_stays_close_and_reuse_changes_nothing(tmp_path, variant):
     assert second.prefill.cached_tokens == 32
     assert_same(second, first)
     assert 0 < greedy_errors(reference, prompt, first)[0].median() < 0.2
+
+
+@pytest.mark.parametrize(
+    ("variant", "settings", "joins"),
+    [case for case in SHARED_EXPERTS if case[0] in BEYOND_LLAMA],
+)
+def test_a_shared_expert_of_the_others_size_joins_them(tmp_path, variant, settings, joins):
+    reference = save_random(tmp_path, variant, **settings)
+    engine, request = load(tmp_path), Request(1, random_prompt(20), 4)
+    assert (engine.worker.model.blocks[-1].feed_forward.shared is None) == joins
+    assert_greedy(reference, request, answer_all(engine, [request])[0], TOLERANCE)
 
 
 def test_random_weights_in_bfloat16(family):

@@ -40,5 +40,19 @@ def block_scaled(bench, shape, encoding, block):
     if encoding == "nvfp4":
         row_scales = (0.5 + torch.rand(*experts, outputs, 1, device=bench.device)) / 300
         return BlockScaled(values, (scales * 100).to(FP8), block, row_scales=row_scales)
-    lowest = 125 - inputs.bit_length() // 2
+    lowest = 124 - inputs.bit_length() // 2
     return BlockScaled(values, codes(lowest, lowest + 3, blocks), block)
+
+
+def record_compiles(monkeypatch):
+    """A list that gains an entry for each kernel compiled from now on."""
+    import triton
+
+    from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
+
+    compiled, build = [], Kernel.compile
+    monkeypatch.setattr(
+        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
+    )
+    monkeypatch.setattr(Kernel, "compile", lambda self: compiled.append(self.source) or build(self))
+    return compiled

@@ -20,6 +20,7 @@ from triton.runtime.jit import JITFunction
 from benchmarks.h100.model import CONFIG
 from benchmarks.h100.shapes import SHAPES
 from tgi_trtllm._embedded.cache.specs import CacheLayout
+from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.parallel import ONE_RANK
 from tgi_trtllm._embedded.step import Capacity
@@ -32,7 +33,7 @@ from tgi_trtllm._embedded.worker.state import DeviceState
 SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "12.0": 99}
 """The most that a program can have, from CUDA's programming guide."""
 MODELS = SHAPES | {"llama-8b": CONFIG, "glm-4.7-flash": {"model_type": "glm4_moe_lite"}}
-LAYERS = 6
+LAYERS, PROCESSORS = 6, 128
 NO_DATA = torch.device("meta")
 
 
@@ -52,18 +53,29 @@ def faults(capability, config, lora_rank=0):
         if (shared := launch(kernel, *args, warmup=True, **options).metadata.shared) > limit:
             found.add(f"{kernel.fn.__module__}.{kernel.fn.__name__} needs {shared} shared bytes")
 
+    def only_compile_cuda(kernel, grid, arguments):
+        kernel.compile()
+        if kernel.shared_bytes > limit:
+            found.add(f"{kernel.file} needs {kernel.shared_bytes} shared bytes")
+
     def no_values(name, shape, dtype, device):
         return (
             torch.ones(shape) if shape == (1,) else torch.empty(shape, dtype=dtype, device=device)
         )
 
-    card = SimpleNamespace(major=major, minor=minor, shared_memory_per_block_optin=limit)
+    card = SimpleNamespace(
+        major=major,
+        minor=minor,
+        shared_memory_per_block_optin=limit,
+        multi_processor_count=PROCESSORS,
+    )
     with (
         torch.inference_mode(),
         patch("torch.cuda.get_device_properties", lambda device: card),
         patch("tgi_trtllm._embedded.weights.tensors.random_tensor", no_values),
         patch("tgi_trtllm._embedded.weights.formats.random.random_tensor", no_values),
         patch.object(JITFunction, "run", only_compile),
+        patch.object(Kernel, "launch", only_compile_cuda),
     ):
         gpu, dtype = Gpu.of(NO_DATA), getattr(torch, config.get("torch_dtype", "bfloat16"))
         settings = SimpleNamespace(device=NO_DATA, gpu=gpu, dtype=dtype, cache_dtype=dtype)

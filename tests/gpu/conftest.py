@@ -1,6 +1,7 @@
 """These tests need a GPU, except under Triton's interpreter, which runs the kernels on the CPU."""
 
 import os
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pytest
@@ -17,8 +18,9 @@ class Bench(NamedTuple):
         return (torch.randn(shape, device=self.device) * scale).to(self.dtype)
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
 def bench():
+    """Seeded for each test, so that its inputs do not depend on the tests before it."""
     import torch
 
     from tgi_trtllm._embedded.kernels.dispatch import Gpu
@@ -34,6 +36,27 @@ def bench():
     else:
         gpu, dtype = Gpu.of(torch.device("cuda", 0)), torch.bfloat16
     return Bench(gpu, gpu.device, dtype)
+
+
+@pytest.fixture
+def cuda_bench(bench, monkeypatch):
+    """Also has the CUDA kernels under the interpreter, on a GPU with two multiprocessors."""
+    from tests.gpu import emulator
+    from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
+
+    if bench.device.type == "cuda":
+        return bench
+    monkeypatch.setattr(Kernel, "launch", emulator.launch)
+    return bench._replace(gpu=replace(bench.gpu, has_nvrtc=True, has_wgmma=True, processors=2))
+
+
+@pytest.fixture(params=["consumer", "no NVRTC"])
+def other_bench(bench, request):
+    """Forces the paths that other machines take."""
+    gpu = replace(bench.gpu, has_wgmma=False)
+    if request.param == "consumer":
+        gpu = replace(gpu, is_hopper=False, large_shared_memory=False, has_fp8=False)
+    return bench._replace(gpu=replace(gpu, has_nvrtc=gpu.has_nvrtc and request.param == "consumer"))
 
 
 def _mend_interpreter_fp8():

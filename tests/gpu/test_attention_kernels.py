@@ -48,6 +48,7 @@ BATCHES = sizes(
     [([(0, 1), (150, 1), (17, 7)], 16), ([(70, 1), (3, 9), (45, 140)], None)],
     [
         ([(7001, 1)], 1),
+        ([(n % 90, 1) for n in range(140)] + [(7001, 3), (2000, 1)], None),
         ([(n * 7 % 300, 1) for n in range(130)] + [(20, 50), (0, 5), (300, 129)], 320),
         ([(n * 13 % 200, 1) for n in range(600)] + [(0, 33), (0, 1000), (2047, 1025)], None),
     ],
@@ -86,6 +87,38 @@ def make_batch(bench, layer, chunks, padded_rows, cache_dtype):
     "settings", LAYERS, ids=lambda settings: "-".join(map(str, settings.values()))
 )
 def test_store_and_attend(bench, settings, chunks, padded_rows):
+    check_attention(bench, settings, chunks, padded_rows)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    sizes(
+        [
+            {"heads": 1, "kv_heads": 1, "head_dim": 64, "window": 300, "sinks": True},
+            {"heads": 2, "kv_heads": 1, "head_dim": 128, "gated": True, "fp8": True},
+        ],
+        [
+            {"heads": 16, "kv_heads": 8, "head_dim": 256, "window": 1024, "softcap": 5.0},
+            {"heads": 16, "kv_heads": 1, "head_dim": 256, "fp8": True, "stores": False},
+            {"heads": 64, "kv_heads": 8, "head_dim": 64, "sinks": True, "fp8": True},
+        ],
+    ),
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_cuda_attention(cuda_bench, settings):
+    """With contexts that are split, and one whose first pass needs no mask."""
+    chunks = sizes([(0, 1), (700, 2), (130, 40)], [(8000, 19), (5000, 1), (3000, 700)])
+    check_attention(cuda_bench, settings, chunks, None)
+
+
+def test_attention_of_other_machines(other_bench):
+    settings = sizes([LAYERS[0]], [{"heads": 32, "kv_heads": 8, "head_dim": 128}])[-1]
+    check_attention(
+        other_bench, settings, sizes([(150, 1), (9, 33)], [(3000, 1), (2047, 300)]), None
+    )
+
+
+def check_attention(bench, settings, chunks, padded_rows):
     settings = dict(settings)
     normed, fp8, size = settings.pop("normed", 0), settings.pop("fp8", 0), settings["head_dim"]
     rotated = settings.pop("rotated", size)
@@ -146,6 +179,9 @@ def test_latent_attention(bench, heads, latent, rotated, interleaved, fp8, chunk
     queries, new = bench.random(tokens, heads, 16 + rotated), bench.random(tokens, latent + rotated)
     reference_queries = queries.clone()
 
+    # Two FP8 roundings of almost equal values can be a step apart, so the reference has none.
+    narrow, *rest = reference_batch.cache.layers[0]
+    reference_batch.cache.layers[0] = narrow.to(bench.dtype), *rest
     store_latent(None, reference_queries, new.clone(), layer, reference_batch)
     store_latent(bench.gpu, queries, new, layer, batch)
     assert_near(queries, reference_queries, 0.01)

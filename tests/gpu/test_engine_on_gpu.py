@@ -24,6 +24,7 @@ from tests.embedded.driving import (
     random_prompt,
     reference_logits,
 )
+from tests.gpu.compare import record_compiles
 from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._embedded.warm_up import warm_up
 
@@ -223,8 +224,6 @@ def test_drafts_move_fp8_scores_no_more_than_bfloat16_moves_transformers(tmp_pat
     ],
 )
 def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options, eagle):
-    import triton
-
     shape = SMALL | {"intermediate_size": 1424, "num_hidden_layers": 4}
     model = save_random(tmp_path, "llama", **shape)
     if eagle:
@@ -235,10 +234,7 @@ def test_nothing_compiles_after_the_warm_up(tmp_path, monkeypatch, options, eagl
     backs_off = {"draft_schedule": ()}
     engine = load(tmp_path, backs_off, device="cuda", max_batch_total_tokens=200_000, **options)
     warm_up(engine)
-    compiled = []
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
-    )
+    compiled = record_compiles(monkeypatch)
     sampling = Sampling(temperature=0.7, top_p=0.9, repetition_penalty=1.1)
     answer_all(engine, requests(sampling=sampling, top_n=3, prompt_logprobs=True), 1)
     answer_all(engine, crowd(700), 64)

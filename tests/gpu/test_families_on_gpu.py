@@ -6,6 +6,7 @@ import torch
 from tests.embedded.checkpoints import BEYOND_LLAMA, save_random
 from tests.embedded.driving import answer_all, assert_greedy, burst, crowd, greedy_errors, load
 from tests.embedded.test_quantized_experts import save_block_fp8, save_mxfp4
+from tests.gpu.compare import record_compiles
 from tests.gpu.test_engine_on_gpu import CRAMPED, both_widths, drift, requests, run_crowded
 from tgi_trtllm._embedded.warm_up import warm_up
 
@@ -26,14 +27,10 @@ def test_float32_agrees_closely(tmp_path, variant):
 def test_bfloat16_is_as_close_as_transformers_and_nothing_compiles_late(
     tmp_path, monkeypatch, variant
 ):
-    import triton
-
     model, narrow = both_widths(save_random(tmp_path, variant, **SETTINGS))
-    engine, compiled = load(tmp_path, **CRAMPED), []
+    engine = load(tmp_path, **CRAMPED)
     warm_up(engine)
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
-    )
+    compiled = record_compiles(monkeypatch)
     ours, theirs = [], []
     for request, answered in zip(asked := requests(), answer_all(engine, asked), strict=True):
         ours.append(greedy_errors(model, request.prompt, answered)[0])

@@ -9,6 +9,7 @@ from tests.embedded.adapters import linear_shapes, merged, save_adapter
 from tests.embedded.checkpoints import save_random
 from tests.embedded.driving import Answer, answer, answer_all, assert_greedy, greedy_errors
 from tests.embedded.test_adapters import with_adapters
+from tests.gpu.compare import record_compiles
 from tests.gpu.test_engine_on_gpu import CRAMPED, FP8, SMALL, both_widths, drift, requests
 from tests.gpu.test_families_on_gpu import SETTINGS
 from tgi_trtllm._contract import Request
@@ -44,14 +45,10 @@ def test_float32_agrees_with_the_merged_models(tmp_path, variant):
 def test_bfloat16_is_near_transformers_and_nothing_compiles_late(
     tmp_path, monkeypatch, cuda_graphs
 ):
-    import triton
-
     folders, models = three_adapters(tmp_path, save_random(tmp_path, "llama", **SMALL).cuda())
-    engine, compiled = with_adapters(tmp_path, folders, cuda_graphs=cuda_graphs, **CRAMPED), []
+    engine = with_adapters(tmp_path, folders, cuda_graphs=cuda_graphs, **CRAMPED)
     warm_up(engine)
-    monkeypatch.setattr(
-        triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"])
-    )
+    compiled = record_compiles(monkeypatch)
     ours, theirs, widths = [], [], list(map(both_widths, models))
     for request, answered in run_mixed(engine):
         wide, narrow = widths[request.adapter]

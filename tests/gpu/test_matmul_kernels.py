@@ -18,7 +18,7 @@ from tgi_trtllm._embedded.weights.linear import Linear
 
 pytestmark = needs_kernels
 
-ROWS = sizes([1, 3, 19, 33], [4, 5, 16, 32, 300])
+ROWS = sizes([1, 3, 19, 33], [4, 5, 8, 9, 16, 32, 300])
 # Two FP8 roundings of almost equal values can differ by a whole step, a sixteenth of the value.
 TOLERANCE = {False: 0.01, True: 0.035}
 
@@ -93,7 +93,7 @@ def test_a_layer_of_matmuls(bench, monkeypatch, rows, prefill, width, intermedia
         assert_near(actual, reference, TOLERANCE[rounded])
 
 
-@pytest.mark.parametrize("rows", sizes([1, 3, 65], [16, 17, 64, 300]))
+@pytest.mark.parametrize("rows", sizes([1, 3, 65], [8, 16, 17, 64, 129, 300, 513]))
 @pytest.mark.parametrize(
     ("encoding", "block", "has_fp8"),
     [
@@ -107,6 +107,40 @@ def test_a_layer_of_matmuls(bench, monkeypatch, rows, prefill, width, intermedia
 )
 @pytest.mark.parametrize(("width", "intermediate_size"), sizes([(48, 16)], [(2880, 2112)]))
 def test_block_scaled_weights(bench, rows, width, intermediate_size, encoding, block, has_fp8):
+    bench = bench._replace(gpu=replace(bench.gpu, has_fp8=has_fp8))
+    check_block_scaled(bench, rows, width, intermediate_size, encoding, block)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "encoding", "block", "sides"),
+    sizes(
+        [
+            (3, torch.bfloat16, "nvfp4", (1, 16), (96, 32)),
+            (19, torch.float16, "int4", (1, 32), (1056, 32)),
+        ],
+        [
+            (rows, *kind)
+            for kind in [
+                (torch.float16, "int4", (1, 128), (4096, 14336)),
+                (torch.float16, "nvfp4", (1, 16), (1056, 3104)),
+                (torch.bfloat16, "fp8", (128, 128), (5120, 17408)),
+                (torch.bfloat16, "int4", (1, 64), (8192, 2080)),
+            ]
+            for rows in (1, 7, 31, 250)
+        ],
+    ),
+)
+def test_cuda_matmuls(cuda_bench, rows, dtype, encoding, block, sides):
+    check_block_scaled(cuda_bench._replace(dtype=dtype), rows, *sides, encoding, block)
+
+
+@pytest.mark.parametrize("rows", sizes([5], [1, 33, 65]))
+@pytest.mark.parametrize(("encoding", "block"), [("int4", (1, 32)), ("fp8", (16, 32))])
+def test_matmuls_of_other_machines(other_bench, rows, encoding, block):
+    check_block_scaled(other_bench, rows, *sizes([(48, 16)], [(2880, 2112)])[-1], encoding, block)
+
+
+def check_block_scaled(bench, rows, width, intermediate_size, encoding, block):
     gate_up = block_scaled(bench, (2 * intermediate_size, width), encoding, block)
     down = block_scaled(bench, (width, intermediate_size), encoding, block)
     value, bias = bench.random(rows, width), bench.random(width)
@@ -120,9 +154,7 @@ def test_block_scaled_weights(bench, rows, width, intermediate_size, encoding, b
         mlp(Normed(stream, norm), stream, SimpleNamespace(gpu=gpu))
         return stream.settle()
 
-    assert_near(
-        run(replace(bench.gpu, has_fp8=has_fp8), bench.dtype), run(None, torch.float32), 0.01
-    )
+    assert_near(run(bench.gpu, bench.dtype), run(None, torch.float32), 0.01)
 
 
 @pytest.mark.parametrize("glu", ["geglu", "clamped_swiglu"])

@@ -89,6 +89,14 @@ def test_sigmoid_routing(bench, experts, top_k, renormalize, groups, top_groups)
     assert_near(actual.weights, expected.weights, 1e-5)
 
 
+@pytest.mark.parametrize("shared", ["plain", "gated"])
+def test_routing_to_a_shared_expert(bench, shared):
+    logits, slots, gating = bench.random(6, 17), slots_for(bench, 6), Gating(4, shared=shared)
+    actual, expected = (route(gpu, logits, slots, PADDING, gating) for gpu in (bench.gpu, None))
+    assert torch.equal(actual.experts, expected.experts)
+    assert_near(actual.weights, expected.weights, 1e-5)
+
+
 def experts_for(bench, kind, count, hidden, inner):
     if kind == "mxfp4":
         sides = (2 * inner, hidden), (hidden, inner)
@@ -161,6 +169,7 @@ def test_experts(bench, shape, dtype, tokens):
             for shape, kind in [
                 (GPT_OSS, "mxfp4"),
                 (QWEN3_5, ("fp8", (128, 128))),
+                ((257, 9, 2048, 512), ("fp8", (128, 128))),
                 (QWEN3_30B, ("int4", (1, 128))),
                 (GEMMA_4, ("nvfp4", (1, 16))),
                 (GEMMA_4, "geglu"),
@@ -177,6 +186,16 @@ def test_other_formats_and_activations(bench, shape, kind, tokens):
 @pytest.mark.parametrize(("shape", "tokens"), sizes([(SPARSE, 3), (SPARSE, 20)], [(ODD, 2500)]))
 def test_all_tokens_may_choose_the_same_experts(bench, shape, tokens):
     check_experts(bench, shape, tokens, skew=1000)
+
+
+@pytest.mark.parametrize("tokens", sizes([1, 7], [60]))
+def test_cuda_experts(cuda_bench, tokens):
+    check_experts(cuda_bench, (3, 2, 96, 32), tokens, kind="mxfp4")
+
+
+@pytest.mark.parametrize("tokens", sizes([3], [1, 100, 500]))
+def test_experts_of_other_machines(other_bench, tokens):
+    check_experts(other_bench, sizes([(3, 2, 96, 32)], [GPT_OSS])[-1], tokens, kind="mxfp4")
 
 
 @pytest.mark.parametrize("tokens", [5, 20])

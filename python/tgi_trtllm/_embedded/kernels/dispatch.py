@@ -26,18 +26,45 @@ class Gpu:
     """Whether a program can have the shared memory of a data-centre GPU."""
     has_fp8: bool = True
     """Without it, FP8 weights are decoded from their bits."""
+    capability: tuple[int, int] = (0, 0)
+    processors: int = 1
+    has_nvrtc: bool = False
+    """Whether the kernels in CUDA C++ can be compiled for it."""
+    has_wgmma: bool = False
+    """Whether those may use Hopper's warpgroup MMA, which later GPUs do not have."""
 
     @staticmethod
     def of(device: torch.device) -> "Gpu":
         properties = torch.cuda.get_device_properties(device)
         large_shared_memory = properties.shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY
-        has_fp8 = (properties.major, properties.minor) >= FP8_CAPABILITY
-        return Gpu(device, properties.major >= 9, large_shared_memory, has_fp8)
+        capability = properties.major, properties.minor
+        has_nvrtc = capability >= (8, 0) and _nvrtc_knows(capability)
+        return Gpu(
+            device,
+            is_hopper=capability >= (9, 0),
+            large_shared_memory=large_shared_memory,
+            has_fp8=capability >= FP8_CAPABILITY,
+            capability=capability,
+            processors=properties.multi_processor_count,
+            has_nvrtc=has_nvrtc,
+            has_wgmma=has_nvrtc and capability == (9, 0),
+        )
 
     @cached_property
     def pdl(self) -> dict[str, bool]:
         """Launch arguments for a kernel that calls `wait_for_inputs`."""
         return {"PDL": True, "launch_pdl": True} if self.is_hopper else {"PDL": False}
+
+
+def _nvrtc_knows(capability: tuple[int, int]) -> bool:
+    """PyTorch brings NVRTC, and from 2.10 its bindings. Those of another CUDA do not find it."""
+    try:
+        from cuda.bindings import nvrtc
+
+        _, known = nvrtc.nvrtcGetSupportedArchs()
+    except (ImportError, RuntimeError):
+        return False
+    return 10 * capability[0] + capability[1] in known
 
 
 def dispatch(

@@ -100,6 +100,12 @@ class BlockScaled:
         return torch.Size((*rest, columns * (2 if self.values.dtype == torch.uint8 else 1)))
 
     @property
+    def channel_scales(self) -> Tensor | None:
+        """[..., outputs], if it has 8 bits and just one scale for each output."""
+        is_by_channel = self.block[0] == 1 and self.scales.shape[-1] == 1
+        return self.scales[..., 0] if is_by_channel and self.values.dtype != torch.uint8 else None
+
+    @property
     def tensors(self) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
         return self.values, self.scales, self.zeros, self.row_scales
 
@@ -111,7 +117,7 @@ class BlockScaled:
     def __len__(self) -> int:
         return len(self.values)
 
-    def __getitem__(self, expert: int) -> "BlockScaled":
+    def __getitem__(self, expert: int | None) -> "BlockScaled":
         return self.map(lambda tensor: tensor[expert])
 
 

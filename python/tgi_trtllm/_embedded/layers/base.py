@@ -8,7 +8,7 @@ from torch import Tensor
 from tgi_trtllm._embedded.cache.specs import Recurrent
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.sizes import MAX_GEMV_TOKENS
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Norm, Residual, source_of
 from tgi_trtllm._embedded.layers.rope import Rope

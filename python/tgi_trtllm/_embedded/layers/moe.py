@@ -34,6 +34,12 @@ class Router:
         logits = adapt(router_logits(batch.gpu, exact, self.weight, self.bias), x, self.lora, batch)
         return route(batch.gpu, logits, batch.slots, batch.padding_slot, self.gating)
 
+    def with_shared(self, gate: Tensor | None) -> "Router":
+        if gate is None:
+            return replace(self, gating=replace(self.gating, shared="plain"))
+        weight = torch.cat([self.weight, gate])
+        return replace(self, weight=weight, gating=replace(self.gating, shared="gated"))
+
 
 @dataclass(frozen=True, slots=True)
 class SharedExpert:
@@ -109,15 +115,22 @@ class MoeSpec:
         names = next(present, self.names[0])
         reader = ExpertReader(weights, self.experts, hidden, self.intermediate_size)
         experts, shared = reader.read(block, names, self.glu), None
-        if self.shared:
-            gate = f"{block}.{self.shared.module}_gate"
-            shared = SharedExpert(
-                self.shared.load(context, block),
-                weights.tensor(f"{gate}.weight", 1, hidden) if self.gates_shared else None,
-                weights.factors([gate], 1, hidden) if self.gates_shared else None,
-            )
-        context.sublayer_sizes.update(kernel_sizes(self.experts, self.top_k))
         router = self._router(context, f"{block}.{names.router}")
+        if self.shared:
+            module, gate = f"{block}.{self.shared.module}", None
+            if self.gates_shared:
+                gate = weights.tensor(f"{module}_gate.weight", 1, hidden)
+            # As one more expert, it needs no kernel of its own. Adapters have their room beside it.
+            is_alike = self.shared == MlpSpec(
+                self.intermediate_size, False, self.glu, self.shared.module
+            )
+            if is_alike and not weights.lora and (joined := reader.with_shared(experts, module)):
+                experts, router = joined, router.with_shared(gate)
+            else:
+                gate_lora = None if gate is None else weights.factors([f"{module}_gate"], 1, hidden)
+                shared = SharedExpert(self.shared.load(context, block), gate, gate_lora)
+        chosen = self.top_k + bool(router.gating.shared)
+        context.sublayer_sizes.update(kernel_sizes(len(experts.down), chosen))
         routers = [f"{block}.{one.router}" for one in self.names]
         router = replace(router, lora=weights.factors(routers, self.experts, hidden))
         shape = self.experts, hidden, self.intermediate_size

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from math import gcd
 
 import torch
@@ -54,18 +53,17 @@ def cut(weight: BlockScaled, slices: tuple[slice, ...]) -> BlockScaled:
     )
 
 
-def join(weights: Sequence[BlockScaled], *, experts: bool = False) -> BlockScaled | None:
-    """By rows, or as a stack of experts. None if their encodings or their blocks' widths differ."""
+def join(weights: Sequence[BlockScaled], *, axis: int = -2) -> BlockScaled | None:
+    """By rows, or by experts. None if their encodings or their blocks' widths differ."""
     kinds = {(*(x is not None and x.dtype for x in one.tensors), one.block[1]) for one in weights}
     if len(kinds) > 1:
         return None
-    if len(weights) == 1 and not experts:
+    if len(weights) == 1:
         return weights[0]
     height = gcd(*(one.block[0] for one in weights))
     weights = [_with_height(one, height) for one in weights]
-    merge = torch.stack if experts else partial(torch.cat, dim=-2)
     values, scales, zeros, row_scales = (
-        None if tensors[0] is None else _as_bytes(lambda *all: merge(all), *tensors)
+        None if tensors[0] is None else _as_bytes(lambda *all: torch.cat(all, axis), *tensors)
         for tensors in zip(*(one.tensors for one in weights), strict=True)
     )
     return replace(weights[0], values=values, scales=scales, zeros=zeros, row_scales=row_scales)  # type: ignore[arg-type]

@@ -59,13 +59,25 @@ class ExpertReader:
                 outer.append([Part(last, sides[::-1], (ALL, share))])
         return Experts(self._stack(inner), self._stack(outer), glu)
 
+    def with_shared(self, experts: Experts, module: str) -> Experts | None:
+        """With the MLP of this name as the last expert. None if it was saved in another format."""
+        share, sides = (
+            self.weights.parallel.share(module, self.intermediate),
+            (self.intermediate, self.hidden),
+        )
+        inner = [Part(f"{module}.{half}_proj.weight", sides, (share,)) for half in ("gate", "up")]
+        outer = [Part(f"{module}.down_proj.weight", sides[::-1], (ALL, share))]
+        gate_up = _append(experts.gate_up, self._stack([inner]))
+        down = _append(experts.down, self._stack([outer]))
+        return None if gate_up is None or down is None else Experts(gate_up, down, experts.glu)
+
     def _stack(self, experts: Sequence[Sequence[Part]]) -> Weight:
         """Takes each expert's parts, or one entry for all."""
         weights = [self.weights.as_saved(parts) for parts in experts]
         if len(weights[0].shape) == 3:
             return self._quantized(weights[0])
         scaled = [weight for weight in weights if isinstance(weight, BlockScaled)]
-        if len(scaled) == len(weights) and (stacked := join(scaled, experts=True)):
+        if len(scaled) == len(weights) and (stacked := join([one[None] for one in scaled], axis=0)):
             return stacked
         # A quantizer may have left some experts as they were.
         dtype = self.weights.tensors.dtype
@@ -101,6 +113,12 @@ class ExpertReader:
             _gates_first(weights.tensor(f"{gate_up}_bias", count, 2 * size, slices=(ALL, pairs))),
             down_bias if weights.parallel.rank == 0 else torch.zeros_like(down_bias),
         )
+
+
+def _append(experts: Weight, more: Weight) -> Weight | None:
+    if isinstance(experts, Tensor):
+        return torch.cat([experts, more]) if isinstance(more, Tensor) else None
+    return None if isinstance(more, Tensor) else join([experts, more], axis=0)
 
 
 def _gates_first(rows: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.matmul import gemv
+from tgi_trtllm._embedded.kernels.matmul.sizes import MAX_GEMV_TOKENS
 from tgi_trtllm._embedded.kernels.operands import (
     Activations,
     BlockScaled,
@@ -42,14 +43,13 @@ class Linear(ABC):
 
 
 class GemvLinear(Linear):
-    """Up to `gemv_tokens`, one GEMV also does the GLU or the residual addition that follows."""
+    """For a few tokens, one GEMV also does the GLU or the residual addition that follows."""
 
     weight: Weight
     bias: Tensor | None
-    gemv_tokens: ClassVar[int]
 
     def is_gemv(self, x: Activations) -> bool:
-        return len(source_of(x)) <= self.gemv_tokens
+        return len(source_of(x)) <= MAX_GEMV_TOKENS
 
     def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
         if self.is_gemv(x):

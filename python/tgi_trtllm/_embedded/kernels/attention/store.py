@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from tgi_trtllm._embedded.kernels import operands
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
@@ -39,6 +40,9 @@ def _store(
     HALF_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAIRS: tl.constexpr, SPAN: tl.constexpr,
     VALUE_NORM: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
+    # Before it waits, attention reads only the batch's layout. So it may start at once.
+    if PDL:
+        gdc_launch_dependents()
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     lane = tl.arange(0, HALF_BLOCK)[None, :]
@@ -55,6 +59,9 @@ def _store(
     if rope is not None:
         angles = rope + tl.load(positions + token) * 2 * PAIRS + lane
         cos, sin = tl.load(angles, lane < PAIRS, 1.0), tl.load(angles + PAIRS, lane < PAIRS, 0.0)
+    if query_weight is not None:
+        low_weight = _norm_weight(query_weight, key_weight, is_query, low_lane, in_head)
+        high_weight = _norm_weight(query_weight, key_weight, is_query, high_lane, in_head)
     wait_for_inputs(PDL)
 
     place = head + tl.minimum(head, HEADS) * (QUERY_STEP - 1)
@@ -64,8 +71,6 @@ def _store(
     if query_weight is not None:
         size = tl.rsqrt(tl.sum(low * low + high * high, axis=1)[:, None] / (2 * HALF) + eps)
         for_values = size if VALUE_NORM else 1.0
-        low_weight = _norm_weight(query_weight, key_weight, is_query, low_lane, in_head)
-        high_weight = _norm_weight(query_weight, key_weight, is_query, high_lane, in_head)
         low *= tl.where(is_value, for_values, size * low_weight)
         high *= tl.where(is_value, for_values, size * high_weight)
     if rope is not None:

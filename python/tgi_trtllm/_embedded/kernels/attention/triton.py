@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from tgi_trtllm._embedded.kernels.attention import cuda
 from tgi_trtllm._embedded.kernels.attention.decode import decode_attention
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.attention.prefill import prefill_attention
@@ -15,7 +16,13 @@ __all__ = ["attend", "store_kv"]
 def attend(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Tensor:
     output = qkv.new_empty(len(qkv), layer.heads * layer.head_dim)
     if batch.decode_tiled_tokens:
-        decode_attention(gpu, qkv, layer, batch, output)
+        decode = (
+            cuda.decode_attention if cuda.suits_decode(gpu, qkv, layer, batch) else decode_attention
+        )
+        decode(gpu, qkv, layer, batch, output)
     if batch.prefill_tiles is not None:
-        prefill_attention(gpu, qkv, layer, batch, batch.prefill_tiles, output)
+        prefill = (
+            cuda.prefill_attention if cuda.suits_prefill(gpu, qkv, layer) else prefill_attention
+        )
+        prefill(gpu, qkv, layer, batch, batch.prefill_tiles, output)
     return output

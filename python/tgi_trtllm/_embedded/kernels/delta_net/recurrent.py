@@ -13,7 +13,8 @@ from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
 _PREFILL = tl.constexpr(states.PREFILL)
-_ROWS = 32
+_ROWS = 16
+"""Of a head's state, for each program. That is one warp, so its sums need no barrier."""
 
 
 def recur(
@@ -25,7 +26,8 @@ def recur(
         qkvz, gates, layer.convolution, layer.decay_rate, layer.decay_bias, pool, rings, output,
         batch.decode_tiles, batch.slots, batch.positions, runs, len(qkvz),
         layer.key_heads, layer.value_heads, layer.key_dim, layer.value_dim,
-        power_of_two(layer.key_dim), _ROWS, taps, power_of_two(taps), *rings.shape[1:], **gpu.pdl,
+        power_of_two(layer.key_dim), _ROWS, taps, power_of_two(taps), *rings.shape[1:],
+        num_warps=1, **gpu.pdl,
     )  # fmt: skip
 
 

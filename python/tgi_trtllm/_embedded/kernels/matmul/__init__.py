@@ -4,6 +4,5 @@ from tgi_trtllm._embedded.kernels.dispatch import dispatch
 from tgi_trtllm._embedded.kernels.matmul import reference
 
 gemv = dispatch(reference.gemv)
-w8a16_gemm = dispatch(reference.w8a16_gemm)
-w8a8_gemm = dispatch(reference.w8a8_gemm)
 block_scaled_gemm = dispatch(reference.block_scaled_gemm)
+w8a8_gemm = dispatch(reference.w8a8_gemm)

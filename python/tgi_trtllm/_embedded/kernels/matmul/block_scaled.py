@@ -9,15 +9,16 @@ from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.matmul.reference import DEQUANTIZED_FROM, W8A16_TILE_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
     load_columns,
     load_tile,
     weight_arguments,
 )
-from tgi_trtllm._embedded.kernels.norm_act.triton import materialize, rescale
-from tgi_trtllm._embedded.kernels.operands import Activations, BlockScaled
+from tgi_trtllm._embedded.kernels.norm_act.triton import rescale
+from tgi_trtllm._embedded.kernels.operands import BlockScaled
 
+_MAX_TOKENS = 64
 _TILE, _PASS = 64, 128
 _PROGRAMS = 512
 """A weight with fewer tiles has its columns split too."""
@@ -25,10 +26,10 @@ _MAX_SPLITS = 8
 _DEQUANTIZED_ROWS, _DEQUANTIZED_COLUMNS = 16, 512
 
 
-def block_scaled_gemm(gpu: Gpu, x: Activations, weight: BlockScaled, bias: Tensor | None) -> Tensor:
-    x, (outputs, inputs) = materialize(gpu, x), weight.shape
+def gemm(gpu: Gpu, x: Tensor, weight: BlockScaled, bias: Tensor | None) -> Tensor:
+    outputs, inputs = weight.shape
     tensors, constants = weight_arguments(gpu, weight)
-    if len(x) >= DEQUANTIZED_FROM:
+    if len(x) > _MAX_TOKENS:
         dense = x.new_empty(outputs, inputs)
         _dequantize[-(-outputs // _DEQUANTIZED_ROWS), -(-inputs // _DEQUANTIZED_COLUMNS)](
             *tensors, dense, outputs, inputs, _DEQUANTIZED_ROWS, _DEQUANTIZED_COLUMNS, *constants,
@@ -40,7 +41,7 @@ def block_scaled_gemm(gpu: Gpu, x: Activations, weight: BlockScaled, bias: Tenso
     sums = x.new_empty(-(-inputs // share), len(x), outputs, dtype=torch.float32)
     _gemm[tiles, len(sums)](
         x, *tensors, sums, len(x), outputs, share, inputs,
-        max(power_of_two(len(x)), W8A16_TILE_TOKENS), _TILE, columns, *constants, **gpu.pdl,
+        max(power_of_two(len(x)), MIXED_TILE_TOKENS[0]), _TILE, columns, *constants, **gpu.pdl,
     )  # fmt: skip
     return rescale(gpu, sums, None, bias, x.dtype)
 

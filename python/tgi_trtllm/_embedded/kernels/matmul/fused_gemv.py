@@ -1,4 +1,4 @@
-"""GEMV: a matmul of up to four tokens, which takes as long as reading the weight does.
+"""GEMV: a matmul of a few tokens, which takes as long as reading the weight does.
 
 That leaves arithmetic to spare, so the norm before it and the activation or the addition
 after it happen here too, and cost no kernel of their own.
@@ -12,7 +12,6 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
     load_columns,
     load_scales,
@@ -20,8 +19,10 @@ from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
     weight_arguments,
 )
 from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu, materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight
+from tgi_trtllm._embedded.kernels.operands import Activations, BlockScaled, Glu, Normed, Weight
 
+_TOKENS = 4
+"""For each program, if there are several."""
 VECTOR = tl.constexpr(8)
 """Neighbouring columns for each thread. If weights and inputs differed in this, as FP8 and
 bfloat16 would by themselves, the inputs would have to pass through shared memory."""
@@ -56,28 +57,44 @@ def gemv(
     x: Activations,
     weight: Weight,
     bias: Tensor | None,
-    scale: Tensor | None = None,
-    *,
     glu: Glu | None = None,
     add_to: Tensor | None = None,
+    tiling: Tiling | None = None,
 ) -> Tensor:
     x, norm = (x.stream.settle(), x.norm) if isinstance(x, Normed) else (materialize(gpu, x), None)
     tokens, inputs = x.shape
     outputs = len(weight) // 2 if glu else len(weight)
     output = x.new_empty(tokens, outputs) if add_to is None else add_to
-    tiling = _tiling(tokens, weight)
-    columns = pass_columns(inputs, tiling.inputs)
+    scale = weight.channel_scales if isinstance(weight, BlockScaled) and gpu.has_fp8 else None
+    if isinstance(weight, BlockScaled) and scale is not None:
+        weight = weight.values
+    tiling = tiling or _tiling(tokens, weight)
     tensors, constants = weight_arguments(gpu, weight)
-    gemv_kernel[(-(-len(weight) // tiling.outputs),)](
+    _gemv[-(-len(weight) // tiling.outputs), -(-tokens // _TOKENS)](
         x, norm and norm.weight, *tensors, scale, bias, output,
-        tokens, norm.eps if norm else 0.0, outputs, inputs, 1 if tokens == 1 else MAX_GEMV_TOKENS,
-        tiling.outputs, columns, *constants, glu, add_to is not None,
+        tokens, norm.eps if norm else 0.0, outputs, inputs, 1 if tokens == 1 else _TOKENS,
+        tiling.outputs, pass_columns(inputs, tiling.inputs), *constants, glu, add_to is not None,
         num_warps=tiling.warps, **gpu.pdl,
     )  # fmt: skip
     return output
 
 
 @triton.jit(do_not_specialize=["tokens"])
+def _gemv(
+    x, norm_weight, weight, block_scales, zeros, row_scales, scale, bias, output, tokens, eps,
+    OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
+    PASS: tl.constexpr, ENCODING: tl.constexpr, BLOCK_ROWS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr, GLU: tl.constexpr, ADD: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    first = tl.program_id(1) * TOKENS if TOKENS > 1 else 0
+    gemv_kernel(
+        x + first * INPUTS, norm_weight, weight, block_scales, zeros, row_scales, scale, bias,
+        output + first * OUTPUTS, tokens - first, eps, OUTPUTS, INPUTS, TOKENS, TILE, PASS,
+        ENCODING, BLOCK_ROWS, BLOCK_COLUMNS, GLU, ADD, PDL,
+    )  # fmt: skip
+
+
+@triton.jit
 def gemv_kernel(
     x, norm_weight, weight, block_scales, zeros, row_scales, scale, bias, output, tokens, eps,
     OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,

@@ -1,4 +1,4 @@
-"""Matmuls in plain PyTorch. A weight is [outputs, inputs], with a scale for each output if FP8."""
+"""Matmuls in plain PyTorch. A weight is [outputs, inputs]."""
 
 import torch
 from torch import Tensor
@@ -7,14 +7,6 @@ from torch.nn import functional
 from tgi_trtllm._embedded.kernels.norm_act.reference import materialize, quantize_rows
 from tgi_trtllm._embedded.kernels.operands import Activations, BlockScaled, Gated, Glu, Weight
 
-MAX_GEMV_TOKENS = 4
-W8A16_TILE_TOKENS = 16
-"""The W8A16 kernel is compiled for this many tokens, and for each doubling."""
-ROW_SCALED_FROM = 257
-"""Below this many tokens, an unscaled FP8 GEMM and a pass that scales it beat the GEMM that applies
-row and column scales itself."""
-DEQUANTIZED_FROM = 65
-"""From this many tokens, a block-scaled weight is widened once, for cuBLAS."""
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
@@ -22,39 +14,34 @@ def gemv(
     x: Activations,
     weight: Weight,
     bias: Tensor | None,
-    scale: Tensor | None = None,
-    *,
     glu: Glu | None = None,
     add_to: Tensor | None = None,
 ) -> Tensor:
     """For up to `MAX_GEMV_TOKENS`. `glu` is applied to the result; `add_to` receives it."""
-    if isinstance(weight, BlockScaled):
-        y = block_scaled_gemm(x, weight, bias)
-    elif scale is None:
-        y = functional.linear(materialize(x), weight, bias)
-    else:
-        y = w8a16_gemm(x, weight, bias, scale)
-    y = materialize(Gated(y, glu)) if glu else y
+    y = materialize(block_scaled_gemm(x, weight, bias, glu))
     return y if add_to is None else add_to.add_(y)
 
 
-def w8a16_gemm(x: Activations, weight: Tensor, bias: Tensor | None, scale: Tensor) -> Tensor:
-    """FP8 weights, and activations as they are."""
+def block_scaled_gemm(
+    x: Activations, weight: Weight, bias: Tensor | None, glu: Glu | None = None
+) -> Tensor | Gated:
+    """With the activations as they are."""
     x = materialize(x)
-    return _add_bias(functional.linear(x.float(), weight.float()) * scale, bias).to(x.dtype)
+    if isinstance(weight, BlockScaled) and weight.channel_scales is not None:
+        sums = functional.linear(x.float(), weight.values.float())
+        y = _add_bias(sums * weight.channel_scales, bias).to(x.dtype)
+    else:
+        y = functional.linear(x, dequantize(weight, x.dtype), bias)
+    return Gated(y, glu) if glu else y
 
 
 def w8a8_gemm(x: Activations, weight: Tensor, bias: Tensor | None, scale: Tensor) -> Tensor:
-    """FP8 weights, and activations rounded to FP8 with a scale for each token."""
+    """FP8 weights, and activations rounded to FP8 with a scale for each token. `scale` has
+    one for each output."""
     x = materialize(x)
     values, token_scales = quantize_rows(x)
     sums = functional.linear(values.float(), weight.float())
     return _add_bias(sums * token_scales[:, None] * scale, bias).to(x.dtype)
-
-
-def block_scaled_gemm(x: Activations, weight: BlockScaled, bias: Tensor | None) -> Tensor:
-    x = materialize(x)
-    return functional.linear(x, dequantize(weight, x.dtype), bias)
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -1,4 +1,4 @@
-"""Matmuls on the GPU: Triton while reading the weight is the limit, and cuBLAS beyond."""
+"""Chooses a matmul's kernel: ours while reading the weight is the limit, and cuBLAS beyond."""
 
 from functools import cache
 
@@ -6,22 +6,48 @@ import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.matmul.block_scaled import block_scaled_gemm
-from tgi_trtllm._embedded.kernels.matmul.fused_gemv import gemv
-from tgi_trtllm._embedded.kernels.matmul.reference import ROW_SCALED_FROM
-from tgi_trtllm._embedded.kernels.matmul.w8a16 import split_k_sums
-from tgi_trtllm._embedded.kernels.norm_act.triton import quantize, rescale
-from tgi_trtllm._embedded.kernels.operands import FP8, Activations, source_of
+from tgi_trtllm._embedded.kernels.matmul import block_scaled, fused_gemv
+from tgi_trtllm._embedded.kernels.matmul.mma_gemv import mma_gemv
+from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS, ROW_SCALED_FROM
+from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
+from tgi_trtllm._embedded.kernels.matmul.wgmma_gemm import wgmma_gemm
+from tgi_trtllm._embedded.kernels.norm_act.triton import materialize, quantize, rescale
+from tgi_trtllm._embedded.kernels.operands import (
+    FP8,
+    Activations,
+    BlockScaled,
+    Gated,
+    Glu,
+    Weight,
+    source_of,
+)
 
-__all__ = ["block_scaled_gemm", "gemv", "w8a8_gemm", "w8a16_gemm"]
 
-
-def w8a16_gemm(
-    gpu: Gpu, x: Activations, weight: Tensor, bias: Tensor | None, scale: Tensor
+def gemv(
+    gpu: Gpu,
+    x: Activations,
+    weight: Weight,
+    bias: Tensor | None,
+    glu: Glu | None = None,
+    add_to: Tensor | None = None,
 ) -> Tensor:
-    values, token_scales = quantize(gpu, x, torch.float16)
-    sums = split_k_sums(gpu, values, weight)
-    return rescale(gpu, sums, (token_scales, scale), bias, source_of(x).dtype)
+    source = source_of(x)
+    layout = Layout.of(weight, source.dtype, glu)
+    # For one token, only unpacking 4 bits takes so much arithmetic that tensor cores help.
+    if layout.suits(gpu) and (len(source) > 1 or layout.bits == 4):
+        return mma_gemv(gpu, x, weight, bias, glu, add_to)
+    return fused_gemv.gemv(gpu, x, weight, bias, glu, add_to)
+
+
+def block_scaled_gemm(
+    gpu: Gpu, x: Activations, weight: BlockScaled, bias: Tensor | None, glu: Glu | None = None
+) -> Tensor | Gated:
+    x = materialize(gpu, x)
+    fits = len(x) <= MIXED_TILE_TOKENS[-1] and Layout.of(weight, x.dtype, glu).suits(gpu)
+    if gpu.has_wgmma and fits:
+        return wgmma_gemm(gpu, x, weight, bias, glu)
+    y = block_scaled.gemm(gpu, x, weight, bias)
+    return Gated(y, glu) if glu else y
 
 
 def w8a8_gemm(

@@ -13,11 +13,13 @@ from tgi_trtllm._embedded.kernels.matmul.fused_gemv import (
     gemv_kernel,
     pass_columns,
 )
+from tgi_trtllm._embedded.kernels.matmul.mma_gemv import MAX_SUMMED_EXPERTS, mma_gemv
+from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_columns, weight_arguments
 from tgi_trtllm._embedded.kernels.moe.combine import combine
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight
+from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Normed, Weight, source_of
 
 # Measured on Hopper GPUs.
 _PROJECTION = Tiling(8, 1024, 4)
@@ -30,14 +32,16 @@ def run_experts(
 ) -> Tensor:
     (tokens, top_k), down = routing.experts.shape, experts.down
     activations = _project(gpu, x, routing, experts.gate_up, experts.gate_up_bias, experts.glu)
+    if top_k <= MAX_SUMMED_EXPERTS and Layout.of(down, activations.dtype, None).suits(gpu):
+        return mma_gemv(gpu, activations, down, experts.down_bias, None, add_to, *routing)
     if not isinstance(down, Tensor) or experts.down_bias is not None:
         outputs = _project(gpu, activations, routing, down, experts.down_bias, None)
         return combine(gpu, outputs, routing, add_to)
-    (_, hidden, inner), ranks = down.shape, power_of_two(top_k)
+    (_, hidden, inputs), ranks = down.shape, power_of_two(top_k)
     result = activations.new_empty(tokens, hidden) if add_to is None else add_to
     _down[-(-hidden // _DOWN.outputs), tokens](
-        activations, down, *routing, result, top_k, ranks, hidden, inner, _DOWN.outputs,
-        pass_columns(inner, _DOWN.inputs // ranks), add_to is not None,
+        activations, down, *routing, result, top_k, ranks, hidden, inputs, _DOWN.outputs,
+        pass_columns(inputs, _DOWN.inputs // ranks), add_to is not None,
         num_warps=_DOWN.warps, **gpu.pdl,
     )  # fmt: skip
     return result
@@ -47,6 +51,9 @@ def _project(
     gpu: Gpu, x: Activations, routing: Routing, weight: Weight, bias: Tensor | None, glu: Glu | None
 ) -> Tensor:
     """A row for each assignment, from a row for each token or each assignment."""
+    layout = Layout.of(weight, source_of(x).dtype, glu)
+    if glu and layout.bits < 16 and layout.suits(gpu):
+        return mma_gemv(gpu, x, weight, bias, glu, experts=routing.experts)
     x, norm = (x.stream.settle(), x.norm) if isinstance(x, Normed) else (materialize(gpu, x), None)
     assignments, (_, rows, inputs) = routing.experts.numel(), weight.shape
     output = x.new_empty(assignments, rows // 2 if glu else rows)

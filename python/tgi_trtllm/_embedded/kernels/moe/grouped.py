@@ -13,15 +13,17 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
     load_columns,
     load_tile,
     weight_arguments,
 )
+from tgi_trtllm._embedded.kernels.matmul.wgmma_gemm import grouped_wgmma_gemm, most_tiles
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.moe.routing import Groups, group
 from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu
-from tgi_trtllm._embedded.kernels.operands import Glu, Weight
+from tgi_trtllm._embedded.kernels.operands import BlockScaled, Glu, Weight
 
 
 class Tiling(NamedTuple):
@@ -74,19 +76,21 @@ def _gemm(
 ) -> Tensor:
     """The gated GEMM reads tokens and writes rows that are sorted by expert. The other one reads
     those, and writes a row for each assignment."""
+    suits_wgmma = gpu.has_wgmma and Layout.of(weight, x.dtype, glu).suits(gpu)
+    if suits_wgmma and isinstance(weight, BlockScaled):
+        return grouped_wgmma_gemm(gpu, groups, top_k, level, x, weight, bias, glu)
     tensors, constants = weight_arguments(gpu, weight)
     experts, weight_rows, inputs = weight.shape
     tokens = groups.assignments.shape[1]
     assignments = tokens * top_k
     output = x.new_empty(assignments, weight_rows // 2 if glu else weight_rows)
     tiling = _tiling(gpu, x, level, glu is not None)
-    if not isinstance(weight, Tensor):
+    if isinstance(weight, BlockScaled):
         # The widened tile takes registers beside the sums.
         tiling = tiling._replace(
             outputs=min(tiling.outputs, 128), input_bytes=min(tiling.input_bytes, 256)
         )
-    # At worst, every expert that can have a token leaves its last tile all but empty.
-    tiles = (assignments + min(experts, assignments) * (tiling.tokens - 1)) // tiling.tokens
+    tiles = most_tiles(assignments, experts, tiling.tokens)
     _grouped_gemm[(tiles * -(-weight_rows // tiling.outputs),)](
         x, *tensors, bias, *groups, output, tokens,
         experts, power_of_two(experts), top_k, output.shape[1], inputs, glu,

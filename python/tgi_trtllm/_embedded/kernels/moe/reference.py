@@ -1,7 +1,7 @@
 """A mixture of experts in plain PyTorch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,9 @@ class Gating:
     groups: int = 1
     top_groups: int = 1
     """Sigmoids choose only within this many groups: those whose two best experts are best."""
+    shared: Literal["plain", "gated"] | None = None
+    """Whether every token also gets the last expert, after its `top_k`. If gated, the last logit is
+    that expert's, and its sigmoid the weight. If plain, it has no logit and a weight of one."""
 
 
 class Routing(NamedTuple):
@@ -55,6 +58,9 @@ def router_logits(x: Activations, weight: Tensor, bias: Tensor | None = None) ->
 
 def route(logits: Tensor, slots: Tensor, padding_slot: int, gating: Gating) -> Routing:
     """Of equal scores, the first wins."""
+    shares = torch.ones_like(logits[:, :1], dtype=torch.float32)
+    if gating.shared == "gated":
+        logits, shares = logits[:, :-1], logits[:, -1:].float().sigmoid()
     if gating.choice_bias is None:
         scores, weights = logits, logits.float().softmax(dim=-1)
     else:
@@ -70,6 +76,9 @@ def route(logits: Tensor, slots: Tensor, padding_slot: int, gating: Gating) -> R
         weights /= weights.sum(dim=-1, keepdim=True) + 1e-20
     if gating.scales is not None:
         weights *= gating.scales[experts]
+    if gating.shared:
+        experts = functional.pad(experts, (0, 1), value=logits.shape[1])
+        weights = torch.cat([weights, shares], dim=1)
     return Routing(experts.int().masked_fill_((slots == padding_slot)[:, None], -1), weights)
 
 

@@ -10,8 +10,7 @@ from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.matmul.fused_gemv import Tiling, gemv, gemv_kernel, pass_columns
-from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.fused_gemv import Tiling, gemv
 from tgi_trtllm._embedded.kernels.moe.reference import Gating, Routing
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, source_of
@@ -30,45 +29,23 @@ class Groups(NamedTuple):
 
 def router_logits(gpu: Gpu, x: Activations, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """So small a matmul is all latency, and GEMVs side by side have less of it than cuBLAS."""
-    tokens, (experts, hidden) = len(source_of(x)), weight.shape
-    if tokens <= MAX_GEMV_TOKENS:
-        return gemv(gpu, x, weight, bias)
-    x = materialize(gpu, x)
-    if tokens > _MAX_ROUTER_TOKENS:
-        return functional.linear(x, weight, bias)
-    logits = x.new_empty(tokens, experts)
-    _router_logits[-(-experts // _ROUTER.outputs), -(-tokens // MAX_GEMV_TOKENS)](
-        x, weight, bias, logits, tokens, experts, hidden, MAX_GEMV_TOKENS, _ROUTER.outputs,
-        pass_columns(hidden, _ROUTER.inputs), num_warps=_ROUTER.warps, **gpu.pdl,
-    )  # fmt: skip
-    return logits
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def _router_logits(
-    x, weight, bias, logits, tokens,
-    EXPERTS: tl.constexpr, INPUTS: tl.constexpr, TOKENS: tl.constexpr, TILE: tl.constexpr,
-    PASS: tl.constexpr, PDL: tl.constexpr,
-):  # fmt: skip
-    first = tl.program_id(1) * TOKENS
-    gemv_kernel(
-        x + first * INPUTS, None, weight, None, None, None, None, bias, logits + first * EXPERTS,
-        tokens - first, 0.0, EXPERTS, INPUTS, TOKENS, TILE, PASS, "native", 1, 1, None,
-        ADD=False, PDL=PDL,
-    )  # fmt: skip
+    if (tokens := len(source_of(x))) > _MAX_ROUTER_TOKENS:
+        return functional.linear(materialize(gpu, x), weight, bias)
+    return gemv(gpu, x, weight, bias, tiling=_ROUTER if tokens > 1 else None)
 
 
 def route(gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, gating: Gating) -> Routing:
-    (tokens, experts), top_k = logits.shape, gating.top_k
+    tokens, top_k, chosen = len(logits), gating.top_k, gating.top_k + bool(gating.shared)
+    experts = logits.shape[1] - (gating.shared == "gated")
     routing = Routing(
-        logits.new_empty(tokens, top_k, dtype=torch.int32),
-        logits.new_empty(tokens, top_k, dtype=torch.float32),
+        logits.new_empty(tokens, chosen, dtype=torch.int32),
+        logits.new_empty(tokens, chosen, dtype=torch.float32),
     )
     # Within one warp, the maximum of 32-bit integers is a single instruction.
     _route[(tokens,)](
         logits, gating.choice_bias, gating.scales, slots, *routing, padding_slot,
-        experts, power_of_two(experts), top_k, power_of_two(top_k), gating.renormalize,
-        gating.groups, gating.top_groups, num_warps=1, **gpu.pdl,
+        experts, power_of_two(experts), top_k, power_of_two(chosen), gating.renormalize,
+        gating.groups, gating.top_groups, gating.shared, num_warps=1, **gpu.pdl,
     )  # fmt: skip
     return routing
 
@@ -77,10 +54,11 @@ def route(gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, gating: Ga
 def _route(
     logits, choice_bias, scales, slots, experts, weights, padding_slot,
     EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
-    RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, PDL: tl.constexpr,
+    RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    SHARED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
-    logits += token * EXPERTS
+    logits += token * (EXPERTS + 1 if SHARED == "gated" else EXPERTS)
     lanes, ranks = tl.arange(0, BLOCK), tl.arange(0, RANKS)
     is_padding = tl.load(slots + token) == padding_slot
     wait_for_inputs(PDL)
@@ -117,8 +95,13 @@ def _route(
             shares /= tl.sum(shares) + 1e-20
     if scales is not None:
         shares *= tl.load(scales + chosen)
-    tl.store(experts + token * TOP_K + ranks, tl.where(is_padding, -1, chosen), ranks < TOP_K)
-    tl.store(weights + token * TOP_K + ranks, shares, ranks < TOP_K)
+    if SHARED is not None:
+        share = tl.sigmoid(tl.load(logits + EXPERTS).to(tl.float32)) if SHARED == "gated" else 1.0
+        chosen = tl.where(ranks == TOP_K, EXPERTS, chosen)
+        shares = tl.where(ranks == TOP_K, share, shares)
+    CHOSEN: tl.constexpr = TOP_K if SHARED is None else TOP_K + 1
+    tl.store(experts + token * CHOSEN + ranks, tl.where(is_padding, -1, chosen), ranks < CHOSEN)
+    tl.store(weights + token * CHOSEN + ranks, shares, ranks < CHOSEN)
 
 
 @triton.jit

@@ -51,6 +51,7 @@ def _norm_act(
     inside = columns < CHANNELS
     offsets = row * CHANNELS + columns
     dtype = source.dtype.element_ty
+    gain = _load_gain(weight, columns, CHANNELS)
     wait_for_inputs(PDL)
 
     if GLU is not None:
@@ -63,9 +64,7 @@ def _norm_act(
         total = (x + tl.load(pending + offsets, inside, 0.0).to(tl.float32)).to(dtype)
         tl.store(source + offsets, total, inside)
         x = total.to(tl.float32)
-    if weight is not None:
-        x *= tl.rsqrt(tl.sum(x * x) / CHANNELS + eps)
-        x *= tl.load(weight + columns, inside, 0.0).to(tl.float32)
+    x = _normed(x, weight, gain, eps, CHANNELS)
     if scales is not None:
         scale = tl.maximum(tl.max(tl.abs(x)) / _FP8_MAX, _MIN_SCALE)
         tl.store(scales + row, scale)
@@ -128,21 +127,35 @@ def _add_normed(
     columns = tl.arange(0, BLOCK)
     inside = columns < CHANNELS
     offsets = tl.program_id(0).to(tl.int64) * CHANNELS + columns
+    first_gain = _load_gain(first_weight, columns, CHANNELS)
+    second_gain = _load_gain(second_weight, columns, CHANNELS)
+    gain = _load_gain(weight, columns, CHANNELS)
     wait_for_inputs(PDL)
-    x = _normed(tl.load(first + offsets, inside, 0.0), first_weight, eps, CHANNELS)
+    before = tl.load(stream + offsets, inside)
+    x = _normed(tl.load(first + offsets, inside, 0.0), first_weight, first_gain, eps, CHANNELS)
     if second is not None:
-        x += _normed(tl.load(second + offsets, inside, 0.0), second_weight, eps, CHANNELS)
-    x = _normed(x, weight, eps, CHANNELS) + tl.load(stream + offsets, inside).to(tl.float32)
+        x += _normed(
+            tl.load(second + offsets, inside, 0.0), second_weight, second_gain, eps, CHANNELS
+        )
+    x = _normed(x, weight, gain, eps, CHANNELS) + before.to(tl.float32)
     tl.store(stream + offsets, (x * scale).to(stream.dtype.element_ty), inside)
 
 
 @triton.jit
-def _normed(x, weight, eps, CHANNELS: tl.constexpr):
+def _load_gain(weight, columns, CHANNELS: tl.constexpr):
+    """A norm's weight has left the caches since the last step, so it is loaded before the wait."""
+    if weight is None:
+        return 1.0
+    else:
+        return tl.load(weight + columns, columns < CHANNELS, 0.0)
+
+
+@triton.jit
+def _normed(x, weight, gain, eps, CHANNELS: tl.constexpr):
     y = x.to(tl.float32)
     if weight is not None:
-        columns = tl.arange(0, y.shape[0])
         y *= tl.rsqrt(tl.sum(y * y) / CHANNELS + eps)
-        y *= tl.load(weight + columns, columns < CHANNELS, 0.0).to(tl.float32)
+        y *= gain.to(tl.float32)
     return y
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.matmul import gemv
-from tgi_trtllm._embedded.kernels.matmul.reference import MAX_GEMV_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.sizes import GEMV_SIZES
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations
 from tgi_trtllm._embedded.weights.linear import GemvLinear, Linear
@@ -21,8 +21,7 @@ class DenseLinear(GemvLinear):
     """[outputs, inputs]"""
     bias: Tensor | None = None
 
-    kernel_sizes = (1, 2, MAX_GEMV_TOKENS + 1)
-    gemv_tokens = MAX_GEMV_TOKENS
+    kernel_sizes = GEMV_SIZES
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         if self.is_gemv(x):

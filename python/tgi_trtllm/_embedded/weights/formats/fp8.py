@@ -2,16 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.matmul import gemv, w8a8_gemm, w8a16_gemm
-from tgi_trtllm._embedded.kernels.matmul.reference import (
-    ROW_SCALED_FROM,
-    W8A16_TILE_TOKENS,
-)
+from tgi_trtllm._embedded.kernels.matmul import w8a8_gemm
+from tgi_trtllm._embedded.kernels.matmul.sizes import ROW_SCALED_FROM
 from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
 from tgi_trtllm._embedded.kernels.operands import (
     FP8,
@@ -41,32 +39,37 @@ class Fp8Linear(Linear):
     scale: Tensor
     """float32 [outputs]"""
 
-    kernel_sizes = (1, 2, W8A16_TILE_TOKENS + 1, _UNROUNDED_TOKENS + 1, ROW_SCALED_FROM)
+    kernel_sizes = (
+        *(size for size in BlockScaledLinear.kernel_sizes if size <= _UNROUNDED_TOKENS),
+        _UNROUNDED_TOKENS + 1,
+        ROW_SCALED_FROM,
+    )
     unrounded_tokens = _UNROUNDED_TOKENS
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        if self._is_gemv(x, batch):
-            return gemv(batch.gpu, x, self.weight, self.bias, self.scale)
-        gemm = w8a8_gemm if self.rounds(x, batch) else w8a16_gemm
-        return gemm(batch.gpu, x, self.weight, self.bias, self.scale)
+        if self.rounds(x, batch):
+            return w8a8_gemm(batch.gpu, x, self.weight, self.bias, self.scale)
+        return self._weights_only(x, batch)
 
     def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
-        if self._is_gemv(x, batch):
-            return gemv(batch.gpu, x, self.weight, self.bias, self.scale, glu=glu)
-        return super().gated(x, glu, batch)
+        if self.rounds(x, batch):
+            return super().gated(x, glu, batch)
+        return self._weights_only.gated(x, glu, batch)
 
     def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
-        if self._is_gemv(x, batch):
-            gemv(batch.gpu, x, self.weight, self.bias, self.scale, add_to=stream.settle())
-        else:
+        if self.rounds(x, batch):
             super().add_to(stream, x, batch)
+        else:
+            self._weights_only.add_to(stream, x, batch)
 
     def rounds(self, x: Activations, batch: Batch) -> bool:
         """Whether the activations are rounded to FP8 too."""
         return batch.round_activations or len(source_of(x)) > _UNROUNDED_TOKENS
 
-    def _is_gemv(self, x: Activations, batch: Batch) -> bool:
-        return len(source_of(x)) == 1 and not self.rounds(x, batch)
+    @cached_property
+    def _weights_only(self) -> BlockScaledLinear:
+        block = 1, whole_row(self.weight.shape[1])
+        return BlockScaledLinear(BlockScaled(self.weight, self.scale[:, None], block), self.bias)
 
 
 def _quantize_linear(weight: Tensor, bias: Tensor | None) -> Linear | None:

@@ -10,16 +10,10 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.matmul import block_scaled_gemm, gemv
-from tgi_trtllm._embedded.kernels.matmul.reference import (
-    DEQUANTIZED_FROM,
-    W8A16_TILE_TOKENS,
-    dequantize,
-)
-from tgi_trtllm._embedded.kernels.operands import (
-    FP8,
-    Activations,
-    BlockScaled,
-)
+from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
+from tgi_trtllm._embedded.kernels.matmul.sizes import GEMV_SIZES, MIXED_TILE_TOKENS
+from tgi_trtllm._embedded.kernels.norm_act import materialize
+from tgi_trtllm._embedded.kernels.operands import FP8, Activations, BlockScaled, Glu
 from tgi_trtllm._embedded.weights.blocks import NARROWEST_BLOCK, cut, join
 from tgi_trtllm._embedded.weights.linear import GemvLinear, Linear
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
@@ -33,12 +27,17 @@ class BlockScaledLinear(GemvLinear):
     weight: BlockScaled
     bias: Tensor | None
 
-    kernel_sizes = (1, 2, W8A16_TILE_TOKENS + 1, 2 * W8A16_TILE_TOKENS + 1, DEQUANTIZED_FROM)
-    gemv_tokens = 1
+    kernel_sizes = (*GEMV_SIZES, *(size + 1 for size in MIXED_TILE_TOKENS))
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        return materialize(batch.gpu, self._multiply(x, None, batch))
+
+    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
+        return self._multiply(x, glu, batch)
+
+    def _multiply(self, x: Activations, glu: Glu | None, batch: Batch) -> Activations:
         matmul = gemv if self.is_gemv(x) else block_scaled_gemm
-        return matmul(batch.gpu, x, self.weight, self.bias)
+        return matmul(batch.gpu, x, self.weight, self.bias, glu)
 
 
 @dataclass(frozen=True)

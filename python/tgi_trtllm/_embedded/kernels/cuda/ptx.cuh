@@ -1,0 +1,222 @@
+// One function for each PTX instruction that the kernels use. NVRTC needs no header for them.
+#pragma once
+
+#include "cuda/types.cuh"
+
+DEVICE u8* shared_memory() {
+  extern __shared__ __align__(1024) u8 bytes[];
+  return bytes;
+}
+
+DEVICE u32 shared_address(void const* pointer) { return __cvta_generic_to_shared(pointer); }
+
+// See `wait_for_inputs` in launch.py.
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+// Arithmetic. A pair is two 16-bit floats, the first in the low half.
+
+// Each nibble of `selector` picks one of the eight bytes, or with 8 added, spreads that byte's
+// sign.
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+  u32 result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// The compiler makes two instructions of this if both operands are constants.
+DEVICE u32 and_or(u32 bits, u32 mask, u32 set) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(bits), "r"(mask), "r"(set));
+  return result;
+}
+
+template <Type TYPE>
+DEVICE u32 pair_fma(u32 a, u32 b, u32 c) {
+  u32 result;
+  if constexpr (TYPE == bfloat16)
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  else
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+
+template <Type TYPE>
+DEVICE u32 pack(float first, float second) {
+  u32 pair;
+  if constexpr (TYPE == bfloat16)
+    asm("cvt.rn.bf16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(first), "f"(second));
+  return pair;
+}
+
+template <Type TYPE>
+DEVICE float unpack(u32 pair, int index) {
+  if constexpr (TYPE == bfloat16) return __uint_as_float(index ? pair & 0xffff0000 : pair << 16);
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(u16(pair >> 16 * index)));
+  return value;
+}
+
+DEVICE u32 fp8_to_float16_pair(u16 codes) {
+  u32 pair;
+  asm volatile("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
+  return pair;
+}
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// [16, 8] += [16, 16] x [16, 8], by one warp.
+template <Type TYPE>
+DEVICE void mma(float (&c)[4], u32 const (&a)[4], u32 b0, u32 b1) {
+#define MMA(T)                                                               \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." T "." T                       \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (TYPE == bfloat16)
+    MMA("bf16");
+  else
+    MMA("f16");
+#undef MMA
+}
+
+// Memory.
+
+// For what is read once, and so should push nothing else out of the caches.
+DEVICE Chunk load_streaming(void const* source) {
+  Chunk chunk;
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile(
+      "ld.global.L1::no_allocate.L2::cache_hint.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
+      : "=r"(chunk.word[0]), "=r"(chunk.word[1]), "=r"(chunk.word[2]), "=r"(chunk.word[3])
+      : "l"(source), "l"(policy));
+  return chunk;
+}
+
+// Neither load is marked read-only, or the assembler would move it past `wait_for_inputs`.
+template <int BYTES>
+DEVICE u32 load_early(void const* source) {
+  u32 value;
+  if constexpr (BYTES == 1)
+    asm volatile("ld.global.L2::128B.u8 %0, [%1];" : "=r"(value) : "l"(source));
+  if constexpr (BYTES == 2)
+    asm volatile("ld.global.L2::128B.u16 %0, [%1];" : "=r"(value) : "l"(source));
+  if constexpr (BYTES == 4)
+    asm volatile("ld.global.L2::128B.u32 %0, [%1];" : "=r"(value) : "l"(source));
+  return value;
+}
+
+DEVICE void prefetch(void const* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
+
+// Copies a chunk to shared memory, or writes zeros if it is not `wanted`.
+DEVICE void copy_async(u32 target, void const* source, bool wanted = true) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(wanted ? 16 : 0)
+               : "memory");
+}
+
+DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Counts to `expected` and starts again. The last to arrive sees what the others wrote before
+// they did.
+DEVICE bool arrives_last(int* counter, int expected) {
+  int earlier;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+               : "=r"(earlier)
+               : "l"(counter), "r"(expected - 1)
+               : "memory");
+  return earlier == expected - 1;
+}
+
+// Hopper's barriers and clusters.
+
+DEVICE void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void mbarrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+DEVICE void mbarrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+DEVICE void mbarrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Returns once the phase of this parity is complete. At first, parity 1 counts as complete.
+DEVICE void mbarrier_wait(u32 barrier, int parity) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra "
+      "again; }" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+}
+
+DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// The same place in the shared memory of another block of the cluster.
+template <class T>
+DEVICE const T* in_block(T const* pointer, int rank) {
+  asm("mapa.u64 %0, %0, %1;" : "+l"(pointer) : "r"(rank));
+  return pointer;
+}
+
+template <int COUNT>
+DEVICE void give_up_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+// Around Hopper's asynchronous warpgroup MMA, which wgmma.py writes out for each size.
+
+// Between ordinary stores to shared memory and a wgmma that reads them.
+DEVICE void fence_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving arithmetic on these registers across this point.
+template <int COUNT>
+DEVICE void pin(float (&values)[COUNT]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int COUNT>
+DEVICE void pin(u32 (&values)[COUNT]) {
+#pragma unroll
+  for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+}

@@ -1,0 +1,216 @@
+// What the kernels' ptx.cuh and CUDA's built-in functions do, as the PTX manual describes it.
+#pragma once
+
+#include <bit>
+#include <cmath>
+
+#include "threads.h"
+
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __cluster_dims__(...)
+
+#include "cuda/types.cuh"
+
+inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
+inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
+inline float __fdividef(float a, float b) { return a / b; }
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+#define __log2f log2f
+inline float fast_exp2(float x) { return exp2f(x); }
+
+template <class T>
+T __shfl_sync(u32, T value, int lane) {
+  exchange({std::bit_cast<u32>(value)},
+           [&](auto posted) { value = std::bit_cast<T>(posted[lane][0]); });
+  return value;
+}
+
+template <class T>
+T __shfl_xor_sync(u32 lanes, T value, int bits) {
+  return __shfl_sync(lanes, value, threadIdx.x % 32 ^ bits);
+}
+
+inline int __shfl_up_sync(u32 lanes, int value, int distance) {
+  int lane = threadIdx.x % 32;
+  return __shfl_sync(lanes, value, lane < distance ? lane : lane - distance);
+}
+
+inline int __reduce_max_sync(u32, int value) {
+  exchange({u32(value)}, [&](auto posted) {
+    for (int lane = 0; lane < 32; lane++) value = larger(value, posted[lane][0]);
+  });
+  return value;
+}
+
+inline int __reduce_add_sync(u32, int value) {
+  int sum = 0;
+  exchange({u32(value)}, [&](auto posted) {
+    for (int lane = 0; lane < 32; lane++) sum += posted[lane][0];
+  });
+  return sum;
+}
+
+inline void __syncwarp() {
+  exchange({}, [](auto) {});
+}
+
+inline bool __any_sync(u32 lanes, bool value) { return __reduce_max_sync(lanes, value); }
+
+inline u8* shared_memory() { return current->own->shared; }
+inline u32 shared_address(void const* pointer) {
+  return static_cast<u8 const*>(pointer) - shared_memory();
+}
+
+inline u32 permute(u32 low, u32 high, u32 selector) {
+  u32 result = 0;
+  for (int place = 0; place < 4; place++, selector >>= 4) {
+    u8 byte = (u64(high) << 32 | low) >> selector % 8 * 8;
+    result |= (selector & 8 ? byte / 128 * 255 : byte) << 8 * place;
+  }
+  return result;
+}
+
+inline u32 and_or(u32 bits, u32 mask, u32 set) { return bits & mask | set; }
+
+template <Type TYPE>
+float unpack(u32 pair, int index) {
+  u16 bits = pair >> 16 * index;
+  return TYPE == bfloat16 ? __uint_as_float(bits << 16) : float(std::bit_cast<_Float16>(bits));
+}
+
+template <Type TYPE>
+u32 pack(float first, float second) {
+  auto round = [](float value) -> u32 {
+    if (TYPE == float16) return std::bit_cast<u16>(_Float16(value));
+    u32 bits = __float_as_uint(value);
+    return std::isnan(value) ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return round(first) | round(second) << 16;
+}
+
+template <Type TYPE>
+u32 pair_fma(u32 a, u32 b, u32 c) {
+  auto half = [&](int index) {
+    return unpack<TYPE>(a, index) * unpack<TYPE>(b, index) + unpack<TYPE>(c, index);
+  };
+  return pack<TYPE>(half(0), half(1));
+}
+
+inline u32 fp8_to_float16_pair(u16 codes) {
+  auto value = [](u8 code) {
+    int exponent = code >> 3 & 15, mantissa = code & 7;
+    float size = code % 128 == 127 ? NAN
+                 : exponent        ? ldexpf(8 + mantissa, exponent - 10)
+                                   : ldexpf(mantissa, -9);
+    return code & 128 ? -size : size;
+  };
+  return pack<float16>(value(codes), value(codes >> 8));
+}
+
+// Element [row, k] of a [16, 16] operand whose fragments the lanes have posted.
+template <Type TYPE>
+float fragment_element(u32 (*posted)[6], int row, int k) {
+  return unpack<TYPE>(posted[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2], k % 2);
+}
+
+template <Type TYPE>
+void mma(float (&c)[4], u32 const (&a)[4], u32 b0, u32 b1) {
+  exchange({a[0], a[1], a[2], a[3], b0, b1}, [&](auto posted) {
+    for (int index = 0; index < 4; index++) {
+      int row = threadIdx.x % 32 / 4 + index / 2 * 8, column = threadIdx.x % 4 * 2 + index % 2;
+      for (int k = 0; k < 16; k++) {
+        c[index] += fragment_element<TYPE>(posted, row, k) *
+                    unpack<TYPE>(posted[column * 4 + k % 8 / 2][4 + k / 8], k % 2);
+      }
+    }
+  });
+}
+
+template <class T>
+T load_aligned(void const* source) {
+  if (reinterpret_cast<size_t>(source) % sizeof(T))
+    fputs("A load is misaligned.\n", stderr), abort();
+  return *static_cast<T const*>(source);
+}
+
+inline Chunk load_streaming(void const* source) { return load_aligned<Chunk>(source); }
+
+template <int BYTES>
+u32 load_early(void const* source) {
+  return BYTES == 1   ? load_aligned<u8>(source)
+         : BYTES == 2 ? load_aligned<u16>(source)
+                      : load_aligned<u32>(source);
+}
+
+inline void copy_async(u32 target, void const* source, bool wanted = true) {
+  // Until it is waited for, the target may hold anything.
+  memset(shared_memory() + target, 0xff, sizeof(Chunk));
+  current->copies.open.push_back([=] {
+    *reinterpret_cast<Chunk*>(shared_memory() + target) =
+        wanted ? load_aligned<Chunk>(source) : Chunk{};
+  });
+}
+
+inline void commit_copies() { current->copies.commit(); }
+
+template <int PENDING>
+void wait_for_copies() {
+  current->copies.wait(PENDING);
+}
+
+inline bool arrives_last(int* counter, int expected) {
+  return (*counter = (*counter + 1) % expected) == 0;
+}
+
+inline void barrier_sync(int id, int threads) { current->own->barriers[id].sync(threads); }
+inline void barrier_arrive(int id, int threads) { current->own->barriers[id].arrive(threads); }
+inline void __syncthreads() { barrier_sync(0, THREADS); }
+inline void cluster_sync() { cluster_barrier.sync(cluster.size() * THREADS); }
+
+inline void mbarrier_init(u32 barrier, int arrivals) {
+  current->own->mbarriers[barrier] = {{}, arrivals};
+}
+
+inline void mbarrier_arrive(u32 address) {
+  auto& [barrier, arrivals] = current->own->mbarriers.at(address);
+  barrier.arrive(arrivals);
+}
+
+inline void mbarrier_arrive_after_copies(u32 barrier) {
+  commit_copies();
+  wait_for_copies<0>();
+  mbarrier_arrive(barrier);
+}
+
+inline void mbarrier_wait(u32 address, int parity) {
+  while (current->own->mbarriers.at(address).first.phase % 2 == parity) yield();
+  // On a GPU, a warp's lanes see a phase together.
+  exchange({}, [](auto) {});
+}
+
+template <class T>
+T const* in_block(T const* pointer, int rank) {
+  return reinterpret_cast<T const*>(cluster.at(rank).shared + shared_address(pointer));
+}
+
+inline void wgmma_commit() { current->wgmmas.commit(); }
+
+template <int PENDING>
+void wgmma_wait() {
+  current->wgmmas.wait(PENDING);
+  exchange({}, [](auto) {});
+}
+
+// These change only timing, or order what one thread already does in order.
+inline void wait_for_inputs() {}
+inline void prefetch(void const*) {}
+inline void fence_shared_stores() {}
+inline void wgmma_begin() {}
+inline void pin(auto&) {}
+template <int COUNT>
+void give_up_registers() {}
+template <int COUNT>
+void take_registers() {}
