@@ -1,8 +1,11 @@
 """Compiles the GPU kernels side by side, where first use would compile them one after another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
+from threading import Lock
+from types import SimpleNamespace
 
 import torch
 
@@ -42,5 +45,27 @@ def precompile(model: CausalModel, state: DeviceState) -> None:
     jobs += [partial(forward, tokens) for tokens in sorted(ATTENTION_SIZES | model.kernel_sizes)]
     jobs += [partial(head, tokens) for tokens in (1, 2)]
     jobs += [partial(sampler, dtype) for dtype in {model.embedding.dtype, torch.float32}]
-    with ThreadPoolExecutor(len(jobs)) as threads:
+    with launchers_kept_apart(), ThreadPoolExecutor(len(jobs)) as threads:
         list(threads.map(run, jobs))
+
+
+@contextmanager
+def launchers_kept_apart() -> Iterator[None]:
+    """Triton 3.6 builds a C module to launch each kernel, all under one name. Python then reloads
+    one into another's module object, and a thread could get another kernel's launcher."""
+    from triton.runtime import build
+
+    load, lock = getattr(build, "_load_module_from_path", None), Lock()
+    if load is None:
+        yield
+        return
+
+    def load_a_copy(name: str, path: str) -> SimpleNamespace:
+        with lock:
+            return SimpleNamespace(**vars(load(name, path)))
+
+    build._load_module_from_path = load_a_copy
+    try:
+        yield
+    finally:
+        build._load_module_from_path = load
