@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.h100 [PART ...] [--output FOLDER]
 
-Llama's parts together take about ten minutes on an H100. Nothing is downloaded.
+A part takes up to two minutes on an H100. Nothing is downloaded.
 """
 
 import argparse

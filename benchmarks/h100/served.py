@@ -51,7 +51,7 @@ def throughput(name: str, result: BenchResult) -> Figure:
 def measure_bf16(model: Path) -> Iterator[Figure]:
     with serve(model) as (server, seconds):
         yield Figure("bf16, start to first token, cold kernel cache", seconds, "s")
-        yield throughput("bf16", run(server.url, (128, 128), 4, concurrency=1))
+        yield throughput("bf16", run(server.url, (128, 128), 6, concurrency=1))
         yield throughput("bf16", run(server.url, (128, 128), 4096))
 
 
@@ -69,8 +69,8 @@ def measure_fp8(model: Path) -> Iterator[Figure]:
 def measure_fp8_long(model: Path) -> Iterator[Figure]:
     with serve(model, *FP8) as (server, seconds):
         yield Figure("FP8, start to first token, kernels of the fp8 part", seconds, "s")
-        yield throughput("FP8", run(server.url, (2048, 128), 1000))
-        yield throughput("FP8", run(server.url, (1000, 1000), 1500))
+        yield throughput("FP8", run(server.url, (2048, 128), 400))
+        yield throughput("FP8", run(server.url, (1000, 1000), 768))
 
 
 def measure_curve(model: Path, plot_file: Path) -> Iterator[Figure]:

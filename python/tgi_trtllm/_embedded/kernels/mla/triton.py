@@ -83,11 +83,11 @@ def attend_latent(
     heads, tokens, size = absorbed.shape
     cache, block_table, _ = batch.layer_cache(layer.layer)
     output = absorbed.new_empty(tokens, heads, size)
-    large_shared_memory = gpu.large_shared_memory and absorbed.itemsize == 2
-    keys_per_pass, stages = (32, 2) if large_shared_memory else (16, 1)
+    wide_tiles = gpu.large_shared_memory and absorbed.itemsize == 2
+    keys_per_pass, stages = (32, 2) if wide_tiles else (16, 1)
 
     def launch(tiles: Tensor, tile_tokens: int, parts: Tensor, weights: Tensor | None) -> None:
-        rows = min(max(power_of_two(tile_tokens * heads), 16), 64 if large_shared_memory else 16)
+        rows = min(max(power_of_two(tile_tokens * heads), 16), 64 if wide_tiles else 16)
         splits = 1 if weights is None else weights.shape[2]
         _attend[-(-tile_tokens * heads // rows), len(tiles), splits](
             absorbed, queries, cache, parts, weights, block_table, tiles, batch.slots,
