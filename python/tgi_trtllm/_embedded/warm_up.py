@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._embedded.engine import Engine
+from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES, SHORT_CHUNK
 from tgi_trtllm._errors import UserError
 
 _EVERY_OPTION = Sampling(temperature=1.0, top_k=50, top_p=0.9, typical_p=0.9, presence_penalty=0.1)
@@ -57,6 +58,11 @@ def _take_every_path(engine: Engine) -> None:
     for _ in range(config.slots):
         add(config.max_batched_tokens // config.slots)
     _drain(engine)
+    # Many decode tiles take another kernel, and few slots reach that only with short chunks.
+    if config.slots < max(ATTENTION_SIZES):
+        for _ in range(config.slots):
+            add(SHORT_CHUNK)
+        _drain(engine)
     kernel_sizes = engine.worker.capacity.kernel_sizes
     for length in (config.max_batched_tokens + 64, 3, *kernel_sizes):
         add(length)

@@ -38,7 +38,7 @@ class Gpu:
         properties = torch.cuda.get_device_properties(device)
         large_shared_memory = properties.shared_memory_per_block_optin >= _LARGE_SHARED_MEMORY
         capability = properties.major, properties.minor
-        has_nvrtc = capability >= (8, 0) and _nvrtc_knows(capability)
+        has_nvrtc = capability >= (8, 0) and _nvrtc_compiles_for(capability)
         return Gpu(
             device,
             is_hopper=capability >= (9, 0),
@@ -56,15 +56,19 @@ class Gpu:
         return {"PDL": True, "launch_pdl": True} if self.is_hopper else {"PDL": False}
 
 
-def _nvrtc_knows(capability: tuple[int, int]) -> bool:
-    """PyTorch brings NVRTC, and from 2.10 its bindings. Those of another CUDA do not find it."""
+def _nvrtc_compiles_for(capability: tuple[int, int]) -> bool:
+    """PyTorch brings NVRTC, and from 2.10 its bindings. The driver may not load what another CUDA's
+    NVRTC makes."""
     try:
         from cuda.bindings import nvrtc
 
-        _, known = nvrtc.nvrtcGetSupportedArchs()
+        _, major, _ = nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError):
         return False
-    return 10 * capability[0] + capability[1] in known
+    _, program = nvrtc.nvrtcCreateProgram(b"__global__ void empty() {}", b"empty.cu", 0, [], [])
+    (failed,) = nvrtc.nvrtcCompileProgram(program, 1, [b"-arch=sm_%d%d" % capability])
+    nvrtc.nvrtcDestroyProgram(program)
+    return not failed and (torch.version.cuda or "").startswith(f"{major}.")
 
 
 def dispatch(

@@ -21,7 +21,7 @@ PLACEHOLDER_ID = -1
 ATTENTION_SIZES = frozenset({1, 33, PREFILL_TILE + 1})
 """The batch sizes from which `Shape.padded` leads to another attention kernel."""
 
-_SHORT_CHUNK = 32
+SHORT_CHUNK = 32
 """Up to this size a chunk is better cut into decode tiles, whose context can be split."""
 _MAX_TILED_READS = 65_536
 """Each decode tile reads its whole context. Beyond this for all chunks, prefill tiles win."""
@@ -108,7 +108,7 @@ class BatchPacker:
                 return Packed(self._fill(step, padded, split_size, tiles, []), padded, True)
             padded = next((shape for shape in shapes if shape.prefill_tiles), None)
 
-        short = [chunk for chunk in step.chunks if len(chunk.tokens) <= _SHORT_CHUNK]
+        short = [chunk for chunk in step.chunks if len(chunk.tokens) <= SHORT_CHUNK]
         contexts = decoding + self._tile_contexts(short)
         split_size = self.split_size(contexts)
         tiles = self._decode_tiles(step, short)

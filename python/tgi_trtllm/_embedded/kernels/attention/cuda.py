@@ -15,9 +15,11 @@ from tgi_trtllm._embedded.kernels.operands import FP8
 _PREFILL_KEYS = {64: 128, 128: 128, 256: 64}
 """For each pass, by head size."""
 _PREFILL_SLOTS = 4
-_FEW_TILES = 128
-"""Up to here, every block looks at all tiles, to find an equal share of their contexts."""
+_FEW_TILES = PREFILL_TILE
+"""Up to here, every block looks at all tiles, to find an equal share of their contexts. It is
+where batches change their shape too, so start-up takes both kernels."""
 _TILE_QUERIES = 16
+_MAX_GRID_HEIGHT = 65_535
 _DECODE_WARPS = 8
 """On each multiprocessor."""
 _RING_BYTES = 8192
@@ -32,7 +34,7 @@ def suits_decode(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) ->
     """Only measured on Hopper, though it needs none of its instructions."""
     head_bytes = layer.head_dim * batch.layer_cache(layer.layer).entries.itemsize
     fits = head_bytes >= 128 and layer.decode_tile_queries == _TILE_QUERIES
-    return suits_prefill(gpu, qkv, layer) and fits
+    return suits_prefill(gpu, qkv, layer) and fits and len(batch.decode_tiles) <= _MAX_GRID_HEIGHT
 
 
 def prefill_attention(
@@ -46,7 +48,7 @@ def decode_attention(
     gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch, output: Tensor
 ) -> None:
     tiles, entries = batch.decode_tiles, batch.layer_cache(layer.layer).entries
-    heads, splits = layer.kv_heads, batch.kv_splits
+    heads, splits = layer.kv_heads, min(batch.kv_splits, _MAX_GRID_HEIGHT // len(tiles))
     arrivals: Tensor | None
     if len(tiles) <= _FEW_TILES:
         warps, arrivals = 4, _arrivals(qkv.device, heads)
