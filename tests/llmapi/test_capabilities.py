@@ -4,7 +4,7 @@ import pytest
 
 from tests.llmapi.environment import REPOSITORY
 from tests.trt_engines.folders import write_engine
-from tgi_trtllm._backends.embedded.backend import _CAPABILITIES as EMBEDDED
+from tgi_trtllm._backends.embedded import backend as embedded
 from tgi_trtllm._backends.executor import settings
 from tgi_trtllm._trt_engines.engine import TrtEngine
 
@@ -27,7 +27,7 @@ def assert_documented(heading, declared):
 
 
 def test_embedded():
-    assert_documented("embedded", EMBEDDED)
+    assert_documented("embedded", embedded.capabilities("native", adapters=True))
 
 
 def test_executor(tiny, tmp_path):

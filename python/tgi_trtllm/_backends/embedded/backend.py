@@ -3,7 +3,6 @@
 import gc
 import logging
 from contextlib import closing
-from dataclasses import replace
 
 import torch
 
@@ -19,11 +18,14 @@ from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
 _log = logging.getLogger(__name__)
-_CAPABILITIES = Capabilities(
-    {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "min_new_tokens"}
-    | {"allowed_token_ids", "bad_words", "logprobs", "prompt_logprobs", "priority"},
-    max_top_n=20,
-)
+
+
+def capabilities(implementation: str, *, adapters: bool) -> Capabilities:
+    options = {"sampling", "seed", "min_p", "typical_p", "penalties", "logit_bias", "priority"}
+    options |= {"min_new_tokens", "allowed_token_ids", "bad_words", "logprobs", "prompt_logprobs"}
+    if adapters:
+        options.add("adapter")
+    return Capabilities(options, max_top_n=20, model_implementation=implementation)
 
 
 def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
@@ -66,9 +68,7 @@ def _serve(engine: Engine, port: _native.Port) -> None:
     # A full collection would walk all of PyTorch's objects, and stall every stream meanwhile.
     gc.freeze()
     capacity = engine.worker.capacity
-    can = replace(_CAPABILITIES, model_implementation=capacity.model_implementation)
-    if capacity.adapters:
-        can = replace(can, options=can.options | {"adapter"})
+    can = capabilities(capacity.model_implementation, adapters=bool(capacity.adapters))
     hooks = engine.grammars.check, engine.load_adapter, engine.unload_adapter
     with closing(engine), Link(port, engine.limits, can, *hooks) as link:
         link.report(engine.stats)

@@ -21,7 +21,7 @@ class SavingWorker:
         self._count, self._unwritten = 0, []
         self.is_shut_down = False
 
-    def submit(self, prompt, parameters, salt):
+    def submit(self, prompt, parameters, salt, lora, priority):
         result = RequestOutput(parameters, abort=None)
         if fault() == "hang":
             return result
