@@ -32,6 +32,7 @@ from tests.embedded.driving import (
 from tests.embedded.peft_writer import STYLES, TOKENS
 from tests.support.server import Server
 from tgi_trtllm._contract import Adapter, Request
+from tgi_trtllm._embedded.weights.peft import SavedAdapter
 from tgi_trtllm._errors import UserError
 
 PROJECT = Path(__file__).parents[2]
@@ -49,9 +50,9 @@ def with_adapters(folder, adapters, settings=None, slots=2, **options):
 
 @pytest.fixture(scope="module")
 def written(tmp_path_factory):
-    tools = Path(sys.prefix) / "quantizers"
-    if not (tools / "peft").is_dir() or "qwen3.5" not in FAMILIES:
-        pytest.skip("needs PEFT, which `make test` installs, and transformers 5")
+    tools = PROJECT / ".venv/quantizers"
+    if not (tools / "peft").is_dir():
+        pytest.skip("needs PEFT, which `make test` installs")
     root = tmp_path_factory.mktemp("peft")
     result = subprocess.run(
         [sys.executable, "-m", "tests.embedded.peft_writer", *(root / one for one in FAMILIES)],
@@ -110,18 +111,48 @@ def rewrite(source, target, tensors=lambda saved: saved, **config):
 
 
 def test_stacked_experts_as_peft_saved_them_before_0_19(written, tmp_path):
+    # Mixtral's experts are stacked only from transformers 5.
+    family, count = ("mixtral", 4) if "qwen3.5" in FAMILIES else ("gpt-oss", 6)
+
     def swap(saved):
         for name in [name for name in saved if "experts" in name and "lora_A" in name]:
             other = name.replace("lora_A", "lora_B")
-            a, b = saved[name].unflatten(0, (4, -1)), saved[other].unflatten(1, (-1, 4))
+            a, b = saved[name].unflatten(0, (count, -1)), saved[other].unflatten(1, (-1, count))
             saved[name] = b.permute(2, 1, 0).flatten(0, 1)
             saved[other] = a.permute(2, 1, 0).flatten(1)
         return saved
 
-    source = written / "mixtral/everything"
+    source = written / family / "everything"
     old = rewrite(source, tmp_path / "old", swap, peft_version="0.18.1")
     engine = with_adapters(source.parent, [old])
     assert_scores(answer(engine, TOKENS, 1, adapter=1, prompt_logprobs=True), source)
+
+
+@pytest.mark.parametrize("swapped", [False, True])
+def test_a_square_expert_parameter_is_oriented_like_the_other(tmp_path, swapped):
+    """As in gpt-oss, whose `down_proj` is 2880 by 2880."""
+    a, b = torch.randn(1, 4), torch.randn(4, 1)
+    columns, rows = (8, 4) if swapped else (4, 8)
+    down = {"experts.lora_A.weight": a, "experts.lora_B.weight": b}
+    gate_up = {
+        "experts.base_layer.lora_A.weight": torch.randn(1, columns),
+        "experts.base_layer.lora_B.weight": torch.randn(rows, 1),
+    }
+
+    def read(tensors, *targets, version="0.22.0", transposed=True):
+        config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "peft_version": version}
+        config["target_parameters"] = targets
+        (tmp_path / "adapter_config.json").write_text(json.dumps(config))
+        named = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+        save_file(named, tmp_path / "adapter_model.safetensors")
+        saved = SavedAdapter(tmp_path, "square", 8)
+        return saved.stacked(["experts"], "down_proj", (1, 4, 4), transposed=transposed)
+
+    alone = read(down, "down_proj", version="0.18.1" if swapped else "0.19.0", transposed=False)
+    for update in (read(down | gate_up, "down_proj", "gate_up_proj"), alone):
+        assert torch.allclose((update.b @ update.a)[0], (b @ a).T if swapped else b @ a)
+    with pytest.raises(UserError, match="only a square parameter"):
+        read(down, "down_proj")
 
 
 def test_experts_with_modules_of_their_own(tmp_path):

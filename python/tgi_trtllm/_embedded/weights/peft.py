@@ -72,7 +72,7 @@ class SavedAdapter:
         is_inner = which == "gate_up_proj" and self._targets(f"{experts}.down_proj")
         module, (count, outputs, inputs) = experts + ".base_layer" * is_inner, shape
         rank, scale = self._settings(f"{experts}.{which}", modules=1 + (which == "gate_up_proj"))
-        swapped = not transposed and self._peft_version() < _EXPERT_LAYOUT_CHANGED
+        swapped = self._is_swapped(experts, module, outputs, inputs, transposed=transposed)
         if swapped:
             outputs, inputs = inputs, outputs
         a = self._take(module, "A", count * rank, inputs).view(count, rank, inputs)
@@ -115,6 +115,32 @@ class SavedAdapter:
         return isinstance(targets, list) and any(
             f".{parameter}".endswith(f".{target}") for target in targets
         )
+
+    def _is_swapped(
+        self, experts: str, module: str, outputs: int, inputs: int, *, transposed: bool
+    ) -> bool:
+        """Whether A is on the outputs' side, which depends on PEFT's and transformers' releases."""
+
+        def sides(module: str) -> tuple[int, int] | None:
+            a, b = (self._tensors.get(f"{module}.lora_{factor}.weight") for factor in "AB")
+            return (
+                (len(b), a.shape[1])
+                if a is not None and b is not None and a.dim() == b.dim() == 2
+                else None
+            )
+
+        if outputs != inputs:
+            return sides(module) == (inputs, outputs)
+        # Beside a square parameter, the other one has more outputs than inputs.
+        if other := sides(f"{experts}.base_layer" if module == experts else experts):
+            return other[0] < other[1]
+        is_old = self._peft_version() < _EXPERT_LAYOUT_CHANGED
+        if transposed and not is_old:
+            raise self.refusal(
+                f"adapts only a square parameter of {experts}, whose two sides PEFT saves in one "
+                "order with transformers 4 and in the other with 5"
+            )
+        return is_old and not transposed
 
     def _peft_version(self) -> tuple[int, ...]:
         return tuple(map(int, re.findall(r"\d+", str(self._config.get("peft_version")))[:2]))
