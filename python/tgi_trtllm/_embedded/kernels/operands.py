@@ -16,6 +16,7 @@ Glu = Literal["swiglu", "geglu", "clamped_swiglu"]
 """GeGLU has GELU's tanh form. The clamped SwiGLU is gpt-oss's."""
 GLU_ALPHA, GLU_LIMIT = 1.702, 7.0
 """Of the clamped SwiGLU."""
+Encoding = Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
 
 
 class Quantized(NamedTuple):
@@ -98,6 +99,14 @@ class BlockScaled:
     def shape(self) -> torch.Size:
         *rest, columns = self.values.shape
         return torch.Size((*rest, columns * (2 if self.values.dtype == torch.uint8 else 1)))
+
+    @property
+    def encoding(self) -> Encoding:
+        if self.values.dtype != torch.uint8:
+            return "fp8" if self.values.dtype == FP8 else "int8"
+        if self.zeros is not None:
+            return "int4"
+        return "nvfp4" if self.scales.dtype == FP8 else "mxfp4"
 
     @property
     def channel_scales(self) -> Tensor | None:

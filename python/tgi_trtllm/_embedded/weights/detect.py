@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tgi_trtllm._embedded.kernels.operands import Encoding
 from tgi_trtllm._embedded.weights.formats import fp8
 from tgi_trtllm._embedded.weights.formats.dense import DenseFormat
 from tgi_trtllm._embedded.weights.formats.fp4 import MXFP4_BLOCK, NVFP4_BLOCK, Fp4Format
@@ -12,7 +13,7 @@ from tgi_trtllm._embedded.weights.formats.int4 import (
     Packing,
     QweightFormat,
 )
-from tgi_trtllm._embedded.weights.formats.random import Encoding, RandomFormat
+from tgi_trtllm._embedded.weights.formats.random import RandomFormat
 from tgi_trtllm._embedded.weights.linear import LinearFormat, Quantizer
 from tgi_trtllm._embedded.weights.tensors import Unreadable
 from tgi_trtllm._errors import UserError

@@ -16,9 +16,9 @@ from tgi_trtllm._embedded.kernels.lora.operands import (
     NONE,
     BatchAdapters,
     Tiles,
-    most_tiles,
     tile_size,
 )
+from tgi_trtllm._embedded.kernels.matmul.sizes import most_tiles
 from tgi_trtllm._embedded.step import StepInput
 from tgi_trtllm._embedded.weights.lora import HostAdapter, LoraBank
 from tgi_trtllm._embedded.weights.peft import SavedAdapter

@@ -6,7 +6,8 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.lora.operands import NONE, SMALL_TILE, most_tiles, tile_size
+from tgi_trtllm._embedded.kernels.lora.operands import NONE, SMALL_TILE, tile_size
+from tgi_trtllm._embedded.kernels.matmul.sizes import most_tiles
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_tile, weight_arguments
 from tgi_trtllm._embedded.kernels.operands import Weight
 

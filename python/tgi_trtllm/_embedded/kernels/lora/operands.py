@@ -20,11 +20,6 @@ def tile_size(rows: int) -> int:
     return SMALL_TILE if rows <= MAX_SMALL_ROWS else LARGE_TILE
 
 
-def most_tiles(rows: int, groups: int, size: int) -> int:
-    """At worst, every group leaves its last tile all but empty."""
-    return (rows + min(groups, rows) * (size - 1)) // size
-
-
 @dataclass(slots=True)
 class Factors:
     """Every adapter slot's update to one matmul, which may merge several modules.

@@ -8,3 +8,8 @@ weight is widened once into memory, for cuBLAS."""
 ROW_SCALED_FROM = 257
 """Below this, an unscaled FP8 GEMM and a pass that scales it beat the GEMM that applies row and
 column scales itself."""
+
+
+def most_tiles(rows: int, groups: int, size: int) -> int:
+    """Of a grouped GEMM. At worst, every group leaves its last tile all but empty."""
+    return (rows + min(groups, rows) * (size - 1)) // size

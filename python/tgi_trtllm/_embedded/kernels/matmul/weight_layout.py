@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.cuda.kernel import Constant
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.operands import FP8, GLU_ALPHA, GLU_LIMIT, Glu, Weight
+from tgi_trtllm._embedded.kernels.operands import GLU_ALPHA, GLU_LIMIT, Glu, Weight
 
 _BITS = {"dense": 16, "fp8": 8, "int8": 8}
 
@@ -29,12 +29,8 @@ class Layout(NamedTuple):
         *_, rows, inputs = weight.shape
         if isinstance(weight, Tensor):
             return Layout(dtype, rows, inputs, glu)
-        if weight.values.dtype != torch.uint8:
-            encoding = "fp8" if weight.values.dtype == FP8 else "int8"
-        elif weight.zeros is None:
-            encoding = "nvfp4" if weight.scales.dtype == FP8 else "mxfp4"
-        else:
-            encoding = "int4_with_zeros"
+        # CUDA has a type named int4.
+        encoding = "int4_with_zeros" if weight.encoding == "int4" else weight.encoding
         return Layout(dtype, rows, inputs, glu, encoding, weight.scales.dtype, weight.block)
 
     @property

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.operands import FP8, Weight
+from tgi_trtllm._embedded.kernels.operands import Weight
 
 
 class WeightArguments(NamedTuple):
@@ -21,15 +21,14 @@ class WeightArguments(NamedTuple):
 def weight_arguments(gpu: Gpu, weight: Weight) -> WeightArguments:
     if isinstance(weight, Tensor):
         return WeightArguments((weight, None, None, None), ("native", 1, 1))
-    (values, scales, zeros, row_scales), encoding = weight.tensors, "native"
-    if zeros is not None:
-        encoding = "int4"
-    elif scales.dtype == FP8:
-        encoding, scales = "nvfp4", scales.view(torch.uint8)
-    elif values.dtype == torch.uint8:
-        encoding = "mxfp4"
-    elif values.dtype == FP8 and not gpu.has_fp8:
+    values, scales, zeros, row_scales = weight.tensors
+    encoding: str = weight.encoding
+    if encoding == "nvfp4":
+        scales = scales.view(torch.uint8)
+    elif encoding == "fp8" and not gpu.has_fp8:
         encoding, values = "fp8_bits", values.view(torch.uint8)
+    elif encoding in ("fp8", "int8"):
+        encoding = "native"
     return WeightArguments((values, scales, zeros, row_scales), (encoding, *weight.block))
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS, most_tiles
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 from tgi_trtllm._embedded.kernels.operands import BlockScaled, Glu
 
@@ -108,11 +108,6 @@ def grouped_wgmma_gemm(
     kernel = _kernel(gpu, layout, tiling, experts, top_k)
     kernel(grid, x, *weight.tensors, bias, *groups, output, tokens)
     return output
-
-
-def most_tiles(assignments: int, experts: int, tile: int) -> int:
-    """At worst, every expert that can have a token leaves its last tile all but empty."""
-    return (assignments + min(experts, assignments) * (tile - 1)) // tile
 
 
 @cache

@@ -13,13 +13,14 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.matmul.sizes import most_tiles
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
     load_columns,
     load_tile,
     weight_arguments,
 )
-from tgi_trtllm._embedded.kernels.matmul.wgmma_gemm import grouped_wgmma_gemm, most_tiles
+from tgi_trtllm._embedded.kernels.matmul.wgmma_gemm import grouped_wgmma_gemm
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.moe.routing import Groups, group
 from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu

@@ -1,19 +1,16 @@
 """Random weights in the format that a config declares."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import FP8, BlockScaled
+from tgi_trtllm._embedded.kernels.operands import FP8, BlockScaled, Encoding
 from tgi_trtllm._embedded.weights.blocks import whole_row
 from tgi_trtllm._embedded.weights.checkpoint import random_tensor
 from tgi_trtllm._embedded.weights.formats.fp4 import MXFP4_BLOCK, NVFP4_BLOCK
 from tgi_trtllm._embedded.weights.formats.fp8 import EightBitFormat
 from tgi_trtllm._embedded.weights.tensors import Tensors
-
-Encoding = Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
 
 
 @dataclass(frozen=True)
