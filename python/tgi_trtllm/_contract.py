@@ -1,8 +1,8 @@
 """The bridge's messages in Python. `backends/bridge/src` defines each field."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,20 @@ class Adapter:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    """One image of a prompt, ready for the model's vision tower."""
+
+    digest: bytes
+    """Covers the pixels and all that shaped `inputs`."""
+    start: int
+    end: int
+    """`prompt[start:end]` runs from its first image token to its last. Tokens that a processor
+    puts between an image's tiles lie inside."""
+    inputs: Mapping[str, Any]
+    """numpy arrays, named and shaped as transformers' processor returns them for this image."""
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     id: int
     prompt: Sequence[int]
@@ -73,6 +87,8 @@ class Request:
     """An `Adapter.id`, or 0 for the base model."""
     priority: int = 0
     """Lower is served sooner and preempted later."""
+    images: Sequence[Image] = ()
+    """In the prompt's order. The prompt already holds a token for each of their embeddings."""
     reuse_prefix: bool = True
     """The router never turns this off. Warm-up does, to leave the prefix cache alone."""
 
