@@ -2,6 +2,7 @@
 #
 #   make serve [MODEL=hub/id] [ARGS='--port 8080']    answer on port 3000
 #   make test [ARGS='-k stream'] [WORKERS=4]          Rust, C++ and Python tests
+#   make test-slow                                    the few Python tests that take minutes
 #   make lint, make format
 #   make options                                      regenerate what is derived from the flags
 #   make check-headers TRTLLM_INCLUDE=DIR             compile the adapter against NVIDIA's headers
@@ -35,7 +36,7 @@ MAKEFLAGS += --no-print-directory
 # $(call require,TEST,WHAT IS MISSING,THE COMMAND THAT INSTALLS IT)
 require = @$(1) >/dev/null 2>&1 || { printf '%s is missing. Install it with:\n    %s\n' '$(2)' '$(3)' >&2; exit 1; }
 
-.PHONY: build serve test test-rust test-cpp test-python lint format options soak fuzz wheel check-gpus check-headers check-source rust-tools cpp-tools
+.PHONY: build serve test test-rust test-cpp test-python test-slow lint format options soak fuzz wheel check-gpus check-headers check-source rust-tools cpp-tools
 
 build: rust-tools .venv/runtime.stamp $(BIN)/tgi-trtllm
 	cargo build $(CARGO_FLAGS)
@@ -55,6 +56,9 @@ test-cpp: cpp-tools .venv/dev.stamp
 
 test-python: build .venv/dev.stamp
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadgroup $(ARGS)
+
+test-slow: build .venv/dev.stamp
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n $(WORKERS) --dist loadgroup -m slow $(ARGS)
 
 lint: rust-tools .venv/dev.stamp
 	$(BIN)/ruff check
