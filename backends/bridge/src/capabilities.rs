@@ -7,7 +7,7 @@ use serde::{Deserialize, Deserializer, de};
 use crate::PARAMETERS;
 
 /// The capabilities that no row of [`PARAMETERS`] has to name.
-const OTHER_NAMES: [&str; 10] = [
+const OTHER_NAMES: [&str; 11] = [
     // Sampling, as opposed to greedy decoding alone.
     "sampling",
     "seed",
@@ -19,6 +19,7 @@ const OTHER_NAMES: [&str; 10] = [
     "prompt_logprobs",
     "adapter",
     "priority",
+    "images",
 ];
 
 /// The default is plain greedy decoding, so no backend claims an option that is added later.
