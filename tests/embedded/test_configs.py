@@ -11,6 +11,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
 
 from tests.embedded.checkpoints import MIXED_WINDOWS, VARIANTS, edit_config, save_random
 from tests.embedded.driving import answer_all, assert_greedy, load, random_prompt
+from tests.embedded.vision import MODELS as VISION_MODELS
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.models.config_reader import ConfigReader, NotNative
 from tgi_trtllm._embedded.models.decoder import Decoder
@@ -30,7 +31,9 @@ def assert_serves_as_transformers_loads(folder, **options):
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family in CONFIG_MAPPING])
 def test_a_builder_reads_every_setting_that_transformers_does(family):
-    assert family in {name for name, _ in VARIANTS.values()}, "add it to checkpoints.VARIANTS"
+    tested = {name for name, _ in VARIANTS.values()}
+    tested |= {text["model_type"] for _, text, _ in VISION_MODELS.values()}
+    assert family in tested, "add it to checkpoints.VARIANTS"
     config = read_config(AutoConfig.for_model(family).to_dict())
     FAMILIES[family](reader := ConfigReader(config))
     known = {"hidden_act", "rms_norm_eps", "rope_parameters.rope_theta"}

@@ -27,6 +27,7 @@ SUPPORTED_FLAGS = (
     "dtype",
     "host_cache_gib",
     "kv_cache_dtype",
+    "language_model_only",
     "max_batch_prefill_tokens",
     "max_batch_size",
     "max_batch_total_tokens",
@@ -83,6 +84,7 @@ class EngineConfig:
     drafts: int
     draft_model: Path | None
     host_cache_bytes: int = 0
+    language_model_only: bool = False
     max_loras: int = 0
     """Adapters on the device at once. 0 serves none."""
     max_lora_rank: int = 0
@@ -133,6 +135,7 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         drafts=options.speculate,
         draft_model=options.draft_model,
         host_cache_bytes=int(options.host_cache_gib * 2**30),
+        language_model_only=options.language_model_only,
         max_loras=options.max_loras if options.enable_lora else 0,
         max_lora_rank=options.max_lora_rank or DEFAULT_LORA_RANK,
     )

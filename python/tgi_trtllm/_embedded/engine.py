@@ -16,6 +16,7 @@ from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.config import EngineConfig, resolve
 from tgi_trtllm._embedded.scheduling.backoff import Backoff
 from tgi_trtllm._embedded.scheduling.constraints import Constraint, Constraints
+from tgi_trtllm._embedded.scheduling.images import ImageMismatch, place_images
 from tgi_trtllm._embedded.scheduling.outputs import deliver
 from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.scheduling.scheduler import Scheduler
@@ -101,6 +102,11 @@ class Engine:
     ) -> None:
         """The request fits `limits`. A `constraint` takes the place of its grammar. `capture` gets
         the states of `config.aux_layers` for every prompt token, so no prefix is reused."""
+        try:
+            images = place_images(request, self.worker.capacity)
+        except ImageMismatch as error:
+            self._refused.append(Update(request.id, end="failed", error=str(error)))
+            return
         if not self._adapters.hold(request):
             self._refused.append(
                 Update(request.id, end="failed", error="its adapter is not loaded")
@@ -112,6 +118,7 @@ class Engine:
             reuses=request.reuse_prefix and self.config.prefix_caching and not captures,
             constrained=bool(constraint or grammar),
             captures=captures,
+            images=images,
         )
         if capture is not None:
             self._captures[request.id] = capture
@@ -185,6 +192,8 @@ class Engine:
             return
         output = self.worker.collect()
         self._account(schedule, output)
+        if output.failed_images:
+            self._fail(step, self._scheduler.spoiled(schedule, output.failed_images))
         for index, states in output.hidden_states.items():
             if (sequence := schedule.chunks[index].sequence).slot != NO_SLOT:
                 self._captures.pop(sequence.id)(torch.from_numpy(states).view(self.config.dtype))
@@ -207,6 +216,9 @@ class Engine:
         compiled, failed = self._constraints.poll(idle=idle)
         for sequence in compiled:
             self._scheduler.add(sequence)
+        self._fail(step, failed)
+
+    def _fail(self, step: Step, failed: abc.Iterable[tuple[int, str]]) -> None:
         for id, error in failed:
             self.cancel(id)
             step.updates.append(Update(id, end="failed", error=error))

@@ -7,12 +7,29 @@ slot: its row in the device's tables, from admission until it ends or is preempt
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from math import inf
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tgi_trtllm._contract import Adapter, Sampling
+
+ImageInputs = Mapping[str, Any]
+"""As in `Image.inputs`."""
+
+
+@dataclass(frozen=True)
+class ImageSupport:
+    """What the scheduler must know of a model that takes images."""
+
+    token_id: int
+    """The placeholder, which an embedding of an image replaces."""
+    bidirectional_tokens: int
+    """If an image's tokens see each other, and so share a step: the most that it may have."""
+    patches_per_side: int | None
+    """Set with M-RoPE: a token covers a square of this many patches across."""
+    example: tuple[ImageInputs, int] = field(compare=False, repr=False)
+    """An image for warm-up, and its count of tokens."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,8 @@ class Capacity:
     host_states: int = 0
     """What the prefix cache's host tier holds."""
     model_implementation: Literal["native", "transformers"] = "native"
+    images: ImageSupport | None = None
+    """None if no vision tower is loaded."""
 
 
 class SlotSetup(NamedTuple):
@@ -72,6 +91,18 @@ class SlotSetup(NamedTuple):
     """Its adapter slot."""
 
 
+class ImagePart(NamedTuple):
+    """What a chunk has of one image."""
+
+    key: bytes
+    inputs: ImageInputs
+    tokens: int
+    """The placeholders of the whole image."""
+    first: int
+    offsets: NDArray[np.int64]
+    """Where in the chunk its embeddings go, from `first` on."""
+
+
 class PrefillChunk(NamedTuple):
     slot: int
     start: int
@@ -80,6 +111,11 @@ class PrefillChunk(NamedTuple):
     """None for the last chunk, after which a token is sampled."""
     scores: bool = False
     """Whether to return the log probability of each token that follows one of `tokens`."""
+    images: Sequence[ImagePart] = ()
+    rope_shift: int = 0
+    """What M-RoPE adds to the positions of the text after the chunk."""
+    token_shifts: NDArray[np.int64] | None = None
+    """[tokens, 3]: the same for its own tokens, in time, row and column, if it has `images`."""
 
 
 HostKind = Literal["page", "state"]
@@ -140,6 +176,10 @@ class StepInput:
     def tokens(self) -> int:
         return self.decode_tokens + sum(len(chunk.tokens) for chunk in self.chunks)
 
+    @property
+    def has_images(self) -> bool:
+        return any(chunk.images for chunk in self.chunks)
+
     def for_each_decode_token(self, values: NDArray[np.int64]) -> NDArray[np.int64]:
         """Takes a value for each of `decode_slots`, and repeats it for that sequence's drafts."""
         if not self.speculating:
@@ -189,6 +229,8 @@ class StepOutput:
     prompt_scores: list[PromptScores] = field(default_factory=list)
     hidden_states: dict[int, NDArray[np.uint8]] = field(default_factory=dict)
     """For each last chunk that captures, by index: [prompt tokens, layers, bytes]."""
+    failed_images: Mapping[bytes, str] = field(default_factory=dict)
+    """Why the vision tower failed, by `ImagePart.key`. All that follows such an image is wrong."""
 
 
 class StepRunner(Protocol):

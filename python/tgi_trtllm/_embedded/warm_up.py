@@ -5,7 +5,7 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from tgi_trtllm._contract import Request, Sampling
+from tgi_trtllm._contract import Image, Request, Sampling
 from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES, SHORT_CHUNK
 from tgi_trtllm._errors import UserError
@@ -26,6 +26,8 @@ class _Anything:
 
 def warm_up(engine: Engine) -> None:
     _take_every_path(engine)
+    if engine.config.device.type == "cuda":
+        _show_an_image(engine)
     engine.forget_step_times()
 
 
@@ -71,6 +73,16 @@ def _take_every_path(engine: Engine) -> None:
     for size in kernel_sizes:
         for index in range(min(size + 1, config.slots)):
             add(200 if index == 1 else 8, every_option=index == 1)
+        _drain(engine)
+
+
+def _show_an_image(engine: Engine) -> None:
+    if (support := engine.worker.capacity.images) is None:
+        return
+    inputs, tokens = support.example
+    if tokens <= min(engine.limits.max_input_tokens, engine.config.max_batched_tokens):
+        images = [Image(b"warm-up", 0, tokens, inputs)]
+        engine.add(Request(-1, [support.token_id] * tokens, 1, images=images, reuse_prefix=False))
         _drain(engine)
 
 

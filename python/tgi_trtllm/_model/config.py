@@ -38,9 +38,12 @@ _ATTRIBUTE = re.compile(r'\bconfig\.([a-z]\w*)|attr\([\w.]*config, "([a-z]\w*)"'
 _WRAPPERS = {
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),
+    "idefics3": ("llama", False),
     "mistral3": ("mistral", True),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "qwen3_vl": ("qwen3_vl_text", False),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", False),
 }
 """Models that put an image encoder before a decoder, and compute text as that decoder alone does.
 Each has its decoder's usual type, and whether its head is tied by default."""

@@ -82,6 +82,9 @@ class BackendOptions:
         bool,
         Flag("Run the architecture in `config.json` without its weights, to measure speed.", MODEL),
     ] = False
+    language_model_only: Annotated[
+        bool, Flag("Serve text only, and leave the vision tower's memory to the KV cache.", MODEL)
+    ] = False
 
     device: Annotated[
         str | None,
@@ -200,6 +203,7 @@ class BackendKeywords(TypedDict, total=False):
     host_cache_gib: float
     trust_remote_code: bool
     random_weights: bool
+    language_model_only: bool
     device: str
     dtype: str
     quantize: str

@@ -34,6 +34,7 @@ SUPPORTED_FLAGS = (
     "dtype",
     "host_cache_gib",
     "kv_cache_dtype",
+    "language_model_only",
     "llmapi_options",
     "max_batch_prefill_tokens",
     "max_batch_size",

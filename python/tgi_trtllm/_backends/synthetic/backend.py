@@ -25,6 +25,7 @@ IGNORED_FLAGS = (
     "dtype",
     "host_cache_gib",
     "kv_cache_dtype",
+    "language_model_only",
     "llmapi_options",
     "max_batch_prefill_tokens",
     "max_batch_total_tokens",

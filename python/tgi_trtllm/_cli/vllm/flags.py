@@ -63,7 +63,7 @@ _IGNORED = {
         tokenizer-mode= chat-template-content-format= anthropic-disabled-thinking-effort=
     """,
     "that is always so": """
-        language-model-only exclude-tools-when-tool-choice-none enable-prompt-tokens-details
+        exclude-tools-when-tool-choice-none enable-prompt-tokens-details
     """,
     "requests go by their `priority`, and then by arrival": "scheduling-policy=",
     "requests that would need it are refused": """

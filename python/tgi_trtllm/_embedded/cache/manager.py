@@ -33,6 +33,15 @@ class BlockTable:
         return self.first + len(self.pages)
 
 
+class ImageSpan(NamedTuple):
+    start: int
+    end: int
+    key: bytes
+    """Stands for its content, of which the tokens say nothing."""
+    whole: bool
+    """Whether its tokens see each other, so that no chunk or cache hit may end among them."""
+
+
 @dataclass(slots=True)
 class Allocation:
     """What one sequence has in the cache."""
@@ -44,6 +53,7 @@ class Allocation:
     namespace: int = 0
     adapter: int = 0
     """Pages are shared only within one namespace and one adapter."""
+    images: Sequence[ImageSpan] = ()
     slot: int = 0
     tables: list[BlockTable] = field(default_factory=list)
     length: int = 0
@@ -65,6 +75,13 @@ class Allocation:
     """The transfer that brings part of its hit from the host tier, until that has finished."""
     restored: list[tuple[int, int]] = field(default_factory=list)
     """The group and the index of each page that it brings."""
+
+    def uncut(self, position: int) -> tuple[int, int]:
+        """The nearest positions, down and up, at which a chunk or a cache hit may end."""
+        for start, end, _, whole in self.images:
+            if whole and start < position < end:
+                return start, end
+        return position, position
 
 
 class Hit(NamedTuple):
@@ -127,6 +144,7 @@ class CacheManager:
                     hit = group.longest_hit(partial(is_cached, number), hit)
                 while states and hit and not states.has(self._key(allocation, hit - 1)):
                     hit -= 1
+                hit = allocation.uncut(hit * PAGE_SIZE)[0] // PAGE_SIZE
             return hit
 
         paged = longest(reusable_tokens // PAGE_SIZE if allocation.reuses else 0, None)
@@ -303,11 +321,14 @@ class CacheManager:
         return {(number, allocation.keys[index]) for number, index in pages[:1]}
 
     def _key(self, allocation: Allocation, index: int) -> bytes:
-        """A digest of the namespace, the adapter and every token that shaped the page."""
+        """A digest of the namespace, the adapter, and each token and image behind the page."""
         keys = allocation.keys
         while len(keys) <= index:
             start = len(keys) * PAGE_SIZE
             content = allocation.tokens[start : start + PAGE_SIZE + self._lookahead].tobytes()
+            for image in allocation.images:
+                if start <= image.start < start + PAGE_SIZE:
+                    content += pack("<QQQ", image.start, image.end, len(image.key)) + image.key
             parent = keys[-1] if keys else pack("<QQ", allocation.namespace, allocation.adapter)
             keys.append(blake2b(parent + content, digest_size=20).digest())
         return keys[index]

@@ -37,6 +37,8 @@ class KvCache:
         self.layers = [
             (buffers[buffer], self.block_tables[group], group) for group, buffer in layout.layers
         ]
+        self.rope_shifts: Tensor | None = None
+        """[slots], if images are served with M-RoPE: what it adds to the positions of text."""
 
     def locate(self, slots: Tensor, positions: Tensor) -> Tensor:
         """The slot mappings, [groups, ...]: where these positions of these sequences lie."""
@@ -59,6 +61,28 @@ class Run(NamedTuple):
     tokens: slice
     slot: int
     positions: range
+
+
+class BatchImages(NamedTuple):
+    rows: Tensor
+    """Which of the batch's tokens are images'."""
+    embeddings: Tensor
+    """[levels, rows, hidden size]. The first level replaces the tokens' own embeddings, and each
+    further one is added after the next block (DeepStack)."""
+    stand_in_token: int
+    """Whose per-layer embeddings they get."""
+    rope_positions: Tensor | None
+    """[tokens, 3], with M-RoPE: time, row and column."""
+    ahead: Tensor | None
+    """int32 [tokens]: how many of the tokens after it each sees in a bidirectional layer."""
+
+
+class Rotation(NamedTuple):
+    """A token's cosines and sines are `table[rows[token] + shifts[its slot]]`."""
+
+    table: Tensor | None
+    rows: Tensor
+    shifts: Tensor | None = None
 
 
 @dataclass
@@ -95,6 +119,21 @@ class Batch:
     layer_inputs: Tensor | None = None
     """[tokens, layers, size], in a model with per-layer embeddings."""
     adapters: BatchAdapters | None = None
+    images: BatchImages | None = None
+
+    def rotation(self, table: Tensor | None, axes: Tensor | None) -> Rotation:
+        """Takes a layer's `rope` and `rope_axes`."""
+        if table is None or axes is None:
+            return Rotation(table, self.positions)
+        if self.images is None or self.images.rope_positions is None:
+            return Rotation(table, self.positions, self.cache.rope_shifts)
+        table = table.gather(0, self.images.rope_positions[:, axes])
+        return Rotation(table, torch.arange(len(table), device=table.device))
+
+    @property
+    def ahead(self) -> Tensor | None:
+        """None if every token is causal. See `BatchImages`."""
+        return self.images.ahead if self.images else None
 
     def layer_cache(self, layer: int) -> LayerCache:
         entries, block_table, group = self.cache.layers[layer]

@@ -60,6 +60,8 @@ class AttentionSpec:
     sinks: bool = False
     gated: bool = False
     """`q_proj` also gives each head a gate for its result."""
+    bidirectional: bool = False
+    """Whether an image's tokens see each other."""
     shares_cache: int | None = None
     """The earlier attention layer whose keys and values it reads, having none of its own."""
 
@@ -110,6 +112,8 @@ class AttentionSpec:
             window=self.window if self.window and self.window < context.max_positions else None,
             rope=None if self.rope is None else context.rope_table(self.rope),
             rope_span=self.rope.span if self.rope else 0,
+            rope_axes=self.rope.axes(weights.tensors.device) if self.rope else None,
+            bidirectional=self.bidirectional,
             query_norm=query_norm,
             key_norm=context.norm(f"{name}.k_norm", size) if self.qk_norm else None,
             key_scale=weights.cache_scale(name, "k"),

@@ -23,6 +23,8 @@ class LayerEmbedding:
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         """[tokens, layers, size]"""
         own, size = self.table.index_select(0, batch.tokens), self.table.shape[2]
+        if images := batch.images:
+            own[images.rows] = self.table[images.stand_in_token]
         projected = self.projection(embedded, batch).view(-1, size) * embedded.shape[1] ** -0.5
         normed = materialize(batch.gpu, Normed(Residual(projected), self.norm)).view_as(own)
         return normed.add_(own, alpha=size**0.5).mul_(0.5**0.5)

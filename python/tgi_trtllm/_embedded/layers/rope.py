@@ -25,6 +25,8 @@ class Rope:
     amplitude: float = 1.0
     span: int = 0
     """The distance between a pair's two channels, if that is not half the head."""
+    sections: tuple[int, ...] = ()
+    """With M-RoPE: how many pairs go by an image token's time, row and column."""
 
     @staticmethod
     def read(parameters: dict[str, Any], head_dim: int, max_positions: int) -> "Rope":
@@ -46,6 +48,15 @@ class Rope:
         steps = torch.arange(positions, dtype=torch.float32, device=device)
         angles = torch.outer(steps, self.frequencies.to(device))
         return torch.cat([angles.cos(), angles.sin()], dim=-1) * self.amplitude
+
+    def axes(self, device: torch.device) -> Tensor | None:
+        """Which of those three each column of the table goes by. They take turns, and time has
+        what is left."""
+        if not self.sections:
+            return None
+        pairs = range(len(self.frequencies))
+        axes = [pair % 3 if pair // 3 < self.sections[pair % 3] else 0 for pair in pairs]
+        return torch.tensor(2 * axes, device=device)
 
 
 def _blend(frequencies: Tensor, factor: float, kept: Tensor) -> Tensor:

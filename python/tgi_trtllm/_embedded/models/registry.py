@@ -35,6 +35,8 @@ FAMILIES: dict[str, Callable[[ConfigReader], DecoderSpec]] = {
     "qwen3_5_moe_text": qwen.qwen3_5_moe,
     "qwen3_5_text": qwen.qwen3_5,
     "qwen3_moe": qwen.qwen3_moe,
+    "qwen3_vl_moe_text": qwen.qwen3_vl_moe,
+    "qwen3_vl_text": qwen.qwen3_vl,
     "smollm3": smollm.smollm3,
 }
 """By `model_type`."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tgi_trtllm._embedded.scheduling.images import parts_in, rope_shift, rope_shifts
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 from tgi_trtllm._embedded.step import PrefillChunk, SampleInput, SlotSetup, StepInput, Transfer
 
@@ -51,7 +52,8 @@ class Schedule:
     @property
     def is_empty(self) -> bool:
         """A step without tokens may still prepare for later ones."""
-        return not (self.tokens or self.transfer or self.state_copies)
+        prepares = self.transfer or self.state_copies or self.admitted or self.new_pages
+        return not (self.tokens or prepares)
 
     def admit(self, sequence: Sequence, adapter_slot: int | None) -> None:
         request = sequence.request
@@ -111,4 +113,9 @@ def _prefill_chunk(chunk: ScheduledChunk) -> PrefillChunk:
     sequence, start, end = chunk
     tokens = np.array(sequence.tokens[start:end], np.int32)
     next_token = None if chunk.is_last else sequence.tokens[end]
-    return PrefillChunk(sequence.slot, start, tokens, next_token, sequence.scores_prompt)
+    text = PrefillChunk(sequence.slot, start, tokens, next_token, sequence.scores_prompt)
+    if not (images := sequence.images):
+        return text
+    parts = parts_in(images, start, end)
+    shifts = rope_shifts(images, start, end) if parts and images[0].grid else None
+    return text._replace(images=parts, rope_shift=rope_shift(images, end), token_shifts=shifts)

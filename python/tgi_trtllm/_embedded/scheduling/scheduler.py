@@ -1,7 +1,9 @@
 """Continuous batching: running sequences decode, and chunked prefill fills the rest of a step."""
 
 import time
+from collections.abc import Mapping
 from itertools import islice
+from struct import pack
 
 from tgi_trtllm._embedded.cache.groups import group_for
 from tgi_trtllm._embedded.cache.host import HostTier
@@ -38,9 +40,25 @@ class Scheduler:
         self._adapters = AdapterSlots(capacity.adapters)
         self._horizon = min(_MAX_HORIZON, capacity.pages // len(groups))
         self._last_chunks: list[ScheduledChunk] = []
+        self._tower_failures = 0
+        """Part of each image's key, so that no page that a failure spoiled is found again."""
 
     def add(self, sequence: Sequence) -> None:
+        salt = pack("<Q", self._tower_failures)
+        sequence.allocation.images = [span for one in sequence.images for span in one.spans(salt)]
         self.waiting.add(sequence)
+
+    def spoiled(self, schedule: Schedule, failed: Mapping[bytes, str]) -> list[tuple[int, str]]:
+        """The requests that computed an image on which the tower failed in this step, or may have
+        shared its pages, each with the error. Others with that image stop reusing prefixes."""
+        self._tower_failures += 1
+        past_prefill, spoiled = {*schedule.decoding, *schedule.speculating}, []
+        for sequence in (*self.running.values(), *self.waiting):
+            if errors := [failed[one.key] for one in sequence.images if one.key in failed]:
+                sequence.allocation.reuses = False
+                if sequence.slot != NO_SLOT and sequence not in past_prefill:
+                    spoiled.append((sequence.id, errors[0]))
+        return spoiled
 
     def remove(self, id: int) -> None:
         """Ends a sequence wherever it is, if it still is anywhere."""
@@ -75,7 +93,7 @@ class Scheduler:
         return schedule
 
     def _schedule_decodes(self, schedule: Schedule) -> list[Sequence]:
-        """Returns the sequences that are still in prefill, each with room for one more token."""
+        """Returns the sequences that are still in prefill, each with room for its least chunk."""
         prefilling = []
         max_length, drafts = self.capacity.max_length, schedule.drafts
         if len(self.running) * (1 + drafts) > self.capacity.max_speculative_tokens:
@@ -88,7 +106,7 @@ class Scheduler:
                     sequence.allocation
                 ):
                     continue
-                if not self._grow(sequence, sequence.num_computed + 1):
+                if not self._grow(sequence, sequence.num_computed + sequence.least_chunk):
                     break
                 prefilling.append(sequence)
                 continue
@@ -123,7 +141,7 @@ class Scheduler:
         # Drafts take no room from prompts, which are therefore cut as in plain decoding.
         budget = Budget.of(self.capacity, len(schedule.speculating) + len(schedule.decoding))
         estimate = AdmissionEstimate(self.cache, self.running.values(), self._horizon)
-        if prefilling and prefilling[0].prefill_left > budget.room(prefilling[0].num_computed):
+        if prefilling and _lends(prefilling[0], budget):
             # A long prompt lends up to half of the step to those that would end sooner.
             lent = budget.half()
             for sequence in self._shorter(prefilling, admits=admits):
@@ -133,8 +151,9 @@ class Scheduler:
                     prefilling.remove(sequence)
                 elif admits and self._has_adapter(sequence):
                     admits = self._admit(schedule, sequence, estimate)
-                if sequence.slot != NO_SLOT and not sequence.allocation.restoring:
-                    budget.reserve(self._schedule_chunk(schedule, sequence, lent))
+                is_ready = sequence.slot != NO_SLOT and not sequence.allocation.restoring
+                if is_ready and (chunk := self._schedule_chunk(schedule, sequence, lent)):
+                    budget.reserve(chunk)
         for sequence in prefilling:
             if budget.tokens > 0:
                 self._schedule_chunk(schedule, sequence, budget)
@@ -213,10 +232,15 @@ class Scheduler:
 
     def _schedule_chunk(
         self, schedule: Schedule, sequence: Sequence, budget: Budget
-    ) -> ScheduledChunk:
+    ) -> ScheduledChunk | None:
+        """None if an image that cannot be cut has to wait. Then nothing may pass it."""
         start, allocation = sequence.num_computed, sequence.allocation
-        stop = min(start + budget.room(start), sequence.prefill_end, *allocation.snapshots)
-        end = self.cache.affordable(allocation, stop)
+        room = max(budget.room(start), min(sequence.least_chunk, budget.tokens))
+        stop = min(start + room, sequence.prefill_end, *allocation.snapshots)
+        end, _ = allocation.uncut(self.cache.affordable(allocation, stop))
+        if end == start:
+            budget.tokens = 0
+            return None
         self.cache.try_extend(allocation, end)
         schedule.chunks.append(chunk := ScheduledChunk(sequence, start, end))
         sequence.num_computed = end
@@ -233,3 +257,9 @@ class Scheduler:
         self._adapters.release(sequence.request.adapter)
         self._free_slots.append(sequence.slot)
         sequence.slot, sequence.in_flight = NO_SLOT, 0
+
+
+def _lends(first: Sequence, budget: Budget) -> bool:
+    """Whether the prompt needs further steps anyway, and can go on with half of this one."""
+    is_long = first.prefill_left > budget.room(first.num_computed)
+    return is_long and first.least_chunk <= budget.tokens - budget.half().tokens

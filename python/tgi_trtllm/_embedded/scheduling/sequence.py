@@ -6,6 +6,7 @@ from itertools import count
 
 from tgi_trtllm._contract import Prefill, Request
 from tgi_trtllm._embedded.cache.manager import Allocation
+from tgi_trtllm._embedded.scheduling.images import PlacedImage
 
 NO_SLOT = -1
 _arrivals = count()
@@ -21,6 +22,7 @@ class Sequence:
         "captures",
         "constrained",
         "id",
+        "images",
         "in_flight",
         "limit",
         "num_computed",
@@ -35,7 +37,13 @@ class Sequence:
     )
 
     def __init__(
-        self, request: Request, *, reuses: bool, constrained: bool = False, captures: bool = False
+        self,
+        request: Request,
+        *,
+        reuses: bool,
+        constrained: bool = False,
+        captures: bool = False,
+        images: list[PlacedImage] | None = None,
     ) -> None:
         self.request = request
         self.id = request.id
@@ -48,6 +56,7 @@ class Sequence:
         self.prefill: Prefill | None = Prefill()
         """Sent with the first token, and None from then on."""
         self.captures = captures
+        self.images = images or []
 
         self.constrained = constrained
         """Whether it has a grammar. Then it cannot speculate: each mask depends on the token
@@ -71,6 +80,11 @@ class Sequence:
     @property
     def prefill_left(self) -> int:
         return self.prefill_end - self.num_computed
+
+    @property
+    def least_chunk(self) -> int:
+        """One token, unless prefill has come to an image that cannot be cut."""
+        return self.allocation.uncut(self.num_computed + 1)[1] - self.num_computed
 
     @property
     def committed(self) -> int:

@@ -2,7 +2,7 @@
 each expert's intermediate channels."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -44,6 +44,8 @@ class ExpertReader:
         gate_up, down = (f"{prefix}.{name}" for name in names.stacked)
         if names.interleaved:
             return self._interleaved(gate_up, down, glu)
+        if self._has_inputs_first(gate_up, down):
+            return self._transposed(prefix).read(block, names, glu)
         share = self.weights.parallel.share(prefix, self.intermediate)
         if tensors.saved is None or tensors.has(gate_up):
             ups = slice(self.intermediate + share.start, self.intermediate + share.stop)
@@ -70,6 +72,23 @@ class ExpertReader:
         gate_up = _append(experts.gate_up, self._stack([inner]))
         down = _append(experts.down, self._stack([outer]))
         return None if gate_up is None or down is None else Experts(gate_up, down, experts.glu)
+
+    def _has_inputs_first(self, gate_up: str, down: str) -> bool:
+        """As Qwen3-VL's stacks are published."""
+        shapes = [
+            one.shape[1:]
+            for one in map(self.weights.tensors.find, (gate_up, down))
+            if one is not None
+        ]
+        return shapes == [(self.hidden, 2 * self.intermediate), (self.intermediate, self.hidden)]
+
+    def _transposed(self, prefix: str) -> "ExpertReader":
+        """Reads this module's stacks, and their scales, the other way round."""
+        tensors, turned = self.weights.tensors, {}
+        for name in (f"{prefix}.{last}" for last in tensors.of_module(prefix)):
+            if (saved := tensors.find(name)) is not None:
+                turned[name] = saved.mT if saved.dim() == 3 else saved
+        return replace(self, weights=replace(self.weights, tensors=replace(tensors, saved=turned)))
 
     def _stack(self, experts: Sequence[Sequence[Part]]) -> Weight:
         """Takes each expert's parts, or one entry for all."""

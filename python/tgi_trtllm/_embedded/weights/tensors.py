@@ -16,6 +16,7 @@ ALL = slice(None)
 _SPELLINGS = (
     ("model.", ""),  # Saved from the bare decoder.
     ("model.", "model.language_model."),
+    ("model.", "model.text_model."),
     ("model.", "language_model.model."),
     ("lm_head.", "language_model.lm_head."),
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, takewhile
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -108,7 +108,7 @@ class BatchPacker:
                 return Packed(self._fill(step, padded, split_size, tiles, []), padded, True)
             padded = next((shape for shape in shapes if shape.prefill_tiles), None)
 
-        short = [chunk for chunk in step.chunks if len(chunk.tokens) <= SHORT_CHUNK]
+        short = list(takewhile(_suits_decode_tiles, step.chunks))
         contexts = decoding + self._tile_contexts(short)
         split_size = self.split_size(contexts)
         tiles = self._decode_tiles(step, short)
@@ -164,6 +164,11 @@ class BatchPacker:
             slots[where] = chunk.slot
             offsets[where] = np.arange(chunk.start, chunk.start + size)
         return packed
+
+
+def _suits_decode_tiles(chunk: PrefillChunk) -> bool:
+    """They are causal, which an image may not be."""
+    return len(chunk.tokens) <= SHORT_CHUNK and not chunk.images
 
 
 def _is_balanced(contexts: list[int], split_size: int, shape: Shape) -> bool:

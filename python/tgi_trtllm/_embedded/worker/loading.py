@@ -18,6 +18,7 @@ from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.models.config_reader import NotNative
 from tgi_trtllm._embedded.models.decoder import Decoder
 from tgi_trtllm._embedded.models.registry import native_spec
+from tgi_trtllm._embedded.models.vision.load import load_tower
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.step import Capacity
 from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
@@ -32,6 +33,7 @@ from tgi_trtllm._embedded.worker.drafters.eagle import EagleDrafter
 from tgi_trtllm._embedded.worker.drafters.eagle_config import read_eagle_config
 from tgi_trtllm._embedded.worker.drafters.mtp import MtpDrafter, has_mtp_head
 from tgi_trtllm._embedded.worker.drafters.ngram import NgramDrafter
+from tgi_trtllm._embedded.worker.images import ImageEncoder
 from tgi_trtllm._embedded.worker.memory import size_cache, size_host_cache
 from tgi_trtllm._embedded.worker.worker import Worker
 from tgi_trtllm._errors import UserError
@@ -74,13 +76,16 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
             context,
         )
     drafter = _load_drafter(model, saved, config)
+    images = _load_images(model, saved, config, parallel)
     specs = [layer.cache_spec for layer in model.attention]
     # A draft's cache is updated some steps late, when a window's pages may be another's.
     draft_layers = drafter.attention if drafter else ()
     specs += [replace(layer.cache_spec, window=None) for layer in draft_layers]
     layout = CacheLayout.of(specs, model.recurrent)
     aux_layers = drafter.aux_layers if drafter else config.aux_layers
-    pages, max_length, states = size_cache(model, layout, aux_layers, config, parallel, adapters)
+    pages, max_length, states = size_cache(
+        model, layout, aux_layers, config, parallel, adapters, images
+    )
     host_pages, host_states = size_host_cache(layout, config)
     # Rounding activations changes answers, and drafts must not. So they go only into steps that
     # do not round: small ones without prefill.
@@ -108,8 +113,9 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         adapters=config.max_loras,
         max_attention_pairs=_attention_pairs(model, config),
         model_implementation="native" if isinstance(model, Decoder) else "transformers",
+        images=images.support if images else None,
     )
-    return Worker(model, drafter, layout, capacity, config, adapters)
+    return Worker(model, drafter, layout, capacity, config, adapters, images)
 
 
 def _attention_pairs(model: CausalModel, config: EngineConfig) -> float:
@@ -164,6 +170,18 @@ def _load_model(
         reason,
     )
     return model
+
+
+def _load_images(
+    model: CausalModel, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
+) -> ImageEncoder | None:
+    """Captured prompts are text."""
+    if config.language_model_only or config.aux_layers or not isinstance(model, Decoder):
+        return None
+    tower = load_tower(saved, model)
+    if not parallel.least(int(tower is not None), config.device) or tower is None:
+        return None
+    return ImageEncoder(tower, config, parallel)
 
 
 def _load_drafter(

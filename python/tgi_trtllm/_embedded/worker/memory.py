@@ -21,6 +21,7 @@ from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SlotSetup, StepInp
 from tgi_trtllm._embedded.worker.adapters import AdapterStore
 from tgi_trtllm._embedded.worker.batch import BatchPacker
 from tgi_trtllm._embedded.worker.host_cache import STAGING_BYTES
+from tgi_trtllm._embedded.worker.images import ImageEncoder
 from tgi_trtllm._embedded.worker.precompile import precompile
 from tgi_trtllm._embedded.worker.sampler import UPCAST_ROWS
 from tgi_trtllm._embedded.worker.state import DeviceState
@@ -56,6 +57,7 @@ def size_cache(
     config: EngineConfig,
     parallel: Parallel,
     adapters: AdapterStore | None,
+    images: ImageEncoder | None = None,
 ) -> CacheSize:
     length = config.max_total_tokens or model.max_positions
     if length > model.max_positions:
@@ -63,7 +65,9 @@ def size_cache(
             f"--max-total-tokens is {length}, but the model has only {model.max_positions} "
             "positions. Lower it, or leave it out."
         )
-    groups = [group_for(window, config.drafts) for window in layout.windows]
+    # An image that cannot be cut needs all its pages at once, beside those of the window.
+    image = images.support.bidirectional_tokens if images else 0
+    groups = [group_for(window and window + image, config.drafts) for window in layout.windows]
     token_bytes = len(groups) * layout.page_values * config.cache_dtype.itemsize // PAGE_SIZE
     asked, state_bytes = config.cache_tokens, _state_bytes(layout, config)
 
@@ -74,12 +78,15 @@ def size_cache(
 
     if config.device.type == "cuda":
         activations = _profile(model, layout, aux_layers, config, parallel, adapters)
+        kept_images, tower_run = images.profile() if images else (0, 0)
         spare = free = parallel.least(spare_bytes(config), config.device)
         # Some buffers grow with the longest sequence, which even the whole of that memory limits.
         reach = longest_sequence(groups, pages_for(spare // token_bytes) * len(groups), length)
         tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
         graph_sets = 1 + len(adapters.reaches if adapters else ())
         spare -= tables + _step_bytes(model, aux_layers, config, reach, activations, graph_sets)
+        # The tower has finished before a step outside the graphs needs its memory.
+        spare -= kept_images + max(tower_run - config.max_batched_tokens * activations, 0)
         spare -= max(STAGING_BYTES, state_bytes) if config.host_cache_bytes else 0
         spare = parallel.least(spare, config.device)
         states = states_within(min(spare // 2, spare - (asked or 0) * token_bytes - state_bytes))
@@ -93,7 +100,8 @@ def size_cache(
                 f"{max(affordable, 0)} tokens"
                 + (f", not the {asked} of --max-batch-total-tokens" if asked else "")
                 + ". Free the GPU's memory, raise --cuda-memory-fraction, lower --max-batch-size "
-                f"or --max-batch-prefill-tokens, or use {_smaller(config)}."
+                f"or --max-batch-prefill-tokens, or use {'--language-model-only, ' * bool(images)}"
+                f"{_smaller(config)}."
             )
     else:
         states = states_within(_CPU_CACHE_BYTES)

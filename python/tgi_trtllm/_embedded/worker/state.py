@@ -33,6 +33,9 @@ class DeviceState:
 
         table_shape = slots, pages_for(capacity.max_length)
         self.cache = KvCache(layout, capacity.pages, table_shape, config.cache_dtype, self.device)
+        self._rope_shifts = [0] * slots
+        if capacity.images and capacity.images.patches_per_side:
+            self.cache.rope_shifts = zeros(slots)
         self.recurrent = None
         if layout.recurrent:
             self.recurrent = RecurrentStates(
@@ -55,6 +58,11 @@ class DeviceState:
             self.cache.block_tables[groups, slots, indexes] = pages.int()
         if self.recurrent:
             _apply_to_states(self.recurrent, step, device)
+        if (shifts := self.cache.rope_shifts) is not None:
+            for chunk in step.chunks:
+                if chunk.rope_shift != self._rope_shifts[chunk.slot]:
+                    self._rope_shifts[chunk.slot] = chunk.rope_shift
+                    shifts[chunk.slot].fill_(chunk.rope_shift)
         if not step.admitted:
             return
         slots = upload([setup.slot for setup in step.admitted], device)

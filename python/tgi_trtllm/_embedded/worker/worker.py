@@ -1,6 +1,6 @@
 """Queues a step on the device in two halves: the forward pass, then sampling from it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from tgi_trtllm._embedded.worker.drafters.base import Drafter, DraftRunner
 from tgi_trtllm._embedded.worker.drafters.deferred import DeferredUpdates
 from tgi_trtllm._embedded.worker.graphs import Graphs
 from tgi_trtllm._embedded.worker.host_cache import HostCache
+from tgi_trtllm._embedded.worker.images import ImageEncoder
 from tgi_trtllm._embedded.worker.logprobs import score_chunk, top_logprobs
 from tgi_trtllm._embedded.worker.sampler import SampledRows, Sampler
 from tgi_trtllm._embedded.worker.state import DeviceState
@@ -60,6 +61,7 @@ class Worker:
         capacity: Capacity,
         config: EngineConfig,
         adapters: AdapterStore | None = None,
+        images: ImageEncoder | None = None,
     ) -> None:
         self.capacity, self.model = capacity, model
         self._device = device = config.device
@@ -71,7 +73,8 @@ class Worker:
         self._collector = StateCollector(device) if config.aux_layers else None
         graph_sizes = config.graph_sizes if model.capturable else ()
         self._host_cache = HostCache(state, capacity) if capacity.host_pages else None
-        self._adapters = adapters
+        self._adapters, self.images = adapters, images
+        self._failed_images: Mapping[bytes, str] = {}
         self._graphs: dict[Reach | None, Graphs[tuple[Batch, Forward]]] = {}
         for reach in (None, *(adapters.reaches if adapters else ())):
             self._graphs[reach] = self._record(graph_sizes, reach)
@@ -106,18 +109,24 @@ class Worker:
         # always rounds, and takes no graph that was recorded without rounding.
         unrounded = (self.model.unrounded_tokens or 0) if step.chunks else 0
         graph_sizes = self._graphs[None].sizes_for(max(step.tokens, unrounded + 1))
-        values, shape, fits_graph = self._packer.pack(step, graph_sizes)
+        # No graph has a place for images, so that text pays nothing for them.
+        images = self.images if step.has_images else None
+        values, shape, fits_graph = self._packer.pack(step, () if images else graph_sizes)
         reach = self._adapters.pack(step, shape.tokens) if self._adapters else None
         if fits_graph:
             self._launched = _Launched(step, *self._graphs[reach].replay(values, shape.tokens))
         else:
             packed = upload(values, self._device)
             batch = self._state.batch(packed, shape, round_activations=bool(unrounded))
+            if images:
+                embeddings, self._failed_images = images.encode(step)
+                batch.images = images.describe(step, batch, embeddings)
             self._launched = _Launched(step, *self._run(batch, reach))
 
     @torch.inference_mode()
     def sample(self, sample: SampleInput) -> None:
-        launched, output = self._launched, StepOutput()
+        launched, output = self._launched, StepOutput(failed_images=self._failed_images)
+        self._failed_images = {}
         del self._launched  # Its memory is needed for the next step.
         sampled = self._sample(launched, sample, output)
         self._update_draft_cache(launched, sampled)

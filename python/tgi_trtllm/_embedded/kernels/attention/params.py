@@ -28,6 +28,10 @@ class AttentionParams:
     """float32 [positions, 2 * pairs]: cosines, then sines. Further channels are not rotated."""
     rope_span: int = 0
     """The distance between a pair's two channels, if that is not half the head."""
+    rope_axes: Tensor | None = None
+    """With M-RoPE, for each column of `rope`: whether it goes by time (0), row or column."""
+    bidirectional: bool = False
+    """Whether an image's tokens see each other."""
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     key_scale: float = 1.0

@@ -6,7 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.attention.online_softmax import (
-    causal_mask,
     load_cached,
     online_softmax_step,
     start_softmax,
@@ -35,6 +34,7 @@ def prefill_attention(
     key_scale, value_scale = layer.cache_scales(entries)
     _attend[layer.heads * (PREFILL_TILE // queries), len(tiles)](
         qkv, entries, layer.sinks, output, block_table, tiles, batch.slots, batch.positions,
+        batch.ahead if layer.bidirectional else None,
         entries.shape[2], block_table.shape[1], layer.scale * key_scale, value_scale,
         layer.heads, layer.kv_heads, qkv.shape[1], layer.query_step, layer.stores, layer.head_dim,
         size_block, queries, keys, layer.window or 0, layer.softcap,
@@ -44,8 +44,8 @@ def prefill_attention(
 
 @triton.jit(do_not_specialize=["capacity", "block_table_stride"])
 def _attend(
-    qkv, cache, sinks, outputs, block_table, tiles, slots, positions, capacity, block_table_stride,
-    scale, value_scale,
+    qkv, cache, sinks, outputs, block_table, tiles, slots, positions, ahead, capacity,
+    block_table_stride, scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, STRIDE: tl.constexpr, QUERY_STEP: tl.constexpr,
     STORES: tl.constexpr, HEAD_DIM: tl.constexpr, BLOCK_D: tl.constexpr, BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr, WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, PDL: tl.constexpr,
@@ -70,6 +70,10 @@ def _attend(
     total, running_max = start_softmax(sinks, tl.full([BLOCK_M], head, tl.int32), True)
 
     oldest, tile_end = 0, tl.minimum(offset + BLOCK_M, length)
+    newest = token
+    if ahead is not None:
+        newest += tl.load(ahead + first_token + token, token < length, 0)
+        tile_end = tl.minimum(tl.max(newest) + 1, length)
     end = cached if STORES else cached + tile_end
     if WINDOW > 0:
         oldest = tl.maximum(cached + offset + 1 - WINDOW, 0)
@@ -82,7 +86,7 @@ def _attend(
         )
         visible = (key_positions < end)[None, :]
         if WINDOW > 0 or not STORES:
-            visible &= causal_mask(cached + token, key_positions, WINDOW)
+            visible &= _mask(cached + token, cached + newest, key_positions, WINDOW)
         output, total, running_max = online_softmax_step(
             output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
             visible, scale, SOFTCAP,
@@ -107,9 +111,9 @@ def _attend(
             exists = (key_tokens < length)[:, None] & (lane < HEAD_DIM)
             k = tl.load(own + first_key * STRIDE, exists, 0.0)
             v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, exists, 0.0)
-            causal = causal_mask(token, key_tokens, WINDOW)
+            seen = _mask(token, newest, key_tokens, WINDOW)
             output, total, running_max = online_softmax_step(
-                output, total, running_max, queries, k, v, causal, scale, SOFTCAP
+                output, total, running_max, queries, k, v, seen, scale, SOFTCAP
             )
 
     output *= (value_scale / total)[:, None]
@@ -117,3 +121,12 @@ def _attend(
         output *= tl.sigmoid(tl.load(sources + HEAD_DIM, inside, 0.0).to(tl.float32))
     targets = outputs + ((first_token + token[:, None]) * HEADS + head) * HEAD_DIM + lane
     tl.store(targets, output.to(outputs.dtype.element_ty), inside)
+
+
+@triton.jit
+def _mask(query_positions, newest, key_positions, WINDOW: tl.constexpr):
+    """Each query sees up to its `newest` key: itself, or the end of its image."""
+    visible = key_positions[None, :] <= newest[:, None]
+    if WINDOW > 0:
+        visible &= query_positions[:, None] - key_positions[None, :] < WINDOW
+    return visible

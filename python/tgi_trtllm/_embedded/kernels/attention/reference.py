@@ -16,12 +16,15 @@ def store_kv(qkv: Tensor, layer: AttentionParams, batch: Batch) -> None:
     heads, first_key = qkv.view(len(qkv), -1, layer.head_dim), layer.heads * layer.query_step
     queries = heads[:, : first_key : layer.query_step]
     keys, values = heads[:, first_key:].tensor_split(2, dim=1)
+    table, rows, shifts = batch.rotation(layer.rope, layer.rope_axes)
+    if shifts is not None:
+        rows = rows + shifts[batch.slots]
     for x, norm in (queries, layer.query_norm), (keys, layer.key_norm):
         if norm:
             x.copy_(rms_norm(x, norm))
-        if layer.rope is not None:
+        if table is not None:
             pairs, span = layer.rope_pairs
-            rotate(x[..., :pairs], x[..., span : span + pairs], layer.rope[batch.positions])
+            rotate(x[..., :pairs], x[..., span : span + pairs], table[rows])
     if layer.query_scales is not None:
         queries *= layer.query_scales[batch.positions, None, None]
     if layer.value_norm and layer.query_norm:
@@ -48,18 +51,19 @@ def write_cache(new: Tensor, layer: AttentionParams, batch: Batch) -> None:
 
 
 def attend(qkv: Tensor, layer: AttentionParams, batch: Batch) -> Tensor:
-    """Causal attention of each token over its sequence. `store_kv` has seen `qkv`."""
+    """Attention of each token over its sequence. `store_kv` has seen `qkv`."""
     entries, block_table, _ = batch.layer_cache(layer.layer)
     key_scale, value_scale = layer.cache_scales(entries)
     heads = qkv.view(len(qkv), -1, layer.head_dim)[:, : layer.heads * layer.query_step]
     queries = heads[:, :: layer.query_step]
-    outputs = []
+    outputs, ahead = [], batch.ahead if layer.bidirectional else None
     for tokens, slot, positions in batch.runs:
         oldest = max(positions.start + 1 - layer.window, 0) if layer.window else 0
         context = torch.arange(oldest, positions.stop, device=qkv.device)
         where = block_table[slot][context // PAGE_SIZE] * PAGE_SIZE + context % PAGE_SIZE
         cached = _indexable(entries).index_select(2, where).view(entries.dtype).to(qkv.dtype)
-        outputs.append(_attend_run(queries[tokens], cached[0], cached[-1], layer, key_scale))
+        reach = 0 if ahead is None else ahead[tokens, None]
+        outputs.append(_attend_run(queries[tokens], cached[0], cached[-1], layer, key_scale, reach))
     output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
     if layer.gated:
         output = output * heads[:, 1::2].flatten(1).sigmoid()
@@ -72,7 +76,12 @@ def _indexable(tensor: Tensor) -> Tensor:
 
 
 def _attend_run(
-    queries: Tensor, keys: Tensor, values: Tensor, layer: AttentionParams, key_scale: float
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    layer: AttentionParams,
+    key_scale: float,
+    ahead: Tensor | int,
 ) -> Tensor:
     tokens, context = len(queries), keys.shape[1]
     # The heads that share a key become rows of one matmul, so that no key is copied.
@@ -81,7 +90,7 @@ def _attend_run(
     if tokens > 1:
         positions = torch.arange(context, device=keys.device)
         distance = positions[-tokens:, None] - positions
-        visible = (distance >= 0) & (distance < (layer.window or context))
+        visible = (distance >= -ahead) & (distance < (layer.window or context))
         visible = visible.repeat(layer.heads // layer.kv_heads, 1)
     scale = layer.scale * key_scale
     if layer.softcap or layer.sinks is not None:

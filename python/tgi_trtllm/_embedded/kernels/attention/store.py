@@ -22,9 +22,11 @@ def store_kv(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Non
     key_scale, value_scale = layer.cache_scales(entries)
     query_norm, key_norm = layer.query_norm, layer.key_norm
     heads = layer.heads + 2 * layer.new_kv_heads
+    rope, rope_rows, shifts = batch.rotation(layer.rope, layer.rope_axes)
     _store[len(qkv), -(-heads // _HEADS_PER_PROGRAM)](
-        qkv, entries, layer.rope, layer.query_scales, query_norm and query_norm.weight,
-        key_norm and key_norm.weight, batch.positions, slot_mapping, entries.shape[2],
+        qkv, entries, rope, rope_rows, shifts, None if shifts is None else batch.slots,
+        layer.query_scales, query_norm and query_norm.weight, key_norm and key_norm.weight,
+        batch.positions, slot_mapping, entries.shape[2],
         query_norm.eps if query_norm else 0.0, key_scale, value_scale,
         layer.heads, layer.new_kv_heads, layer.query_step, layer.head_dim // 2,
         power_of_two(layer.head_dim // 2), _HEADS_PER_PROGRAM, *layer.rope_pairs, layer.value_norm,
@@ -32,10 +34,12 @@ def store_kv(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Non
     )  # fmt: skip
 
 
-@triton.jit(do_not_specialize=["capacity"], do_not_specialize_on_alignment=["slot_mapping"])
+@triton.jit(
+    do_not_specialize=["capacity"], do_not_specialize_on_alignment=["slots", "slot_mapping"]
+)
 def _store(
-    qkv, cache, rope, query_scales, query_weight, key_weight, positions, slot_mapping, capacity,
-    eps, key_scale, value_scale,
+    qkv, cache, rope, rope_rows, shifts, slots, query_scales, query_weight, key_weight, positions,
+    slot_mapping, capacity, eps, key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QUERY_STEP: tl.constexpr, HALF: tl.constexpr,
     HALF_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAIRS: tl.constexpr, SPAN: tl.constexpr,
     VALUE_NORM: tl.constexpr, PDL: tl.constexpr,
@@ -57,7 +61,10 @@ def _store(
         low_lane = lane + tl.where(lane < SPAN, 0, SPAN)
         high_lane = lane + tl.where(lane < SPAN, SPAN, HALF)
     if rope is not None:
-        angles = rope + tl.load(positions + token) * 2 * PAIRS + lane
+        row = tl.load(rope_rows + token)
+        if shifts is not None:
+            row += tl.load(shifts + tl.load(slots + token))
+        angles = rope + row * 2 * PAIRS + lane
         cos, sin = tl.load(angles, lane < PAIRS, 1.0), tl.load(angles + PAIRS, lane < PAIRS, 0.0)
     if query_weight is not None:
         low_weight = _norm_weight(query_weight, key_weight, is_query, low_lane, in_head)

@@ -21,8 +21,8 @@ def attend(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Tenso
         )
         decode(gpu, qkv, layer, batch, output)
     if batch.prefill_tiles is not None:
-        prefill = (
-            cuda.prefill_attention if cuda.suits_prefill(gpu, qkv, layer) else prefill_attention
-        )
+        is_causal = batch.ahead is None or not layer.bidirectional
+        suits_cuda = is_causal and cuda.suits_prefill(gpu, qkv, layer)
+        prefill = cuda.prefill_attention if suits_cuda else prefill_attention
         prefill(gpu, qkv, layer, batch, batch.prefill_tiles, output)
     return output

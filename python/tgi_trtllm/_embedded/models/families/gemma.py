@@ -15,7 +15,7 @@ def gemma3(config: ConfigReader) -> DecoderSpec:
     config.require("use_bidirectional_attention", False, None)
     config.require("attn_logit_softcapping", None)
     scale, mlp = config.factor("query_pre_attn_scalar") ** -0.5, config.mlp(glu="geglu")
-    mixers = [_attention(config, window, scale=scale) for window in config.windows()]
+    mixers = [_attention(config, one, scale=scale, bidirectional=True) for one in config.windows()]
     return _gemma(config, [SandwichSpec(mixer, mlp) for mixer in mixers], zero_centred_norms=True)
 
 
@@ -46,6 +46,7 @@ def gemma4(config: ConfigReader) -> DecoderSpec:
             window,
             scale=1.0,
             value_norm=True,
+            bidirectional=config.flag("use_bidirectional_attention") and window is not None,
             keys_as_values=config.flag("attention_k_eq_v") and window is None,
             shares_cache=None if layer < unshared else last_of_kind[window],
             **_head_sizes(config, layer, window),

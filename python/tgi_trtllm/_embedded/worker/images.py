@@ -1,0 +1,112 @@
+"""Runs the vision tower for a step's chunks, and tells the batch where its results go."""
+
+import logging
+from collections import OrderedDict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from tgi_trtllm._embedded.config import EngineConfig
+from tgi_trtllm._embedded.kernels.batch import Batch, BatchImages
+from tgi_trtllm._embedded.models.vision.tower import Tower
+from tgi_trtllm._embedded.parallel import Parallel
+from tgi_trtllm._embedded.step import ImagePart, StepInput
+from tgi_trtllm._embedded.worker.transfer import upload
+
+_log = logging.getLogger(__name__)
+
+_ACTIVATION_MARGIN = 1.25
+"""Images of many sizes fragment the allocator's memory."""
+
+
+class ImageEncoder:
+    """It keeps the latest results, so that an image's later chunks need no second run. Every rank
+    has the whole tower."""
+
+    def __init__(self, tower: Tower, config: EngineConfig, parallel: Parallel) -> None:
+        self.tower, self.support, self._parallel = tower, tower.support, parallel
+        self._device, self._dtype = config.device, config.dtype
+        self._largest = min(tower.largest_tokens, config.max_total_tokens or tower.largest_tokens)
+        self._room = self._largest + 2 * config.max_batched_tokens
+        """In tokens."""
+        self._results: OrderedDict[bytes, Tensor] = OrderedDict()
+
+    @torch.inference_mode()
+    def profile(self) -> tuple[int, int]:
+        """The GPU memory of the kept results, and that of one run on the largest image."""
+        inputs, tokens = self.tower.example(typical=True)
+        torch.cuda.reset_peak_memory_stats(self._device)
+        kept = self.tower.encode(inputs).nbytes * self._room // tokens
+        peak = torch.cuda.max_memory_allocated(self._device)
+        run = peak - torch.cuda.memory_allocated(self._device)
+        return kept, int(_ACTIVATION_MARGIN * run * self._largest / tokens)
+
+    def encode(self, step: StepInput) -> tuple[Tensor, dict[bytes, str]]:
+        """The embeddings of the step's image tokens, and why the tower failed on any image. Such
+        an image gets zeros, so that the step can run for the other sequences."""
+        pieces, failed = [], dict[bytes, str]()
+        for part in (part for chunk in step.chunks for part in chunk.images):
+            if part.key not in self._results and part.key not in failed:
+                failed |= self._run(part)
+            if part.key in self._results:
+                self._results.move_to_end(part.key)
+                pieces.append(self._results[part.key].narrow(1, part.first, len(part.offsets)))
+            else:
+                shape = self.tower.levels, len(part.offsets), self.tower.width
+                pieces.append(torch.zeros(shape, dtype=self._dtype, device=self._device))
+        return torch.cat(pieces, dim=1), failed
+
+    def describe(self, step: StepInput, batch: Batch, embeddings: Tensor) -> BatchImages:
+        """The batch has no padding."""
+        end, rows = step.decode_tokens, []
+        shifts = np.zeros((step.tokens, 3), np.int64)
+        ahead = np.zeros(step.tokens, np.int64)
+        for chunk in step.chunks:
+            where = slice(end, end := end + len(chunk.tokens))
+            if chunk.token_shifts is not None:
+                shifts[where] = chunk.token_shifts - chunk.rope_shift
+            for part in chunk.images:
+                rows.append(own := where.start + part.offsets)
+                ahead[own] = _left_in_run(own)
+        rope_positions = None
+        if (slot_shifts := batch.cache.rope_shifts) is not None:
+            as_text = batch.positions + slot_shifts[batch.slots]
+            rope_positions = as_text[:, None] + upload(shifts, self._device)
+        return BatchImages(
+            upload(np.concatenate(rows), self._device),
+            embeddings,
+            self.tower.stand_in_token,
+            rope_positions,
+            upload(ahead, self._device, np.int32) if self.tower.bidirectional else None,
+        )
+
+    def _run(self, part: ImagePart) -> dict[bytes, str]:
+        result, error = None, "the vision tower failed on another rank"
+        try:
+            result = self.tower.encode(part.inputs)
+        except torch.OutOfMemoryError:
+            error = (
+                "the GPU has too little memory left for this image; send a smaller one, or lower "
+                "--cuda-memory-fraction"
+            )
+        except Exception as cause:  # The tower's code is not ours, and may raise anything.
+            _log.exception("The vision tower failed")
+            error = f"the vision tower failed on an image ({type(cause).__name__})"
+        if result is not None and result.shape[1] != part.tokens:
+            error = f"the prompt has {part.tokens} placeholders for an image of {result.shape[1]}"
+            result = None
+        if not self._parallel.least(int(result is not None), self._device) or result is None:
+            return {part.key: error}
+        held = part.tokens + sum(one.shape[1] for one in self._results.values())
+        while held > self._room and self._results:
+            held -= self._results.popitem(last=False)[1].shape[1]
+        self._results[part.key] = result
+        return {}
+
+
+def _left_in_run(rows: NDArray[np.int64]) -> NDArray[np.int64]:
+    """For each of these rising numbers, how many follow it without a gap."""
+    run_ends = rows[np.append(np.diff(rows) > 1, True)]
+    return run_ends[run_ends.searchsorted(rows)] - rows
