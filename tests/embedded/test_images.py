@@ -1,12 +1,15 @@
 """Images on small random checkpoints, against transformers in float32."""
 
+import copy
 import logging
+import re
 from typing import Any, NamedTuple
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.embedded.adapters import linear_shapes, merged, save_adapter
 from tests.embedded.checkpoints import edit_config
 from tests.embedded.driving import LIKE_A_GPU, Answer, answer_all, assert_greedy, load
 from tests.embedded.vision import (
@@ -19,7 +22,10 @@ from tests.embedded.vision import (
     request_of,
     save_vision_model,
 )
+from tgi_trtllm._contract import Adapter
+from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.models.vision.tower import Tower
+from tgi_trtllm._errors import UserError
 
 TOLERANCE = 5e-4
 SMALL_STEPS = {"max_batch_prefill_tokens": 48, "max_batch_size": 8}
@@ -83,6 +89,14 @@ def test_two_images_of_one_size_share_only_the_text_before_them(saved, name):
     assert requests[0].prompt == requests[1].prompt
     answers = [one.check(engine, request)[0] for request in requests]
     assert [answer.prefill.cached_tokens for answer in answers][::2] == [0, 32]
+
+
+def test_cache_namespaces_share_no_result_of_the_tower(saved, tower_runs):
+    one = saved("qwen3-vl")
+    engine, image = load(one.folder), picture(one.model, 1)
+    for text, namespace, runs in (3, 1, 1), (4, 1, 1), (3, 2, 2):
+        one.check(engine, request_of(text, image, cache_namespace=namespace))
+        assert len(tower_runs) == runs
 
 
 @pytest.mark.parametrize(("name", "hit"), [("qwen3-vl", 48), ("gemma3", 16)])
@@ -212,6 +226,38 @@ def test_text_is_served_without_the_tower(saved, tmp_path, caplog, how):
     assert (answer.end, answer.error) == ("failed", "this model is served without images")
 
 
+@pytest.mark.parametrize("name", known("idefics3", "gemma3", "qwen3-vl", "qwen3.5"))
+def test_an_adapter_of_the_decoder_applies_and_one_of_the_tower_is_refused(saved, tmp_path, name):
+    one = saved(name)
+    shapes = linear_shapes(one.model)
+    decoder = {key: shapes[key] for key in shapes if re.search("(language|text)_model", key)}
+    adapted = one._replace(model=merged(one.model, save_adapter(tmp_path / "decoder", decoder)))
+    save_adapter(tmp_path / "all", shapes)
+    engine = load(one.folder, LIKE_A_GPU, enable_lora=True, max_loras=1, **SMALL_STEPS)
+    engine.load_adapter(Adapter(1, "decoder", str(tmp_path / "decoder")))
+    with pytest.raises(UserError, match="which no layer here would apply"):
+        engine.load_adapter(Adapter(2, "all", str(tmp_path / "all")))
+    one.check(engine, request := request_of(21, picture(one.model, 1), 20))
+    adapted.check(engine, again(request, adapter=1))
+
+
+def test_a_quantized_tower_is_widened(saved, tmp_path):
+    rounded = copy.deepcopy(saved("qwen3-vl").model)
+
+    def quantize(tensors):
+        for key in linear_shapes(rounded):
+            weight = rounded.get_submodule(key).weight
+            scales = weight.abs().amax(dim=1, keepdim=True) / 448
+            values = (weight / scales).to(FP8)
+            tensors |= {f"{key}.weight": values, f"{key}.weight_scale": scales}
+            weight.copy_(values.float() * scales)
+        return tensors
+
+    one = copy_of(saved("qwen3-vl")._replace(model=rounded), tmp_path, quantize)
+    edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    one.check(load(tmp_path), request_of(9, picture(one.model, 1), 3))
+
+
 @pytest.mark.parametrize("inputs_first", [True, False])
 def test_qwen3_vls_experts_in_either_orientation(saved, tmp_path, inputs_first):
     """They are published with their inputs first, and transformers 5 keeps them the other way."""
@@ -247,7 +293,8 @@ def test_random_weights_in_bfloat16_take_the_images_of_warm_up_and_profiling(sav
     engine = load(saved(name).folder, random_weights=True, dtype="bfloat16")
     tower = engine.worker.images.tower
     inputs, tokens = tower.example(typical=True)
-    assert tower.encode(inputs).shape == (tower.levels, tokens, 96)
+    embeddings = tower.encode(inputs)
+    assert embeddings.shape == (tower.levels, tokens, 96) and embeddings.isfinite().all()
     inputs, tokens = engine.worker.capacity.images.example
     (answer,) = answer_all(engine, [request_of(([IMAGE] * tokens, inputs))])
     assert answer.end == "length"

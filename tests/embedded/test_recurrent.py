@@ -16,6 +16,7 @@ from tests.embedded.driving import (
     load,
     random_prompt,
 )
+from tests.embedded.vision import WithImages, picture, request_of, save_vision_model
 from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.worker.drafters.mtp import MtpDrafter
@@ -98,21 +99,23 @@ class Mtp(torch.nn.Module):
 
     def __init__(self, model):
         super().__init__()
-        width = model.config.hidden_size
+        trunk = model.get_decoder()
+        width = trunk.config.hidden_size
         self.fc = torch.nn.Linear(2 * width, width, bias=False)
-        self.layers = torch.nn.ModuleList([copy.deepcopy(model.model.layers[1])])
+        self.layers = torch.nn.ModuleList([copy.deepcopy(trunk.layers[1])])
         for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
-            setattr(self, name, copy.deepcopy(model.model.norm))
+            setattr(self, name, copy.deepcopy(trunk.norm))
         for parameter in self.requires_grad_(False).parameters():
             parameter.normal_(std=0.15)
 
-    def propose(self, model, tokens, count):
-        trunk, following = model.model, list(tokens[1:])
-        hidden = trunk(torch.tensor([tokens[:-1]])).last_hidden_state
+    def propose(self, model, request, tokens, count):
+        trunk, following = model.get_decoder(), list(tokens[1:])
+        ids, bound = torch.tensor([tokens[:-1]]), WithImages(model, request)
+        hidden = model.model(ids, **bound.inputs(ids)).last_hidden_state
         for length in range(len(following), len(following) + count):
             embedded = self.pre_fc_norm_embedding(trunk.embed_tokens(torch.tensor([following])))
             stream = self.fc(torch.cat([embedded, self.pre_fc_norm_hidden(hidden)], dim=-1))
-            rope = trunk.rotary_emb(stream, torch.arange(length).expand(3, 1, -1))
+            rope = trunk.rotary_emb(stream, bound.rope_positions(length))
             mask = torch.full((1, 1, length, length), -torch.inf).triu(1)
             output = self.norm(self.layers[0](stream, rope, mask))[:, -1:]
             following.append(int(model.lm_head(output).argmax()))
@@ -120,9 +123,12 @@ class Mtp(torch.nn.Module):
         return following[-count:]
 
 
-@pytest.mark.parametrize("variant", ["qwen3.5", "qwen3.5-moe"])
-def test_the_models_own_mtp_head_drafts(tmp_path, monkeypatch, variant):
-    model = save_random(tmp_path, variant)
+@pytest.mark.parametrize(
+    ("variant", "has_image"), [("qwen3.5", False), ("qwen3.5-moe", False), ("qwen3.5", True)]
+)
+def test_the_models_own_mtp_head_drafts(tmp_path, monkeypatch, variant, has_image):
+    model = (save_vision_model if has_image else save_random)(tmp_path, variant)
+    request = request_of(3, picture(model, 1), 5) if has_image else Request(1, random_prompt(45), 5)
     head, file = Mtp(model), tmp_path / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     save_file(tensors | head.state_dict(prefix="mtp."), file)
@@ -137,9 +143,10 @@ def test_the_models_own_mtp_head_drafts(tmp_path, monkeypatch, variant):
     monkeypatch.setattr(MtpDrafter, "propose", record)
     for cached in (0, 32):
         proposed.clear()
-        [answered] = answer_all(engine, [request := Request(1, random_prompt(45), 5)])
-        assert_greedy(model, request, answered)
+        [answered] = answer_all(engine, [request])
+        assert_greedy(WithImages(model, request), request, answered)
         assert answered.prefill.cached_tokens == cached
         assert len(proposed) >= 3
         for length, drafts in proposed:
-            assert drafts == head.propose(model, [*request.prompt, *answered.ids][:length], 2)
+            tokens = [*request.prompt, *answered.ids][:length]
+            assert drafts == head.propose(model, request, tokens, 2)

@@ -178,12 +178,20 @@ class WithImages:
     """transformers' model with a request's images bound, for the checks in `driving`."""
 
     def __init__(self, model, request):
-        self._model, self._images, self.device = model, request.images, model.device
+        self._model, self._request, self.device = model, request, model.device
 
     def __call__(self, ids):
-        kind, inputs = self._model.config.model_type, {}
-        for name in self._images[0].inputs if self._images else ():
-            arrays = [image.inputs[name] for image in self._images]
+        return self._model(ids, **self.inputs(ids))
+
+    def inputs(self, ids):
+        kind, images = self._model.config.model_type, self._request.images
+        self._model.model.rope_deltas = None  # Qwen keeps the last prompt's.
+        # Without a mask, transformers 4 takes M-RoPE's positions for those of packed sequences.
+        inputs = {"use_cache": False, "attention_mask": torch.ones_like(ids)}
+        if not images:
+            return inputs
+        for name in images[0].inputs:
+            arrays = [image.inputs[name] for image in images]
             joined = torch.tensor(np.concatenate(arrays, axis=int(kind == "idefics3")))
             dtype = self._model.dtype if joined.is_floating_point() else None
             inputs[name] = joined.to(self.device, dtype)
@@ -191,5 +199,13 @@ class WithImages:
             inputs["token_type_ids"] = (ids == IMAGE).long()
         elif kind != "idefics3" and "qwen3.5" in VARIANTS:
             inputs["mm_token_type_ids"] = (ids == IMAGE).long()
-        self._model.model.rope_deltas = None  # Qwen keeps the last prompt's.
-        return self._model(ids, use_cache=False, **inputs)
+        return inputs
+
+    def rope_positions(self, length):
+        """Qwen's, [3, 1, length], for the prompt and text after it."""
+        if not self._request.images:
+            return torch.arange(length).expand(3, 1, -1)
+        ids = torch.tensor([[*self._request.prompt, *[0] * length]])
+        inputs = self.inputs(ids)
+        arguments = {name: inputs[name] for name in ("mm_token_type_ids", "image_grid_thw")}
+        return self._model.model.get_rope_index(ids, **arguments)[0][..., :length]

@@ -12,6 +12,7 @@ from tests.gpu.compare import assert_near, needs_kernels, sizes
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
 from tgi_trtllm._embedded.kernels.attention import attend, store_kv
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import BatchImages
 from tgi_trtllm._embedded.kernels.mla import attend_latent, store_latent
 from tgi_trtllm._embedded.kernels.mla.params import MlaParams
 from tgi_trtllm._embedded.kernels.operands import FP8, Norm
@@ -118,7 +119,37 @@ def test_attention_of_other_machines(other_bench):
     )
 
 
-def check_attention(bench, settings, chunks, padded_rows):
+@pytest.mark.parametrize(
+    "settings",
+    sizes(
+        [LAYERS[1], LAYERS[3]],
+        [
+            {"heads": 16, "kv_heads": 8, "head_dim": 256, "window": 100, "normed": True},
+            {"heads": 32, "kv_heads": 16, "head_dim": 128, "fp8": True},
+        ],
+    ),
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_an_images_tokens_see_each_other(bench, settings):
+    def with_images(batch):
+        """The second image crosses a tile's end, and ends the chunk."""
+        ahead = torch.zeros(len(batch.tokens), dtype=torch.int32)
+        ahead[4:13], ahead[-50:] = torch.arange(8, -1, -1), torch.arange(49, -1, -1)
+        batch.images = BatchImages(None, None, 0, None, ahead.to(bench.device))
+
+    settings = settings | {"bidirectional": True}
+    check_attention(bench, settings, [(70, 1), (45, 140)], None, with_images)
+
+
+def test_mrope_shifts_each_sequences_positions(bench):
+    def with_shifts(batch):
+        batch.cache.rope_shifts = torch.tensor([-60, -3, 0], device=bench.device)
+
+    settings = LAYERS[2] | {"rope_axes": torch.zeros(8, dtype=torch.int64)}
+    check_attention(bench, settings, [(70, 1), (17, 7)], 16, with_shifts)
+
+
+def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: None):
     settings = dict(settings)
     normed, fp8, size = settings.pop("normed", 0), settings.pop("fp8", 0), settings["head_dim"]
     rotated = settings.pop("rotated", size)
@@ -138,6 +169,7 @@ def check_attention(bench, settings, chunks, padded_rows):
         **settings,
     )
     batch, rows = make_batch(bench, layer, chunks, padded_rows, FP8 if fp8 else bench.dtype)
+    change(batch)
     reference_batch = replace(batch, cache=deepcopy(batch.cache))
     query_heads = layer.heads * layer.query_step
     qkv = bench.random(len(batch.tokens), (query_heads + 2 * layer.new_kv_heads) * size, scale=1.5)

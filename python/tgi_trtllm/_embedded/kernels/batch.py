@@ -63,6 +63,14 @@ class Run(NamedTuple):
     positions: range
 
 
+class Rotation(NamedTuple):
+    """A token's cosines and sines are `table[rows[token] + shifts[its slot]]`."""
+
+    table: Tensor | None
+    rows: Tensor
+    shifts: Tensor | None = None
+
+
 class BatchImages(NamedTuple):
     rows: Tensor
     """Which of the batch's tokens are images'."""
@@ -71,18 +79,10 @@ class BatchImages(NamedTuple):
     further one is added after the next block (DeepStack)."""
     stand_in_token: int
     """Whose per-layer embeddings they get."""
-    rope_positions: Tensor | None
-    """[tokens, 3], with M-RoPE: time, row and column."""
+    rotation: Rotation | None
+    """With M-RoPE. A kernel reads it before the one before has ended, so no layer may make it."""
     ahead: Tensor | None
     """int32 [tokens]: how many of the tokens after it each sees in a bidirectional layer."""
-
-
-class Rotation(NamedTuple):
-    """A token's cosines and sines are `table[rows[token] + shifts[its slot]]`."""
-
-    table: Tensor | None
-    rows: Tensor
-    shifts: Tensor | None = None
 
 
 @dataclass
@@ -123,12 +123,11 @@ class Batch:
 
     def rotation(self, table: Tensor | None, axes: Tensor | None) -> Rotation:
         """Takes a layer's `rope` and `rope_axes`."""
-        if table is None or axes is None:
+        if axes is None:
             return Rotation(table, self.positions)
-        if self.images is None or self.images.rope_positions is None:
-            return Rotation(table, self.positions, self.cache.rope_shifts)
-        table = table.gather(0, self.images.rope_positions[:, axes])
-        return Rotation(table, torch.arange(len(table), device=table.device))
+        if self.images and self.images.rotation:
+            return self.images.rotation
+        return Rotation(table, self.positions, self.cache.rope_shifts)
 
     @property
     def ahead(self) -> Tensor | None:

@@ -19,7 +19,8 @@ class ImageMismatch(Exception):
 class PlacedImage:
     image: Image
     key: bytes
-    """The same for two images only if they have the same embeddings, and as many places."""
+    """The same for two images only if they have the same embeddings, as many places, and one
+    cache namespace: a tower that need not run would tell of another tenant's image."""
     positions: NDArray[np.int64]
     """Of the tokens that its embeddings replace."""
     grid: tuple[int, int] | None
@@ -51,7 +52,7 @@ def place_images(request: Request, capacity: Capacity) -> list[PlacedImage]:
         positions = image.start + is_placeholder[image.start : image.end].nonzero()[0]
         if not (previous_end <= image.start < image.end <= len(is_placeholder) and len(positions)):
             raise ImageMismatch(f"the prompt has no placeholders for image {number}")
-        key = image.digest + pack("<Q", len(positions))
+        key = image.digest + pack("<QQ", len(positions), request.cache_namespace)
         grid = _grid(image, support.patches_per_side, len(positions))
         placed.append(PlacedImage(image, key, positions, grid, bool(support.bidirectional_tokens)))
         previous_end = image.end

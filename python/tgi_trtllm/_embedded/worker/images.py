@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_trtllm._embedded.config import EngineConfig
-from tgi_trtllm._embedded.kernels.batch import Batch, BatchImages
+from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.batch import Batch, BatchImages, Rotation
 from tgi_trtllm._embedded.models.vision.tower import Tower
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.step import ImagePart, StepInput
@@ -25,8 +26,12 @@ class ImageEncoder:
     """It keeps the latest results, so that an image's later chunks need no second run. Every rank
     has the whole tower."""
 
-    def __init__(self, tower: Tower, config: EngineConfig, parallel: Parallel) -> None:
+    def __init__(
+        self, tower: Tower, attention: AttentionParams, config: EngineConfig, parallel: Parallel
+    ) -> None:
+        """`attention` is any of the decoder's layers: with M-RoPE they all rotate alike."""
         self.tower, self.support, self._parallel = tower, tower.support, parallel
+        self._rope, self._rope_axes = attention.rope, attention.rope_axes
         self._device, self._dtype = config.device, config.dtype
         self._largest = min(tower.largest_tokens, config.max_total_tokens or tower.largest_tokens)
         self._room = self._largest + 2 * config.max_batched_tokens
@@ -70,17 +75,22 @@ class ImageEncoder:
             for part in chunk.images:
                 rows.append(own := where.start + part.offsets)
                 ahead[own] = _left_in_run(own)
-        rope_positions = None
-        if (slot_shifts := batch.cache.rope_shifts) is not None:
-            as_text = batch.positions + slot_shifts[batch.slots]
-            rope_positions = as_text[:, None] + upload(shifts, self._device)
         return BatchImages(
             upload(np.concatenate(rows), self._device),
             embeddings,
             self.tower.stand_in_token,
-            rope_positions,
+            self._rotation(batch, shifts),
             upload(ahead, self._device, np.int32) if self.tower.bidirectional else None,
         )
+
+    def _rotation(self, batch: Batch, shifts: NDArray[np.int64]) -> Rotation | None:
+        """Takes each token's time, row and column, relative to its position as text."""
+        if self._rope is None or (slot_shifts := batch.cache.rope_shifts) is None:
+            return None
+        as_text = batch.positions + slot_shifts[batch.slots]
+        positions = as_text[:, None] + upload(shifts, self._device)
+        table = self._rope.gather(0, positions[:, self._rope_axes])
+        return Rotation(table, torch.arange(len(table), device=self._device))
 
     def _run(self, part: ImagePart) -> dict[bytes, str]:
         result, error = None, "the vision tower failed on another rank"
@@ -109,4 +119,4 @@ class ImageEncoder:
 def _left_in_run(rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """For each of these rising numbers, how many follow it without a gap."""
     run_ends = rows[np.append(np.diff(rows) > 1, True)]
-    return run_ends[run_ends.searchsorted(rows)] - rows
+    return run_ends.take(run_ends.searchsorted(rows)) - rows

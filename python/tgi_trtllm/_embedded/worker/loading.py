@@ -181,7 +181,7 @@ def _load_images(
     tower = load_tower(saved, model)
     if not parallel.least(int(tower is not None), config.device) or tower is None:
         return None
-    return ImageEncoder(tower, config, parallel)
+    return ImageEncoder(tower, model.attention[0], config, parallel)
 
 
 def _load_drafter(

@@ -77,7 +77,7 @@ def size_cache(
         return min(wanted, max(budget // state_bytes, 2)) if state_bytes else 0
 
     if config.device.type == "cuda":
-        activations = _profile(model, layout, aux_layers, config, parallel, adapters)
+        activations = _profile(model, layout, aux_layers, config, parallel, adapters, images)
         kept_images, tower_run = images.profile() if images else (0, 0)
         spare = free = parallel.least(spare_bytes(config), config.device)
         # Some buffers grow with the longest sequence, which even the whole of that memory limits.
@@ -205,11 +205,13 @@ def _profile(
     config: EngineConfig,
     parallel: Parallel,
     adapters: AdapterStore | None,
+    images: ImageEncoder | None,
 ) -> int:
     """The bytes of activations for each token, measured on one prefill with a cache of its own."""
     tokens = min(_PROFILED_TOKENS, config.max_batched_tokens, model.max_positions)
     places = list(product(range(len(layout.windows)), [0], range(pages_for(tokens))))
-    state = DeviceState(layout, Capacity(1, tokens, len(places), tokens), config)
+    capacity = Capacity(1, tokens, len(places), tokens, images=images.support if images else None)
+    state = DeviceState(layout, capacity, config)
     # Threads would issue the ranks' collectives in different orders.
     if config.graph_sizes and model.capturable and parallel.size == 1:
         precompile(model, state)

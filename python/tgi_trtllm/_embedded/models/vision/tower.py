@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -42,10 +43,7 @@ class Tower(nn.Module, ABC):
     def encode(self, inputs: ImageInputs) -> Tensor:
         """[levels, tokens, width]"""
         weight = next(self.parameters())
-        tensors = {
-            name: torch.tensor(np.ascontiguousarray(array), device=weight.device)
-            for name, array in inputs.items()
-        }
+        tensors = {name: _upload(array, weight.device) for name, array in inputs.items()}
         # cuDNN compiles for each new size of image, and every stream would wait for it.
         with sdpa_kernel(_ATTENTION), torch.backends.cudnn.flags(enabled=False):
             result = self.embed(tensors, weight.dtype)
@@ -62,6 +60,14 @@ class Tower(nn.Module, ABC):
     @abstractmethod
     def example(self, *, typical: bool) -> tuple[ImageInputs, int]:
         """A blank image and its count of tokens: of the usual size, or else as small as can be."""
+
+
+def _upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Through pinned memory, so that the host copies it while the GPU ends the work before."""
+    dtype = torch.from_numpy(np.empty(0, array.dtype)).dtype
+    staged = torch.empty(array.shape, dtype=dtype, pin_memory=device.type == "cuda")
+    staged.numpy()[...] = array  # It may be read-only, which PyTorch's own copy warns of.
+    return staged.to(device, non_blocking=True)
 
 
 def build(module: Any, config: Any) -> Any:
