@@ -10,6 +10,14 @@ from tests.embedded.checkpoints import SHAPE
 _NO_SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention"] * 2 + ["full_attention"]}
 _EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 32}
+GROUPED_EXPERTS = _EXPERTS | {
+    "n_routed_experts": 8,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.5,
+    "head_dim": 16,
+}
+"""Settings of a `glm4_moe`."""
 
 OTHERS = {
     "gemma2": _MIXED
@@ -51,12 +59,16 @@ def small_config(family, **overrides):
     return AutoConfig.for_model(family, **copy.deepcopy(settings))
 
 
-def save_other(folder, family, **overrides):
-    """Returns the transformers model, with its own attention, as a reference."""
+def save_other(folder, family, varied=False, **overrides):
+    """Returns the transformers model, with its own attention, as a reference. If `varied`, its
+    norms and biases are random too."""
     from transformers import AutoModelForCausalLM
 
     torch.manual_seed(0)
     config = small_config(family, **overrides)
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    model.eval().requires_grad_(False).save_pretrained(folder)
+    for tensor in model.eval().requires_grad_(False).state_dict().values():
+        if varied and tensor.dim() == 1:
+            tensor += torch.rand_like(tensor) / 4
+    model.save_pretrained(folder)
     return model

@@ -28,7 +28,7 @@ SHAPES = {
 def test_float32_agrees_closely(tmp_path, variant, speculate):
     model = save_random(tmp_path, variant, **SHAPES[variant]).cuda()
     engine = load(tmp_path, dtype="float32", speculate=speculate, **CRAMPED)
-    assert engine.worker.model.capturable
+    assert engine.worker.capacity.model_implementation == "native"
     for request, answered in run_crowded(engine):
         assert_greedy(model, request, answered, tolerance=1e-3)
 

@@ -22,14 +22,13 @@ class CausalModel(Protocol):
     vocab_size: int
     max_positions: int
     depth: int
+    hidden_size: int
     embedding: Tensor
     """[vocabulary, hidden size]. A draft model may share it."""
     attention: Sequence[AttentionParams]
     """Every layer that has a KV cache, in the cache's order."""
     recurrent: Sequence[Recurrent]
     """Every layer that has a recurrent state."""
-    capturable: bool
-    """Whether a forward pass can be recorded as a CUDA graph."""
     kernel_sizes: Set[int]
     """The batch sizes, in tokens, from which one of its matmuls takes another kernel."""
     unrounded_tokens: int | None

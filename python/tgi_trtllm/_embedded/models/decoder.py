@@ -81,10 +81,8 @@ class DecoderSpec:
 
 
 class Decoder:
-    capturable = True
-
     def __init__(self, spec: DecoderSpec, weights: WeightLoader) -> None:
-        self.spec, self.depth = spec, len(spec.blocks)
+        self.spec, self.depth, self.hidden_size = spec, len(spec.blocks), spec.hidden_size
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
         self.context = context = spec.context(weights)
         vocabulary = (spec.vocab_size, spec.hidden_size)

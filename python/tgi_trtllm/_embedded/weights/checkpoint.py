@@ -12,6 +12,10 @@ from torch import Tensor
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.weights import weight_files
 
+RANDOM_EMBEDDING_GAIN = 2048
+"""Random attention makes a sequence's tokens alike, so they would all choose the same experts and
+flatter a benchmark. An embedding that outweighs the layers keeps the routing even."""
+
 
 class Checkpoint(Mapping[str, Tensor]):
     """A folder's tensors by name. Each is read when it is asked for."""

@@ -1,7 +1,10 @@
 """Records a function as CUDA graphs, so that a small step costs one launch, not hundreds."""
 
+import logging
+import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -11,6 +14,8 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.worker.transfer import staged, upload
 from tgi_trtllm._progress import track
+
+_log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
 
@@ -29,8 +34,11 @@ class Graphs(Generic[_Result]):
         sizes: Sequence[int],
         device: torch.device,
         beside: "Graphs[_Result] | None" = None,
+        *,
+        may_wait: bool = False,
     ) -> None:
-        """They also share their memory with those `beside` them."""
+        """They also share their memory with those `beside` them. If the function `may_wait` for the
+        device, and does, there are no graphs and no sizes."""
         self._function = function
         self._sizes = sizes
         self._device = device
@@ -38,7 +46,7 @@ class Graphs(Generic[_Result]):
         self._pool: Any = None
         if device.type == "cuda":
             self._pool = beside._pool if beside else torch.cuda.graph_pool_handle()
-            self._record(blank)
+            self._record(blank, may_wait)
 
     def sizes_for(self, tokens: int) -> Sequence[int]:
         """Those that are large enough, smallest first."""
@@ -52,7 +60,7 @@ class Graphs(Generic[_Result]):
         graph.replay()
         return result
 
-    def _record(self, blank: Callable[[int], NDArray[np.int64]]) -> None:
+    def _record(self, blank: Callable[[int], NDArray[np.int64]], may_wait: bool) -> None:
         inputs = {size: upload(blank(size), self._device) for size in self._sizes}
         torch.cuda.synchronize()
         with torch.cuda.stream(torch.cuda.Stream()):
@@ -60,11 +68,38 @@ class Graphs(Generic[_Result]):
             for size in track(self._sizes[::-1], "Recording CUDA graphs"):
                 # Compiling and cuBLAS's set-up must not happen while recording.
                 self._function(inputs[size], size)
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    result = self._function(inputs[size], size)
-                finally:
-                    graph.capture_end()
-                self._recorded[size] = graph, inputs[size], result
+                    self._capture(inputs[size], size, may_wait)
+                except RuntimeError as error:
+                    if not may_wait or isinstance(error, torch.OutOfMemoryError):
+                        raise
+                    _log.warning(
+                        "Small steps will be slow: no CUDA graph can record this model's code (%s)",
+                        str(error).partition("\n")[0],
+                    )
+                    self._sizes, self._recorded = (), {}
+                    break
         torch.cuda.synchronize()
+
+    def _capture(self, inputs: Tensor, size: int, may_wait: bool) -> None:
+        graph = torch.cuda.CUDAGraph()
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            with _refusing_to_wait() if may_wait else nullcontext():
+                result = self._function(inputs, size)
+        finally:
+            graph.capture_end()
+        self._recorded[size] = graph, inputs, result
+
+
+@contextmanager
+def _refusing_to_wait() -> Iterator[None]:
+    """PyTorch then raises before CUDA sees the wait, so the capture can still be ended cleanly."""
+    before = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Synchronization debug mode")
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(before)

@@ -21,7 +21,7 @@ from tgi_trtllm._embedded.models.registry import native_spec
 from tgi_trtllm._embedded.models.vision.load import load_tower
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.step import Capacity
-from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
+from tgi_trtllm._embedded.weights.checkpoint import RANDOM_EMBEDDING_GAIN, Checkpoint
 from tgi_trtllm._embedded.weights.detect import QUANTIZERS, read_quantization
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 from tgi_trtllm._embedded.weights.lora import LoraBank
@@ -42,9 +42,6 @@ from tgi_trtllm._model.files import read_json
 
 _log = logging.getLogger(__name__)
 
-_RANDOM_EMBEDDING_GAIN = 2048
-"""Random attention makes a sequence's tokens alike, so they would all choose the same experts and
-flatter a benchmark. An embedding that outweighs the layers keeps the routing even."""
 _ATTENTION_FLOP_PER_PROCESSOR = 2.5e11
 """What one step may spend on prompts' attention: about 55 ms on an H100. A new request waits for up
 to three steps."""
@@ -63,6 +60,10 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
             raise UserError("Several ranks cannot serve adapters. Use --num-shard 1.")
         bank = LoraBank(config.max_loras, config.max_lora_rank, config.device, config.dtype)
     model = _load_model(folder, saved, config, parallel, bank)
+    if config.device.type == "cuda":
+        torch.cuda.empty_cache()
+        held = torch.cuda.memory_reserved(config.device)
+        _log.info("The weights take %.2f GiB of the GPU", held / 2**30)
     adapters = None
     if bank:
         _log.info("Room for %d adapters takes %.2f GiB", bank.slots, bank.bytes / 2**30)
@@ -152,7 +153,7 @@ def _load_model(
         reason = str(error)
     else:
         if config.random_weights and any(block.has_experts for block in spec.blocks):
-            spec = replace(spec, embedding_scale=spec.embedding_scale * _RANDOM_EMBEDDING_GAIN)
+            spec = replace(spec, embedding_scale=spec.embedding_scale * RANDOM_EMBEDDING_GAIN)
         return Decoder(spec, replace(_weights(folder, saved, config, parallel), lora=lora))
     from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
 
@@ -164,11 +165,9 @@ def _load_model(
             "the adapter into it with PEFT's merge_and_unload, and serve the result."
         )
     model = load_transformers_model(folder, saved, config, own_code=own_code)
-    _log.info(
-        "%s runs through transformers, without fused kernels or CUDA graphs, as %s",
-        saved.get("model_type"),
-        reason,
-    )
+    _log.info("%s runs through transformers, as %s", saved.get("model_type"), reason)
+    if replaced := ", ".join(f"{count} {kind}" for kind, count in model.fused.items()):
+        _log.info("Our kernels run its attention, and %s", replaced)
     return model
 
 

@@ -36,7 +36,8 @@ _GPU_SLACK_BYTES = _GIB
 """For graphs, cuBLAS's workspaces, kernels loaded later, and the allocator's rounding."""
 _UPCAST_COPIES = 10
 """float32 copies of a slice of logits that sorting it for typical-p has alive at once."""
-_PROFILED_TOKENS = 1024
+_PROFILED_TOKENS = 4096
+"""With fewer, what does not grow with the batch, such as a widened weight, counts many times."""
 _ACTIVATION_MARGIN = 1.5
 """Other batch sizes take other kernels, and fragment the allocator's memory."""
 _LEAST_STATES_WANTED = 16
@@ -183,16 +184,12 @@ def _step_bytes(
     token_activations: int,
     graph_sets: int,
 ) -> int:
-    graph_sizes, itemsize = config.graph_sizes if model.capturable else (), config.dtype.itemsize
+    graph_sizes, itemsize = config.graph_sizes, config.dtype.itemsize
     logit_rows = min(config.max_batched_tokens, config.slots * (1 + config.drafts))
     return (
         # The graphs share one step's memory, and each keeps its result.
         (config.max_batched_tokens + max(graph_sizes, default=0)) * token_activations
-        + graph_sets
-        * sum(graph_sizes)
-        * (1 + len(aux_layers))
-        * model.embedding.shape[1]
-        * itemsize
+        + graph_sets * sum(graph_sizes) * (1 + len(aux_layers)) * model.hidden_size * itemsize
         + logit_rows * model.vocab_size * itemsize
         + UPCAST_ROWS * max(model.vocab_size, length) * 4 * _UPCAST_COPIES
     )
@@ -213,7 +210,7 @@ def _profile(
     capacity = Capacity(1, tokens, len(places), tokens, images=images.support if images else None)
     state = DeviceState(layout, capacity, config)
     # Threads would issue the ranks' collectives in different orders.
-    if config.graph_sizes and model.capturable and parallel.size == 1:
+    if config.graph_sizes and parallel.size == 1:
         precompile(model, state)
     prompt, nothing = np.arange(tokens, dtype=np.int32) % model.vocab_size, np.empty(0, np.int64)
     step = StepInput(

@@ -30,7 +30,7 @@ def precompile(model: CausalModel, state: DeviceState) -> None:
         model.forward(padding(tokens))
 
     def head(tokens: int) -> None:
-        model.logits(model.embedding[:tokens].clone(), padding(tokens))
+        model.logits(model.embedding.new_zeros(tokens, model.hidden_size), padding(tokens))
 
     def sampler(dtype: torch.dtype) -> None:
         logits = torch.zeros(1, model.vocab_size, dtype=dtype, device=device)

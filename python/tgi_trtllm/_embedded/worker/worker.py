@@ -71,7 +71,7 @@ class Worker:
         self._sampler = Sampler(state)
         self._top_n = np.zeros(capacity.slots, np.int64)
         self._collector = StateCollector(device) if config.aux_layers else None
-        graph_sizes = config.graph_sizes if model.capturable else ()
+        graph_sizes = config.graph_sizes
         self._host_cache = HostCache(state, capacity) if capacity.host_pages else None
         self._adapters, self.images = adapters, images
         self._failed_images: Mapping[bytes, str] = {}
@@ -173,7 +173,8 @@ class Worker:
             for size in {*self.capacity.kernel_sizes, *LORA_SIZES}:
                 if size <= self.capacity.max_batched_tokens:
                     run(upload(blank(size), self._device), size)
-        return Graphs(run, blank, sizes, self._device, beside=self._graphs.get(None))
+        may_wait = self.capacity.model_implementation != "native"
+        return Graphs(run, blank, sizes, self._device, self._graphs.get(None), may_wait=may_wait)
 
     def _run(self, batch: Batch, reach: Reach | None) -> tuple[Batch, Forward]:
         if self._adapters and reach:

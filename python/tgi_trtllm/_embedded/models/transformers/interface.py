@@ -1,10 +1,10 @@
 """Our entries in transformers' registries of attention and mask functions."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,6 +16,8 @@ from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
 
 IMPLEMENTATION = "tgi_trtllm"
+
+_Value = TypeVar("_Value")
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,16 @@ _handler: ContextVar[Handler] = ContextVar("attention handler")
 
 
 @contextmanager
-def attending_with(handler: Handler) -> Iterator[None]:
-    token = _handler.set(handler)
+def setting(variable: ContextVar[_Value], value: _Value) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _handler.reset(token)
+        variable.reset(token)
+
+
+def attending_with(handler: Handler) -> AbstractContextManager[None]:
+    return setting(_handler, handler)
 
 
 def paged(layers: Iterator[AttentionParams], batch: Batch) -> Handler:

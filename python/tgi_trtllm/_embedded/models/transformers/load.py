@@ -10,7 +10,7 @@ from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._embedded.models.transformers.config import longest_sequence, read_config
 from tgi_trtllm._embedded.models.transformers.model import TransformersModel
-from tgi_trtllm._embedded.weights.checkpoint import Checkpoint
+from tgi_trtllm._embedded.weights.checkpoint import RANDOM_EMBEDDING_GAIN, Checkpoint
 from tgi_trtllm._embedded.weights.tensors import MissingTensor
 from tgi_trtllm._errors import UserError
 
@@ -62,7 +62,11 @@ def _load_modules(folder: Path, config: Any, own_code: bool, settings: EngineCon
     if settings.random_weights:
         with torch.random.fork_rng([device] if device.type == "cuda" else []), device:
             torch.manual_seed(0)
-            return AutoModelForCausalLM.from_config(config, **common).eval()
+            model = AutoModelForCausalLM.from_config(config, **common).eval()
+        if any("experts" in name for name, _ in model.named_parameters()):
+            embedding = model.get_input_embeddings()
+            embedding.register_forward_hook(lambda _, __, states: states * RANDOM_EMBEDDING_GAIN)
+        return model
     # This refuses missing, damaged and pickled files as it does for every other model.
     names = Checkpoint(folder, allow_pickle=settings.trust_remote_code)
     # Older ModelOpt releases leave config.json as it was, and transformers would drop the scales.

@@ -1,8 +1,10 @@
 """A transformers model as a `CausalModel`."""
 
 import inspect
-from collections.abc import Sequence, Set
+import logging
+from collections.abc import Mapping, Sequence, Set
 from contextlib import ExitStack
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,10 +18,12 @@ from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import Forward
 from tgi_trtllm._embedded.models.transformers import Unservable
 from tgi_trtllm._embedded.models.transformers.attention_probe import AttentionProbe
+from tgi_trtllm._embedded.models.transformers.fusion import Fusion, fusing
 from tgi_trtllm._embedded.models.transformers.interface import (
     IMPLEMENTATION,
     attending_with,
     paged,
+    setting,
 )
 from tgi_trtllm._embedded.models.transformers.self_check import (
     check_tokens,
@@ -27,12 +31,15 @@ from tgi_trtllm._embedded.models.transformers.self_check import (
     disagreement,
 )
 
+_log = logging.getLogger(__name__)
+
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 0.05, torch.bfloat16: 0.2}
 _LEAK_TOLERANCE = 0.01
 
+_trunk_result: ContextVar[Any] = ContextVar("trunk result", default=None)
+
 
 class TransformersModel:
-    capturable = False
     kernel_sizes: Set[int] = frozenset()
     unrounded_tokens: int | None = None
     recurrent: Sequence[Recurrent] = ()
@@ -55,12 +62,15 @@ class TransformersModel:
         self.max_positions = probe.max_positions
         self.attention: Sequence[AttentionParams] = probe.layers
         self.depth = len(probe.layers)
-        self._require_agreement(tokens, expected[..., : self.vocab_size])
+        run_trunk = self._trunk.forward
+        self._trunk.forward = lambda *args, **more: _trunk_result.get() or run_trunk(*args, **more)
+        self._fuse(tokens, expected[..., : self.vocab_size])
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
         kept: dict[int, Tensor] = {}
         with ExitStack() as stack:
             stack.enter_context(attending_with(paged(iter(self.attention), batch)))
+            stack.enter_context(fusing(batch if self.fused else None))
             layers = self._layers() if aux_layers else []
             for layer in aux_layers:
                 if layer < len(layers):
@@ -81,11 +91,9 @@ class TransformersModel:
         """Models cap, scale and project in their outermost `forward`, each in its own way. So that
         runs, around a trunk that just returns these states."""
         states = hidden[None]
-        self._trunk.forward = lambda *_, **__: self._trunk_output(last_hidden_state=states)
-        try:
+        result = self._trunk_output(last_hidden_state=states)
+        with setting(_trunk_result, result), fusing(batch if self.fused else None):
             logits: Tensor = self._model(inputs_embeds=states, use_cache=False).logits
-        finally:
-            del self._trunk.forward
         return logits[0, :, : self.vocab_size].contiguous()
 
     def _run_trunk(self, tokens: Tensor, positions: Tensor) -> Tensor:
@@ -122,7 +130,8 @@ class TransformersModel:
         cause = None
         try:
             with attending_with(probe):
-                self._run_trunk(tokens, torch.arange(len(tokens), device=tokens.device))
+                positions = torch.arange(len(tokens), device=tokens.device)
+                self.hidden_size = self._run_trunk(tokens, positions).shape[-1]
         except (AttributeError, TypeError, KeyError, ValueError) as error:
             cause = error  # Its own attention has met a `MaskRule`, or an unknown name.
         if cause or not probe.layers:
@@ -130,29 +139,46 @@ class TransformersModel:
             raise Unservable(self._kind, reason) from cause
         return probe
 
-    def _require_agreement(self, tokens: Tensor, expected: Tensor) -> None:
-        def logits_of(batch: Batch) -> Tensor:
-            return self.logits(self.forward(batch).hidden, batch)
-
-        dtype = self.embedding.dtype
+    def _fuse(self, tokens: Tensor, expected: Tensor) -> None:
+        """Passes the self-check with our kernels, or else without them."""
         if not expected.isfinite().all():
             raise Unservable(
                 self._kind,
                 "its logits are not finite",
                 "Check the weights, or use --dtype bfloat16 or float32.",
             )
+        fusion = Fusion(self._model, self.embedding.dtype)
+        self.fused: Mapping[str, int] = fusion.counts
+        """How many modules of each kind run on our kernels."""
+        try:
+            fused_fault = self._fault(tokens, expected)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # The model's code may do anything with a module's result.
+            fused_fault = f"it raised {error!r}"
+        if fused_fault is None:
+            self.kernel_sizes = frozenset(fusion.kernel_sizes)
+            return
+        self.fused = {}
+        if fault := self._fault(tokens, expected):
+            raise Unservable(
+                self._kind,
+                f"in the self-check {fault}, so something other than plain attention carries its "
+                "context or its positions",
+            )
+        _log.warning("The model keeps transformers' slower kernels, since on ours %s", fused_fault)
+
+    def _fault(self, tokens: Tensor, expected: Tensor) -> str | None:
+        def logits_of(batch: Batch) -> Tensor:
+            return self.logits(self.forward(batch).hidden, batch)
+
+        dtype = self.embedding.dtype
         error = disagreement(logits_of, self.attention, tokens, expected, dtype)
         if error > _TOLERANCES[dtype]:
-            fault = f"its logits were {error:.1%} away from its own"
-        elif (leak := cross_talk(logits_of, self.attention, tokens, dtype)) > _LEAK_TOLERANCE:
-            fault = f"one sequence moved the other's logits by {leak:.1%}"
-        else:
-            return
-        raise Unservable(
-            self._kind,
-            f"in the self-check {fault}, so something other than plain attention carries its "
-            "context or its positions",
-        )
+            return f"its logits were {error:.1%} away from its own"
+        if (leak := cross_talk(logits_of, self.attention, tokens, dtype)) > _LEAK_TOLERANCE:
+            return f"one sequence moved the other's logits by {leak:.1%}"
+        return None
 
     def _layers(self) -> Any:
         for module in self._model.get_decoder().modules():
