@@ -27,7 +27,9 @@ from benchmarks.h100 import (
     host_cache,
     loads,
     offline,
+    other_architectures,
     served,
+    small_gpu,
     speculation,
 )
 from benchmarks.h100.figure import Figure
@@ -48,6 +50,8 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "adapters": adapters.measure_adapters,
     "host-cache": host_cache.measure_host_cache,
     "capture": capture.measure_capture,
+    "other-architectures": other_architectures.measure_other_architectures,
+    "small-gpu": small_gpu.measure_small_gpu,
     **{name: partial(families.measure_family, name) for name in SHAPES},
 }
 

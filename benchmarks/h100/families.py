@@ -13,28 +13,42 @@ from unittest.mock import patch
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
 from benchmarks.h100.served import run, serve, throughput
-from benchmarks.h100.shapes import SHAPES
+from benchmarks.h100.shapes import SHAPES, config_of
 from tgi_trtllm._bench.workload import Workload
 
 # Streams, tokens in and out, and requests.
 _LOADS = (1, (128, 128), 4), (8, (1024, 256), 8), (32, (1024, 256), 32), (256, (1024, 256), 256)
+_SATURATED = 1000, (1000, 1000), 1000
+_COUNTED_PROMPT_TOKENS = 32_000
+"""Of all streams together. Many streams get shorter prompts, so that all decode in one step."""
 
 
 def measure_family(name: str, llama: Path) -> Iterator[Figure]:
-    shape = SHAPES[name]
-    config = {"eos_token_id": shape["vocab_size"] - 1, "torch_dtype": "bfloat16"} | shape
-    model = save_model(llama.parent / name, config)
-    with serve(model) as (server, seconds):
-        yield Figure(f"{name}, start to first token, cold kernel cache", seconds, "s")
-        for streams, lengths, requests in _LOADS:
-            yield throughput(name, run(server.url, lengths, requests, concurrency=streams))
-        if name == "gpt-oss-20b":
-            yield throughput(name, run(server.url, (1000, 1000), 1000))
-    if experts := shape.get("num_experts") or shape.get("num_local_experts"):
-        yield from _distinct_experts(name, model, experts)
+    shape, model = SHAPES[name], save_model(llama.parent / name, config_of(name))
+    experts = shape.get("num_experts") or shape.get("num_local_experts")
+    batched: dict[int, Figure] = {}
+    try:
+        with serve(model) as (server, seconds):
+            yield Figure(f"{name}, start to first token, cold kernel cache", seconds, "s")
+            for streams, lengths, requests in (*_LOADS, *[_SATURATED] * (name == "gpt-oss-20b")):
+                figure = throughput(name, run(server.url, lengths, requests, concurrency=streams))
+                if experts and streams > 1:
+                    batched[streams] = figure
+                else:
+                    yield figure
+        if experts:
+            top_k = shape.get("top_k_experts") or shape["num_experts_per_tok"]
+            for streams, note in _distinct_experts(model, list(batched), experts, top_k):
+                batched[streams] = batched[streams]._replace(
+                    note=f"{batched[streams].note}; {note}"
+                )
+    finally:
+        yield from batched.values()
 
 
-def _distinct_experts(name: str, model: Path, experts: int) -> Iterator[Figure]:
+def _distinct_experts(
+    model: Path, batches: list[int], experts: int, top_k: int
+) -> Iterator[tuple[int, str]]:
     """In process and without graphs, where the host can look at each layer's routing."""
     from tgi_trtllm._contract import Request
     from tgi_trtllm._embedded.engine import Engine
@@ -42,7 +56,6 @@ def _distinct_experts(name: str, model: Path, experts: int) -> Iterator[Figure]:
     from tgi_trtllm._options import BackendOptions
 
     counts: dict[int, list[int]] = {}
-    top_k = SHAPES[name].get("top_k_experts") or SHAPES[name]["num_experts_per_tok"]
 
     def counting(*args: Any, **kwargs: Any) -> Any:
         routing = route(*args, **kwargs)
@@ -50,15 +63,23 @@ def _distinct_experts(name: str, model: Path, experts: int) -> Iterator[Figure]:
         counts.setdefault(len(chosen), []).append(len(chosen.unique()))
         return routing
 
-    options = BackendOptions(random_weights=True, cuda_graphs=False, max_batch_total_tokens=49_152)
+    options = BackendOptions(
+        random_weights=True,
+        cuda_graphs=False,
+        prefix_caching=False,
+        max_batch_size=max(batches),
+        max_batch_total_tokens=65_536,
+    )
     engine = Engine.load(model, options)
-    for streams, (length, _), _ in _LOADS[1:3]:
+    for streams in batches:
         counts.clear()
+        length = min(_COUNTED_PROMPT_TOKENS // streams, 1024)
         for id, prompt in enumerate(Workload(length, requests=streams).prompts(0)):
-            engine.add(Request(id, prompt, 32))
+            engine.add(Request(id, prompt, 24))
         with patch("tgi_trtllm._embedded.layers.moe.route", counting):
             while engine.busy:
                 engine.step()
-        even = experts * (1 - (1 - top_k / experts) ** streams)
-        label = f"{name}, distinct experts of a layer, decode of {streams} tokens"
-        yield Figure(label, mean(counts[streams]), "experts", f"even routing has {even:.1f}")
+        tokens = max(size for size in counts if size <= streams)
+        even = experts * (1 - (1 - top_k / experts) ** tokens)
+        read = f"{mean(counts[tokens]):.1f} of a layer's {experts} experts"
+        yield streams, f"a step of {tokens} tokens reads {read} (even routing: {even:.1f})"

@@ -98,3 +98,8 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 """What they leave out is transformers' default, or does not change the work of a step."""
+
+
+def config_of(name: str) -> dict[str, Any]:
+    shape = SHAPES[name]
+    return {"eos_token_id": shape["vocab_size"] - 1, "torch_dtype": "bfloat16"} | shape
