@@ -56,7 +56,7 @@ async fn main() {
         limits: LIMITS,
         step_seconds: 0.0,
     };
-    let (synthetic, _thread) = support::open(move |port| synthetic::run(port, options));
+    let (synthetic, _thread) = support::open(move |port| synthetic::run(port, options, None));
     let executor = Setup::default().start();
 
     println!(

@@ -16,11 +16,13 @@ ROUTER_LAYERS = [
     "generator",
     "generation",
     "validation",
+    "images",
     "request",
     "telemetry",
     "adapters",
     "admission",
     "model",
+    "fetch",
     "config",
     "prompt",
     "stop_strings",
@@ -29,6 +31,7 @@ ROUTER_LAYERS = [
     "json_values",
     "error",
     "flags",
+    "tls",
 ]
 
 _COMMENT_OR_STRING = re.compile(r"""//.*|'\\?"'|r(#+)"(?s:.*?)"\1|"(?s:\\.|[^"\\])*\"""")

@@ -12,7 +12,7 @@ from pathlib import Path
 from tgi_trtllm._backends.select import all_backends
 from tgi_trtllm._cli.app import app
 from tgi_trtllm._cli.command import Option
-from tgi_trtllm._options import BACKEND_FLAGS, BackendOptions, ModelOptions, flags_of
+from tgi_trtllm._options import BACKEND_FLAGS, BackendOptions, ImageOptions, ModelOptions, flags_of
 from tgi_trtllm._options.runtime import KEYWORDS
 
 ROOT = Path(__file__).parents[1]
@@ -25,6 +25,7 @@ def generated_files() -> dict[Path, str]:
         "docs/options.md": _tables,
         "docs/tensorrt-llm.md": lambda command: _table(_options(command), backends=False),
         "python/tgi_trtllm/_options/backend.py": lambda _: _keywords(BackendOptions),
+        "python/tgi_trtllm/_options/images.py": lambda _: _keywords(ImageOptions),
         "python/tgi_trtllm/_options/model.py": lambda _: _keywords(ModelOptions),
     }
     return {
@@ -80,7 +81,7 @@ def _keywords(options: type) -> Iterator[str]:
     for name, flag in flags_of(options).items():
         if name in KEYWORDS:
             hint = "str | os.PathLike[str]" if flag.type is Path else flag.type.__name__
-            yield f"    {name}: {hint}"
+            yield f"    {name}: {hint}{' | dict[str, object]' * (flag.metavar == 'JSON')}"
 
 
 if __name__ == "__main__":

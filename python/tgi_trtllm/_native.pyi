@@ -3,11 +3,17 @@ from typing import Any
 
 from tgi_trtllm._contract import Update
 
+ImageHooks = tuple[
+    dict[str, Any], Callable[[], bool], Callable[[list[bytes], int], list[tuple[str, int, Any]]]
+]
+
 class Port:
     @property
     def tokenizer_json(self) -> str: ...
     @property
     def eos_token_ids(self) -> list[int]: ...
+    @property
+    def image_limits(self) -> dict[str, int] | None: ...
     def fail(self, reason: str) -> None: ...
     def open(
         self,
@@ -15,6 +21,7 @@ class Port:
         capabilities: dict[str, Any],
         check_grammar: Callable[[dict[str, str]], dict[str, str] | str | None] | None,
         adapter_hooks: tuple[Callable[[dict[str, Any]], None], Callable[[int], None]] | None,
+        image_hooks: ImageHooks | None,
     ) -> Channel: ...
 
 class Channel:
@@ -42,7 +49,9 @@ class Executor:
     def fail(self, reason: str) -> None: ...
     def close(self) -> None: ...
 
-def run_synthetic(port: Port, options: dict[str, Any]) -> None: ...
+def run_synthetic(
+    port: Port, options: dict[str, Any], image_hooks: ImageHooks | None = None
+) -> None: ...
 def sampling_default_names() -> list[str]: ...
 
 class Router:

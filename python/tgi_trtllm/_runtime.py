@@ -16,7 +16,7 @@ from tgi_trtllm._model.adapters import AdapterSource, resolve_adapters
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._model.resolve import resolve_checkpoint, resolve_draft_model
-from tgi_trtllm._options import BackendOptions, ModelOptions, RuntimeOptions
+from tgi_trtllm._options import BackendOptions, ImageOptions, ModelOptions, RuntimeOptions
 from tgi_trtllm._options.backend import DEFAULT_LORA_RANK
 from tgi_trtllm._trt_engines.locate import holds_engine, resolve_engine
 
@@ -31,7 +31,8 @@ class RuntimePlan:
     model_options: ModelOptions
     backend: Backend
     options: BackendOptions
-    adapters: tuple[AdapterSource, ...] = ()
+    adapters: tuple[AdapterSource, ...]
+    images: ImageOptions
 
 
 def plan(asked: RuntimeOptions) -> RuntimePlan:
@@ -57,7 +58,8 @@ def plan(asked: RuntimeOptions) -> RuntimePlan:
     if draft_id := source.draft_model_id:
         draft = resolve_draft_model(draft_id, weights=weights, trust_remote_code=trust)
         options = replace(options, draft_model=draft)
-    return RuntimePlan(backend.prepare(model, options), source, backend, options, adapters)
+    images = replace(asked.images, max_images=0) if options.language_model_only else asked.images
+    return RuntimePlan(backend.prepare(model, options), source, backend, options, adapters, images)
 
 
 def find_model(asked: RuntimeOptions, *, weights: bool) -> Model:
@@ -73,7 +75,7 @@ class Runtime:
         """`router_config` holds the keys of `_native.Router` that do not come from the model."""
         trust = plan.options.trust_remote_code
         config = describe(plan.model, plan.model_options, trust_remote_code=trust)
-        config["backend"] = plan.backend.name
+        config |= {"backend": plan.backend.name, "images": asdict(plan.images)}
         if plan.options.enable_lora:
             initial = [asdict(adapter) for adapter in plan.adapters]
             config["adapters"] = {"initial": initial, "max_loras": plan.options.max_loras}

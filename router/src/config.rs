@@ -5,7 +5,7 @@ use std::ops::RangeInclusive;
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
-use tgi_trtllm_bridge::{SamplingOptions, TokenId};
+use tgi_trtllm_bridge::{ImageLimits, SamplingOptions, TokenId};
 
 use crate::flags::flags;
 
@@ -42,6 +42,27 @@ pub struct Config {
     pub limits: RequestLimits,
     /// `None` unless the operator asked for LoRA adapters.
     pub adapters: Option<AdapterConfig>,
+    pub images: ImageConfig,
+}
+
+/// Python declares these flags, since `LLM` takes them too. The default takes no image.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ImageConfig {
+    pub allowed_media_domains: Option<String>,
+    pub max_images: usize,
+    pub max_image_bytes: usize,
+    pub max_image_pixels: u32,
+    pub image_cache_gib: f64,
+}
+
+impl ImageConfig {
+    pub(crate) fn limits(&self) -> Option<ImageLimits> {
+        (self.max_images > 0).then_some(ImageLimits {
+            max_pixels: self.max_image_pixels,
+            cache_bytes: (self.image_cache_gib * f64::from(1 << 30)) as u64,
+        })
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]

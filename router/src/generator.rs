@@ -109,14 +109,21 @@ impl Generator {
         Ok(Generation::start(model, client, valid, permit, observer))
     }
 
-    /// The prompt that the chat template makes of a conversation.
+    /// TGI's prompt, with the tokens of its images in their places.
+    pub(crate) async fn expand_markdown(&self, text: String) -> Result<String, Error> {
+        let expanded = self.0.validator.expand_markdown(text).await;
+        expanded.map_err(|error| error.renamed(&vec![("input", "inputs")]))
+    }
+
+    /// The prompt that the chat template makes of a conversation, with the tokens of its images.
     pub(crate) async fn render(
         &self,
         mut conversation: Conversation,
         grammar: Option<&Grammar>,
     ) -> Result<String, Error> {
         conversation.answer_format = validation::answer_format(grammar);
-        self.0.validator.render(conversation).await
+        let rendered = self.0.validator.render(conversation).await;
+        rendered.map_err(|error| error.renamed(&vec![("input", "messages")]))
     }
 
     /// Runs `work`, which tokenizes `text`, where that will not hold up other requests.

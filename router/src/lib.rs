@@ -10,9 +10,11 @@ mod admission;
 mod api;
 mod config;
 mod error;
+mod fetch;
 mod flags;
 mod generation;
 mod generator;
+mod images;
 mod json_values;
 mod model;
 mod prompt;
@@ -22,12 +24,13 @@ mod stop_strings;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod tls;
 mod tokenizer;
 mod validation;
 mod workers;
 
 pub use adapters::FetchAdapter;
-pub use config::{AdapterConfig, AdapterSource, Config, RequestLimits};
+pub use config::{AdapterConfig, AdapterSource, Config, ImageConfig, RequestLimits};
 pub use error::{Error, ErrorKind, FieldNames};
 pub use generation::{Answer, Call, Choice, End, Finish, Generation, Prefill, Step, Token, Usage};
 pub use generator::Generator;

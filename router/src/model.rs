@@ -6,12 +6,14 @@ use tgi_trtllm_bridge::{PARAMETERS, SamplingOptions};
 use tgi_trtllm_chat::ChatTemplates;
 
 use crate::config::TEMPERATURES;
+use crate::fetch::Fetcher;
 use crate::{Config, Error, Tokenizer};
 
 pub struct Model {
     pub(crate) config: Config,
     pub(crate) tokenizer: Tokenizer,
     pub(crate) templates: ChatTemplates,
+    pub(crate) fetcher: Fetcher,
 }
 
 impl Model {
@@ -26,6 +28,7 @@ impl Model {
         Ok(Self {
             tokenizer: Tokenizer::from_json(&take(&mut config.tokenizer_json))?,
             templates,
+            fetcher: Fetcher::new(config.images.allowed_media_domains.as_deref())?,
             config,
         })
     }

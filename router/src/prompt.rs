@@ -21,6 +21,8 @@ pub struct Prompt {
 pub enum Input {
     /// Each is continued on its own.
     Prompts(Vec<RawPrompt>),
+    /// TGI's prompt. To a model that takes images, `![](URL)` is one.
+    Markdown(String),
     /// Its `answer_format` is set from [`Options::grammar`].
     Chat(Box<Conversation>),
 }
@@ -116,7 +118,7 @@ impl Input {
     pub(crate) fn count(&self) -> usize {
         match self {
             Self::Prompts(prompts) => prompts.len(),
-            Self::Chat(_) => 1,
+            Self::Markdown(_) | Self::Chat(_) => 1,
         }
     }
 }

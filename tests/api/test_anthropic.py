@@ -215,7 +215,7 @@ IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png"
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (request([IMAGE]), "`messages[0].content[0]` holds `image`"),
+        (request([IMAGE]), "`messages` has an image (`image_url`, `input_image` or `image`)"),
         (request("Hi", messages=[]), "`messages`"),
         (request("Hi", max_tokens=0), "`max_tokens`"),
         (request([IMAGE | {"type": "document"}]), "`document` that is not text"),

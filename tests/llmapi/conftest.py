@@ -103,7 +103,7 @@ class Backend:
             self.error = error
         self._ended = True
 
-    def open(self, limits, capabilities, check, adapter_hooks):
+    def open(self, limits, capabilities, check, adapter_hooks, image_hooks):
         self.load_adapter, self.unload_adapter = adapter_hooks or (None, None)
         self.check = lambda kind, source: check(asdict(Grammar(kind, source)))
         self.capabilities, self.limits = Capabilities(**capabilities), Limits(**limits)

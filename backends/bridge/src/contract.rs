@@ -1,5 +1,6 @@
-//! The messages. A backend sees token ids only; one request is one sequence.
+//! The messages. A backend sees token ids and images; one request is one sequence.
 
+use std::any::Any;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -19,6 +20,8 @@ pub struct Start {
     /// The text of `tokenizer.json`, for compiling grammars.
     pub tokenizer_json: String,
     pub eos_token_ids: Vec<TokenId>,
+    /// `None` when the operator has turned images off.
+    pub image_limits: Option<ImageLimits>,
 }
 
 /// What a backend answers once it is loaded and warm.
@@ -30,6 +33,8 @@ pub struct Ready {
     pub grammar_check: Option<GrammarCheck>,
     /// `None` when the backend was not started for adapters.
     pub adapter_loader: Option<Arc<dyn AdapterLoader>>,
+    /// `None` when the model, as this backend serves it, takes only text.
+    pub image_loader: Option<Arc<dyn ImageLoader>>,
 }
 
 /// A LoRA adapter in a local folder, as PEFT saves it.
@@ -46,6 +51,59 @@ pub trait AdapterLoader: Send + Sync {
     fn load(&self, adapter: &Adapter) -> Result<(), String>;
     /// No request names the adapter after this, but one that was cancelled may still be running.
     fn unload(&self, id: AdapterId) -> Result<(), String>;
+}
+
+/// Those of the operator's limits that only whoever decodes an image can keep.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct ImageLimits {
+    pub max_pixels: u32,
+    /// For processed images, whether a request holds them or not.
+    pub cache_bytes: u64,
+}
+
+/// How a model's prompts speak of images.
+#[derive(Clone, Debug, Deserialize)]
+pub struct ImageTokens {
+    /// The text that is replaced by a [`LoadedImage::expansion`].
+    pub placeholder: String,
+    /// What the model's own template prints for an image. It holds `placeholder` once.
+    pub marker: String,
+    /// The token in whose place the model reads one of an image's embeddings.
+    pub id: TokenId,
+}
+
+pub trait ImageLoader: Send + Sync {
+    fn tokens(&self) -> &ImageTokens;
+    /// Decodes and processes one request's files, or says what is wrong with one. It gives up, and
+    /// returns no more, after the image that takes them past `max_tokens`. It blocks, and may take
+    /// Python's GIL, so call it from a blocking thread.
+    fn load(&self, files: Vec<Vec<u8>>, max_tokens: usize) -> Result<Vec<LoadedImage>, String>;
+}
+
+/// An image in whatever form its backend takes. The router only passes it back.
+pub type ProcessedImage = Arc<dyn Any + Send + Sync>;
+
+pub struct LoadedImage {
+    pub expansion: String,
+    /// How often `expansion` holds [`ImageTokens::id`]. At least 1.
+    pub tokens: usize,
+    pub processed: ProcessedImage,
+}
+
+/// One image of a request.
+#[derive(Clone, Debug)]
+pub struct Image {
+    /// `prompt[start..end]` runs from its first image token to its last.
+    pub start: usize,
+    pub end: usize,
+    pub processed: ProcessedImage,
+}
+
+impl PartialEq for Image {
+    fn eq(&self, other: &Self) -> bool {
+        (self.start, self.end) == (other.start, other.end)
+            && Arc::ptr_eq(&self.processed, &other.processed)
+    }
 }
 
 /// Gives the form in which to submit a grammar, or says why the backend could not enforce it. It may
@@ -91,6 +149,9 @@ pub struct Request {
     pub adapter: AdapterId,
     /// Lower is served sooner and preempted later.
     pub priority: i64,
+    /// In the order of the prompt, which already holds a token for each of their embeddings.
+    #[serde(skip)]
+    pub images: Vec<Image>,
 }
 
 impl Request {
@@ -112,6 +173,7 @@ impl Request {
             cache_namespace: 0,
             adapter: 0,
             priority: 0,
+            images: Vec::new(),
         }
     }
 }

@@ -10,8 +10,8 @@ use serde::Deserialize;
 use smallvec::smallvec;
 
 use crate::{
-    Adapter, AdapterId, AdapterLoader, Capabilities, Command, End, Limits, Port, Prefill, Ready,
-    Request, RequestId, Stats, Token, TokenId, Update,
+    Adapter, AdapterId, AdapterLoader, Capabilities, Command, End, ImageLoader, Limits, Port,
+    Prefill, Ready, Request, RequestId, Stats, Token, TokenId, Update,
 };
 
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -22,7 +22,7 @@ pub struct Options {
 }
 
 /// Serves the port on this thread until the router shuts it down.
-pub fn run(port: Port, options: Options) {
+pub fn run(port: Port, options: Options, image_loader: Option<Arc<dyn ImageLoader>>) {
     let Ok(step_time) = Duration::try_from_secs_f64(options.step_seconds) else {
         return port.fail("the synthetic backend's step time must be 0 or more");
     };
@@ -31,6 +31,7 @@ pub fn run(port: Port, options: Options) {
         capabilities: Capabilities::all(),
         grammar_check: Some(Arc::new(|grammar| Ok(grammar.clone()))),
         adapter_loader: Some(Arc::new(AnyAdapter)),
+        image_loader,
     });
     let mut batch = Batch::new(options.limits);
     let mut step_end = Instant::now();

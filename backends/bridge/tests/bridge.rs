@@ -26,6 +26,7 @@ fn scripted() -> (Client, Inbox, Outbox) {
         capabilities: Capabilities::all(),
         grammar_check: None,
         adapter_loader: None,
+        image_loader: None,
     });
     (finish(connecting), inbox, outbox)
 }
@@ -36,7 +37,7 @@ fn synthetic() -> Client {
         limits: LIMITS,
         step_seconds: 0.0,
     };
-    std::thread::spawn(move || synthetic::run(port, options));
+    std::thread::spawn(move || synthetic::run(port, options, None));
     finish(connecting)
 }
 

@@ -56,6 +56,7 @@ impl Executor {
             capabilities: depythonize(capabilities)?,
             grammar_check: check_grammar.map(grammar_check),
             adapter_loader: adapter_hooks.map(|hooks| Arc::new(hooks) as _),
+            image_loader: None,
         };
         let port = port.take()?;
         let closed = || PyRuntimeError::new_err("this Executor is closed");

@@ -4,6 +4,7 @@ use pyo3::prelude::*;
 
 mod errors;
 mod executor;
+mod images;
 mod logging;
 mod offline;
 mod port;

@@ -13,6 +13,7 @@ use tgi_trtllm_bridge::{
 };
 
 use crate::errors::call_python;
+use crate::images::{ImageHooks, image_fields};
 
 /// A bridge whose backend is still loading.
 #[pyclass(frozen, module = "tgi_trtllm._native")]
@@ -49,6 +50,11 @@ impl Port {
         self.start.eos_token_ids.clone()
     }
 
+    #[getter]
+    fn image_limits<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        Ok(pythonize(py, &self.start.image_limits)?)
+    }
+
     /// Reports why the backend could not start. Does nothing once it has.
     fn fail(&self, reason: &str) {
         if let Ok(port) = self.take() {
@@ -62,12 +68,14 @@ impl Port {
         capabilities: &Bound<'_, PyAny>,
         check_grammar: Option<Py<PyAny>>,
         adapter_hooks: Option<AdapterHooks>,
+        image_hooks: Option<ImageHooks>,
     ) -> PyResult<Channel> {
         let ready = Ready {
             limits: depythonize(limits)?,
             capabilities: depythonize(capabilities)?,
             grammar_check: check_grammar.map(grammar_check),
             adapter_loader: adapter_hooks.map(|hooks| Arc::new(hooks) as _),
+            image_loader: image_hooks.map(|hooks| Arc::new(hooks) as _),
         };
         let (inbox, outbox) = self.take()?.open(ready);
         Ok(Channel { inbox, outbox })
@@ -125,7 +133,13 @@ impl Channel {
         let mut commands = Vec::new();
         for command in first.into_iter().chain(rest) {
             commands.push(match command {
-                Command::Submit(id, request) => (id, Some(pythonize(py, &request)?)),
+                Command::Submit(id, request) => {
+                    let fields = pythonize(py, &request)?;
+                    if !request.images.is_empty() {
+                        fields.set_item("images", image_fields(&request.images))?;
+                    }
+                    (id, Some(fields))
+                }
                 Command::Cancel(id) => (id, None),
                 Command::Shutdown => return Ok(None),
             });
@@ -213,10 +227,16 @@ fn read_tokens<T: FromIterator<Token>>(tokens: &Bound<'_, PyAny>) -> PyResult<T>
 
 /// Serves the port with the synthetic backend, without the GIL, until it is shut down.
 #[pyfunction]
-pub(crate) fn run_synthetic(port: &Port, options: &Bound<'_, PyAny>) -> PyResult<()> {
+#[pyo3(signature = (port, options, image_hooks=None))]
+pub(crate) fn run_synthetic(
+    port: &Port,
+    options: &Bound<'_, PyAny>,
+    image_hooks: Option<ImageHooks>,
+) -> PyResult<()> {
     let py = options.py();
     let options = depythonize(options)?;
     let port = port.take()?;
-    py.detach(|| bridge::synthetic::run(port, options));
+    let image_loader = image_hooks.map(|hooks| Arc::new(hooks) as _);
+    py.detach(|| bridge::synthetic::run(port, options, image_loader));
     Ok(())
 }

@@ -1,9 +1,9 @@
 """A Python backend's open end of the bridge."""
 
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from types import TracebackType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tgi_trtllm import _native
 from tgi_trtllm._contract import (
@@ -11,12 +11,16 @@ from tgi_trtllm._contract import (
     Cancel,
     Capabilities,
     Grammar,
+    Image,
     Limits,
     Request,
     Sampling,
     Stats,
     Step,
 )
+
+if TYPE_CHECKING:
+    from tgi_trtllm._images.loader import ImageLoader
 
 GrammarCheck = Callable[[Grammar], Grammar | str | None]
 """Says why a grammar cannot be enforced, or gives one to submit in its place, or None. The router
@@ -37,6 +41,14 @@ def native_adapter_hooks(
     return lambda fields: load(Adapter(**fields)), unload
 
 
+def native_image_hooks(loader: "ImageLoader | None") -> "_native.ImageHooks | None":
+    if loader is None:
+        return None
+    family = loader.family
+    tokens = {"placeholder": family.placeholder, "marker": family.marker, "id": loader.token_id}
+    return tokens, loader.wait_for_room, loader.load
+
+
 class Link:
     """Opens the port, which tells the router that the backend is loaded and warm.
 
@@ -51,14 +63,19 @@ class Link:
         check_grammar: GrammarCheck | None,
         load_adapter: Callable[[Adapter], None] | None = None,
         unload_adapter: Callable[[int], None] | None = None,
+        images: "ImageLoader | None" = None,
     ) -> None:
-        """The router calls the last three from threads of its own. `load_adapter` raises
+        """The router calls the last four from threads of its own. `load_adapter` raises
         `UserError` for an adapter that cannot be applied exactly."""
         check = native_grammar_check(check_grammar) if check_grammar else None
         hooks = None
         if load_adapter and unload_adapter:
             hooks = native_adapter_hooks(load_adapter, unload_adapter)
-        self._channel = port.open(asdict(limits), asdict(capabilities), check, hooks)
+        if images:
+            capabilities = replace(capabilities, options=capabilities.options | {"images"})
+        self._channel = port.open(
+            asdict(limits), asdict(capabilities), check, hooks, native_image_hooks(images)
+        )
 
     def __enter__(self) -> "Link":
         return self
@@ -94,4 +111,6 @@ def _request(id: int, fields: dict[str, Any]) -> Request:
     fields["sampling"] = Sampling(**fields["sampling"])
     if fields["grammar"] is not None:
         fields["grammar"] = Grammar(**fields["grammar"])
+    if placed := fields.get("images"):
+        fields["images"] = [Image(one.digest, start, end, one.inputs) for start, end, one in placed]
     return Request(id, **fields)

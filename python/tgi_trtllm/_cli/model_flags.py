@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import RUNTIME_FLAGS, Flag, RuntimeOptions, checked, flags_of
-from tgi_trtllm._options.flag import ADAPTERS, BACKEND, MODEL, SIZES
+from tgi_trtllm._options.flag import ADAPTERS, BACKEND, IMAGES, MODEL, SIZES
 
 
 def _parse_sharded(text: str) -> bool:
@@ -44,7 +44,7 @@ class _CommandOnly:
 
 MODEL_FLAGS = {
     name: flag
-    for section in (MODEL, BACKEND, SIZES, ADAPTERS)
+    for section in (MODEL, BACKEND, SIZES, ADAPTERS, IMAGES)
     for name, flag in (RUNTIME_FLAGS | flags_of(_CommandOnly)).items()
     if flag.section == section
 }

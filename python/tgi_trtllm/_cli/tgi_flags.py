@@ -22,7 +22,6 @@ IGNORED = {
     "executor_worker": "the Executor runs inside this process",
     "master_addr": _ONE_PROCESS,
     "master_port": _ONE_PROCESS,
-    "max_image_fetch_size": "images are refused",
     "max_waiting_tokens": _CHUNKED,
     "ngrok": _NO_TUNNEL,
     "ngrok_authtoken": _NO_TUNNEL,

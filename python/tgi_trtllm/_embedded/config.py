@@ -33,6 +33,7 @@ SUPPORTED_FLAGS = (
     "max_batch_total_tokens",
     "max_input_tokens",
     "max_total_tokens",
+    "mm_processor_kwargs",
     "num_shard",
     "prefix_caching",
     "quantize",

@@ -57,6 +57,7 @@ class ModelSettings:
             "--quantize": backend.quantize,
             "--kv-cache-dtype": backend.kv_cache_dtype,
             "--llmapi-options": backend.llmapi_options and self._digest(backend.llmapi_options),
+            "--mm-processor-kwargs": backend.mm_processor_kwargs,
             "the adapters": self._adapters(backend.lora_adapters),
         }
 

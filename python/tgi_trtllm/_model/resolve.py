@@ -16,7 +16,9 @@ _CONFIG_FILES = (
     "generation_config.json",
     "hf_quant_config.json",
     "preprocessor_config.json",
+    "processor_config.json",
     "quantize_config.json",
+    "video_preprocessor_config.json",
 )
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._offline.params import SamplingParams
+from tgi_trtllm._offline.pictures import with_data_urls
 from tgi_trtllm._plain import plain
 
 Action = Literal["answer", "stream"]
@@ -42,7 +43,7 @@ class TaskMaker:
         return Task(self._action, self._without_messages, given, self._prompt_logprobs)
 
     def chat(self, messages: object) -> Task:
-        return Task(self._action, self._body(messages), None, self._prompt_logprobs)
+        return Task(self._action, self._body(with_data_urls(messages)), None, self._prompt_logprobs)
 
     def _body(self, messages: object) -> str:
         return to_json(self._fields | {"messages": messages})

@@ -2,6 +2,7 @@
 
 from tgi_trtllm._options.backend import BackendName, BackendOptions
 from tgi_trtllm._options.flag import Flag, checked, flag_name, flags_of
+from tgi_trtllm._options.images import ImageOptions
 from tgi_trtllm._options.model import ModelOptions
 from tgi_trtllm._options.runtime import (
     BACKEND_FLAGS,
@@ -21,6 +22,7 @@ __all__ = [
     "BackendOptions",
     "EngineOptions",
     "Flag",
+    "ImageOptions",
     "ModelOptions",
     "RuntimeOptions",
     "checked",

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Annotated, Literal, TypedDict
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._options.flag import ADAPTERS, BACKEND, MODEL, SIZES, Flag
+from tgi_trtllm._options.flag import ADAPTERS, BACKEND, IMAGES, MODEL, SIZES, Flag
 
 BackendName = Literal["executor", "llmapi", "embedded", "synthetic"]
 DEFAULT_LORA_RANK = 16
@@ -85,6 +85,14 @@ class BackendOptions:
     language_model_only: Annotated[
         bool, Flag("Serve text only, and leave the vision tower's memory to the KV cache.", MODEL)
     ] = False
+    mm_processor_kwargs: Annotated[
+        str | None,
+        Flag(
+            'Settings of the model\'s image processor, such as `{"max_pixels": 1048576}`.',
+            IMAGES,
+            "JSON",
+        ),
+    ] = None
 
     device: Annotated[
         str | None,
@@ -204,6 +212,7 @@ class BackendKeywords(TypedDict, total=False):
     trust_remote_code: bool
     random_weights: bool
     language_model_only: bool
+    mm_processor_kwargs: str | dict[str, object]
     device: str
     dtype: str
     quantize: str

@@ -17,7 +17,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from tgi_trtllm._errors import UserError
 
-MODEL, BACKEND, SIZES, ADAPTERS = "Model", "Backend", "Sizes", "LoRA adapters"
+MODEL, BACKEND, SIZES, ADAPTERS, IMAGES = "Model", "Backend", "Sizes", "LoRA adapters", "Images"
 """The sections that every command with a model has."""
 
 LARGEST_COUNT = 2**31 - 1
@@ -77,6 +77,8 @@ class Flag:
             return self._boolean(value)
         if self.type in (int, float):
             return self._number(value)
+        if self.metavar == "JSON" and isinstance(value, dict):
+            return json.dumps(value)
         if not isinstance(value, str | os.PathLike):
             raise self._error("a path" if self.type is Path else "a string", value)
         if self.choices and value not in self.choices:

@@ -2,13 +2,14 @@
 
 import difflib
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options.adapters import parse_adapters
 from tgi_trtllm._options.backend import BackendKeywords, BackendName, BackendOptions
-from tgi_trtllm._options.flag import BACKEND, Flag, checked, flags_of
+from tgi_trtllm._options.flag import BACKEND, Flag, checked, flags_of, json_object
+from tgi_trtllm._options.images import ImageKeywords, ImageOptions
 from tgi_trtllm._options.model import ModelKeywords, ModelOptions
 
 BackendChoice = Literal["auto"] | BackendName
@@ -28,6 +29,7 @@ class RuntimeOptions:
     backend_options: BackendOptions
     # The router declares the flag of the same name.
     watchdog_timeout: Annotated[float | None, Flag("", minimum=0)] = None
+    images: ImageOptions = field(default_factory=ImageOptions)
 
     @classmethod
     def of(cls, model_id: str | os.PathLike[str], /, **keywords: Any) -> "RuntimeOptions":
@@ -41,11 +43,15 @@ class RuntimeOptions:
             backend["enable_lora"] = True
         elif not backend.get("enable_lora"):  # vLLM's command lines may size what they leave off.
             backend = {name: value for name, value in backend.items() if name not in LORA_FLAGS}
+        images = ImageOptions(**checked(flags_of(ImageOptions), keywords))
+        if not images.max_images:
+            backend["language_model_only"] = True
         return cls(
             ModelOptions(**checked(flags_of(ModelOptions), {**keywords, "model_id": model_id})),
             own.get("backend", "auto"),
             BackendOptions(**backend),
             own.get("watchdog_timeout"),
+            images,
         )
 
     def backend_flags_set(self) -> list[str]:
@@ -67,15 +73,20 @@ class RuntimeOptions:
             )
         if options.host_cache_gib and not options.prefix_caching:
             raise UserError("--host-cache-gib holds prefixes, and --no-prefix-caching keeps none.")
+        json_object("--mm-processor-kwargs", options.mm_processor_kwargs)
         if self.model.draft_model_id and not options.speculate:
             raise UserError("--draft-model-id needs --speculate, such as --speculate 3.")
 
 
-RUNTIME_FLAGS = flags_of(RuntimeOptions) | flags_of(ModelOptions) | flags_of(BackendOptions)
+RUNTIME_FLAGS = {
+    name: flag
+    for options in (RuntimeOptions, ModelOptions, BackendOptions, ImageOptions)
+    for name, flag in flags_of(options).items()
+}
 KEYWORDS = RUNTIME_FLAGS.keys() - {"model_id"}
 
 
-class EngineOptions(ModelKeywords, BackendKeywords, total=False):
+class EngineOptions(ModelKeywords, BackendKeywords, ImageKeywords, total=False):
     """Each means what the flag of the same name does."""
 
     backend: BackendChoice

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
+use crate::Content;
+
 /// Everything that decides a chat's prompt and how its answer is read.
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
@@ -23,6 +25,14 @@ pub struct Conversation {
     pub continue_final_message: Option<bool>,
     /// More variables for the template, such as `enable_thinking` or `documents`.
     pub variables: Map<String, Value>,
+    /// The text that stands for an image in a message where the template prints none.
+    pub image_marker: String,
+}
+
+impl Conversation {
+    pub fn count_images(&self) -> usize {
+        self.messages.iter().flat_map(Message::images).count()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,20 +47,17 @@ pub struct Message {
 }
 
 impl Message {
-    pub fn new(role: impl Into<String>, text: impl Into<String>) -> Self {
+    pub fn new(role: impl Into<String>, content: impl Into<Content>) -> Self {
         Self {
             role: role.into(),
-            content: Some(Content::Text(text.into())),
+            content: Some(content.into()),
             ..Self::default()
         }
     }
-}
 
-#[derive(Clone, Debug, PartialEq)]
-pub enum Content {
-    Text(String),
-    /// The text of each part. APIs refuse parts of other kinds.
-    Parts(Vec<String>),
+    pub(crate) fn images(&self) -> impl Iterator<Item = &Arc<str>> {
+        self.content.iter().flat_map(Content::images)
+    }
 }
 
 /// A call that the assistant made earlier in the conversation.

@@ -1,6 +1,7 @@
 //! Messages in the shape that a template can read.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use minijinja::value::Serde;
 use serde_json::{Map, Value, json};
@@ -9,47 +10,46 @@ use crate::arguments::parsed;
 use crate::jinja::dumps;
 use crate::output::format::{CallFormat, HERMES};
 use crate::profile::{CallShape, ContentShape, Profile};
-use crate::{Content, Message, ToolCall};
+use crate::{Content, Message, Part, ToolCall};
 
 /// Every result repeats its tool's name, so an unbounded name would make the prompt quadratic.
 const NAME_CHARS: usize = 128;
-
-impl Content {
-    pub(crate) fn into_text(self) -> String {
-        match self {
-            Self::Text(text) => text,
-            Self::Parts(parts) => parts.concat(),
-        }
-    }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        match self {
-            Self::Text(text) => text.is_empty(),
-            Self::Parts(parts) => parts.iter().all(String::is_empty),
-        }
-    }
-}
 
 impl Message {
     pub(crate) fn has_text(&self) -> bool {
         self.content.as_ref().is_some_and(|text| !text.is_empty())
     }
 
-    pub(crate) fn take_text(&mut self) -> String {
-        self.content
-            .take()
-            .map(Content::into_text)
-            .unwrap_or_default()
+    /// Its content, with each run of text in one piece.
+    pub(crate) fn take_content(&mut self) -> Content {
+        Content::join(self.content.take(), "")
     }
 
     /// Adds a paragraph at the end.
-    pub(crate) fn append(&mut self, more: &str) {
-        let mut text = self.take_text();
-        if !text.is_empty() && !more.is_empty() {
-            text.push_str("\n\n");
-        }
-        self.content = Some(Content::Text(text + more));
+    pub(crate) fn append(&mut self, more: impl Into<Content>) {
+        let (mut content, more) = (self.take_content(), more.into());
+        let is_first_or_last = content.is_empty() || more.is_empty();
+        content.push(if is_first_or_last { "" } else { "\n\n" }, more);
+        self.content = Some(content);
     }
+}
+
+/// The URLs of the images, in order. Where the template would drop or refuse one, as many do in a
+/// tool's result, `marker` takes its place in the text.
+pub(crate) fn mark_images(
+    messages: &mut [Message],
+    profile: &Profile,
+    marker: &str,
+) -> Vec<Arc<str>> {
+    let mut urls = Vec::new();
+    for message in messages {
+        let earlier = urls.len();
+        urls.extend(message.images().cloned());
+        if urls.len() > earlier && !profile.prints_images_of(&message.role) {
+            message.content = Some(message.take_content().to_text(marker).into());
+        }
+    }
+    urls
 }
 
 /// Rewrites what the template would drop or refuse into what it prints.
@@ -76,11 +76,11 @@ pub(crate) fn adapt(mut messages: Vec<Message>, profile: &Profile) -> Vec<Messag
 /// Puts `text` in the system prompt, or before the first message if the template has none.
 pub(crate) fn instruct(messages: &mut Vec<Message>, text: String, profile: &Profile) {
     match messages.first_mut() {
-        Some(first) if matches!(first.role.as_str(), "system" | "developer") => first.append(&text),
+        Some(first) if matches!(first.role.as_str(), "system" | "developer") => first.append(text),
         Some(first) if !profile.prints_system => {
-            let own = first.take_text();
+            let own = first.take_content();
             first.content = Some(Content::Text(text));
-            first.append(&own);
+            first.append(own);
         }
         _ => messages.insert(0, Message::new("system", text)),
     }
@@ -131,7 +131,7 @@ fn results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
         }
         match turns.last_mut() {
             Some(last) if after_result && message.role == "user" => {
-                last.append(&message.take_text())
+                last.append(message.take_content())
             }
             _ => turns.push(message),
         }
@@ -142,7 +142,8 @@ fn results_as_user_turns(messages: Vec<Message>) -> Vec<Message> {
 
 pub(crate) fn result_as_user_turn(mut result: Message, tool: Option<String>) -> Message {
     let tool = tool.or(result.name.take()).unwrap_or("the tool".into());
-    Message::new("user", format!("Result of {tool}: {}", result.take_text()))
+    let heading = format!("Result of {tool}: ").into();
+    Message::new("user", Content::join([heading, result.take_content()], ""))
 }
 
 pub(crate) fn calls_as_text(message: &mut Message, format: CallFormat) {
@@ -154,7 +155,7 @@ pub(crate) fn calls_as_text(message: &mut Message, format: CallFormat) {
         let call = dumps(Serde(
             json!({ "name": call.name, "arguments": parsed(&call.arguments) }),
         ));
-        message.append(&format!("{}{call}{}", tags.open, tags.close));
+        message.append(format!("{}{call}{}", tags.open, tags.close));
     }
 }
 
@@ -201,11 +202,12 @@ fn message_json(message: &Message, profile: &Profile) -> Value {
 }
 
 fn content_json(content: &Content, shape: ContentShape) -> Value {
-    let part = |text: &String| json!({ "type": "text", "text": text });
+    let text_part = |text: &str| json!({ "type": "text", "text": text });
+    let part = |part: &Part| (part.text()).map_or_else(|| json!({ "type": "image" }), text_part);
     match (content, shape) {
-        (Content::Text(text), ContentShape::Parts) => json!([part(text)]),
+        (Content::Text(text), ContentShape::Parts) => json!([text_part(text)]),
         (Content::Text(text), _) => text.as_str().into(),
-        (Content::Parts(parts), ContentShape::Text) => parts.concat().into(),
+        (_, ContentShape::Text) => content.to_text("").into(),
         (Content::Parts(parts), _) => parts.iter().map(part).collect(),
     }
 }

@@ -4,6 +4,7 @@
 //! `apply_chat_template` gives, with the grammar and the [`OutputParser`] that its answer needs.
 
 mod arguments;
+mod content;
 mod conversation;
 mod effort;
 mod error;
@@ -21,8 +22,9 @@ mod transcript;
 
 use std::collections::BTreeMap;
 
+pub use content::{Content, Part};
 pub use conversation::{
-    AnswerFormat, Content, Conversation, DeferredTools, Message, Tool, ToolCall, ToolChoice,
+    AnswerFormat, Conversation, DeferredTools, Message, Tool, ToolCall, ToolChoice,
 };
 pub use error::ChatError;
 use output::format::CallFormat;

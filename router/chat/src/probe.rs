@@ -9,7 +9,7 @@ use crate::output::format::{
 };
 use crate::output::reasoning::{REASONING, Reasoning};
 use crate::profile::{CallShape, ContentShape, NoContent, Profile, ROLES};
-use crate::{Content, Message, Tool, ToolCall};
+use crate::{Content, Message, Part, Tool, ToolCall};
 
 /// Text that no template holds, to look for in its output.
 const NEEDLE: &str = "qzneedle";
@@ -28,6 +28,7 @@ impl Profile {
             format: CallFormat::Generic,
             reasoning: None,
             content: [ContentShape::Either; 4],
+            prints_images: [false; 4],
         };
         let mut probe = Probe {
             jinja,
@@ -103,7 +104,7 @@ impl Probe<'_> {
             return false;
         };
         self.profile.content[position] = ContentShape::Either;
-        let prints = |content| {
+        let printed = |content| {
             let probed = Message {
                 role: role.into(),
                 content: Some(content),
@@ -121,9 +122,10 @@ impl Probe<'_> {
                 }
             };
             let prompt = self.render(&messages, role == "tool");
-            let prompt = prompt
-                .or_else(|| self.render(&messages, true))
-                .unwrap_or_default();
+            prompt.or_else(|| self.render(&messages, true))
+        };
+        let prints = |content| {
+            let prompt = printed(content).unwrap_or_default();
             // A template that expects a string prints a list as Python or JSON would.
             let dumped = [
                 format!("'text': '{NEEDLE}"),
@@ -132,7 +134,16 @@ impl Probe<'_> {
             prompt.contains(NEEDLE) && !dumped.iter().any(|dump| prompt.contains(dump))
         };
         let text = prints(Content::Text(NEEDLE.into()));
-        let parts = prints(Content::Parts(vec![NEEDLE.into()]));
+        let needle = || Part::Text(NEEDLE.into());
+        let parts = prints(Content::Parts(vec![needle()]));
+        // An image's placeholder is a special token, and those begin with a bracket.
+        let brackets_with = |part| {
+            let prompt = printed(Content::Parts(vec![needle(), part]));
+            prompt.map(|prompt| prompt.matches(['<', '[']).count())
+        };
+        let (image, nothing) = (Part::Image("".into()), Part::Text(String::new()));
+        self.profile.prints_images[position] =
+            parts && brackets_with(image) > brackets_with(nothing);
         self.profile.content[position] = match (text, parts) {
             (true, true) => ContentShape::Either,
             (false, true) => ContentShape::Parts,

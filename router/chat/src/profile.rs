@@ -21,6 +21,7 @@ pub(crate) struct Profile {
     pub(crate) reasoning: Option<Reasoning>,
     /// For each of `ROLES`.
     pub(crate) content: [ContentShape; 4],
+    pub(crate) prints_images: [bool; 4],
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -58,10 +59,15 @@ impl NoContent {
 
 impl Profile {
     pub(crate) fn content_shape(&self, role: &str) -> ContentShape {
-        let role = if role == "developer" { "system" } else { role };
-        let known = ROLES.iter().position(|known| *known == role);
-        known
-            .map(|position| self.content[position])
-            .unwrap_or_default()
+        position_of(role).map_or_else(Default::default, |position| self.content[position])
     }
+
+    pub(crate) fn prints_images_of(&self, role: &str) -> bool {
+        position_of(role).is_some_and(|position| self.prints_images[position])
+    }
+}
+
+fn position_of(role: &str) -> Option<usize> {
+    let role = if role == "developer" { "system" } else { role };
+    ROLES.iter().position(|known| *known == role)
 }

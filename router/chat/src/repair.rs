@@ -37,7 +37,7 @@ impl Rules {
                 repaired.add(Message::new("user", ""));
             }
             if self.loses_parts(&message) {
-                message.content = Some(Content::Text(message.take_text()));
+                message.content = Some(message.take_content());
             }
             match self.fault(&message, position < last_answer) {
                 Some(Fault::NoText) => message.append(" "),
@@ -51,10 +51,10 @@ impl Rules {
                     repaired.add(std::mem::replace(&mut message, calls));
                 }
                 Some(Fault::ReasoningBesideText) => {
-                    let text = message.take_text();
+                    let text = message.take_content();
                     let reasoning = message.reasoning.take().unwrap_or_default();
-                    message.append(&reasoning);
-                    message.append(&text);
+                    message.append(reasoning);
+                    message.append(text);
                 }
                 None => {}
             }
@@ -178,7 +178,7 @@ impl Repaired<'_> {
             return self.push(message);
         };
         if message.has_text() {
-            last.append(&message.take_text());
+            last.append(message.take_content());
         }
         if let Some(more) = message.reasoning {
             last.reasoning.get_or_insert_default().push_str(&more);

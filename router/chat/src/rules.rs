@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 
 use crate::jinja::Jinja;
 use crate::profile::Profile;
-use crate::{Content, Message, Tool, ToolCall, history};
+use crate::{Content, Message, Part, Tool, ToolCall, history};
 
 const TOOL: &str = "qztool";
 
@@ -113,7 +113,7 @@ impl Rules {
         }
         let with_text = |calls: &mut Message| calls.append("Hi");
         let in_two = |message: &mut Message| {
-            message.content = Some(Content::Parts(vec!["Hi".into(); 2]));
+            message.content = Some(Content::Parts(vec![Part::Text("Hi".into()); 2]));
         };
         let turns = [
             (Turn::System, "su"),
@@ -221,13 +221,17 @@ impl Trial<'_> {
                 true => &mut turns,
                 false => &mut beside,
             };
-            let mut mark = |text: &String| match text.is_empty() {
+            let mut mark = |text: &str| match text.is_empty() {
                 true => String::new(),
                 false => markers.add(),
             };
             let content = message.content.as_ref().map(|content| match content {
                 Content::Text(text) => Content::Text(mark(text)),
-                Content::Parts(parts) => Content::Parts(parts.iter().map(mark).collect()),
+                Content::Parts(parts) => {
+                    // An image is printed as text at worst.
+                    let texts = parts.iter().map(|part| part.text().unwrap_or("image"));
+                    Content::Parts(texts.map(mark).map(Part::Text).collect())
+                }
             });
             let call = |call: &ToolCall| ToolCall {
                 id: call.id.clone(),

@@ -1,5 +1,7 @@
 //! One template, and the way from a conversation to its prompt.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
 
 use crate::effort::Efforts;
@@ -11,7 +13,7 @@ use crate::profile::Profile;
 use crate::rules::{Rules, Trial};
 use crate::schema::{Admit, call_schema};
 use crate::{
-    AnswerFormat, ChatError, Content, Conversation, Message, Tool, ToolChoice, history, tools,
+    AnswerFormat, ChatError, Content, Conversation, Message, Part, Tool, ToolChoice, history, tools,
 };
 
 /// Put after the text to continue, to find its end in the prompt. The space shows whether the
@@ -28,6 +30,8 @@ const THINKING_VARIABLES: [&str; 4] = [
 pub struct ChatPrompt {
     /// Holds its own special tokens, so encode it without adding any.
     pub text: String,
+    /// The URLs of the images for which `text` should hold a placeholder each, in order.
+    pub images: Vec<Arc<str>>,
     /// A JSON Schema to enforce in place of the request's own grammar.
     pub schema: Option<String>,
     /// The JSON Schema under which a call of a `strict` tool is written again, if it does not fit.
@@ -105,6 +109,7 @@ impl Template {
                 last.append(tools::AFTER_RESULT);
             }
         }
+        let images = history::mark_images(&mut messages, profile, &chat.image_marker);
         let mut variables = self.special_tokens.clone();
         variables.insert("documents".into(), Value::Null);
         // Under a grammar the model reasons only if the request asks for that.
@@ -160,6 +165,7 @@ impl Template {
         });
         Ok(ChatPrompt {
             text,
+            images,
             schema,
             strict_schema,
             starts_answer: add_prompt || continued.is_some_and(|text| text.is_empty()),
@@ -251,7 +257,10 @@ fn take_continuation(chat: &mut Conversation) -> Result<Option<String>, ChatErro
         .and_then(|last| last.content.as_mut())
     {
         Some(Content::Text(text)) => Some(text),
-        Some(Content::Parts(parts)) => parts.last_mut(),
+        Some(Content::Parts(parts)) => match parts.last_mut() {
+            Some(Part::Text(text)) => Some(text),
+            _ => None,
+        },
         None => None,
     };
     let Some(text) = text else {

@@ -66,7 +66,7 @@ pub(crate) fn defer(chat: &mut Conversation) -> usize {
             .into_iter()
             .flatten()
             .filter_map(|name| unseen.remove(&name));
-        tools.for_each(|tool| message.append(&dumps(tool.function())));
+        tools.for_each(|tool| message.append(dumps(tool.function())));
     }
     listed
 }

@@ -92,7 +92,7 @@ impl ChatTemplates {
                 (None, _) if is_unchanged => limit,
                 // An earlier turn may close with a token that does not end generation.
                 (None, Some(content)) if message.tool_calls.is_empty() => {
-                    let end = shared_if(index, content.clone().into_text() + PROBE)?;
+                    let end = shared_if(index, content.to_text("") + PROBE)?;
                     end + text[end..].chars().next().map_or(0, char::len_utf8)
                 }
                 (None, _) => return Err(not_found()),

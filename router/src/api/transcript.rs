@@ -11,6 +11,10 @@ impl Model {
     /// Takes a chat request's JSON. Gives its ids, and for each whether the assistant wrote it.
     pub fn encode_transcript(&self, body: &str) -> Result<(Vec<TokenId>, Vec<bool>), Error> {
         let chat = parse_now::<ChatRequest>(body.as_bytes())?.take_conversation()?;
+        if chat.count_images() > 0 {
+            let problem = "has an image, and hidden states are captured for text alone";
+            return Err(Error::invalid("messages", problem));
+        }
         let text_of = |id: &TokenId| self.tokenizer.texts(&[*id]).concat();
         let turn_ends = self.config.eos_token_ids.iter().map(text_of);
         let turn_ends: Vec<_> = turn_ends.filter(|text| !text.is_empty()).collect();

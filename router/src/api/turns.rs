@@ -1,7 +1,7 @@
 //! Chat messages, put together from the blocks of Anthropic's API or the Responses API's items.
 
 use serde::Deserialize;
-use tgi_trtllm_chat::{Content, Message};
+use tgi_trtllm_chat::{Content, Message, Part};
 use utoipa::ToSchema;
 
 use crate::Error;
@@ -22,40 +22,74 @@ pub(super) const TEXT_PARTS: [&str; 5] = [
 )]
 pub(super) enum TextOrParts {
     Text(String),
-    Parts(Vec<TextPart>),
+    Parts(Vec<InputPart>),
 }
 
 #[derive(Deserialize, ToSchema)]
-pub(super) struct TextPart {
-    /// Images, audio and files are refused.
+pub(super) struct InputPart {
+    /// Audio and files are refused.
     #[serde(rename = "type")]
     kind: String,
     text: Option<String>,
     refusal: Option<String>,
+    /// Of an `input_image`.
+    image_url: Option<ImageUrl>,
 }
 
-impl TextOrParts {
-    /// `field` names this value in errors.
-    pub(super) fn join(self, separator: &str, field: impl Fn() -> String) -> Result<String, Error> {
-        let text = |part: TextPart| match (part.kind.as_str(), part.text.or(part.refusal)) {
-            (kind, text) if TEXT_PARTS.contains(&kind) => {
-                text.ok_or_else(|| Error::invalid(field(), "has a text part with no `text`"))
-            }
-            (kind, _) => Err(only_text(field(), kind)),
-        };
-        match self {
-            Self::Text(text) => Ok(text),
-            Self::Parts(parts) => {
-                let texts: Result<Vec<_>, _> = parts.into_iter().map(text).collect();
-                Ok(texts?.join(separator))
+/// A `data:` URL, or one of a host that `--allowed-media-domains` lists.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+pub(super) enum ImageUrl {
+    Plain(String),
+    Object { url: String },
+}
+
+impl ImageUrl {
+    pub(super) fn into_part(url: Option<Self>, field: impl Fn() -> String) -> Result<Part, Error> {
+        match url {
+            Some(Self::Plain(url) | Self::Object { url }) => Ok(Part::Image(url.into())),
+            None => {
+                let problem = "has an image with no `image_url`; this server stores no files";
+                Err(Error::invalid(field(), problem))
             }
         }
     }
 }
 
-pub(super) fn only_text(field: String, kind: &str) -> Error {
-    let problem = format!("holds `{kind:.40}`, but this server takes only text and function calls");
-    Error::invalid(field, problem)
+impl TextOrParts {
+    /// `field` names this value in errors.
+    pub(super) fn into_content(self, field: impl Fn() -> String) -> Result<Content, Error> {
+        let read = |part: InputPart| match (part.kind.as_str(), part.text.or(part.refusal)) {
+            (kind, text) if TEXT_PARTS.contains(&kind) => {
+                let missing = || Error::invalid(field(), "has a text part with no `text`");
+                text.map(Part::Text).ok_or_else(missing)
+            }
+            ("input_image" | "image_url", _) => ImageUrl::into_part(part.image_url, &field),
+            (kind, _) => Err(unknown_kind(field(), kind)),
+        };
+        match self {
+            Self::Text(text) => Ok(text.into()),
+            Self::Parts(parts) => {
+                let parts: Result<_, _> = parts.into_iter().map(read).collect();
+                Ok(Content::join([Content::Parts(parts?)], ""))
+            }
+        }
+    }
+
+    pub(super) fn into_reasoning(self, field: impl Fn() -> String) -> Result<String, Error> {
+        match self.into_content(&field)? {
+            Content::Text(text) => Ok(text),
+            Content::Parts(_) => Err(Error::invalid(field(), "has an image in its reasoning")),
+        }
+    }
+}
+
+pub(super) fn unknown_kind(field: String, kind: &str) -> Error {
+    let known = "text, images and function calls";
+    Error::invalid(
+        field,
+        format!("holds `{kind:.40}`, but this server takes only {known}"),
+    )
 }
 
 #[derive(Default)]
@@ -74,11 +108,11 @@ impl Turns {
         &mut self.0[last]
     }
 
-    /// Adds text to the role's turn, after `separator` if it already has some.
-    pub(super) fn say(&mut self, role: &str, separator: &str, text: String) {
+    /// Adds to the role's turn, after `separator` if it already ends with text.
+    pub(super) fn say(&mut self, role: &str, separator: &str, more: impl Into<Content>) {
         match &mut self.of(role).content {
-            Some(Content::Text(earlier)) => earlier.extend([separator, &text]),
-            content => *content = Some(Content::Text(text)),
+            Some(earlier) => earlier.push(separator, more.into()),
+            content => *content = Some(more.into()),
         }
     }
 
@@ -91,10 +125,10 @@ impl Turns {
         }
     }
 
-    pub(super) fn result(&mut self, tool_call_id: Option<String>, text: String) {
+    pub(super) fn result(&mut self, tool_call_id: Option<String>, content: impl Into<Content>) {
         self.0.push(Message {
             tool_call_id,
-            ..Message::new("tool", text)
+            ..Message::new("tool", content)
         });
     }
 }

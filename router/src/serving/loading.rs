@@ -30,6 +30,7 @@ impl Loading {
         let start = bridge::Start {
             tokenizer_json: config.tokenizer_json.clone(),
             eos_token_ids: config.eos_token_ids.clone(),
+            image_limits: config.images.limits(),
         };
         let model = Model::load(config).map_err(SetupError::of)?;
         let (connecting, port) = bridge::connect(start);

@@ -105,12 +105,7 @@ fn exporter(endpoint: &str) -> Result<SpanExporter, Box<dyn std::error::Error>> 
         Ok(protocol) => protocol.starts_with("http"),
         Err(_) => uri.path().ends_with(HTTP_PATH) || uri.port_u16() == Some(HTTP_PORT),
     };
-    // It fails only if a provider is installed already.
-    #[allow(
-        deprecated,
-        reason = "the other provider is a large C library to build"
-    )]
-    let _ = rustls::crypto::ring::default_provider().install_default();
+    crate::tls::install_provider();
     let builder = SpanExporter::builder();
     Ok(if http {
         let url = format!("{}{HTTP_PATH}", endpoint.trim_end_matches(HTTP_PATH));

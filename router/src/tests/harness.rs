@@ -55,6 +55,7 @@ impl Harness {
             capabilities: Capabilities::all(),
             grammar_check: Some(Arc::new(|grammar| Ok(grammar.clone()))),
             adapter_loader: None,
+            image_loader: None,
         };
         adjust(&mut config, &mut ready);
 

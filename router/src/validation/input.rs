@@ -1,13 +1,16 @@
 //! Text and chats to token ids that fit the model.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value};
-use tgi_trtllm_bridge::{Grammar, Limits, TokenId};
+use tgi_trtllm_bridge::{Grammar, Image, ImageTokens, Limits, LoadedImage, TokenId};
 use tgi_trtllm_chat::{
     AnswerFormat, ChatPrompt, Content, Conversation, Message, OutputParser, Tool, ToolCall,
 };
 
 use super::checks::check_ids;
 use super::truncation::Truncation;
+use crate::images::prompt::{check_placeholders, follow_cut, from_markdown, locate};
 use crate::json_values::JsonValues;
 use crate::{Error, ErrorKind, Input, Model, Options, RawPrompt, Tokenizer};
 
@@ -31,17 +34,14 @@ pub(super) fn size(input: &Input) -> usize {
     };
     match input {
         Input::Prompts(prompts) => prompts.iter().map(size).sum(),
+        Input::Markdown(text) => text.len() + 1,
         Input::Chat(conversation) => chat_size(conversation),
     }
 }
 
 pub(super) fn chat_size(conversation: &Conversation) -> usize {
     let size = |message: &Message| {
-        let content = match &message.content {
-            Some(Content::Text(text)) => text.len(),
-            Some(Content::Parts(parts)) => parts.iter().map(|part| part.len() + 1).sum(),
-            None => 0,
-        };
+        let content = message.content.as_ref().map_or(0, Content::text_size);
         let others = [&message.reasoning, &message.name, &message.tool_call_id];
         let others: usize = others.into_iter().flatten().map(String::len).sum();
         let call = |call: &ToolCall| {
@@ -76,7 +76,11 @@ fn json_size(value: &Value) -> usize {
 }
 
 /// Arguments that came as strings are parsed for the template, and no one has counted them yet.
-pub(super) fn render(model: &Model, mut conversation: Conversation) -> Result<ChatPrompt, Error> {
+pub(super) fn render(
+    model: &Model,
+    mut conversation: Conversation,
+    images: Option<&ImageTokens>,
+) -> Result<ChatPrompt, Error> {
     let calls = conversation
         .messages
         .iter()
@@ -90,7 +94,14 @@ pub(super) fn render(model: &Model, mut conversation: Conversation) -> Result<Ch
         &mut conversation.variables,
         &model.config.chat_template_kwargs,
     );
-    Ok(model.templates.render(conversation)?)
+    conversation.image_marker = images
+        .map(|tokens| tokens.marker.clone())
+        .unwrap_or_default();
+    let chat = model.templates.render(conversation)?;
+    if let Some(tokens) = images {
+        check_placeholders(&chat.text, chat.images.len(), tokens)?;
+    }
+    Ok(chat)
 }
 
 fn add_defaults(variables: &mut Map<String, Value>, defaults: &Map<String, Value>) {
@@ -103,9 +114,24 @@ fn add_defaults(variables: &mut Map<String, Value>, defaults: &Map<String, Value
     }
 }
 
+pub(super) struct EncodedPrompt {
+    pub(super) ids: Vec<TokenId>,
+    pub(super) images: Vec<Image>,
+}
+
+/// A prompt that cannot be tokenized until its images are loaded.
+pub(super) struct Illustrated {
+    /// With a placeholder for each image.
+    pub(super) text: String,
+    pub(super) urls: Vec<Arc<str>>,
+    pub(super) special_tokens_by_default: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Encoded {
-    pub(super) prompts: Vec<Vec<TokenId>>,
+    pub(super) prompts: Vec<EncodedPrompt>,
+    /// Takes the place of `prompts`.
+    pub(super) illustrated: Option<Illustrated>,
     /// The schema that a forced tool call must fit, which replaces the request's own grammar.
     pub(super) tool_schema: Option<String>,
     pub(super) strict_schema: Option<String>,
@@ -114,22 +140,29 @@ pub(super) struct Encoded {
     pub(super) defers_grammar: bool,
 }
 
+#[derive(Clone)]
 pub(super) struct Encoder {
     limits: Limits,
-    max_tokens: usize,
+    pub(super) max_tokens: usize,
+    image_tokens: Option<ImageTokens>,
     truncation: Option<Truncation>,
     add_special_tokens: Option<bool>,
     answer_format: AnswerFormat,
 }
 
 impl Encoder {
-    pub(super) fn new(options: &Options, limits: Limits) -> Self {
+    pub(super) fn new(
+        options: &Options,
+        limits: Limits,
+        image_tokens: Option<&ImageTokens>,
+    ) -> Self {
         // A prompt must leave room for one new token.
         let room = limits.max_total_tokens.saturating_sub(1);
         let max_tokens = limits.max_input_tokens.min(room) as usize;
         Self {
             limits,
             max_tokens,
+            image_tokens: image_tokens.cloned(),
             truncation: Truncation::new(options, limits, max_tokens),
             add_special_tokens: options.add_special_tokens,
             answer_format: answer_format(options.grammar.as_ref()),
@@ -137,51 +170,85 @@ impl Encoder {
     }
 
     pub(super) fn encode(&self, model: &Model, input: Input) -> Result<Encoded, Error> {
+        let (tokenizer, image_tokens) = (&model.tokenizer, self.image_tokens.as_ref());
+        let check = |text: &str, images| {
+            image_tokens.map_or(Ok(()), |tokens| check_placeholders(text, images, tokens))
+        };
+        let one = |text: String, urls: Vec<_>, special_tokens_by_default| {
+            let mut encoded = Encoded::default();
+            if urls.is_empty() {
+                let prompt = self.tokenize(tokenizer, &text, Vec::new(), special_tokens_by_default);
+                encoded.prompts.push(prompt?);
+            } else {
+                encoded.illustrated = Some(Illustrated {
+                    text,
+                    urls,
+                    special_tokens_by_default,
+                });
+            }
+            Ok::<_, Error>(encoded)
+        };
         match input {
             Input::Prompts(prompts) => {
                 let encode = |prompt| match prompt {
-                    RawPrompt::Text(text) => self.tokenize(&model.tokenizer, &text, true),
-                    RawPrompt::Tokens(ids) => self.fit(ids, || (0, 0)),
+                    RawPrompt::Text(text) => {
+                        check(&text, 0)?;
+                        self.tokenize(tokenizer, &text, Vec::new(), true)
+                    }
+                    RawPrompt::Tokens(ids) => self.fit(ids, Vec::new(), || (0, 0)),
                 };
                 Ok(Encoded {
                     prompts: prompts.into_iter().map(encode).collect::<Result<_, _>>()?,
                     ..Encoded::default()
                 })
             }
+            Input::Markdown(text) => {
+                let (text, urls) = match image_tokens {
+                    Some(tokens) => from_markdown(&text, tokens),
+                    None => (text, Vec::new()),
+                };
+                check(&text, urls.len())?;
+                one(text, urls, true)
+            }
             Input::Chat(mut conversation) => {
                 conversation.answer_format = self.answer_format.clone();
-                let chat = render(model, *conversation)?;
+                let chat = render(model, *conversation, image_tokens)?;
                 Ok(Encoded {
-                    prompts: vec![self.tokenize(&model.tokenizer, &chat.text, false)?],
                     tool_schema: chat.schema,
                     strict_schema: chat.strict_schema,
                     starts_answer: chat.starts_answer,
                     parser: chat.parser,
                     defers_grammar: chat.defers_grammar,
+                    ..one(chat.text, chat.images, false)?
                 })
             }
         }
     }
 
-    fn tokenize(
+    /// `text` holds the tokens of `images`.
+    pub(super) fn tokenize(
         &self,
         tokenizer: &Tokenizer,
         mut text: &str,
+        images: Vec<LoadedImage>,
         special_tokens_by_default: bool,
-    ) -> Result<Vec<TokenId>, Error> {
+    ) -> Result<EncodedPrompt, Error> {
         if let Some(end) = self.overflowing_end(tokenizer, text)? {
             if self.truncation.is_none() {
                 let (bytes, tokens) = (text.len(), self.max_tokens);
                 return Err(self.too_long(format!("{bytes} bytes and over {tokens} tokens")));
             }
-            text = end;
+            // Images are found by counting from the start.
+            if images.is_empty() {
+                text = end;
+            }
         }
         let add_special_tokens = self.add_special_tokens.unwrap_or(special_tokens_by_default);
         let added = || {
             let added = add_special_tokens.then(|| tokenizer.added_around());
             added.map_or((0, 0), |(before, after)| (before.len(), after.len()))
         };
-        self.fit(tokenizer.encode(text, add_special_tokens)?, added)
+        self.fit(tokenizer.encode(text, add_special_tokens)?, images, added)
     }
 
     /// An end of the text that is sure to hold too many tokens. Finding one costs what the context
@@ -223,10 +290,16 @@ impl Encoder {
     fn fit(
         &self,
         mut ids: Vec<TokenId>,
+        images: Vec<LoadedImage>,
         added: impl FnOnce() -> (usize, usize),
-    ) -> Result<Vec<TokenId>, Error> {
-        if let Some(truncation) = self.truncation {
-            truncation.apply(&mut ids, added);
+    ) -> Result<EncodedPrompt, Error> {
+        let located = (self.image_tokens.as_ref()).map(|tokens| locate(&ids, images, tokens));
+        let mut images = located.transpose()?.unwrap_or_default();
+        if let Some(cut) = self
+            .truncation
+            .and_then(|truncation| truncation.apply(&mut ids, added))
+        {
+            follow_cut(&mut images, cut)?;
         }
         if ids.is_empty() {
             return Err(Error::invalid("input", "cannot be empty"));
@@ -235,11 +308,11 @@ impl Encoder {
             return Err(self.too_long(format!("{} tokens", ids.len())));
         }
         check_ids("input", ids.iter().copied(), self.limits)?;
-        Ok(ids)
+        Ok(EncodedPrompt { ids, images })
     }
 
     /// Gateways look for "this model's maximum context length is" to fall back to another model.
-    fn too_long(&self, size: String) -> Error {
+    pub(super) fn too_long(&self, size: String) -> Error {
         let (context, limit) = (self.limits.max_total_tokens, self.max_tokens);
         let problem = format!(
             "has {size}, but this model's maximum context length is {context} tokens, \

@@ -11,16 +11,18 @@ mod truncation;
 
 use std::sync::Arc;
 
-use tgi_trtllm_bridge::{Grammar, Ready, TokenId};
+use tgi_trtllm_bridge::{Grammar, LoadedImage, Ready, TokenId};
 use tgi_trtllm_chat::{Conversation, OutputParser};
 
 use self::grammar::GrammarChecker;
 pub(crate) use self::input::answer_format;
+use self::input::{EncodedPrompt, Encoder, Illustrated};
 pub(crate) use self::options::fanout;
 use crate::adapters::Lease;
+use crate::images::{self, Images};
 use crate::request::{Fanout, ReasoningLimit, Seeds, TextRules, ValidRequest};
 use crate::workers::Workers;
-use crate::{Error, Model, Prompt};
+use crate::{Error, Input, Model, Options, Prompt};
 
 /// Tokenizing this many bytes costs little more than handing them to another thread.
 const SMALL_BYTES: usize = 512;
@@ -33,6 +35,7 @@ pub(crate) struct Validator {
     backend: Ready,
     workers: Workers,
     grammars: GrammarChecker,
+    images: Images,
     seeds: Seeds,
 }
 
@@ -46,6 +49,7 @@ impl Validator {
             seeds: Seeds::new(model.config.seed),
             workers: Workers::new(SMALL_BYTES, ORDINARY_BYTES, large_at_once),
             grammars: GrammarChecker::new(backend.grammar_check.clone()),
+            images: Images::new(model.clone(), &backend),
             model,
             backend,
         }
@@ -60,6 +64,9 @@ impl Validator {
     ) -> Result<ValidRequest, Error> {
         let Prompt { input, options, .. } = prompt;
         options::check_reasoning(&options, &input)?;
+        if let Input::Chat(conversation) = &input {
+            self.images.check_count(conversation.count_images())?;
+        }
         let mut shared = options::shared_request(&options, fanout, &self.model, &self.backend)?;
         shared.adapter = adapter.as_ref().map_or(0, Lease::id);
         let priority = options.priority;
@@ -76,10 +83,10 @@ impl Validator {
             None => None,
         };
 
-        let encoder = input::Encoder::new(&options, self.backend.limits);
+        let encoder = self.encoder(&options);
         let (model, size) = (self.model.clone(), input::size(&input));
         let encode = move || encoder.encode(&model, input);
-        let encoded = self.workers.run_at(priority, size, encode).await?;
+        let mut encoded = self.workers.run_at(priority, size, encode).await?;
         let call_grammar = self.call_grammar(encoded.tool_schema, priority).await?;
         let mut grammar = call_grammar.or(own_grammar);
         let narrows_strict_tools =
@@ -105,10 +112,15 @@ impl Validator {
             None => None,
         };
 
-        let request = |prompt: Vec<TokenId>| {
-            let room = self.backend.limits.max_total_tokens - prompt.len() as u32;
+        if let Some(illustrated) = encoded.illustrated {
+            // Boxed, so that a text request's future is no larger for it.
+            encoded.prompts = vec![Box::pin(self.encode_images(illustrated, &options)).await?];
+        }
+
+        let request = |EncodedPrompt { ids, images }| {
+            let room = self.backend.limits.max_total_tokens - ids.len() as u32;
             let mut request = shared.clone();
-            request.prompt = prompt.into();
+            (request.prompt, request.images) = (ids.into(), images);
             request.max_new_tokens = shared.max_new_tokens.min(room);
             request.min_new_tokens = shared.min_new_tokens.min(room);
             request.grammar = grammar.clone();
@@ -124,6 +136,37 @@ impl Validator {
             reasoning_limit,
             strict_grammar,
         })
+    }
+
+    fn encoder(&self, options: &Options) -> Encoder {
+        Encoder::new(options, self.backend.limits, self.images.tokens())
+    }
+
+    async fn encode_images(
+        &self,
+        prompt: Illustrated,
+        options: &Options,
+    ) -> Result<EncodedPrompt, Error> {
+        let (text, images) = self.load_images(prompt.text, prompt.urls, options).await?;
+        let (encoder, model, size) = (self.encoder(options), self.model.clone(), text.len());
+        let special = prompt.special_tokens_by_default;
+        let encode = move || encoder.tokenize(&model.tokenizer, &text, images, special);
+        self.workers.run_at(options.priority, size, encode).await
+    }
+
+    async fn load_images(
+        &self,
+        text: String,
+        urls: Vec<Arc<str>>,
+        options: &Options,
+    ) -> Result<(String, Vec<LoadedImage>), Error> {
+        if urls.is_empty() {
+            return Ok((text, Vec::new()));
+        }
+        let encoder = self.encoder(options);
+        let most = encoder.max_tokens;
+        let loaded = self.images.load(text, urls, most, options.priority).await?;
+        loaded.ok_or_else(|| encoder.too_long(format!("images of over {most} tokens")))
     }
 
     async fn call_grammar(
@@ -165,10 +208,32 @@ impl Validator {
         .await
     }
 
-    /// The prompt that the chat template makes of a conversation.
+    /// The prompt that the chat template makes of a conversation, with the tokens of its images.
     pub(crate) async fn render(&self, conversation: Conversation) -> Result<String, Error> {
+        self.images.check_count(conversation.count_images())?;
         let (model, size) = (self.model.clone(), input::chat_size(&conversation));
-        let render = move || Ok(input::render(&model, conversation)?.text);
-        self.workers.run(size, render).await
+        let tokens = self.images.tokens().cloned();
+        let render = move || input::render(&model, conversation, tokens.as_ref());
+        let chat = self.workers.run(size, render).await?;
+        Ok(self
+            .load_images(chat.text, chat.images, &Options::default())
+            .await?
+            .0)
+    }
+
+    /// TGI's prompt, with the tokens of its images in their places.
+    pub(crate) async fn expand_markdown(&self, text: String) -> Result<String, Error> {
+        let Some(tokens) = self.images.tokens().cloned() else {
+            return Ok(text);
+        };
+        let mark = move |_: &Model, text: String| {
+            let (text, urls) = images::prompt::from_markdown(&text, &tokens);
+            if !urls.is_empty() {
+                images::prompt::check_placeholders(&text, urls.len(), &tokens)?;
+            }
+            Ok((text, urls))
+        };
+        let (text, urls) = self.with_text(text, mark).await?;
+        Ok(self.load_images(text, urls, &Options::default()).await?.0)
     }
 }

@@ -92,6 +92,7 @@ pub(super) fn shared_request(
         cache_namespace: options.cache_salt.as_deref().map_or(0, cache_namespace),
         adapter: 0,
         priority: options.priority,
+        images: Vec::new(),
     })
 }
 

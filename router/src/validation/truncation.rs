@@ -1,5 +1,7 @@
 //! Cuts a prompt to the length that its request asks for.
 
+use std::ops::Range;
+
 use tgi_trtllm_bridge::{Limits, TokenId};
 
 use crate::{Options, Side};
@@ -28,11 +30,16 @@ impl Truncation {
         self.side == Some(Side::Right)
     }
 
-    /// `added` counts the tokens that the tokenizer put before and after the text's own.
-    pub(super) fn apply(self, ids: &mut Vec<TokenId>, added: impl FnOnce() -> (usize, usize)) {
+    /// `added` counts the tokens that the tokenizer put before and after the text's own. Gives
+    /// what was cut, if anything.
+    pub(super) fn apply(
+        self,
+        ids: &mut Vec<TokenId>,
+        added: impl FnOnce() -> (usize, usize),
+    ) -> Option<Range<usize>> {
         let excess = ids.len().saturating_sub(self.kept);
         if excess == 0 {
-            return;
+            return None;
         }
         let spared = self.side.map(|_| added());
         let spared = spared.filter(|(before, after)| before + after <= self.kept);
@@ -42,5 +49,6 @@ impl Truncation {
             false => before,
         };
         ids.drain(start..start + excess);
+        Some(start..start + excess)
     }
 }

@@ -100,6 +100,7 @@ impl Setup {
             capabilities: Capabilities::all(),
             grammar_check: None,
             adapter_loader: None,
+            image_loader: None,
         };
         let (client, thread) = open(|port| executor.serve(port, ready));
         Backend {

@@ -14,6 +14,7 @@ from tgi_trtllm._embedded.engine import Engine
 from tgi_trtllm._embedded.warm_up import warm_up
 from tgi_trtllm._embedded.worker.loading import load_worker
 from tgi_trtllm._embedded.worker.memory import explaining_out_of_memory
+from tgi_trtllm._images.loader import ImageLoader, open_loader
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
 
@@ -30,7 +31,8 @@ def capabilities(implementation: str, *, adapters: bool) -> Capabilities:
 
 def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
     try:
-        _serve(_start(port, model, options), port)
+        with open_loader(model, options, port.image_limits) as images:
+            _serve(_start(port, model, options), port, images)
     finally:
         # A program that goes on, such as a notebook, gets the device's memory back.
         gc.unfreeze()
@@ -64,13 +66,16 @@ def _start(port: _native.Port, model: Model, options: BackendOptions) -> Engine:
     return engine
 
 
-def _serve(engine: Engine, port: _native.Port) -> None:
+def _serve(engine: Engine, port: _native.Port, images: ImageLoader | None) -> None:
+    capacity = engine.worker.capacity
+    if images and not (capacity.images and images.start()):
+        images.close()
+        images = None
     # A full collection would walk all of PyTorch's objects, and stall every stream meanwhile.
     gc.freeze()
-    capacity = engine.worker.capacity
     can = capabilities(capacity.model_implementation, adapters=bool(capacity.adapters))
     hooks = engine.grammars.check, engine.load_adapter, engine.unload_adapter
-    with closing(engine), Link(port, engine.limits, can, *hooks) as link:
+    with closing(engine), Link(port, engine.limits, can, *hooks, images) as link:
         link.report(engine.stats)
         while (commands := link.receive(wait=not engine.busy)) is not None:
             for command in commands:

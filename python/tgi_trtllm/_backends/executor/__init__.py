@@ -11,7 +11,7 @@ BACKEND = Backend(
     devices=("cuda",),
     model_kinds=("checkpoint", "engine"),
     supported_flags=settings.SUPPORTED_FLAGS,
-    ignored_flags=("language_model_only", "synthetic_step_seconds"),
+    ignored_flags=("language_model_only", "mm_processor_kwargs", "synthetic_step_seconds"),
     hints={
         "speculate": _NO_DRAFTS,
         "draft_model_id": _NO_DRAFTS,

@@ -4,7 +4,9 @@ import json
 from dataclasses import asdict
 
 from tgi_trtllm import _native
+from tgi_trtllm._backends.link import native_image_hooks
 from tgi_trtllm._contract import Limits
+from tgi_trtllm._images.families import family_of
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import LORA_FLAGS, BackendOptions
@@ -13,6 +15,7 @@ SUPPORTED_FLAGS = (
     "max_batch_size",
     "max_input_tokens",
     "max_total_tokens",
+    "mm_processor_kwargs",
     "synthetic_step_seconds",
     "trust_remote_code",
     *LORA_FLAGS,
@@ -44,7 +47,13 @@ _DEFAULT_BATCH_SIZE = 4096
 def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
     limits = _limits(model, options, port.tokenizer_json)
     settings = {"limits": asdict(limits), "step_seconds": options.synthetic_step_seconds}
-    _native.run_synthetic(port, settings)
+    if family_of(model) is None:
+        return _native.run_synthetic(port, settings)
+    from tgi_trtllm._images.loader import open_loader
+
+    with open_loader(model, options, port.image_limits) as loader:
+        images = loader if loader and loader.start() else None
+        _native.run_synthetic(port, settings, native_image_hooks(images))
 
 
 def _limits(model: Model, options: BackendOptions, tokenizer_json: str) -> Limits:

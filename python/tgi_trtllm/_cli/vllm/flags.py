@@ -67,17 +67,18 @@ _IGNORED = {
     """,
     "requests go by their `priority`, and then by arrival": "scheduling-policy=",
     "requests that would need it are refused": """
-        allowed-local-media-path= allowed-media-domains+ enable-prompt-embeds
-        limit-mm-per-prompt= enable-mm-embeds
-        media-io-kwargs= mm-processor-kwargs= mm-processor-cache-gb= mm-processor-cache-type=
+        allowed-local-media-path= enable-prompt-embeds enable-mm-embeds video-pruning-rate=
+        video-pruning-method= trust-request-chat-template trust-request-mm-kwargs
+    """,
+    "images are processed as the checkpoint says, and the backend runs its vision tower": """
+        media-io-kwargs= mm-processor-cache-type=
         mm-hasher-algorithm= mm-shm-cache-max-object-size-mb= mm-shm-cache-buffer-name=
         mm-encoder-tp-mode= mm-encoder-attn-backend= mm-encoder-attn-dtype=
         mm-encoder-fp8-scale-path= mm-encoder-fp8-scale-save-path= mm-encoder-fp8-scale-save-margin=
         mm-encoder-fp8-scale-save-every-wrap interleave-mm-strings skip-mm-profiling
-        video-pruning-rate= video-pruning-method= mm-tensor-ipc= mm-processor-device=
+        mm-tensor-ipc= mm-processor-device=
         mm-ipc-gpu-memory-gb= mm-device-do-normalize disable-chunked-mm-input
-        encoder-cache-size= trust-request-chat-template trust-request-mm-kwargs
-        mm-tensor-refs-config= disable-mm-preprocessor-cache
+        encoder-cache-size= mm-tensor-refs-config= disable-mm-preprocessor-cache
     """,
     "it tunes a feature that is off": """
         sleep-mode-backend= sleep-mode-offload-cudagraph sleep-preserve-parameter-names+

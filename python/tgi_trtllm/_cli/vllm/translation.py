@@ -184,6 +184,23 @@ def _lora_modules(out: Translation, argument: Argument) -> None:
     out.values["lora_adapters"] = ",".join(filter(None, [out.value("--lora-adapters"), *entries]))
 
 
+def _allowed_media_domains(out: Translation, argument: Argument) -> None:
+    out.use(argument.name, ",".join(argument.values))
+
+
+def _limit_mm_per_prompt(out: Translation, argument: Argument) -> None:
+    """A JSON object, or in older recipes `image=2,video=0`."""
+    text = argument.values[-1]
+    if text.lstrip().startswith("{"):
+        images = json_object(argument.name, text).get("image")
+    else:
+        images = dict(re.findall(r"(\w+)=([^,]*)", text)).get("image")
+    if (count := images.get("count") if isinstance(images, dict) else images) is None:
+        out.ignore(argument.name, IGNORED["--enable-mm-embeds"].text)
+    else:
+        out.use("--max-images", count)
+
+
 def _enforce_eager(out: Translation, argument: Argument) -> None:
     out.use("--cuda-graphs", int(not argument.is_on))
 
@@ -202,12 +219,14 @@ def _renamed(name: str) -> _Translated:
 
 
 TRANSLATED = {
+    "--allowed-media-domains": _Translated(_allowed_media_domains, SEVERAL),
     "--allowed-origins": _Translated(_allowed_origins),
     "--api-key": _Translated(_api_key, SEVERAL),
     "--code-revision": _Translated(_other_revision),
     "--enable-prefix-caching": _Translated(_enable_prefix_caching, SWITCH),
     "--enforce-eager": _Translated(_enforce_eager, SWITCH),
     "--hf-token": _Translated(_hf_token),
+    "--limit-mm-per-prompt": _Translated(_limit_mm_per_prompt),
     "--load-format": _Translated(_load_format),
     "--lora-modules": _Translated(_lora_modules, SEVERAL),
     "--max-logprobs": _Translated(_max_logprobs),

@@ -2,11 +2,11 @@
 
 use serde::Deserialize;
 use serde_json::Value;
-use tgi_trtllm_chat::ToolCall;
+use tgi_trtllm_chat::{Content, ToolCall};
 use utoipa::ToSchema;
 
 use crate::Error;
-use crate::api::turns::{TEXT_PARTS, Turns, only_text};
+use crate::api::turns::{TEXT_PARTS, Turns, unknown_kind};
 
 /// Claude Code's first system block. It changes with each request, which defeats the prefix cache.
 const BILLING_HEADER: &str = "x-anthropic-billing-header:";
@@ -37,7 +37,7 @@ pub(super) enum TextOrBlocks {
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct InputBlock {
-    /// Images and PDF documents are refused.
+    /// PDF documents are refused.
     r#type: String,
     text: Option<String>,
     refusal: Option<String>,
@@ -49,7 +49,7 @@ pub(super) struct InputBlock {
     /// Text or blocks. The result of a server tool has a shape of its own.
     content: Option<Value>,
     is_error: Option<bool>,
-    /// A document's data, or where a search result is from.
+    /// An image's or a document's data, or where a search result is from.
     source: Option<Value>,
     title: Option<String>,
     context: Option<String>,
@@ -58,7 +58,12 @@ pub(super) struct InputBlock {
 
 impl TextOrBlocks {
     pub(super) fn into_system_prompt(self) -> Result<String, Error> {
-        let text = self.join("\n\n", &|| "system".into())?;
+        let Content::Text(text) = self.join("\n\n", &|| "system".into())? else {
+            return Err(Error::invalid(
+                "system",
+                "cannot hold an image; put it in a message",
+            ));
+        };
         let Some(header) = text.strip_prefix(BILLING_HEADER) else {
             return Ok(text);
         };
@@ -67,20 +72,23 @@ impl TextOrBlocks {
     }
 
     /// `field` names this value in errors.
-    fn join(self, separator: &str, field: &dyn Fn() -> String) -> Result<String, Error> {
+    fn join(self, separator: &str, field: &dyn Fn() -> String) -> Result<Content, Error> {
         match self {
-            Self::Text(text) => Ok(text),
+            Self::Text(text) => Ok(text.into()),
             Self::Blocks(blocks) => {
-                let texts = blocks.into_iter().map(|block| block.into_text(field));
-                Ok(texts.collect::<Result<Vec<_>, _>>()?.join(separator))
+                let contents = blocks.into_iter().map(|block| block.into_content(field));
+                Ok(Content::join(
+                    contents.collect::<Result<Vec<_>, _>>()?,
+                    separator,
+                ))
             }
         }
     }
 }
 
-fn content_text(content: Option<Value>, field: &dyn Fn() -> String) -> Result<String, Error> {
+fn read_content(content: Option<Value>, field: &dyn Fn() -> String) -> Result<Content, Error> {
     let Some(content) = content else {
-        return Ok(String::new());
+        return Ok(Content::default());
     };
     let content: TextOrBlocks = serde_json::from_value(content)
         .map_err(|cause| Error::invalid(field(), format!("has invalid `content`: {cause}")))?;
@@ -100,17 +108,32 @@ fn strip_encrypted(value: &mut Value) {
 }
 
 impl InputBlock {
-    fn into_text(self, field: &dyn Fn() -> String) -> Result<String, Error> {
+    fn into_content(self, field: &dyn Fn() -> String) -> Result<Content, Error> {
         let missing = |name| Error::invalid(format!("{}.{name}", field()), "is required");
         let mut source = self.source.unwrap_or_default();
         let mut take = |key| source.get_mut(key).map(Value::take);
         let (origin, body) = match self.r#type.as_str() {
             kind if TEXT_PARTS.contains(&kind) => {
-                return self.text.or(self.refusal).ok_or_else(|| missing("text"));
+                let text = self.text.or(self.refusal);
+                return text.map(Content::Text).ok_or_else(|| missing("text"));
+            }
+            "image" => {
+                return match (take("data"), take("url")) {
+                    // The file's own first bytes tell its format, whatever `media_type` says.
+                    (Some(Value::String(data)), _) => {
+                        Ok(Content::image(format!("data:;base64,{data}")))
+                    }
+                    (_, Some(Value::String(url))) => Ok(Content::image(url)),
+                    _ => {
+                        let problem = "holds an `image` whose `source` has no `data` or `url`; \
+                                       this server stores no files";
+                        Err(Error::invalid(field(), problem))
+                    }
+                };
             }
             "tool_reference" => {
                 let name = self.tool_name.ok_or_else(|| missing("tool_name"))?;
-                return Ok(format!("The tool {name} is available."));
+                return Ok(format!("The tool {name} is available.").into());
             }
             "document" => match take("type").as_ref().and_then(Value::as_str) {
                 Some("text") => (self.context, take("data")),
@@ -122,10 +145,16 @@ impl InputBlock {
                 }
             },
             "search_result" => (source.as_str().map(String::from), self.content),
-            kind => return Err(only_text(field(), kind)),
+            kind => return Err(unknown_kind(field(), kind)),
         };
-        let lines = [self.title, origin, Some(content_text(body, field)?)];
-        Ok(lines.into_iter().flatten().collect::<Vec<_>>().join("\n"))
+        let headings = [self.title, origin]
+            .into_iter()
+            .flatten()
+            .map(Content::Text);
+        Ok(Content::join(
+            headings.chain([read_content(body, field)?]),
+            "\n",
+        ))
     }
 }
 
@@ -166,7 +195,7 @@ impl InputMessage {
             let missing = |name| Error::invalid(format!("{}.{name}", field()), "is required");
             match block.r#type.as_str() {
                 "text" => {
-                    let text = block.into_text(&field)?;
+                    let text = block.into_content(&field)?;
                     turns.say(role, std::mem::take(&mut separator), text);
                 }
                 "thinking" => turns.reason(&block.thinking.unwrap_or_default()),
@@ -180,11 +209,11 @@ impl InputMessage {
                     });
                 }
                 "tool_result" | "mcp_tool_result" => {
-                    let mut text = content_text(block.content, &field)?;
+                    let mut content = read_content(block.content, &field)?;
                     if block.is_error == Some(true) {
-                        text.insert_str(0, "Error: ");
+                        content = Content::join(["Error: ".into(), content], "");
                     }
-                    turns.result(block.tool_use_id, text);
+                    turns.result(block.tool_use_id, content);
                 }
                 kind if kind.ends_with("_tool_result") => {
                     let mut content = block.content.unwrap_or_default();
@@ -193,7 +222,7 @@ impl InputMessage {
                 }
                 _ => {
                     separator = "\n\n";
-                    turns.say(role, separator, block.into_text(&field)?);
+                    turns.say(role, separator, block.into_content(&field)?);
                 }
             }
         }

@@ -9,7 +9,7 @@ use super::item::Item;
 use super::store::Recall;
 use super::tools::{self, Function, ResponseTool, TOOL_SEARCH, qualified};
 use crate::Error;
-use crate::api::turns::{TextOrParts, only_text};
+use crate::api::turns::{TextOrParts, unknown_kind};
 
 #[derive(Deserialize, ToSchema)]
 #[serde(
@@ -45,7 +45,7 @@ impl ResponsesInput {
             Self::Text(text) => {
                 return Ok(vec![Item::Message {
                     role: "user".into(),
-                    text,
+                    content: text.into(),
                 }]);
             }
             Self::Items(given) => given,
@@ -67,8 +67,8 @@ impl InputItem {
     ) -> Result<(), Error> {
         let field = || format!("input[{index}]");
         let missing = |name| Error::invalid(format!("{}.{name}", field()), "is required");
-        let text =
-            |value: Option<TextOrParts>| value.map(|value| value.join("", field)).transpose();
+        let read =
+            |value: Option<TextOrParts>| value.map(|value| value.into_content(field)).transpose();
         let name = || match &self.name {
             Some(name) => Ok(qualified(self.namespace.as_deref(), name)),
             None => Err(missing("name")),
@@ -89,9 +89,12 @@ impl InputItem {
         let item = match self.r#type.as_deref().unwrap_or(default) {
             "message" => Item::Message {
                 role: self.role.ok_or_else(|| missing("role"))?,
-                text: text(self.content)?.ok_or_else(|| missing("content"))?,
+                content: read(self.content)?.ok_or_else(|| missing("content"))?,
             },
-            "reasoning" => Item::Reasoning(text(self.content)?.unwrap_or_default()),
+            "reasoning" => {
+                let text = self.content.map(|content| content.into_reasoning(field));
+                Item::Reasoning(text.transpose()?.unwrap_or_default())
+            }
             "item_reference" => {
                 let item = recall.item(&self.id.ok_or_else(|| missing("id"))?);
                 item.map_err(|error| error.about(format!("{}.id", field())))?
@@ -113,7 +116,7 @@ impl InputItem {
             },
             "function_call_output" | "custom_tool_call_output" => Item::Output {
                 call_id,
-                text: text(self.output)?.unwrap_or_default(),
+                content: read(self.output)?.unwrap_or_default(),
             },
             "tool_search_output" => {
                 let found = functions(self.tools)?;
@@ -124,14 +127,14 @@ impl InputItem {
                 });
                 Item::Output {
                     call_id,
-                    text: format!("Tools found: {names}"),
+                    content: format!("Tools found: {names}").into(),
                 }
             }
             "additional_tools" => Item::Tools {
                 functions: functions(self.tools)?,
                 search: None,
             },
-            kind => return Err(only_text(field(), kind)),
+            kind => return Err(unknown_kind(field(), kind)),
         };
         items.push(item);
         Ok(())

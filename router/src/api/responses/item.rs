@@ -1,6 +1,6 @@
 //! The items of a conversation, whether sent, answered or stored, and the messages that they make.
 
-use tgi_trtllm_chat::{Message, ToolCall};
+use tgi_trtllm_chat::{Content, Message, Part, ToolCall};
 
 use super::tools::Function;
 use super::toolset::Toolset;
@@ -11,7 +11,7 @@ use crate::api::turns::Turns;
 pub(super) enum Item {
     Message {
         role: String,
-        text: String,
+        content: Content,
     },
     Reasoning(String),
     Call {
@@ -21,7 +21,7 @@ pub(super) enum Item {
     },
     Output {
         call_id: Option<String>,
-        text: String,
+        content: Content,
     },
     /// Tools that the client has added along the way.
     Tools {
@@ -37,7 +37,7 @@ impl From<&Block> for Item {
         match kind {
             BlockKind::Text => Self::Message {
                 role: "assistant".into(),
-                text,
+                content: text.into(),
             },
             BlockKind::Reasoning => Self::Reasoning(text),
             BlockKind::Call { id, name } => Self::Call {
@@ -53,15 +53,23 @@ impl Item {
     /// The memory that it takes.
     pub(super) fn bytes(&self) -> usize {
         let optional = |text: &Option<String>| text.as_ref().map_or(0, String::capacity);
+        let part = |part: &Part| match part {
+            Part::Text(text) => size_of::<Part>() + text.capacity(),
+            Part::Image(url) => size_of::<Part>() + url.len(),
+        };
+        let said = |content: &Content| match content {
+            Content::Text(text) => text.capacity(),
+            Content::Parts(parts) => parts.iter().map(part).sum(),
+        };
         let held = match self {
-            Self::Message { role, text } => role.capacity() + text.capacity(),
+            Self::Message { role, content } => role.capacity() + said(content),
             Self::Reasoning(text) => text.capacity(),
             Self::Call {
                 id,
                 name,
                 arguments,
             } => optional(id) + name.capacity() + optional(arguments),
-            Self::Output { call_id, text } => optional(call_id) + text.capacity(),
+            Self::Output { call_id, content } => optional(call_id) + said(content),
             Self::Tools { functions, search } => {
                 optional(search) + functions.iter().map(Function::bytes).sum::<usize>()
             }
@@ -84,12 +92,12 @@ pub(super) fn to_messages(
     for item in items {
         let after_system = matches!(&turns.0[..], [only] if only.role == "system");
         match item {
-            Item::Message { role, text } => match role.as_str() {
+            Item::Message { role, content } => match role.as_str() {
                 // Many templates take one system message and no more.
-                "system" | "developer" if after_system => turns.say("system", "\n\n", text),
+                "system" | "developer" if after_system => turns.say("system", "\n\n", content),
                 // Its reasoning, text and calls are separate items, but one turn.
-                "assistant" => turns.say("assistant", "\n", text),
-                _ => turns.0.push(Message::new(role, text)),
+                "assistant" => turns.say("assistant", "\n", content),
+                _ => turns.0.push(Message::new(role, content)),
             },
             Item::Reasoning(text) => turns.reason(&text),
             Item::Call {
@@ -104,7 +112,7 @@ pub(super) fn to_messages(
                     arguments,
                 });
             }
-            Item::Output { call_id, text } => turns.result(call_id, text),
+            Item::Output { call_id, content } => turns.result(call_id, content),
             Item::Tools { functions, search } => tools.add(functions, search),
         }
     }

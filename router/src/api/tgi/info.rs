@@ -55,8 +55,9 @@ impl CapabilityInfo {
     fn of(backend: &Ready) -> Self {
         let can = &backend.capabilities;
         let names = Capabilities::names().into_iter();
+        let has = |name| can.has(name) && (name != "images" || backend.image_loader.is_some());
         Self {
-            options: names.map(|name| (name, can.has(name))).collect(),
+            options: names.map(|name| (name, has(name))).collect(),
             max_top_k: can.max_top_k,
             max_top_n: can.max_top_n,
             grammar: backend.grammar_check.is_some(),

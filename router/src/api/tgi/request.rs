@@ -110,7 +110,7 @@ impl GenerateRequest {
             ..sampling
         };
         let prompt = Prompt {
-            input: Input::text(self.inputs),
+            input: Input::Markdown(self.inputs),
             options,
             field_names,
         };

@@ -86,7 +86,7 @@ async fn tokenize(State(generator): State<Generator>, request: Request) -> Reply
     let add_special_tokens = request.add_special_tokens.unwrap_or(true);
     let with_names = request.return_token_strs == Some(true);
     let text = match (request.inputs, request.messages, request.prompt) {
-        (Some(text), ..) => text,
+        (Some(text), ..) => generator.expand_markdown(text).await?,
         (_, Some(_), _) => {
             let reply = async {
                 let (text, special) = render(&generator, body::parse(bytes).await?).await?;

@@ -2,11 +2,11 @@
 
 use serde::Deserialize;
 use serde_json::Value;
-use tgi_trtllm_chat::{Content, Message, ToolCall};
+use tgi_trtllm_chat::{Content, Message, Part, ToolCall};
 use utoipa::ToSchema;
 
 use crate::Error;
-use crate::api::turns::TextOrParts;
+use crate::api::turns::{ImageUrl, TextOrParts};
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct ChatMessage {
@@ -35,11 +35,15 @@ enum MessageContent {
 
 #[derive(Deserialize, ToSchema)]
 struct ContentPart {
-    /// `text`, or `thinking` from the assistant. Images, audio and files are refused.
+    /// `text`, `image_url`, or `thinking` from the assistant. Audio and files are refused.
     #[serde(rename = "type")]
     kind: String,
     text: Option<String>,
     refusal: Option<String>,
+    image_url: Option<ImageUrl>,
+    /// transformers' names for `image_url`, in a part of type `image`.
+    image: Option<ImageUrl>,
+    url: Option<ImageUrl>,
     /// A string, or text parts as in Mistral's API.
     thinking: Option<TextOrParts>,
 }
@@ -86,34 +90,39 @@ impl ChatMessage {
         let content = match (self.content).filter(|content| !(refuses && is_blank(content))) {
             Some(MessageContent::Text(text)) => Some(Content::Text(text)),
             Some(MessageContent::Parts(parts)) => {
-                let mut texts = Vec::with_capacity(parts.len());
+                let mut said = Vec::with_capacity(parts.len());
                 for part in parts {
                     let text = part.text.or(part.refusal);
                     match part.kind.as_str() {
                         "text" | "input_text" | "output_text" | "refusal" => {
                             let missing = || refuse("has a text part with no `text`".into());
-                            texts.push(text.ok_or_else(missing)?);
+                            said.push(Part::Text(text.ok_or_else(missing)?));
+                        }
+                        "image_url" | "input_image" | "image" => {
+                            let url = part.image_url.or(part.image).or(part.url);
+                            said.push(ImageUrl::into_part(url, field)?);
                         }
                         "thinking" | "reasoning" => {
-                            let thought = part.thinking.map(|text| text.join("", field));
+                            let thought = part.thinking.map(|text| text.into_reasoning(field));
                             let thought = thought.transpose()?.or(text).unwrap_or_default();
                             match self.role.as_str() {
                                 "assistant" => thoughts.get_or_insert_default().push_str(&thought),
-                                _ => texts.push(thought),
+                                _ => said.push(Part::Text(thought)),
                             }
                         }
                         // Only Anthropic's own models can read it.
                         "redacted_thinking" => {}
                         kind => {
                             return Err(refuse(format!(
-                                "has a part of type `{kind:.40}`, but this server takes only text"
+                                "has a part of type `{kind:.40}`, but this server takes only text \
+                                 and images"
                             )));
                         }
                     }
                 }
-                Some(match texts.is_empty() {
+                Some(match said.is_empty() {
                     true => Content::Text(String::new()),
-                    false => Content::Parts(texts),
+                    false => Content::Parts(said),
                 })
             }
             None if self.role == "assistant" => self.refusal.map(Content::Text),

@@ -3,7 +3,7 @@
 use std::mem::take;
 
 use serde_json::{Map, Value};
-use tgi_trtllm_chat::{Content, Conversation, Message, ToolChoice};
+use tgi_trtllm_chat::{Content, Conversation, Message, Part, ToolChoice};
 
 use super::messages::ChatMessage;
 use super::tools::{ChatTool, ChatToolChoice};
@@ -43,6 +43,8 @@ request! {
         chat_template: Option<Value>,
         /// Refused if true.
         echo: Option<Value>,
+        /// Refused.
+        mm_processor_kwargs: Option<Value>,
         /// Refused.
         web_search_options: Option<Value>,
     }
@@ -86,6 +88,7 @@ impl ChatRequest {
             ("functions", self.functions.take()),
             ("chat_template", self.chat_template.take()),
             ("echo", self.echo.take()),
+            ("mm_processor_kwargs", self.mm_processor_kwargs.take()),
             ("web_search_options", self.web_search_options.take()),
         ])?;
         let (mut options, grammar_field) = self.shared_options()?;
@@ -146,7 +149,7 @@ impl ChatRequest {
 fn append(message: &mut Message, text: String) {
     match &mut message.content {
         Some(Content::Text(content)) => content.extend(["\n", &text]),
-        Some(Content::Parts(parts)) => parts.push(text),
+        Some(Content::Parts(parts)) => parts.push(Part::Text(text)),
         None => message.content = Some(Content::Text(text)),
     }
 }

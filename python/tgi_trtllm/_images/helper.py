@@ -1,0 +1,80 @@
+"""The process that holds a model's processor. For each socket that it is sent, it forks a worker,
+which so starts at once and shares its memory."""
+
+import json
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._images.decoding import decode
+from tgi_trtllm._images.families import FAMILIES
+from tgi_trtllm._images.wire import Arrays, receive, send
+from tgi_trtllm._images.workers import IMAGE_SECONDS, Settings
+
+_Process = Callable[[Image.Image], tuple[dict[str, Any], Arrays]]
+
+
+def _load(settings: Settings) -> _Process:
+    from tgi_trtllm._images.processor import Processor
+
+    processor = Processor(
+        FAMILIES[settings.model_type],
+        Path(settings.folder),
+        Path(settings.tokenizer_folder),
+        settings.processor_kwargs,
+    )
+
+    def process(image: Image.Image) -> tuple[dict[str, Any], Arrays]:
+        ids, expansion, inputs = processor(image)
+        if not (tokens := ids.count(settings.token_id)):
+            raise RuntimeError(f"it gives no token {settings.token_id}, which config.json names")
+        facts = {"expansion": expansion, "tokens": tokens, "pixels": image.width * image.height}
+        return facts, {"pixels": np.asarray(image)} if settings.wants_pixels else inputs
+
+    # This also does the imports that transformers and Pillow put off.
+    Image.init()
+    process(Image.new("RGB", (64, 64)))
+    return process
+
+
+def _work(connection: socket.socket, process: _Process, max_pixels: int) -> None:
+    os.nice(5)  # Running streams come first.
+    while True:
+        _, arrays = receive(connection)
+        signal.alarm(IMAGE_SECONDS)
+        try:
+            answer = process(decode(arrays["file"].tobytes(), max_pixels))
+        except UserError as error:
+            answer = {"fault": str(error)}, {}
+        signal.alarm(0)
+        send(connection, *answer)
+        del arrays, answer
+
+
+def main(control: socket.socket, settings: Settings) -> None:
+    try:
+        process = _load(settings)
+    except Exception as error:  # The processor's code is not ours, and may raise anything.
+        return send(control, f"{type(error).__name__}: {error}")
+    send(control, None)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with socket.socket(fileno=descriptors[0]) as connection:
+            if os.fork() == 0:
+                control.close()
+                with suppress(BaseException):
+                    _work(connection, process, settings.max_pixels)
+                os._exit(0)
+
+
+if __name__ == "__main__":
+    main(socket.socket(fileno=int(sys.argv[1])), Settings(*json.loads(sys.argv[2])))

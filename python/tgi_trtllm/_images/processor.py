@@ -1,0 +1,67 @@
+"""transformers' processor of a checkpoint, for one image at a time."""
+
+import inspect
+from pathlib import Path
+from typing import Any
+
+import transformers
+from PIL import Image
+
+from tgi_trtllm._errors import UserError
+from tgi_trtllm._images.families import Family
+from tgi_trtllm._model.files import read_json_if_present
+
+_OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+class Processor:
+    def __init__(
+        self, family: Family, folder: Path, tokenizer_folder: Path, changes: dict[str, Any]
+    ) -> None:
+        """`AutoProcessor` would also load the parts for video and audio, which need torchvision."""
+        kind = getattr(transformers, family.processor)
+        # Some of `changes` count only here, and others only in a call.
+        of_images = _load(transformers.AutoImageProcessor, folder, **changes)
+        known = getattr(getattr(of_images, "valid_kwargs", None), "__annotations__", ())
+        if unknown := [
+            name for name in changes if name not in known and not hasattr(of_images, name)
+        ]:
+            raise ValueError(f"{type(of_images).__name__} has no {', '.join(unknown)}")
+        parts = {
+            "image_processor": of_images,
+            "tokenizer": _load(transformers.AutoTokenizer, tokenizer_folder),
+            "video_processor": None,
+            "feature_extractor": None,
+        }
+        settings = read_json_if_present(folder / "processor_config.json") | parts
+        names = inspect.signature(kind.__init__).parameters.keys() & settings.keys()
+        unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
+        self._processor = unchecked(**{name: settings[name] for name in names})
+        self._placeholder, self._changes = family.placeholder, changes
+
+    def __call__(self, image: Image.Image) -> tuple[list[int], str, dict[str, Any]]:
+        """What takes the placeholder's place, as ids and as text, and the vision tower's inputs."""
+        try:
+            output = self._processor(
+                text=[self._placeholder],
+                images=[[image]],
+                add_special_tokens=False,
+                return_tensors="pt",
+                **self._changes,
+            )
+        except ValueError as error:
+            size = f"{image.width} x {image.height} pixels"
+            raise UserError(f"has a shape that this model cannot take: {size}") from error
+        ids = output["input_ids"][0].tolist()
+        text = self._processor.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        # A mask of 64-bit integers would be two fifths of SmolVLM's inputs.
+        inputs = {
+            name: (value.bool() if name.endswith("_mask") else value).numpy()
+            for name, value in output.items()
+            if name not in _OF_TEXT
+        }
+        return ids, text, inputs
+
+
+def _load(auto: Any, folder: Path, **changes: Any) -> Any:
+    return auto.from_pretrained(folder, trust_remote_code=False, **changes)
