@@ -64,7 +64,8 @@ def main(control: socket.socket, settings: Settings) -> None:
     try:
         process = _load(settings)
     except Exception as error:  # The processor's code is not ours, and may raise anything.
-        return send(control, f"{type(error).__name__}: {error}")
+        cause = error.__cause__ or error
+        return send(control, f"{type(cause).__name__}: {cause}")
     send(control, None)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

@@ -14,29 +14,32 @@ from tgi_trtllm._model.files import read_json_if_present
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
+def load_processor(
+    family: Family, folder: Path, tokenizer_folder: Path, changes: dict[str, Any]
+) -> Any:
+    """`AutoProcessor` would also load the parts for video and audio, which need torchvision."""
+    of_images = _load(transformers.AutoImageProcessor, folder, **changes)
+    known = getattr(getattr(of_images, "valid_kwargs", None), "__annotations__", ())
+    if unknown := [name for name in changes if not (name in known or hasattr(of_images, name))]:
+        raise ValueError(f"{type(of_images).__name__} has no {', '.join(unknown)}")
+    settings = read_json_if_present(folder / "processor_config.json") | {
+        "image_processor": of_images,
+        "tokenizer": _load(transformers.AutoTokenizer, tokenizer_folder),
+        "video_processor": None,
+        "feature_extractor": None,
+    }
+    kind = getattr(transformers, family.processor)
+    names = inspect.signature(kind.__init__).parameters.keys() & settings.keys()
+    unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+    return unchecked(**{name: settings[name] for name in names})
+
+
 class Processor:
     def __init__(
         self, family: Family, folder: Path, tokenizer_folder: Path, changes: dict[str, Any]
     ) -> None:
-        """`AutoProcessor` would also load the parts for video and audio, which need torchvision."""
-        kind = getattr(transformers, family.processor)
-        # Some of `changes` count only here, and others only in a call.
-        of_images = _load(transformers.AutoImageProcessor, folder, **changes)
-        known = getattr(getattr(of_images, "valid_kwargs", None), "__annotations__", ())
-        if unknown := [
-            name for name in changes if name not in known and not hasattr(of_images, name)
-        ]:
-            raise ValueError(f"{type(of_images).__name__} has no {', '.join(unknown)}")
-        parts = {
-            "image_processor": of_images,
-            "tokenizer": _load(transformers.AutoTokenizer, tokenizer_folder),
-            "video_processor": None,
-            "feature_extractor": None,
-        }
-        settings = read_json_if_present(folder / "processor_config.json") | parts
-        names = inspect.signature(kind.__init__).parameters.keys() & settings.keys()
-        unchecked = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: 0})
-        self._processor = unchecked(**{name: settings[name] for name in names})
+        """Some of `changes` count only as the processor is made, and others only in a call."""
+        self._processor = load_processor(family, folder, tokenizer_folder, changes)
         self._placeholder, self._changes = family.placeholder, changes
 
     def __call__(self, image: Image.Image) -> tuple[list[int], str, dict[str, Any]]:
