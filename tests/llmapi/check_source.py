@@ -33,6 +33,14 @@ _MODULES = (
     "executor/request.py",
     "lora_helper.py",
 )
+_OF_IMAGES = (
+    ("inputs/data.py", "multi_modal_data:"),
+    ("inputs/registry.py", "input_processor.multimodal_hashing_supported = False"),
+    ("_torch/models/modeling_qwen3vl.py", '"image": "<|vision_start|><|image_pad|><|vision_end|>"'),
+    ("_torch/models/modeling_qwen3vl.py", "self.get_vocab_size() + 1"),
+    ("_torch/models/modeling_gemma3vl.py", '"image": "<start_of_image>"'),
+    ("_torch/models/modeling_gemma3vl.py", '"FLASHINFER" if name == "text_config"'),
+)
 _UNKNOWN = object()
 
 
@@ -142,6 +150,8 @@ def claims(source):
     models = "".join(path.read_text() for path in source.package.glob("_torch/models/*.py"))
     for name in importlib.import_module("tensorrt_llm._torch.models").MODEL_CLASS_MAPPING:
         yield f"the architecture {name}", f'register_auto_model("{name}")' in models
+    for path, text in _OF_IMAGES:
+        yield f"{path} has {text}", text in source.text(path)
     for name, kind in classes.items():
         yield from compare(kind, name, source)
 

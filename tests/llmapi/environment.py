@@ -36,7 +36,7 @@ def declare_package(folder, name, version):
 
 
 def set_fault(environment, fault):
-    """For a build: wait, memory, killed. For `LLM`: import, load, fail, crash, hang."""
+    """For a build: wait, memory, killed. For `LLM`: import, load, hash, fail, crash, hang."""
     staged = Path(environment["STAND_IN_FOLDER"], "next-fault")
     staged.write_text(fault or "")
     staged.replace(staged.with_name("fault"))

@@ -13,6 +13,11 @@ LLAMA = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 8192}
 MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 4096}
 
 
+def seeing(name, kind):
+    parts = {"vision_config": {}, "text_config": LLAMA}
+    return {"architectures": [f"{name}ForConditionalGeneration"], "model_type": kind, **parts}
+
+
 @pytest.mark.parametrize(
     ("config", "gpu", "options", "reason"),
     [
@@ -26,6 +31,9 @@ MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sl
         (BLOCK_FP8, "8.0", {}, "needs compute capability 8.9 for block FP8"),
         ({}, "9.0", {"enable_lora": True}, None),
         (MISTRAL, "9.0", {"enable_lora": True}, "apply whole adapters only to"),
+        (seeing("Qwen3VL", "qwen3_vl"), "9.0", {}, None),
+        (seeing("Gemma3", "gemma3"), "9.0", {}, "does not serve this model's images"),
+        (seeing("Gemma3", "gemma3"), "9.0", {"language_model_only": True}, None),
         ({}, "7.5", {}, "no kernels for"),
         ({}, "9.0", {"quantize": "fp8"}, "does not take --quantize"),
         ({}, "9.0", {"dtype": "float32"}, "--dtype float32"),

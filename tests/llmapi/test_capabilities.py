@@ -11,13 +11,19 @@ from tgi_trtllm._trt_engines.engine import TrtEngine
 TORCH_SAMPLER = "sampler_type: TorchSampler"
 
 
-def assert_documented(heading, declared):
+def column(heading):
     lines = (REPOSITORY / "docs/backends.md").read_text().split("\n| Option |")[1].split("\n\n")[0]
     header, _, *rows = [
         [cell.strip().replace("`", "") for cell in line.strip("|").split("|")]
         for line in f"Option |{lines}".splitlines()
     ]
-    documented = {row[1]: row[header.index(heading)] for row in rows}
+    return {row[1]: row[header.index(heading)] for row in rows}
+
+
+def assert_documented(heading, declared):
+    documented = column(heading)
+    if documented["images"] != "no":  # These are text models. test_images.py has the others.
+        del documented["images"]
     assert documented.pop("max_top_k") == (
         f"{declared.max_top_k:,}" if declared.max_top_k else "any"
     )

@@ -1,7 +1,9 @@
 """One check for each capability. Each raises `Wrong`, or gives a line for the report."""
 
+import io
 import json
 import re
+from base64 import b64encode
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -10,6 +12,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from tgi_trtllm._self_check.reference import Factors, Reference
@@ -62,6 +65,7 @@ class Checks:
             "seed": self._seed,
             "structured output": self._grammars,
             "priority": self._priority,
+            **({"images": self._images} if self.reference.processor else {}),
         }
 
     def adapters(self, factors: Mapping[str, Factors]) -> str:
@@ -220,6 +224,24 @@ class Checks:
         text = ask(structured_outputs={"json": {"enum": choices}})["text"]
         _require(json.loads(text) in choices, f"{text!r} is none of {choices}")
         return "a regex and a schema hold"
+
+    def _images(self) -> str:
+        """Two of one size in turn, so that a cache which takes one for the other shows."""
+        errors, question = [], {"type": "text", "text": "Which colour is this?"}
+        for colour in ("red", "blue"):
+            image, file = Image.new("RGB", (256, 64), colour), io.BytesIO()
+            image.save(file, "PNG")
+            part = {"type": "image", "url": f"data:;base64,{b64encode(file.getvalue()).decode()}"}
+            messages = [{"role": "user", "content": [part, question]}]
+            body = {"messages": messages, "max_tokens": _TOKENS, "temperature": 0}
+            answer = json.loads(
+                self.server.call("/v1/chat/completions", body | {"return_token_ids": True})
+            )
+            ids = answer["choices"][0]["token_ids"]
+            prompt, rows = self.reference.chat_logits(messages, image, ids)
+            _require(prompt == answer["prompt_token_ids"], "the prompt's tokens differ")
+            errors.append(float((rows.amax(-1) - rows[range(len(ids)), ids]).max()))
+        return _within(max(errors))
 
     def _priority(self) -> str:
         """By arrival, the last request could not end before all but one batch had."""

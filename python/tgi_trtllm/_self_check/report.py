@@ -38,11 +38,13 @@ def check(model: Model, flags: Sequence[str]) -> Iterator[Line]:
             "start with adapters",
             [*flags, "--lora-adapters", listed, "--max-loras", "2"],
             lambda checks: {"adapters": partial(checks.adapters, factors)},
+            optional="--lora-adapters",
         )
         yield from stage(
             "start with a host cache",
             [*flags, *_HOST_CACHE],
             lambda checks: {"host cache": checks.host_cache},
+            optional="--host-cache-gib",
         )
 
 
@@ -52,9 +54,10 @@ def _stage(
     name: str,
     flags: Sequence[str],
     choose: Callable[[Checks], Mapping[str, Callable[[], str]]],
+    optional: str | None = None,
 ) -> Iterator[Line]:
     try:
-        with serving(flags, log) as server:
+        with serving(flags, log, optional) as server:
             yield Line("ok", name, f"on {server.info()['backend']}")
             for each, run in choose(Checks(server, reference)).items():
                 try:
@@ -69,5 +72,7 @@ def _stage(
                     ) from None
                 except Exception as error:  # An answer of an unforeseen shape is a finding too.
                     yield Line("WRONG", each, f"{type(error).__name__}: {error}")
+    except Refused as refusal:
+        yield Line("refused", name, str(refusal))
     except Wrong as fault:
         yield Line("WRONG", name, str(fault))

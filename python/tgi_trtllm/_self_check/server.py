@@ -59,8 +59,9 @@ class Server:
 
 
 @contextmanager
-def serving(flags: Sequence[str], log: Path) -> Iterator[Server]:
-    """Waits as long as the start takes, since it may build an engine."""
+def serving(flags: Sequence[str], log: Path, optional: str | None = None) -> Iterator[Server]:
+    """Waits as long as the start takes, since it may build an engine. It may refuse the flag
+    `optional` by name."""
     key = secrets.token_hex()
     address = ["--hostname", "127.0.0.1", "--port", "0"]
     command = [sys.executable, "-m", "tgi_trtllm", "serve", *flags, *address]
@@ -72,6 +73,9 @@ def serving(flags: Sequence[str], log: Path) -> Iterator[Server]:
     try:
         while not (ready := re.search(r"Ready at http://127\.0\.0\.1:(\d+)", _read(log))):
             if process.poll() is not None:
+                last = _read(log).strip().rpartition("\n")[2]
+                if optional and optional in last:
+                    raise Refused(last)
                 raise Wrong(f"the server did not start. Its log ends:\n{log_tail(log)}")
             time.sleep(0.1)
         yield Server(int(ready[1]), key)

@@ -29,6 +29,7 @@ BACKEND = Backend(
     ignored_flags=("synthetic_step_seconds",),
     hints={
         "device": "Choose GPUs with CUDA_VISIBLE_DEVICES.",
+        "mm_processor_kwargs": "Change preprocessor_config.json in a copy of the model's folder.",
         "quantize": "Leave out --quantize, and serve a checkpoint that is already quantized.",
     },
     require_library=require_release,

@@ -10,7 +10,7 @@ from typing import Any
 from tgi_trtllm._backends.llmapi.library import Library
 from tgi_trtllm._backends.llmapi.options_file import parse_options_file
 from tgi_trtllm._backends.llmapi.speculation import Speculation
-from tgi_trtllm._backends.llmapi.support import ignored_window
+from tgi_trtllm._backends.llmapi.support import GEMMA_3, ignored_window
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model, setting
@@ -107,7 +107,7 @@ def merge_arguments(
         if not isinstance(from_file.get(name, {}), dict):
             raise UserError(f"{path}: {name} must hold options by name.")
 
-    arguments = _defaults(library, model, speculation)
+    arguments = _defaults(library, model, options, speculation)
     for name, value in from_file.items():
         nested = isinstance(arguments.get(name), dict) and isinstance(value, dict)
         arguments[name] = arguments[name] | value if nested else value
@@ -162,7 +162,9 @@ def configured(
     return arguments | objects
 
 
-def _defaults(library: Library, model: Model, speculation: Speculation | None) -> Arguments:
+def _defaults(
+    library: Library, model: Model, options: BackendOptions, speculation: Speculation | None
+) -> Arguments:
     defaults: Arguments = {
         "max_batch_size": DEFAULT_BATCH_SIZE,
         "max_num_tokens": DEFAULT_STEP_TOKENS,
@@ -171,6 +173,11 @@ def _defaults(library: Library, model: Model, speculation: Speculation | None) -
         "enable_iter_perf_stats": True,
         "kv_cache_config": {},
     }
+    if model.config.get("model_type") == GEMMA_3:
+        # Its layers use FlashInfer whatever this says, and fail on another backend's metadata.
+        defaults["attn_backend"] = "FLASHINFER"
+        defaults["kv_cache_config"]["enable_block_reuse"] = False
+        defaults["enable_chunked_prefill"] = options.language_model_only
     if library.has_priorities:
         defaults["scheduler_config"] = {"waiting_queue_policy": "priority"}
     if speculation:

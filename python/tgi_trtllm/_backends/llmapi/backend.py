@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -19,15 +19,23 @@ from tgi_trtllm._backends.llmapi.arguments import (
 )
 from tgi_trtllm._backends.llmapi.generation import Generator
 from tgi_trtllm._backends.llmapi.grammars import open_grammars
+from tgi_trtllm._backends.llmapi.images import TextPrompts
 from tgi_trtllm._backends.llmapi.library import import_library, require_release
 from tgi_trtllm._backends.llmapi.request_loop import RequestLoop, warm_up
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.llmapi.speculation import choose_speculation
 from tgi_trtllm._backends.llmapi.statistics import Statistics
-from tgi_trtllm._backends.llmapi.support import adapter_obstacle, gpu_obstacle, model_obstacle
+from tgi_trtllm._backends.llmapi.support import (
+    adapter_obstacle,
+    gpu_obstacle,
+    image_obstacle,
+    model_obstacle,
+)
 from tgi_trtllm._contract import Limits
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import GpuInfo, number_gpus_by_bus, shortage, visible_gpus
+from tgi_trtllm._images.families import family_of
+from tgi_trtllm._images.loader import ImageLoader, open_loader
 from tgi_trtllm._model.config import read_config
 from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import BackendOptions
@@ -57,6 +65,7 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
         if speculation:
             logger.info("Drafting %d tokens a step by %s", options.speculate, speculation.method)
 
+        loader = stack.enter_context(_open_images(port, model, options, arguments))
         adapters = None
         if options.enable_lora:
             shapes = LoraShapes.of(model, arguments.get("tensor_parallel_size", 1))
@@ -88,10 +97,23 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
             ) from error
         stack.callback(llm.shutdown)
         chunked = arguments["enable_chunked_prefill"]
+        loader = loader if loader and loader.start() else None
+        texts = TextPrompts(model, port.tokenizer_json, loader) if loader else None
         generator = Generator(
-            llm, sampler, grammars.special_token_ids, options.speculate, chunked, adapters
+            llm, sampler, grammars.special_token_ids, options.speculate, chunked, adapters, texts
         )
-        asyncio.run(_serve(port, generator, options, arguments, grammars.check))
+        asyncio.run(_serve(port, generator, options, arguments, grammars.check, loader))
+
+
+def _open_images(
+    port: _native.Port, model: Model, options: BackendOptions, arguments: Arguments
+) -> AbstractContextManager[ImageLoader | None]:
+    if options.language_model_only or family_of(model) is None:
+        return nullcontext()
+    if obstacle := image_obstacle(model, arguments):
+        logger.warning("Serving text only, as %s. --backend embedded takes images", obstacle)
+        return nullcontext()
+    return open_loader(model, options, port.image_limits, wants_pixels=True)
 
 
 def check_machine(model: Model, options: BackendOptions) -> GpuInfo:
@@ -103,7 +125,7 @@ def check_machine(model: Model, options: BackendOptions) -> GpuInfo:
         raise UserError(f"{fault}. Use --backend embedded.")
     if fault := adapter_obstacle(model, options):
         raise UserError(
-            f"--backend llmapi cannot serve adapters here: {fault}. Use --backend embedded."
+            f"--backend llmapi takes no --lora-adapters here: {fault}. Use --backend embedded."
         )
     if (weights := weight_format(model)) and weights.misread:
         raise UserError(
@@ -129,6 +151,7 @@ async def _serve(
     options: BackendOptions,
     arguments: Arguments,
     check: GrammarCheck | None,
+    images: ImageLoader | None,
 ) -> None:
     """The first request binds the library to its event loop, so that one runs here too."""
     await warm_up(generator)
@@ -141,8 +164,11 @@ async def _serve(
     can, adapters = generator.sampler.capabilities, generator.adapters
     if adapters:
         can = replace(can, options=can.options | {"adapter"})
+    if texts := generator.text_prompts:  # The library's tokens of a prompt may not be ours.
+        can = replace(can, options=can.options - {"prompt_logprobs"})
+        images = images if texts.tells_images_apart(generator.llm) else None
     hooks = (adapters.load, adapters.unload) if adapters else (None, None)
-    with Link(port, limits, can, check, *hooks) as link:
+    with Link(port, limits, can, check, *hooks, images) as link:
         statistics.stats.kv_tokens_used = 0
         link.report(statistics.stats)
         await RequestLoop(link, generator, statistics).serve()

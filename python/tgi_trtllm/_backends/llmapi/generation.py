@@ -4,7 +4,7 @@ import secrets
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tgi_trtllm._backends.llmapi.adapters import Adapters
 from tgi_trtllm._backends.llmapi.logits import is_typical
@@ -12,7 +12,11 @@ from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.segments import SEGMENT_TOKENS
 from tgi_trtllm._contract import Prefill, Request, Token, Update
 
+if TYPE_CHECKING:
+    from tgi_trtllm._backends.llmapi.images import TextPrompts
+
 _OTHER_SEED = 0x9E3779B97F4A7C15
+_TOKENS_TO_END_A_CHARACTER = 8
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Generator:
     chunks_prompts: bool
     """If not, a later segment might be too long a prompt."""
     adapters: Adapters | None = None
+    text_prompts: "TextPrompts | None" = None
 
     async def generate(self, request: Request, deliver: Callable[[Update], None]) -> None:
         """Raises what the library raises. Cancelling the task aborts the request."""
@@ -84,18 +89,28 @@ class _Generation:
         self, count: int, stops: Sequence[int], banned: Sequence[int], seed: int
     ) -> None:
         generator, request = self.generator, self.request
+        texts = generator.text_prompts
+        texts = texts if texts and texts.is_needed(request) else None
+        left = request.max_new_tokens - len(self.sampled)
+        most = min(count + _TOKENS_TO_END_A_CHARACTER, left) if texts else count
+        parameters = generator.sampler.parameters(request, most, stops, banned, seed)
+        inputs = [*request.prompt, *self.sampled]
+        if texts:
+            inputs = await texts.inputs(generator.llm, inputs, request, parameters)
         result = generator.llm.generate_async(
-            [*request.prompt, *self.sampled],
-            sampling_params=generator.sampler.parameters(request, count, stops, banned, seed),
-            streaming=True,
-            **self.keywords,
+            inputs, sampling_params=parameters, streaming=True, **self.keywords
         )
+        end = len(self.sampled) + count
+
+        def is_over() -> bool:
+            return len(self.sampled) >= end and not (texts and texts.splits_character(self.sampled))
+
         read, steps = 0, 1
         try:
             # Every step yields the same object, with its lists grown.
             async for _ in result:
                 output = result.outputs[0]
-                update = self._update(output, read, stops)
+                update = self._update(output, read, stops, is_over)
                 read += len(update.tokens)
                 if generator.draft_tokens and result.decoding_iter > steps:
                     verified, steps = result.decoding_iter - steps, result.decoding_iter
@@ -111,7 +126,7 @@ class _Generation:
                     self._end_early(update, output.finish_reason, stops)
                 self.ended = update.end is not None
                 self.deliver(update)
-                if self.ended:
+                if self.ended or (texts and is_over()):
                     return
         finally:
             # Nothing waits for the abort: a request that was still queued never answers it.
@@ -124,7 +139,9 @@ class _Generation:
         entries = zip(self.request.prompt[1:], output.prompt_logprobs[:-1], strict=True)
         return [_token(id, entry, self.request.top_n) for id, entry in entries]
 
-    def _update(self, output: Any, start: int, stops: Sequence[int]) -> Update:
+    def _update(
+        self, output: Any, start: int, stops: Sequence[int], is_over: Callable[[], bool]
+    ) -> Update:
         """The end follows from the tokens, since the samplers break ties differently."""
         request = self.request
         update = Update(request.id)
@@ -138,7 +155,7 @@ class _Generation:
                 update.end = "stop_token"
             elif len(self.sampled) == request.max_new_tokens:
                 update.end = "length"
-            if update.end:
+            if update.end or is_over():
                 break
         return update
 

@@ -69,12 +69,13 @@ class LogitsProcessor:
 
     def _start(self, tokens: list[int], row: "Tensor") -> None:
         repetition = self._sampling.repetition_penalty
-        self._counts.update(tokens[self._prompt_length :])
-        seen = set(tokens) if repetition != 1 else set()
+        size = len(row)  # The library gives an image's tokens an id past the vocabulary.
+        self._counts.update(token for token in tokens[self._prompt_length :] if token < size)
+        seen = {token for token in tokens if token < size} if repetition != 1 else set()
         edited = [*seen.union(self._counts, self._bias)]
         self._places = {token: place for place, token in enumerate(edited)}
         # A token that is added later has been seen, and has no bias.
-        spare = min(self._max_tokens, len(row))
+        spare = min(self._max_tokens, size)
         edits = [
             [self._bias.get(token, 0.0) for token in edited] + [0.0] * spare,
             [repetition if token in seen else 1.0 for token in edited] + [repetition] * spare,

@@ -31,6 +31,8 @@ async def warm_up(generator: Generator) -> None:
     options = generator.sampler.capabilities.options
     sampling = Sampling(1.0, top_k=2, top_p=0.5) if "sampling" in options else Sampling()
     await probe(generator, replace(sampling, repetition_penalty=1 + ("penalties" in options)))
+    if generator.text_prompts:
+        await generator.generate(generator.text_prompts.example(), lambda _: None)
 
 
 class RequestLoop:

@@ -1,11 +1,13 @@
 """What the installed TensorRT-LLM cannot serve, found without importing it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from tgi_trtllm._gpus import GpuInfo
+from tgi_trtllm._images.families import family_of
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
@@ -14,6 +16,9 @@ from tgi_trtllm._trt_engines.weight_format import LEAST_CAPABILITY, weight_forma
 from tgi_trtllm._trt_engines.windows import checkpoint_windows
 
 _REGISTERS = "register_auto_model("
+M_ROPE_MODELS = ("qwen3_vl", "qwen3_vl_moe")
+GEMMA_3 = "gemma3"
+"""With those, the `model_type`s whose images are served."""
 
 
 def find_obstacle(
@@ -25,6 +30,9 @@ def find_obstacle(
         return obstacle
     if obstacle := adapter_obstacle(model, options):
         return obstacle
+    wants_images = family_of(model) and not (options.language_model_only or options.llmapi_options)
+    if wants_images and model.config["model_type"] not in M_ROPE_MODELS:
+        return "TensorRT-LLM does not serve this model's images with a prefix cache"
     window = ignored_window(model)
     if window and window < (options.max_total_tokens or context_length(model.config) or 0):
         return f"TensorRT-LLM ignores the model's sliding window of {window} tokens"
@@ -58,6 +66,17 @@ def adapter_obstacle(model: Model, options: BackendOptions) -> str | None:
     if _architecture(model) in able:
         return None
     return f"this TensorRT-LLM is known to apply whole adapters only to {', '.join(able)}"
+
+
+def image_obstacle(model: Model, arguments: Mapping[str, Any]) -> str | None:
+    """Takes a model that has images, and the arguments of `LLM`."""
+    kind = model.config["model_type"]
+    if kind != GEMMA_3:
+        return None if kind in M_ROPE_MODELS else "llmapi has images only for Qwen3-VL and Gemma 3"
+    # It would fail the whole batch on a step that holds only some of a prompt's images.
+    if arguments["enable_chunked_prefill"] or arguments["kv_cache_config"]["enable_block_reuse"]:
+        return "Gemma 3's images need enable_chunked_prefill and enable_block_reuse off"
+    return None
 
 
 def ignored_window(model: Model) -> int | None:

@@ -23,8 +23,9 @@ class Penalties:
         if (repetition, presence, frequency) == (1, 0, 0):
             return
         if len(row.tokens) == row.prompt_length:
-            self._ignored[key] = set(row.tokens[:ignore])
-            self._counts[key] = Counter(row.tokens[ignore:])
+            size = len(row.logits)
+            self._ignored[key] = {token for token in row.tokens[:ignore] if token < size}
+            self._counts[key] = Counter(token for token in row.tokens[ignore:] if token < size)
         else:
             self._counts[key][row.tokens[-1]] += 1
         logits, counts = row.logits, self._counts[key]

@@ -58,6 +58,7 @@ class Worker:
         self._results, self._unsent = {}, {}
         self._queue, self._reserved = [], {}
         self._priorities, self._adapters, self._loaded_adapters = {}, {}, set()
+        self._prompts = {}
         self._compiler = None
         self._loop_has_ended = False
         self.is_shut_down = False
@@ -107,7 +108,7 @@ class Worker:
                 self._commands.get()()
             elif (trouble := fault()) == "hang":
                 time.sleep(0.01)
-            elif trouble:
+            elif trouble and trouble != "hash":
                 self._fail(trouble)
             else:
                 try:
@@ -118,13 +119,14 @@ class Worker:
     def _add(self, id, result, prompt, parameters, salt, lora, priority):
         self._results[id], self._unsent[id] = result, Response()
         try:
-            room = self._longest - len(prompt)
+            room = self._longest - len(prompt.ids)
             if room <= 0:
                 raise ValueError(
                     f"`default_max_tokens` ({room}) must be greater than 0, "
                     f"`default_max_tokens` ({room}) = max_seq_len ({self._longest}) - ..."
                 )
-            request = self._sampler.request(id, prompt, parameters, room, salt)
+            request = self._sampler.request(id, prompt.ids, parameters, room, salt)
+            request, self._prompts[id] = replace(request, images=prompt.images), prompt
             if lora and self._args.lora_config:  # Otherwise it is dropped in silence.
                 request = replace(request, adapter=self._read_adapter(lora))
             self._queue.append(self._guided(request, parameters.guided_decoding))
@@ -171,6 +173,9 @@ class Worker:
 
     def _edit(self, rows):
         for position, row in enumerate(rows):
+            if self._prompts[row.id].images and self.input_processor.has_m_rope:
+                image, outside = self.input_processor.image_token, self._sampler.vocab_size + 1
+                row.tokens[:] = [outside if token == image else token for token in row.tokens]
             self._sampler.edit(position, row, self._results[row.id]._parameters)
 
     def _guided(self, request, guide):
@@ -217,6 +222,7 @@ class Worker:
 
     def _step(self):
         self._admit()
+        self._check_batch([self._prompts[id] for id in self._reserved])
         prefills = self._engine.stats.prefill_steps
         ready = {}
         for update in self._engine.step().as_updates():
@@ -225,6 +231,16 @@ class Worker:
         if self._args.enable_iter_perf_stats:
             self._note_iteration(self._engine.stats.prefill_steps > prefills)
         self._send(ready)
+
+    def _check_batch(self, prompts):
+        if len({prompt.has_positions for prompt in prompts}) > 1:
+            raise RuntimeError("The size of mrope_position_ids does not match the batch")
+        # Gemma 3 embeds all of a prompt's images in every step that holds any part of it.
+        in_parts = (
+            self._args.enable_chunked_prefill or self._args.kv_cache_config.enable_block_reuse
+        )
+        if in_parts and any(prompt.images and not prompt.has_positions for prompt in prompts):
+            raise ValueError("Multimodal token count mismatch")
 
     def _collect(self, update):
         if update.end == "failed":
@@ -290,7 +306,7 @@ class Worker:
 
     def _forget(self, id):
         self._engine.cancel(id)
-        for table in (self._reserved, self._priorities, self._adapters):
+        for table in (self._reserved, self._priorities, self._adapters, self._prompts):
             table.pop(id, None)
         self._queue = [entry for entry in self._queue if entry[0].id != id]
         del self._results[id], self._unsent[id]

@@ -3,9 +3,11 @@
 import json
 import os
 import sys
+import threading
 from dataclasses import dataclass, fields
 from pathlib import Path
 
+from tensorrt_llm._stand_in_images import InputProcessor, Prompt
 from tensorrt_llm._stand_in_release import LATE, fault, record, run_checkpoint_code
 from tensorrt_llm._torch.models import MODEL_CLASS_MAPPING
 from tensorrt_llm.llmapi.llm_args import (
@@ -52,6 +54,8 @@ class LLM:
             assert not args.kv_cache_config.enable_block_reuse, (
                 "requires block reuse to be disabled"
             )
+        if architecture == "Gemma3ForConditionalGeneration" and args.attn_backend != "FLASHINFER":
+            raise AttributeError("'TrtllmAttentionMetadata' object has no attribute 'plan'")
         if isinstance(drafts, NGramDecodingConfig):
             assert drafts.max_draft_len > 0 and drafts.max_matching_ngram_size > 0
         if drafts and not LATE and args.sampler_type == "TRTLLMSampler":
@@ -69,6 +73,7 @@ class LLM:
             from tensorrt_llm._stand_in_worker import Worker
 
         self._worker = Worker(args)
+        self.input_processor = self._worker.input_processor = InputProcessor(model, tokenizer)
 
     def _generate(
         self,
@@ -83,6 +88,8 @@ class LLM:
             raise ValueError("priority must be in [0, 1]")
         if self._worker.is_shut_down:
             raise RuntimeError("LLM is shutting down")
+        prompt = self._prompt(inputs)
+        inputs = prompt.ids
         assert streaming and isinstance(inputs, list) and isinstance(inputs[0], int)
         if not self.args.enable_chunked_prefill and len(inputs) > self.args.max_num_tokens:
             raise RequestError("The prompt should not exceed max_num_tokens")
@@ -95,7 +102,7 @@ class LLM:
             cache_salt=cache_salt,
             **given | {"embedding_bias": None},
         )
-        return self._worker.submit(inputs, sampling_params, cache_salt, lora_request, priority)
+        return self._worker.submit(prompt, sampling_params, cache_salt, lora_request, priority)
 
     def generate_async(
         self, inputs, sampling_params=None, lora_request=None, streaming=False, cache_salt=None
@@ -104,6 +111,15 @@ class LLM:
 
     if LATE:
         generate_async = _generate
+
+        def preprocess(self, inputs, sampling_params=None):
+            record("preprocess", thread=threading.current_thread().name)
+            return self._prompt(inputs)
+
+    def _prompt(self, inputs):
+        if isinstance(inputs, dict):
+            return self.input_processor(inputs)
+        return inputs if isinstance(inputs, Prompt) else Prompt(inputs)
 
     def get_stats(self, timeout=2):
         record("get_stats")
