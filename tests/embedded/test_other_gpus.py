@@ -21,6 +21,7 @@ from tgi_trtllm._embedded.kernels.dispatch import Gpu
         ("8.6", "qwen3.5-35b-a3b-fp8"),
         ("8.9", "gpt-oss-20b"),
         ("12.0", "llama-8b-awq"),
+        pytest.param("8.6", "other-kernels", marks=pytest.mark.slow),
     ],
 )
 def test_kernels_compile_and_fit(capability, shape):

@@ -97,6 +97,15 @@ def test_an_expert_that_the_quantizer_left_out(tmp_path):
     assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0], 1e-3)
 
 
+def test_modules_beside_one_that_was_left_out_stay_in_8_bits(tmp_path):
+    reference = save_block_fp8(tmp_path, "qwen2", ignored=("k_proj.weight", "up_proj.weight"))
+    engine = load(tmp_path, {"has_fp8": True})
+    block = engine.worker.model.blocks[0]
+    (queries, _, values), (gates, _) = block.mixer.qkv.parts, block.feed_forward.gate_up.parts
+    assert {one.weight.values.dtype for one in (queries, values, gates)} == {FP8}
+    assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0], 1e-3)
+
+
 @pytest.mark.parametrize("variant", ["mixtral", "granite-moe", "gpt-oss"])
 def test_quantize_fp8_halves_experts_too(tmp_path, variant):
     reference = save_random(tmp_path, variant, initializer_range=0.05)

@@ -1,4 +1,4 @@
-"""Compiles the forward pass's kernels for GPUs that are not here, and checks that they would fit.
+"""Compiles the kernels for GPUs that are not here, and checks that they would fit.
 
     python -m tests.gpu.compile_for [--shapes NAME,...] [--lora-rank RANK] [CAPABILITY ...]
 
@@ -22,6 +22,12 @@ from benchmarks.h100.shapes import SHAPES
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.ngram import draft_ngrams
+from tgi_trtllm._embedded.kernels.rope import rotate
+from tgi_trtllm._embedded.kernels.sample import sample
+from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput
+from tgi_trtllm._embedded.kernels.staging import stage
+from tgi_trtllm._embedded.kernels.staging.reference import Pieces
 from tgi_trtllm._embedded.parallel import ONE_RANK
 from tgi_trtllm._embedded.step import Capacity
 from tgi_trtllm._embedded.weights.lora import LoraBank
@@ -33,8 +39,26 @@ from tgi_trtllm._embedded.worker.state import DeviceState
 SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "12.0": 99}
 """The most that a program can have, from CUDA's programming guide."""
 MODELS = SHAPES | {"llama-8b": CONFIG, "glm-4.7-flash": {"model_type": "glm4_moe_lite"}}
+MODELS["other-kernels"] = {}
 LAYERS, PROCESSORS = 6, 128
 NO_DATA = torch.device("meta")
+
+
+def launch_other_kernels(gpu, dtype):
+    """Those that no native forward pass has."""
+
+    def empty(*shape, dtype=dtype):
+        return torch.empty(shape, dtype=dtype, device=NO_DATA)
+
+    ids = empty(2, dtype=torch.int64)
+    for kind in (dtype, torch.float32):
+        how = SamplerInput(empty(2, 4, dtype=torch.float32), ids, ids)
+        sample(gpu, empty(2, 262_144, dtype=kind), how)
+    draft_ngrams(gpu, empty(2, 4096, dtype=torch.int32), ids, ids, empty(2, 4, dtype=torch.int64))
+    pieces = Pieces([empty(4, 8, 2048)])
+    for gather in (False, True):
+        stage(gpu, pieces, ids, empty(2, pieces.entry_bytes, dtype=torch.uint8), gather=gather)
+    rotate(gpu, empty(2, 32, 128), empty(2, 8, 128), empty(2, 128), empty(2, 128))
 
 
 def faults(capability, config, lora_rank=0):
@@ -78,6 +102,9 @@ def faults(capability, config, lora_rank=0):
         patch.object(Kernel, "launch", only_compile_cuda),
     ):
         gpu, dtype = Gpu.of(NO_DATA), getattr(torch, config.get("torch_dtype", "bfloat16"))
+        if not config:
+            launch_other_kernels(gpu, dtype)
+            return found
         settings = SimpleNamespace(device=NO_DATA, gpu=gpu, dtype=dtype, cache_dtype=dtype)
         vars(settings).update(
             has_fp8=gpu.has_fp8, quantize=None, random_weights=True, trust_remote_code=False

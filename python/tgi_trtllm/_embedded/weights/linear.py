@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
@@ -81,6 +82,16 @@ class LinearFormat(Protocol):
 
     def dequantize(self, tensors: Tensors, part: Part) -> Tensor:
         """In the activations' type."""
+
+
+@dataclass(frozen=True)
+class JoinedLinear(Linear):
+    """Modules that read one input but differ in format, so that each needs a matmul of its own."""
+
+    parts: tuple[Linear, ...]
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        return torch.cat([part(x, batch) for part in self.parts], dim=1)
 
 
 @dataclass(frozen=True)

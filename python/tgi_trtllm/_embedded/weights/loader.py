@@ -11,7 +11,13 @@ from tgi_trtllm._embedded.kernels.operands import Norm, Weight
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.weights.formats.dense import DenseFormat, DenseLinear
 from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear
-from tgi_trtllm._embedded.weights.linear import Linear, LinearFormat, Quantizer, RowParallelLinear
+from tgi_trtllm._embedded.weights.linear import (
+    JoinedLinear,
+    Linear,
+    LinearFormat,
+    Quantizer,
+    RowParallelLinear,
+)
 from tgi_trtllm._embedded.weights.lora import LoraBank, LoraLinear, Module
 from tgi_trtllm._embedded.weights.tensors import ALL, Part, Tensors, Unreadable, stack
 from tgi_trtllm._errors import UserError
@@ -135,12 +141,19 @@ class WeightLoader:
         first, *others = formats = [self._format(part.name) for part in parts]
         # A quantizer's ignore list can leave one of the merged modules in another format.
         linear = first.load(self.tensors, parts, bias) if set(others) <= {first} else None
+        if linear is None and len(parts) > 1 and any(map(self._stays_quantized, parts)):
+            rows = [len(range(part.shape[0])[part.slices[0]]) for part in parts]
+            biases = [None] * len(parts) if bias is None else map(Tensor.clone, bias.split(rows))
+            return JoinedLinear(tuple(map(self._load, ([part] for part in parts), biases)))
         if linear is None:
             linear = DenseLinear(self._dense(formats, parts), bias)
         if self.quantize is not None and isinstance(linear, DenseLinear):
             linear = self.quantize.linear(linear.weight, bias) or linear
         self.linear_types.add(type(linear))
         return linear
+
+    def _stays_quantized(self, part: Part) -> bool:
+        return self._format(part.name).block_scaled(self.tensors, [part]) is not None
 
     def _dense(self, formats: Sequence[LinearFormat], parts: Sequence[Part]) -> Tensor:
         pairs = zip(formats, parts, strict=True)

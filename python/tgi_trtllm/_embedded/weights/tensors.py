@@ -1,8 +1,9 @@
 """A checkpoint's tensors, checked against the config and cut before they reach the device."""
 
+import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,6 +22,10 @@ _SPELLINGS = (
     ("lm_head.", "language_model.lm_head."),
 )
 """What a name's prefix may be instead."""
+_FOR_ACTIVATIONS = re.compile(
+    r"(\b|_)((input|activation|output)_\w*|(q|k|v|kv|prob)_(scale|zero_point)|[kv]_bias)$"
+    r"|\.(input|output|\w+_bmm)_quantizer\._amax$"
+)
 
 
 class Unreadable(UserError):
@@ -60,15 +65,21 @@ class Tensors:
     device: torch.device
     dtype: torch.dtype
     """That of the activations."""
+    found: set[str] = field(default_factory=set)
+    """The names, as they are saved, that `find` has returned."""
 
     def find(self, name: str) -> Tensor | None:
         """As it is in its file, which is mapped and not yet read."""
-        if self.saved is None:
+        if self.saved is None or (spelling := self._spelling(name)) is None:
             return None
-        return next((self.saved[one] for one in spellings(name) if one in self.saved), None)
+        self.found.add(spelling)
+        return self.saved[spelling]
 
     def has(self, name: str) -> bool:
-        return self.find(name) is not None
+        return self._spelling(name) is not None
+
+    def _spelling(self, name: str) -> str | None:
+        return next((one for one in spellings(name) if one in (self.saved or ())), None)
 
     def has_weight(self, module: str) -> bool:
         """In any format."""
@@ -113,6 +124,11 @@ class Tensors:
 def spellings(name: str) -> list[str]:
     others = (new + name.removeprefix(old) for old, new in _SPELLINGS if name.startswith(old))
     return [name, *others]
+
+
+def is_for_activations(name: str) -> bool:
+    """Whether a tensor only serves to round activations or the cache."""
+    return bool(_FOR_ACTIVATIONS.search(name))
 
 
 def stack(parts: list[Tensor], dim: int = 0) -> Tensor:

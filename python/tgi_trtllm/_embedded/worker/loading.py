@@ -18,6 +18,7 @@ from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.models.config_reader import NotNative
 from tgi_trtllm._embedded.models.decoder import Decoder
 from tgi_trtllm._embedded.models.registry import native_spec
+from tgi_trtllm._embedded.models.unread import refuse_unread
 from tgi_trtllm._embedded.models.vision.load import load_tower
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.step import Capacity
@@ -154,7 +155,11 @@ def _load_model(
     else:
         if config.random_weights and any(block.has_experts for block in spec.blocks):
             spec = replace(spec, embedding_scale=spec.embedding_scale * RANDOM_EMBEDDING_GAIN)
-        return Decoder(spec, replace(_weights(folder, saved, config, parallel), lora=lora))
+        weights = replace(_weights(folder, saved, config, parallel), lora=lora)
+        decoder = Decoder(spec, weights)
+        if parallel.rank == 0:  # Only it reads every bias.
+            refuse_unread(spec, weights.tensors)
+        return decoder
     from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
 
     if parallel.size > 1:

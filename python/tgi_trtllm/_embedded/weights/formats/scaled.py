@@ -16,10 +16,7 @@ from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import FP8, Activations, BlockScaled, Glu
 from tgi_trtllm._embedded.weights.blocks import NARROWEST_BLOCK, cut, join
 from tgi_trtllm._embedded.weights.linear import GemvLinear, Linear
-from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
-
-_FOR_ACTIVATIONS = ("input_", "activation_", "output_", "q_scale", "k_scale", "v_scale")
-"""How the names of a module's tensors begin that only serve to round activations or the cache."""
+from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable, is_for_activations
 
 
 @dataclass(frozen=True)
@@ -71,6 +68,6 @@ class ScaledFormat(ABC):
     def _share(self, tensors: Tensors, part: Part) -> BlockScaled:
         if (module := part.name.removesuffix(".weight")) != part.name:
             for suffix in tensors.of_module(module):
-                if not (suffix in (*self.suffixes, "bias") or suffix.startswith(_FOR_ACTIVATIONS)):
+                if not (suffix in (*self.suffixes, "bias") or is_for_activations(suffix)):
                     raise Unreadable(f"has a tensor of unknown meaning ({module}.{suffix})")
         return cut(self.read(tensors, part.name, part.shape), part.slices).map(tensors.to_device)
