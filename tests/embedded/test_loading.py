@@ -272,6 +272,8 @@ def test_fp8_checkpoints_load_with_their_scales(tmp_path, kind):
         (compressed({"block_structure": [8]}), "malformed"),
         (compressed({}, sparsity_config={"format": "sparse-24-bitmask"}), "sparse weights"),
         ({"quant_algo": "MIXED_PRECISION", "quantized_layers": {"a": W4A8}}, "with W4A8_AWQ"),
+        ({"load_in_8bit": False, "load_in_4bit": True}, "with bitsandbytes"),
+        ({"bits": 4, "group_size": 64}, "a method that it does not name"),
         ("fp8", "malformed"),
     ],
 )

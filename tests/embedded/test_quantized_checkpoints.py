@@ -148,3 +148,10 @@ def test_groups_that_the_config_does_not_declare_are_refused(checkpoints, tmp_pa
     edit_config(folder, quantization_config={"quant_method": "awq", "bits": 4, "group_size": 64})
     with pytest.raises(UserError, match="3 groups of 96 inputs"):
         load(folder)
+
+
+def test_older_gptq_declares_itself_only_in_a_file_of_its_own(checkpoints, tmp_path):
+    folder = shutil.copytree(checkpoints / "gptq/quantized", tmp_path / "copy")
+    edit_config(folder, ["quantization_config"])
+    (folder / "quantize_config.json").write_text('{"bits": 4, "group_size": 32, "desc_act": false}')
+    assert_serves(load(folder, LIKE_A_GPU), checkpoints / "gptq")

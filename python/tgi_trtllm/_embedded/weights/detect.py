@@ -84,9 +84,12 @@ class Declared(NamedTuple):
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> Declared:
     """Refuses every format that the engine cannot read."""
-    saved = config.get("quantization_config") or config.get("compression_config")
+    saved: Any = config.get("quantization_config") or config.get("compression_config")
     # Older ModelOpt releases write only this file.
     saved = saved or read_json_if_present(folder / "hf_quant_config.json")
+    # And older AutoGPTQ releases only this one.
+    if not saved and (gptq := read_json_if_present(folder / "quantize_config.json")):
+        saved = {"quant_method": "gptq"} | gptq
     try:
         if "quantization" in saved:
             saved = {"quant_method": "modelopt"} | saved["quantization"]
@@ -130,7 +133,9 @@ def _read(saved: dict[str, Any]) -> Declared:
     algorithms = [name for name in algorithms if name not in ("", "MIXED_PRECISION")]
     schemes = [group["weights"] for group in groups if group.get("weights")]
     if not (groups or algorithm or method in _FP8_METHODS + _CACHE_ONLY_METHODS):
-        raise Unreadable(f"is quantized with {method}")
+        # Older bitsandbytes checkpoints name no method, and nor do MLX's.
+        unnamed = "bitsandbytes" if "load_in_8bit" in saved else "a method that it does not name"
+        raise Unreadable(f"is quantized with {method or unnamed}")
     encodings = [*map(_algorithm_encoding, algorithms), *map(_scheme_encoding, schemes)]
     if method in _FP8_METHODS:
         encodings.append("fp8")

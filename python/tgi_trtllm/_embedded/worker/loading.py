@@ -171,8 +171,8 @@ def _load_model(
         )
     model = load_transformers_model(folder, saved, config, own_code=own_code)
     _log.info("%s runs through transformers, as %s", saved.get("model_type"), reason)
-    if replaced := ", ".join(f"{count} {kind}" for kind, count in model.fused.items()):
-        _log.info("Our kernels run its attention, and %s", replaced)
+    if replaced := ", ".join(f"{kind} ({count})" for kind, count in model.fused.items()):
+        _log.info("Our kernels run its attention, %s", replaced)
     return model
 
 
