@@ -28,6 +28,7 @@ from benchmarks.h100 import (
     loads,
     offline,
     other_architectures,
+    ranks,
     served,
     small_gpu,
     speculation,
@@ -52,6 +53,7 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "capture": capture.measure_capture,
     "other-architectures": other_architectures.measure_other_architectures,
     "small-gpu": small_gpu.measure_small_gpu,
+    **{f"{count}-ranks": partial(ranks.measure_slice, count) for count in (4, 8)},
     **{name: partial(families.measure_family, name) for name in SHAPES},
 }
 

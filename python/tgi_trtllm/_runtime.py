@@ -111,7 +111,9 @@ class Runtime:
         self.router.close()
         if self._thread.is_alive():
             self._thread.join(timeout)
-        return not self._thread.is_alive()
+        if busy := self._thread.is_alive():
+            self._plan.backend.interrupt(self._thread)
+        return not busy
 
     def _run(self) -> None:
         port = self.router.port

@@ -1,5 +1,7 @@
 """Limits, and clients that leave."""
 
+import re
+
 import pytest
 
 
@@ -27,6 +29,25 @@ def test_a_client_that_leaves_frees_its_slot_and_its_cache(backend, streamed):
         busy = backend.metrics_when(lambda now: now["batch_current_max_tokens"] > 0)
         assert busy["batch_current_max_tokens"] <= busy["batch_max_total_tokens"]
     assert backend.idle()["generated_tokens_total"] - steps < tokens / 2
+
+
+def test_the_inference_gateway_finds_what_its_protocol_asks_for(backend):
+    backend.idle()
+    with backend.open_request("/v1/completions", prompt="Hi", max_tokens=1000, ignore_eos=True):
+        busy = backend.metrics_when(
+            lambda now: now["batch_current_size"] and now["batch_current_max_tokens"]
+        )
+        found = re.findall(r"^vllm:(\w+)(\S*) (\S+)$", backend.http.get("/metrics").text, re.M)
+    values = {name: float(value) for name, _, value in found}
+    labels = {name: dict(re.findall(r'(\w+)="(.*?)"', text)) for name, text, _ in found}
+    assert (values["num_requests_running"], values["num_requests_waiting"]) == (1, 0)
+    assert 0 < values["kv_cache_usage_perc"] <= 1
+    size, blocks = (
+        int(labels["cache_config_info"][key]) for key in ("block_size", "num_gpu_blocks")
+    )
+    assert size * blocks == busy["batch_max_total_tokens"]
+    adapters = labels["lora_requests_info"]
+    assert adapters == {"max_lora": "0", "running_lora_adapters": "", "waiting_lora_adapters": ""}
 
 
 def test_more_than_a_batch_waits_and_can_leave_the_line(backend):

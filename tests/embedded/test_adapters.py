@@ -100,6 +100,15 @@ def test_what_peft_wrote_gives_its_log_probabilities_in_one_batch(written, famil
         assert_same(one, Answer(scored.prefill.logprobs[-6:]))
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_ranks_share_what_peft_wrote(three_ranks, written, family):
+    folders = [written / family / style for style in STYLES]
+    with three_ranks(written / family, enable_lora=True, max_loras=1, max_lora_rank=20) as engine:
+        for id, folder in enumerate(folders, 1):
+            engine.load_adapter(Adapter(id, folder.name, str(folder)))
+            assert_scores(answer(engine, TOKENS, 1, adapter=id, prompt_logprobs=True), folder)
+
+
 def rewrite(source, target, tensors=lambda saved: saved, **config):
     target.mkdir(exist_ok=True)
     saved = tensors(load_file(source / "adapter_model.safetensors"))

@@ -48,6 +48,13 @@ def test_every_kind_of_cache_is_restored(tmp_path, variant):
     check_restoring(load(tmp_path, LIKE_A_GPU, **SMALL), model)
 
 
+@pytest.mark.parametrize("variant", KINDS[1::2])
+def test_each_rank_restores_its_share(three_ranks, tmp_path, variant):
+    model = save_random(tmp_path, variant)
+    with three_ranks(tmp_path, LIKE_A_GPU, **SMALL) as engine:
+        check_restoring(engine, model)
+
+
 def test_a_drafts_cache_is_restored_whole(tiny, tmp_path):
     """Its updates lag behind the model's while it is not speculating."""
     draft = save_draft(tmp_path / "draft", tiny.reference.config, aux_layers=[0, 1, 2]).folder

@@ -81,6 +81,17 @@ def test_several_images_across_chunks_and_on_a_reused_prefix(saved, name, tower_
     assert len(tower_runs) == 3, "earlier images did not come from the prefix cache"
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_other_ranks_get_the_leaders_embeddings_even_after_a_failure(two_ranks, saved, name):
+    one = saved(name)
+    tokens, inputs = first = picture(one.model, 1)
+    broken = inputs | {"pixel_values": inputs["pixel_values"][..., :-5]}
+    with two_ranks(one.folder, **SMALL_STEPS) as engine:
+        (failed,) = answer_all(engine, [request_of((tokens, broken))])
+        one.check(engine, request_of(21, first, 9, picture(one.model, 2, (6, 4)), 5), request_of(9))
+    assert "the vision tower failed" in failed.error
+
+
 @pytest.mark.parametrize("name", known("idefics3", "gemma3", "qwen3.5"))
 def test_two_images_of_one_size_share_only_the_text_before_them(saved, name):
     one = saved(name)

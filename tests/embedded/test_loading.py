@@ -111,7 +111,7 @@ def test_random_weights_need_no_checkpoint(copy):
         ({"rope_scaling": {"rope_type": "llama3"}}, {}, "incomplete RoPE"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "with bitsandbytes"),
         ({}, {"quantize": "gptq"}, "no --quantize gptq"),
-        ({}, {"num_shard": 2}, "runs on one GPU"),
+        ({}, {"num_shard": 7}, "only 6 heads .* any number from 1 to 6"),
         ({}, {"device": "cuda:99"}, "PyTorch sees"),
         ({}, {"max_total_tokens": 2000}, "only 1024 positions"),
         ({}, {"max_total_tokens": 100, "max_batch_total_tokens": 64}, "cache holds 64 tokens"),

@@ -15,7 +15,6 @@ from transformers import AutoModelForCausalLM
 
 from tests.embedded.checkpoints import BEYOND_LLAMA, edit_config, save_random
 from tests.embedded.driving import answer, answer_all, assert_greedy, load, random_prompt
-from tests.embedded.ranks import processes
 from tests.support.models import model_folder
 from tgi_trtllm._contract import Request
 from tgi_trtllm._errors import UserError
@@ -110,11 +109,13 @@ def test_a_trained_model(checkpoints, name):
     assert_serves(load(folder / "quantized", LIKE_A_GPU, max_batch_total_tokens=64), folder)
 
 
-def test_two_ranks_cut_through_groups(checkpoints, tmp_path):
-    with processes(2, tmp_path / "rendezvous") as load_there:
-        for name in ("awq", "gptq", "W4A16+W4A16_ASYM", "modelopt"):
-            with load_there(checkpoints / name / "quantized", LIKE_A_GPU) as engine:
-                assert_serves(engine, checkpoints / name)
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("ranks", ["two_ranks", "three_ranks"])
+def test_ranks_cut_through_groups(request, checkpoints, name, ranks):
+    # Followers would round activations to FP8, so that format's weights are widened.
+    settings = None if "FP8" in name else LIKE_A_GPU
+    with request.getfixturevalue(ranks)(checkpoints / name / "quantized", settings) as engine:
+        assert_serves(engine, checkpoints / name)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -123,16 +123,27 @@ class Mtp(torch.nn.Module):
         return following[-count:]
 
 
+@pytest.mark.parametrize("split", [False, True], ids=["one-rank", "two-ranks"])
 @pytest.mark.parametrize(
     ("variant", "has_image"), [("qwen3.5", False), ("qwen3.5-moe", False), ("qwen3.5", True)]
 )
-def test_the_models_own_mtp_head_drafts(tmp_path, monkeypatch, variant, has_image):
+def test_the_models_own_mtp_head_drafts(
+    two_ranks, tmp_path, monkeypatch, variant, has_image, split
+):
     model = (save_vision_model if has_image else save_random)(tmp_path, variant)
     request = request_of(3, picture(model, 1), 5) if has_image else Request(1, random_prompt(45), 5)
     head, file = Mtp(model), tmp_path / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
     save_file(tensors | head.state_dict(prefix="mtp."), file)
-    engine = load(tmp_path, LIKE_A_GPU, speculate=2, max_batch_prefill_tokens=24)
+    options = {"speculate": 2, "max_batch_prefill_tokens": 24}
+    if split:
+        with two_ranks(tmp_path, LIKE_A_GPU, **options) as engine:
+            check_mtp_drafts(monkeypatch, engine, model, head, request)
+    else:
+        check_mtp_drafts(monkeypatch, load(tmp_path, LIKE_A_GPU, **options), model, head, request)
+
+
+def check_mtp_drafts(monkeypatch, engine, model, head, request):
     proposed, propose = [], MtpDrafter.propose
 
     def record(drafter, state, slots, *rest):

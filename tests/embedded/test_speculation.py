@@ -104,6 +104,15 @@ def test_eagle_drafts_are_those_of_the_reference(deep, tmp_path, monkeypatch, sa
     assert_reference_drafts(monkeypatch, engine, draft, target, requests)
 
 
+def test_ranks_share_an_eagle_draft(three_ranks, tmp_path, monkeypatch):
+    target = save_random(tmp_path, "llama", num_hidden_layers=4)
+    draft = save_draft(tmp_path / "draft", target.config, aux_layers=[1, 2, 3])
+    settings = LIKE_A_GPU | {"draft_schedule": (False, True)}
+    requests = [Request(id, random_prompt(length, id), 12) for id, length in enumerate((45, 17))]
+    with three_ranks(tmp_path, settings, speculate=3, draft_model=draft.folder) as engine:
+        assert_reference_drafts(monkeypatch, engine, draft, target, requests)
+
+
 @pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
 @pytest.mark.parametrize(("streams", "pause"), [(1, 1), (1, 35), (5, 7), (10, 3)])
 def test_eagle_keeps_up_while_speculation_is_off(tmp_path, monkeypatch, settings, streams, pause):

@@ -208,7 +208,9 @@ def test_a_layer(bench, tokens, ranks):
     """In float32, where rounding does not change the routing."""
     bench = bench._replace(dtype=torch.float32)
     experts, top_k, hidden, inner = SPARSE
-    parallel = ONE_RANK if ranks == 1 else SimpleNamespace(size=2, all_reduce=lambda x: 2 * x)
+    parallel = (
+        ONE_RANK if ranks == 1 else SimpleNamespace(is_split=True, all_reduce=lambda x: 2 * x)
+    )
     router = Router(bench.random(experts, hidden, scale=0.3), Gating(top_k, renormalize=False))
     layer = Moe(router, Experts(*weights_for(bench, experts, hidden, inner)), parallel)
     value, pending = bench.random(tokens, hidden), bench.random(tokens, hidden)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
+from threading import Thread
 from typing import Literal, NamedTuple
 
 from tgi_trtllm import _native
@@ -49,6 +50,8 @@ class Backend:
     """Turns the downloaded model into the one that `run` is given."""
     ranks: RankLauncher | None = None
     capture: LoadReader | None = None
+    interrupt: Callable[[Thread], None] = lambda _thread: None
+    """Ends the processes that `run` started on this thread, when it does not return in time."""
 
     @property
     def runs_model(self) -> bool:

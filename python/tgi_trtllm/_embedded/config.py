@@ -93,6 +93,12 @@ class EngineConfig:
     """Which steps may speculate, over and over. If empty, measured step times decide."""
     aux_layers: tuple[int, ...] = ()
     """The hidden states that a request can capture."""
+    follower_devices: tuple[torch.device, ...] = ()
+    """Those of ranks 1 and up."""
+
+    @property
+    def ranks(self) -> int:
+        return 1 + len(self.follower_devices)
 
     @cached_property
     def gpu(self) -> Gpu | None:
@@ -103,7 +109,7 @@ class EngineConfig:
 
 
 def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
-    from tgi_trtllm._embedded.device import choose_hardware
+    from tgi_trtllm._embedded.device import choose_hardware, follower_devices
 
     _refuse_unsupported(options)
     hardware = choose_hardware(options, config.get("dtype") or config.get("torch_dtype"))
@@ -139,15 +145,11 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         language_model_only=options.language_model_only,
         max_loras=options.max_loras if options.enable_lora else 0,
         max_lora_rank=options.max_lora_rank or DEFAULT_LORA_RANK,
+        follower_devices=follower_devices(hardware.device, options.num_shard or 1),
     )
 
 
 def _refuse_unsupported(options: BackendOptions) -> None:
-    if (options.num_shard or 1) > 1:
-        raise UserError(
-            f"The embedded engine runs on one GPU, and --num-shard is {options.num_shard}. Run one "
-            "replica for each GPU, or use a TensorRT-LLM backend."
-        )
     if not 0 <= options.speculate <= _MAX_DRAFTS:
         raise UserError(
             f"--speculate is {options.speculate}. Use 0 to {_MAX_DRAFTS}; 3 suits most."

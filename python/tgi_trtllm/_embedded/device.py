@@ -56,6 +56,18 @@ def choose_hardware(options: BackendOptions, saved_dtype: object) -> Hardware:
     return Hardware(device, note, *types, gpu.multi_processor_count, has_fp8, gpu.total_memory)
 
 
+def follower_devices(first: torch.device, ranks: int) -> tuple[torch.device, ...]:
+    """The GPUs after the first rank's."""
+    if first.type == "cpu":
+        return (first,) * (ranks - 1)
+    if ranks > (gpus := torch.cuda.device_count() - first.index):
+        raise UserError(
+            f"--num-shard is {ranks}, but PyTorch sees {gpus} GPU{'s' * (gpus > 1)}, counting from "
+            f"{first}. Use at most {gpus}, or check CUDA_VISIBLE_DEVICES and a container's --gpus."
+        )
+    return tuple(torch.device("cuda", first.index + rank) for rank in range(1, ranks))
+
+
 def _device(name: str | None) -> tuple[torch.device, str]:
     gpus = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     if name == "cpu" or (name is None and not gpus):

@@ -2,6 +2,7 @@
 
 import time
 from collections import abc
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import cycle
 from pathlib import Path
@@ -22,7 +23,7 @@ from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.scheduling.scheduler import Scheduler
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 from tgi_trtllm._embedded.step import Capacity, StepOutput, StepRunner
-from tgi_trtllm._embedded.worker.loading import load_worker
+from tgi_trtllm._embedded.worker.ranks.leader import start_worker
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._llguidance import Grammars
 from tgi_trtllm._model.files import read_json
@@ -46,7 +47,11 @@ class Engine:
     ) -> "Engine":
         """`overrides` are fields of `EngineConfig`."""
         config = replace(resolve(options, read_json(folder / "config.json")), **overrides)
-        return Engine(load_worker(folder, config), config, tokenizer_json, eos_token_ids)
+        with ExitStack() as undo:
+            worker = undo.enter_context(closing(start_worker(folder, config)))
+            engine = Engine(worker, config, tokenizer_json, eos_token_ids)
+            undo.pop_all()
+        return engine
 
     def __init__(
         self,
@@ -179,6 +184,7 @@ class Engine:
         self._backoff = Backoff(self.config.drafts)
 
     def close(self) -> None:
+        self.worker.close()
         self._constraints.close()
 
     def _drafts(self) -> int:

@@ -257,3 +257,6 @@ class StepRunner(Protocol):
 
     def drop_adapter(self, id: int) -> None:
         """No request uses it. Any thread may call this."""
+
+    def close(self) -> None:
+        """Another thread may call this, to end a step that waits for a rank."""

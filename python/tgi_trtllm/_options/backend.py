@@ -131,9 +131,10 @@ class BackendOptions:
     num_shard: Annotated[
         int | None,
         Flag(
-            "GPUs for tensor parallelism. More than one needs TensorRT-LLM.",
+            "Ranks for tensor parallelism, each with a GPU of its own.",
             BACKEND,
             default_text="1, or the engine's",
+            aliases=["-tp"],
             other_variables=["SM_NUM_GPUS"],
             vllm_keyword="tensor_parallel_size",
         ),

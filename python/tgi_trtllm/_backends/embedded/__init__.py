@@ -3,6 +3,7 @@
 from tgi_trtllm._backends.hidden_states import HiddenStateReader
 from tgi_trtllm._backends.record import Backend
 from tgi_trtllm._embedded.config import SUPPORTED_FLAGS
+from tgi_trtllm._embedded.worker.ranks.processes import end_followers_of
 from tgi_trtllm._model.config import prefetch_config
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import BackendOptions
@@ -28,4 +29,5 @@ BACKEND = Backend(
     ignored_flags=("synthetic_step_seconds",),
     prepare=_prepare,
     capture=_capture,
+    interrupt=end_followers_of,
 )

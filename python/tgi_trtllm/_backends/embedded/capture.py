@@ -11,7 +11,6 @@ from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt, St
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
-from tgi_trtllm._embedded.worker.loading import load_worker
 from tgi_trtllm._embedded.worker.memory import explaining_out_of_memory
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._options import BackendOptions
@@ -27,9 +26,9 @@ class EmbeddedReader:
     def load(folder: Path, options: BackendOptions, layers: tuple[int, ...]) -> "EmbeddedReader":
         fraction = min(options.cuda_memory_fraction or 1.0, _MEMORY_FRACTION)
         options = replace(options, cuda_graphs=False, cuda_memory_fraction=fraction)
-        config = replace(resolve(options, read_json(folder / "config.json")), aux_layers=layers)
+        config = resolve(options, read_json(folder / "config.json"))
         with explaining_out_of_memory(folder, config):
-            return EmbeddedReader(Engine(load_worker(folder, config), config))
+            return EmbeddedReader(Engine.load(folder, options, aux_layers=layers))
 
     def __init__(self, engine: Engine) -> None:
         self.max_tokens = engine.limits.max_input_tokens

@@ -205,7 +205,6 @@ OTHER_NAMES = {
     "-q": "--quantization",
     "-r": "--node-rank",
     "-sc": "--speculative-config",
-    "-tp": "--tensor-parallel-size",
     "--device-memory-utilization": "--gpu-memory-utilization",
 }
 

@@ -11,6 +11,7 @@ from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.operands import Activations, Norm, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.layers.rope import Rope
+from tgi_trtllm._embedded.parallel import RankLimit, scaled
 from tgi_trtllm._embedded.weights.linear import Linear
 
 
@@ -65,17 +66,20 @@ class AttentionSpec:
     shares_cache: int | None = None
     """The earlier attention layer whose keys and values it reads, having none of its own."""
 
+    @property
+    def rank_limit(self) -> RankLimit:
+        return RankLimit.of_heads(self.heads)
+
     def load(self, context: LoadContext, block: str, inputs: int | None = None) -> Attention:
         """`inputs` is the size of what it reads, if that is not the hidden size."""
         weights, hidden, size = context.weights, context.hidden_size, self.head_dim
         name, keys, query_step = f"{block}.self_attn", self.kv_heads * size, 1 + self.gated
         queries = self.heads * size * query_step
-        query_share = weights.parallel.share(f"{name}.q_proj", queries, size * query_step)
-        head_share = weights.parallel.share(name, self.heads)
-        modules = [(f"{name}.q_proj", queries, query_share)]
+        head_share, kv_heads = weights.parallel.heads(self.heads, self.kv_heads)
+        modules = [(f"{name}.q_proj", queries, scaled(head_share, size * query_step))]
         query_norm = context.norm(f"{name}.q_norm", size) if self.qk_norm else None
         if self.shares_cache is None:
-            key_share = weights.parallel.share(f"{name}.k_proj", keys, size, replicates=True)
+            key_share = scaled(kv_heads, size)
             projections = "kk" if self.keys_as_values else "kv"
             modules += [(f"{name}.{which}_proj", keys, key_share) for which in projections]
             params = self._params(context, name, head_share, key_share, query_norm)
@@ -83,7 +87,7 @@ class AttentionSpec:
         else:
             source = context.attention[self.shares_cache]
             params = replace(source, stores=False, query_norm=query_norm, key_norm=None)
-        results = slice(head_share.start * size, head_share.stop * size)
+        results = scaled(head_share, size)
         return Attention(
             weights.column_parallel(modules, inputs or hidden, bias=self.qkv_bias),
             params,

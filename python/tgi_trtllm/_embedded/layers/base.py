@@ -12,6 +12,7 @@ from tgi_trtllm._embedded.kernels.matmul.sizes import MAX_GEMV_TOKENS
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Norm, Residual, source_of
 from tgi_trtllm._embedded.layers.rope import Rope
+from tgi_trtllm._embedded.parallel import RankLimit
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 
 
@@ -57,6 +58,9 @@ class LoadContext:
 
 class SublayerSpec(Protocol):
     """A sublayer's shape and settings, without its weights."""
+
+    @property
+    def rank_limit(self) -> RankLimit: ...
 
     def load(self, context: LoadContext, block: str) -> Sublayer:
         """`block` is the prefix of its tensors' names, such as `model.layers.0`."""

@@ -9,6 +9,7 @@ from tgi_trtllm._embedded.kernels.delta_net import gated_delta_net
 from tgi_trtllm._embedded.kernels.delta_net.params import DeltaNetParams
 from tgi_trtllm._embedded.kernels.operands import Activations, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
+from tgi_trtllm._embedded.parallel import RankLimit, scaled, shifted
 from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 from tgi_trtllm._embedded.weights.linear import Linear
 
@@ -36,21 +37,21 @@ class DeltaNetSpec:
     taps: int
     """Of the convolution."""
 
+    @property
+    def rank_limit(self) -> RankLimit:
+        return RankLimit.of_heads(self.value_heads)
+
     def load(self, context: LoadContext, block: str) -> DeltaNet:
         weights, hidden, name = context.weights, context.hidden_size, f"{block}.linear_attn"
         keys, values = self.key_heads * self.key_dim, self.value_heads * self.value_dim
-        key_share = weights.parallel.share(name, keys, self.key_dim)
-        value_share = weights.parallel.share(name, values, self.value_dim)
-        heads = weights.parallel.share(name, self.value_heads)
+        heads, key_heads = weights.parallel.heads(self.value_heads, self.key_heads)
+        key_share, value_share = scaled(key_heads, self.key_dim), scaled(heads, self.value_dim)
         channels = 2 * keys + values
-        shares = [
-            slice(first + share.start, first + share.stop)
-            for first, share in ((0, key_share), (keys, key_share), (2 * keys, value_share))
-        ]
+        shares = key_share, shifted(key_share, keys), shifted(value_share, 2 * keys)
         convolution = weights.tensor(f"{name}.conv1d.weight", channels, 1, self.taps)[:, 0]
         params = DeltaNetParams(
             layer=len(context.recurrent),
-            key_heads=(key_share.stop - key_share.start) // self.key_dim,
+            key_heads=key_heads.stop - key_heads.start,
             value_heads=heads.stop - heads.start,
             key_dim=self.key_dim,
             value_dim=self.value_dim,
@@ -64,7 +65,7 @@ class DeltaNetSpec:
         # Never quantized: an error in a decay compounds along the sequence.
         gate_modules = [(f"{name}.in_proj_{which}", self.value_heads, heads) for which in "ba"]
         gates = [
-            weights.tensor(f"{module}.weight", outputs, hidden)[share]
+            weights.tensor(f"{module}.weight", outputs, hidden, slices=(share,))
             for module, outputs, share in gate_modules
         ]
         return DeltaNet(

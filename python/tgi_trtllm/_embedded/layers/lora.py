@@ -26,15 +26,30 @@ class ExpertLora:
 
     @staticmethod
     def reserve(
-        bank: LoraBank, block: str, names: Sequence[ExpertNames], shape: tuple[int, int, int]
+        bank: LoraBank,
+        block: str,
+        names: Sequence[ExpertNames],
+        shape: tuple[int, int, int],
+        share: slice,
     ) -> "ExpertLora":
-        """`shape` is the experts, the hidden size and the intermediate size."""
+        """`shape` is the experts, the hidden size and the intermediate size, of which this rank has
+        `share`."""
         count, hidden, size = shape
         reader = _ExpertReader(block, names, count, hidden, size)
         reserve = partial(bank.reserve, members=(count, count), on_experts=True)
+        own = share.stop - share.start
+
+        def gate_up(saved: SavedAdapter) -> list[Update | None]:
+            if (update := reader.gate_up(saved)) is None:
+                return [None]
+            halves = torch.unflatten(update.b, 1, (2, size))
+            return [Update(update.a, halves[:, :, share].flatten(1, 2))]
+
+        def down(saved: SavedAdapter) -> list[Update | None]:
+            return [(update := reader.down(saved)) and Update(update.a[..., share], update.b)]
+
         return ExpertLora(
-            reserve(lambda saved: [reader.gate_up(saved)], [2 * size], hidden, merged=2),
-            reserve(lambda saved: [reader.down(saved)], [hidden], size),
+            reserve(gate_up, [2 * own], hidden, merged=2), reserve(down, [hidden], own)
         )
 
     def run_experts(
@@ -109,19 +124,22 @@ class LatentLora(NamedTuple):
 
     @staticmethod
     def reserve(
-        bank: LoraBank, name: str, heads: int, latent: int, sizes: tuple[int, int]
+        bank: LoraBank, name: str, heads: int, share: slice, latent: int, sizes: tuple[int, int]
     ) -> "LatentLora":
-        """`sizes` are those of a head's unrotated key and of its value."""
+        """`sizes` are those of a head's unrotated key and of its value. This rank has `share` of
+        the heads."""
+        own = share.stop - share.start
 
         def read(saved: SavedAdapter, *, keys: bool) -> list[Update | None]:
             if (update := saved.linear([name], heads * sum(sizes), latent)) is None:
                 return [None]
-            to_keys, to_values = torch.unflatten(update.b, 0, (heads, -1)).split(list(sizes), dim=1)
+            by_head = torch.unflatten(update.b, 0, (heads, -1))[share]
+            to_keys, to_values = by_head.split(list(sizes), dim=1)
             return [Update(to_keys.mT, update.a.T) if keys else Update(update.a, to_values)]
 
         return LatentLora(
-            bank.reserve(partial(read, keys=True), [latent], sizes[0], members=(heads, 1)),
-            bank.reserve(partial(read, keys=False), [sizes[1]], latent, members=(1, heads)),
+            bank.reserve(partial(read, keys=True), [latent], sizes[0], members=(own, 1)),
+            bank.reserve(partial(read, keys=False), [sizes[1]], latent, members=(1, own)),
         )
 
 

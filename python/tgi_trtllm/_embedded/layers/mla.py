@@ -13,6 +13,7 @@ from tgi_trtllm._embedded.kernels.operands import Activations, Norm, Normed, Res
 from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
 from tgi_trtllm._embedded.layers.lora import LatentLora, multiply_heads
 from tgi_trtllm._embedded.layers.rope import Rope
+from tgi_trtllm._embedded.parallel import RankLimit, scaled
 from tgi_trtllm._embedded.weights.linear import Linear
 
 _LATENT_NORM_EPS = 1e-6
@@ -63,12 +64,17 @@ class MlaSpec:
     scale: float
     bias: bool
 
+    @property
+    def rank_limit(self) -> RankLimit:
+        return RankLimit.of_heads(self.heads)
+
     def load(self, context: LoadContext, block: str) -> Mla:
         weights, hidden, name = context.weights, context.hidden_size, f"{block}.self_attn"
-        heads, entry = weights.parallel.share(name, self.heads), self.latent_dim + self.rotated_dim
+        heads, _ = weights.parallel.heads(self.heads, 1)
+        entry = self.latent_dim + self.rotated_dim
 
         def by_heads(size: int) -> tuple[int, slice]:
-            return self.heads * size, slice(heads.start * size, heads.stop * size)
+            return self.heads * size, scaled(heads, size)
 
         params = MlaParams(
             layer=len(context.attention),
@@ -89,12 +95,16 @@ class MlaSpec:
             query = f"{name}.q_b_proj"
         queries = query, *by_heads(self.unrotated_dim + self.rotated_dim)
         rows, share = by_heads(sum(sizes))
-        expansion = weights.tensor(f"{name}.kv_b_proj.weight", rows, self.latent_dim)[share]
+        expansion = weights.tensor(
+            f"{name}.kv_b_proj.weight", rows, self.latent_dim, slices=(share,)
+        )
         to_keys, to_values = expansion.unflatten(0, (params.heads, -1)).split(sizes, dim=1)
         values, share = by_heads(self.value_dim)
         lora = None
         if bank := weights.lora:
-            lora = LatentLora.reserve(bank, f"{name}.kv_b_proj", self.heads, self.latent_dim, sizes)
+            lora = LatentLora.reserve(
+                bank, f"{name}.kv_b_proj", self.heads, heads, self.latent_dim, sizes
+            )
         return Mla(
             query_latent,
             weights.column_parallel([queries], rank or hidden),

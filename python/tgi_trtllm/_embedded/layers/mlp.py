@@ -7,6 +7,7 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext
+from tgi_trtllm._embedded.parallel import RankLimit
 from tgi_trtllm._embedded.weights.linear import Linear
 
 
@@ -30,10 +31,14 @@ class MlpSpec:
     glu: Glu = "swiglu"
     module: str = "mlp"
 
+    @property
+    def rank_limit(self) -> RankLimit:
+        return RankLimit.of_channels(self.intermediate_size)
+
     def load(self, context: LoadContext, block: str) -> DenseMlp:
         weights, hidden, size = context.weights, context.hidden_size, self.intermediate_size
         name = f"{block}.{self.module}"
-        share = weights.parallel.share(name, size)
+        share = weights.parallel.channels(size)
         gate_up = [(f"{name}.{half}_proj", size, share) for half in ("gate", "up")]
         return DenseMlp(
             weights.column_parallel(gate_up, hidden, bias=self.bias),

@@ -16,7 +16,7 @@ from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
 from tgi_trtllm._embedded.layers.lora import ExpertLora
 from tgi_trtllm._embedded.layers.mlp import DenseMlp, MlpSpec
-from tgi_trtllm._embedded.parallel import Parallel
+from tgi_trtllm._embedded.parallel import Parallel, RankLimit
 from tgi_trtllm._embedded.weights.experts import ExpertNames, ExpertReader
 from tgi_trtllm._embedded.weights.lora import adapt
 
@@ -44,6 +44,7 @@ class Router:
 @dataclass(frozen=True, slots=True)
 class SharedExpert:
     mlp: DenseMlp
+    """Its result is not yet summed over the ranks."""
     gate: Tensor | None
     """[1, hidden size]. The sigmoid of its logit scales the result."""
     gate_lora: Factors | None = None
@@ -70,17 +71,22 @@ class Moe:
         shared = self.shared.result(x, batch) if self.shared else None
         routing = self.router(x, batch)
         is_adapted = self.lora and batch.adapters and batch.adapters.on_experts
-        if self.parallel.size == 1 and not is_adapted:
-            run_experts(batch.gpu, x, routing, self.experts, stream.settle())
-        else:
+        if self.parallel.is_split:
+            routed = self.routed(x, routing, batch)
+            stream.add(self.parallel.all_reduce(routed if shared is None else routed.add_(shared)))
+            return
+        if is_adapted:
             stream.add(self.routed(x, routing, batch))
+        else:
+            run_experts(batch.gpu, x, routing, self.experts, stream.settle())
         if shared is not None:
             stream.add(shared)
 
     def routed(self, x: Activations, routing: Routing, batch: Batch) -> Tensor:
+        """This rank's part of the experts' sum."""
         if self.lora and batch.adapters and batch.adapters.on_experts:
             return self.lora.run_experts(x, routing, self.experts, batch.adapters, batch)
-        return self.parallel.all_reduce(run_experts(batch.gpu, x, routing, self.experts))
+        return run_experts(batch.gpu, x, routing, self.experts)
 
 
 @dataclass(frozen=True)
@@ -109,6 +115,10 @@ class MoeSpec:
     names: Sequence[ExpertNames] = (ExpertNames(),)
     """The ways in which the family is saved. The router's name tells them apart."""
 
+    @property
+    def rank_limit(self) -> RankLimit:
+        return RankLimit.of_channels(self.intermediate_size)
+
     def load(self, context: LoadContext, block: str) -> Moe:
         weights, hidden = context.weights, context.hidden_size
         present = (one for one in self.names if weights.tensors.has_weight(f"{block}.{one.router}"))
@@ -128,13 +138,15 @@ class MoeSpec:
                 experts, router = joined, router.with_shared(gate)
             else:
                 gate_lora = None if gate is None else weights.factors([f"{module}_gate"], 1, hidden)
-                shared = SharedExpert(self.shared.load(context, block), gate, gate_lora)
+                mlp = self.shared.load(context, block)
+                shared = SharedExpert(replace(mlp, down=mlp.down.unreduced), gate, gate_lora)
         chosen = self.top_k + bool(router.gating.shared)
         context.sublayer_sizes.update(kernel_sizes(len(experts.down), chosen))
         routers = [f"{block}.{one.router}" for one in self.names]
         router = replace(router, lora=weights.factors(routers, self.experts, hidden))
         shape = self.experts, hidden, self.intermediate_size
-        lora = ExpertLora.reserve(weights.lora, block, self.names, shape) if weights.lora else None
+        bank = weights.lora
+        lora = ExpertLora.reserve(bank, block, self.names, shape, reader.share) if bank else None
         return Moe(router, experts, weights.parallel, shared, lora)
 
     def _router(self, context: LoadContext, name: str) -> Router:

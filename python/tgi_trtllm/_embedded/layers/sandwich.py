@@ -10,6 +10,7 @@ from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.layers.layer_inputs import LayerInput, LayerInputSpec
 from tgi_trtllm._embedded.layers.mlp import DenseMlp, MlpSpec
 from tgi_trtllm._embedded.layers.moe import Moe, MoeSpec
+from tgi_trtllm._embedded.parallel import RankLimit
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ class SandwichBlock:
         if experts:
             routing = experts.moe.router(Normed(stream, experts.router_norm), batch)
             routed = experts.moe.routed(Normed(stream, experts.before), routing, batch)
-            branches.append((routed, experts.after))
+            branches.append((experts.moe.parallel.all_reduce(routed), experts.after))
         add_normed(gpu, value, branches, self.after_mlp, 1.0 if self.layer_input else self.scale)
         if self.layer_input:
             self.layer_input.add_to(value, self.scale, batch)
@@ -63,6 +64,10 @@ class SandwichSpec:
     @property
     def has_experts(self) -> bool:
         return self.moe is not None
+
+    @property
+    def rank_limit(self) -> RankLimit:
+        return min(one.rank_limit for one in (self.mixer, self.feed_forward, self.moe) if one)
 
     def load(self, context: LoadContext, name: str) -> SandwichBlock:
         return SandwichBlock(

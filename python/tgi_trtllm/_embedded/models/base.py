@@ -24,7 +24,7 @@ class CausalModel(Protocol):
     depth: int
     hidden_size: int
     embedding: Tensor
-    """[vocabulary, hidden size]. A draft model may share it."""
+    """[this rank's tokens, hidden size]"""
     attention: Sequence[AttentionParams]
     """Every layer that has a KV cache, in the cache's order."""
     recurrent: Sequence[Recurrent]
@@ -33,6 +33,9 @@ class CausalModel(Protocol):
     """The batch sizes, in tokens, from which one of its matmuls takes another kernel."""
     unrounded_tokens: int | None
     """Set if its weight format rounds the activations of larger batches than this."""
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Unscaled, as a draft model shares it."""
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward: ...
 

@@ -16,8 +16,10 @@ from tgi_trtllm._embedded.layers.layer_inputs import LayerEmbeddingSpec
 from tgi_trtllm._embedded.layers.moe import MoeSpec
 from tgi_trtllm._embedded.layers.sandwich import SandwichSpec
 from tgi_trtllm._embedded.models.base import Forward
+from tgi_trtllm._embedded.parallel import RankLimit
 from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 from tgi_trtllm._embedded.weights.loader import WeightLoader
+from tgi_trtllm._embedded.weights.vocabulary import Vocabulary
 from tgi_trtllm._progress import track
 
 
@@ -41,6 +43,10 @@ class BlockSpec:
     @property
     def has_experts(self) -> bool:
         return isinstance(self.feed_forward, MoeSpec)
+
+    @property
+    def rank_limit(self) -> RankLimit:
+        return min(self.mixer.rank_limit, self.feed_forward.rank_limit)
 
     def load(self, context: LoadContext, name: str) -> Block:
         return Block(
@@ -85,8 +91,8 @@ class Decoder:
         self.spec, self.depth, self.hidden_size = spec, len(spec.blocks), spec.hidden_size
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
         self.context = context = spec.context(weights)
-        vocabulary = (spec.vocab_size, spec.hidden_size)
-        self.embedding = weights.tensor("model.embed_tokens.weight", *vocabulary)
+        self._vocabulary = vocabulary = Vocabulary(spec.vocab_size, weights.parallel)
+        self.embedding = weights.embedding("model.embed_tokens", vocabulary, spec.hidden_size)
         # Gemma was trained with its scale rounded to the activations' type.
         rounded_scale = float(torch.tensor(spec.embedding_scale, dtype=self.embedding.dtype))
         self._embedding_scale = rounded_scale / spec.residual_scale
@@ -97,15 +103,22 @@ class Decoder:
         ]
         self._norm = context.norm("model.norm")
         tied = spec.tied and not weights.tensors.has_weight("lm_head")
-        self.head = DenseLinear(self.embedding) if tied else weights.head("lm_head", *vocabulary)
+        self.head = vocabulary.head(
+            DenseLinear(self.embedding)
+            if tied
+            else weights.head("lm_head", vocabulary, spec.hidden_size)
+        )
         self.attention: Sequence[AttentionParams] = tuple(context.attention)
         self.recurrent: Sequence[Recurrent] = context.recurrent
         self.kernel_sizes: Set[int] = context.kernel_sizes
         limits = (linear.unrounded_tokens for linear in weights.linear_types)
         self.unrounded_tokens = min(filter(None, limits), default=None)
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._vocabulary.embed(self.embedding, tokens)
+
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
-        stream, states = Residual(self.embedding.index_select(0, batch.tokens)), {}
+        stream, states = Residual(self.embed(batch.tokens)), {}
         if self._embedding_scale != 1:
             stream.value *= self._embedding_scale
         if images := batch.images:

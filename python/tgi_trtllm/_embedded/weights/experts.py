@@ -12,8 +12,9 @@ from torch import Tensor
 from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
 from tgi_trtllm._embedded.kernels.moe.reference import Experts
 from tgi_trtllm._embedded.kernels.operands import BlockScaled, Glu, Weight
+from tgi_trtllm._embedded.parallel import scaled, shifted
 from tgi_trtllm._embedded.weights.blocks import cut, join
-from tgi_trtllm._embedded.weights.formats.fp4 import MXFP4_BLOCK, read_gpt_oss
+from tgi_trtllm._embedded.weights.formats.fp4 import read_gpt_oss
 from tgi_trtllm._embedded.weights.formats.random import random_weight
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 from tgi_trtllm._embedded.weights.tensors import ALL, Part
@@ -39,6 +40,10 @@ class ExpertReader:
     hidden: int
     intermediate: int
 
+    @property
+    def share(self) -> slice:
+        return self.weights.parallel.channels(self.intermediate)
+
     def read(self, block: str, names: ExpertNames, glu: Glu) -> Experts:
         prefix, tensors = f"{block}.{names.experts}", self.weights.tensors
         gate_up, down = (f"{prefix}.{name}" for name in names.stacked)
@@ -46,9 +51,9 @@ class ExpertReader:
             return self._interleaved(gate_up, down, glu)
         if self._has_inputs_first(gate_up, down):
             return self._transposed(prefix).read(block, names, glu)
-        share = self.weights.parallel.share(prefix, self.intermediate)
+        share = self.share
         if tensors.saved is None or tensors.has(gate_up):
-            ups = slice(self.intermediate + share.start, self.intermediate + share.stop)
+            ups = shifted(share, self.intermediate)
             halves = [share, ups] if self.weights.parallel.size > 1 else [ALL]
             shape = self.count, 2 * self.intermediate, self.hidden
             inner = [[Part(gate_up, shape, (ALL, half)) for half in halves]]
@@ -63,10 +68,7 @@ class ExpertReader:
 
     def with_shared(self, experts: Experts, module: str) -> Experts | None:
         """With the MLP of this name as the last expert. None if it was saved in another format."""
-        share, sides = (
-            self.weights.parallel.share(module, self.intermediate),
-            (self.intermediate, self.hidden),
-        )
+        share, sides = self.share, (self.intermediate, self.hidden)
         inner = [Part(f"{module}.{half}_proj.weight", sides, (share,)) for half in ("gate", "up")]
         outer = [Part(f"{module}.down_proj.weight", sides[::-1], (ALL, share))]
         gate_up = _append(experts.gate_up, self._stack([inner]))
@@ -95,8 +97,8 @@ class ExpertReader:
         weights = [self.weights.as_saved(parts) for parts in experts]
         if len(weights[0].shape) == 3:
             return self._quantized(weights[0])
-        scaled = [weight for weight in weights if isinstance(weight, BlockScaled)]
-        if len(scaled) == len(weights) and (stacked := join([one[None] for one in scaled], axis=0)):
+        small = [weight for weight in weights if isinstance(weight, BlockScaled)]
+        if len(small) == len(weights) and (stacked := join([one[None] for one in small], axis=0)):
             return stacked
         # A quantizer may have left some experts as they were.
         dtype = self.weights.tensors.dtype
@@ -111,9 +113,7 @@ class ExpertReader:
         tensors = weights.tensors
         is_random = tensors.saved is None
         packed = weights.mxfp4_experts if is_random else tensors.has(f"{gate_up}_blocks")
-        unit, what = (MXFP4_BLOCK, "MXFP4 blocks") if packed else (1, "channels")
-        share = weights.parallel.share(down, size, unit, what=what)
-        pairs = slice(2 * share.start, 2 * share.stop)
+        share, pairs = self.share, scaled(self.share, 2)
 
         def read(name: str, outputs: int, inputs: int, rows: slice, columns: slice) -> Weight:
             if not packed:

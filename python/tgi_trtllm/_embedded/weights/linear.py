@@ -42,6 +42,11 @@ class Linear(ABC):
     def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
         stream.add(self(x, batch))
 
+    @property
+    def unreduced(self) -> "Linear":
+        """Gives this rank's part of the result, for a caller that has more to sum with it."""
+        return self
+
 
 class GemvLinear(Linear):
     """For a few tokens, one GEMV also does the GLU or the residual addition that follows."""
@@ -103,3 +108,7 @@ class RowParallelLinear(Linear):
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         return self.parallel.all_reduce(self.shard(x, batch))
+
+    @property
+    def unreduced(self) -> Linear:
+        return self.shard

@@ -20,6 +20,7 @@ from tgi_trtllm._embedded.weights.linear import (
 )
 from tgi_trtllm._embedded.weights.lora import LoraBank, LoraLinear, Module
 from tgi_trtllm._embedded.weights.tensors import ALL, Part, Tensors, Unreadable, stack
+from tgi_trtllm._embedded.weights.vocabulary import Vocabulary
 from tgi_trtllm._errors import UserError
 
 _CACHE_SCALE_NAMES = (
@@ -84,26 +85,33 @@ class WeightLoader:
         adds_bias = bias and self.parallel.rank == 0
         part = Part(f"{name}.weight", (outputs, inputs), (ALL, share))
         shard = self._load([part], self.tensor(f"{name}.bias", outputs) if adds_bias else None)
-        if self.parallel.size > 1:
-            return RowParallelLinear(shard, self.parallel)
-        return self.adapted(shard, [(name, outputs, ALL)], inputs)
+        shard = self.adapted(shard, [(name, outputs, ALL)], inputs, share)
+        return RowParallelLinear(shard, self.parallel) if self.parallel.is_split else shard
 
     def adapted(
-        self, linear: Linear, modules: Sequence[tuple[str, int, slice]], inputs: int
+        self,
+        linear: Linear,
+        modules: Sequence[tuple[str, int, slice]],
+        inputs: int,
+        columns: slice = ALL,
     ) -> Linear:
-        """With room for adapters, if the engine serves any."""
+        """With room for adapters, if the engine serves any. It reads these of the inputs."""
         if self.lora is None:
             return linear
         merged = [Module([name], outputs, share) for name, outputs, share in modules]
-        return LoraLinear(linear, self.lora.linear(merged, inputs))
+        return LoraLinear(linear, self.lora.linear(merged, inputs, columns))
 
     def factors(self, names: Sequence[str], outputs: int, inputs: int) -> Factors | None:
         """The same, for a module that is not a `Linear` here."""
         return self.lora.linear([Module(names, outputs)], inputs) if self.lora else None
 
-    def head(self, name: str, outputs: int, inputs: int) -> Linear:
-        """As it was saved: any more rounding would land directly on the logits."""
-        part = Part(f"{name}.weight", (outputs, inputs))
+    def embedding(self, name: str, vocabulary: Vocabulary, size: int) -> Tensor:
+        """This rank's rows."""
+        return self.tensor(f"{name}.weight", vocabulary.size, size, slices=(vocabulary.share,))
+
+    def head(self, name: str, vocabulary: Vocabulary, inputs: int) -> Linear:
+        """This rank's rows, as they were saved: any more rounding would land on the logits."""
+        part = Part(f"{name}.weight", (vocabulary.size, inputs), (vocabulary.share,))
         weight = self.tensors.read(part) if self.tensors.saved is None else self.as_saved([part])
         if isinstance(weight, Tensor):
             return DenseLinear(weight)

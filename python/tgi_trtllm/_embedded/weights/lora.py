@@ -82,12 +82,18 @@ class LoraBank:
         self._sites.append(_Site(factors, read, on_experts))
         return factors
 
-    def linear(self, modules: Sequence[Module], inputs: int) -> Factors:
+    def linear(self, modules: Sequence[Module], inputs: int, share: slice = ALL) -> Factors:
+        """This rank has `share` of the inputs."""
+
         def read(saved: SavedAdapter) -> list[Update | None]:
             updates = [(saved.linear(one.names, one.outputs, inputs), one) for one in modules]
-            return [update and Update(update.a, update.b[one.share]) for update, one in updates]
+            return [
+                update and Update(update.a[:, share], update.b[one.share])
+                for update, one in updates
+            ]
 
-        return self.reserve(read, [len(range(one.outputs)[one.share]) for one in modules], inputs)
+        widths = [len(range(one.outputs)[one.share]) for one in modules]
+        return self.reserve(read, widths, len(range(inputs)[share]))
 
     def allocate(self) -> None:
         """After the last `reserve`."""

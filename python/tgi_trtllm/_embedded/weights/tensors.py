@@ -113,7 +113,8 @@ class Tensors:
         """On the device, in the floating-point type that it was saved in."""
         name, shape, slices = part
         if self.saved is None:
-            return random_tensor(name, shape, self.dtype, self.device)[slices].contiguous()
+            share = (whole := random_tensor(name, shape, self.dtype, self.device))[slices]
+            return whole if share.shape == shape else self.to_device(share)
         return self.to_device(self.view(name, shape)[slices])
 
     def to_device(self, tensor: Tensor) -> Tensor:

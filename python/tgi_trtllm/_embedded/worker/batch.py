@@ -14,6 +14,7 @@ from tgi_trtllm._embedded.kernels.attention.params import (
     PREFILL_TILE,
     AttentionParams,
 )
+from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.step import PrefillChunk, StepInput
 
 PLACEHOLDER_ID = -1
@@ -84,6 +85,11 @@ class BatchPacker:
         # It takes this many tiles to keep the whole device busy.
         self._parallel_tiles = max(processors * _PROGRAMS_PER_PROCESSOR // layers[0].kv_heads, 1)
         self._reach = max(layer.window or 2**62 for layer in layers)
+
+    def agree(self, parallel: Parallel) -> None:
+        """Ranks may have different numbers of heads, and must still pad a step to one size."""
+        self._tile_tokens = parallel.least(self._tile_tokens)
+        self._parallel_tiles = parallel.least(self._parallel_tiles)
 
     def contexts(self, lengths: NDArray[np.int64]) -> list[int]:
         """How much of each sequence attention reads."""

@@ -23,8 +23,8 @@ _ACTIVATION_MARGIN = 1.25
 
 
 class ImageEncoder:
-    """It keeps the latest results, so that an image's later chunks need no second run. Every rank
-    has the whole tower."""
+    """It keeps the latest results, so that an image's later chunks need no second run. Only rank 0
+    runs the tower, and the others get its results."""
 
     def __init__(
         self, tower: Tower, attention: AttentionParams, config: EngineConfig, parallel: Parallel
@@ -41,6 +41,8 @@ class ImageEncoder:
     @torch.inference_mode()
     def profile(self) -> tuple[int, int]:
         """The GPU memory of the kept results, and that of one run on the largest image."""
+        if self._parallel.rank:
+            return 0, 0
         inputs, tokens = self.tower.example(typical=True)
         torch.cuda.reset_peak_memory_stats(self._device)
         kept = self.tower.encode(inputs).nbytes * self._room // tokens
@@ -53,7 +55,7 @@ class ImageEncoder:
         an image gets zeros, so that the step can run for the other sequences."""
         pieces, failed = [], dict[bytes, str]()
         for part in (part for chunk in step.chunks for part in chunk.images):
-            if part.key not in self._results and part.key not in failed:
+            if not (self._parallel.rank or part.key in self._results or part.key in failed):
                 failed |= self._run(part)
             if part.key in self._results:
                 self._results.move_to_end(part.key)
@@ -61,7 +63,7 @@ class ImageEncoder:
             else:
                 shape = self.tower.levels, len(part.offsets), self.tower.width
                 pieces.append(torch.zeros(shape, dtype=self._dtype, device=self._device))
-        return torch.cat(pieces, dim=1), failed
+        return self._parallel.broadcast(torch.cat(pieces, dim=1)), failed
 
     def describe(self, step: StepInput, batch: Batch, embeddings: Tensor) -> BatchImages:
         """The batch has no padding."""
@@ -93,22 +95,18 @@ class ImageEncoder:
         return Rotation(table, torch.arange(len(table), device=self._device))
 
     def _run(self, part: ImagePart) -> dict[bytes, str]:
-        result, error = None, "the vision tower failed on another rank"
         try:
             result = self.tower.encode(part.inputs)
         except torch.OutOfMemoryError:
-            error = (
-                "the GPU has too little memory left for this image; send a smaller one, or lower "
-                "--cuda-memory-fraction"
-            )
+            return {
+                part.key: "the GPU has too little memory left for this image; send a smaller one, "
+                "or lower --cuda-memory-fraction"
+            }
         except Exception as cause:  # The tower's code is not ours, and may raise anything.
             _log.exception("The vision tower failed")
-            error = f"the vision tower failed on an image ({type(cause).__name__})"
-        if result is not None and result.shape[1] != part.tokens:
-            error = f"the prompt has {part.tokens} placeholders for an image of {result.shape[1]}"
-            result = None
-        if not self._parallel.least(int(result is not None), self._device) or result is None:
-            return {part.key: error}
+            return {part.key: f"the vision tower failed on an image ({type(cause).__name__})"}
+        if (made := result.shape[1]) != part.tokens:
+            return {part.key: f"the prompt has {part.tokens} placeholders for an image of {made}"}
         held = part.tokens + sum(one.shape[1] for one in self._results.values())
         while held > self._room and self._results:
             held -= self._results.popitem(last=False)[1].shape[1]

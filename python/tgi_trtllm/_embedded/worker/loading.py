@@ -16,7 +16,7 @@ from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.models.config_reader import NotNative
-from tgi_trtllm._embedded.models.decoder import Decoder
+from tgi_trtllm._embedded.models.decoder import Decoder, DecoderSpec
 from tgi_trtllm._embedded.models.registry import native_spec
 from tgi_trtllm._embedded.models.unread import refuse_unread
 from tgi_trtllm._embedded.models.vision.load import load_tower
@@ -57,8 +57,6 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     saved = read_json(folder / "config.json")
     bank = None
     if config.max_loras:
-        if parallel.size > 1:
-            raise UserError("Several ranks cannot serve adapters. Use --num-shard 1.")
         bank = LoraBank(config.max_loras, config.max_lora_rank, config.device, config.dtype)
     model = _load_model(folder, saved, config, parallel, bank)
     if config.device.type == "cuda":
@@ -77,7 +75,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
             model.max_positions,
             context,
         )
-    drafter = _load_drafter(model, saved, config)
+    drafter = _load_drafter(model, saved, config, parallel)
     images = _load_images(model, saved, config, parallel)
     specs = [layer.cache_spec for layer in model.attention]
     # A draft's cache is updated some steps late, when a window's pages may be another's.
@@ -88,7 +86,9 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     pages, max_length, states = size_cache(
         model, layout, aux_layers, config, parallel, adapters, images
     )
-    host_pages, host_states = size_host_cache(layout, config)
+    host_pages, host_states = size_host_cache(layout, config, parallel)
+    # Only some ranks' shares may have a shape that is rounded.
+    model.unrounded_tokens = parallel.most(model.unrounded_tokens or 0) or None
     # Rounding activations changes answers, and drafts must not. So they go only into steps that
     # do not round: small ones without prefill.
     speculative_tokens = model.unrounded_tokens or MAX_SPECULATIVE_TOKENS
@@ -108,7 +108,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         max_speculative_tokens=min(speculative_tokens, config.max_batched_tokens),
         speculates_beside_prefill=model.unrounded_tokens is None,
         vocab_size=model.vocab_size,
-        kernel_sizes=tuple(sorted(kernel_sizes)),
+        kernel_sizes=tuple(sorted(parallel.union(kernel_sizes))),
         states=states,
         host_pages=host_pages,
         host_states=host_states,
@@ -117,7 +117,38 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
         model_implementation="native" if isinstance(model, Decoder) else "transformers",
         images=images.support if images else None,
     )
-    return Worker(model, drafter, layout, capacity, config, adapters, images)
+    return Worker(model, drafter, layout, capacity, config, adapters, images, parallel)
+
+
+def check_split(folder: Path, config: EngineConfig) -> None:
+    """Refuses a number of ranks that cannot share the model, before any of them starts."""
+    saved = read_json(folder / "config.json")
+    try:
+        spec = _native_spec(saved, config)
+    except NotNative as error:
+        raise UserError(
+            f"--num-shard is {config.ranks}, but ranks cannot share this model: it runs through "
+            f"transformers, as {error}. Use 1, or a TensorRT-LLM backend."
+        ) from error
+    blocks = list(spec.blocks)
+    if config.draft_model is not None:
+        blocks += read_eagle_config(config.draft_model, len(blocks)).decoder.blocks
+    if config.ranks > (limit := min(block.rank_limit for block in blocks)).ranks:
+        counts = {1: "1", 2: "1 or 2"}.get(limit.ranks, f"any number from 1 to {limit.ranks}")
+        raise UserError(
+            f"--num-shard is {config.ranks}, but one of the model's layers has only {limit.reason} "
+            f"for the ranks to share. Use {counts}."
+        )
+
+
+def _native_spec(saved: dict[str, Any], config: EngineConfig) -> DecoderSpec:
+    if _runs_own_code(saved, config):
+        raise NotNative("it has code of its own")
+    return native_spec(saved)
+
+
+def _runs_own_code(saved: dict[str, Any], config: EngineConfig) -> bool:
+    return config.trust_remote_code and "AutoModelForCausalLM" in (saved.get("auto_map") or {})
 
 
 def _attention_pairs(model: CausalModel, config: EngineConfig) -> float:
@@ -145,11 +176,8 @@ def _load_model(
     parallel: Parallel,
     lora: LoraBank | None = None,
 ) -> CausalModel:
-    own_code = config.trust_remote_code and "AutoModelForCausalLM" in (saved.get("auto_map") or {})
     try:
-        if own_code:
-            raise NotNative("it has code of its own")
-        spec = native_spec(saved)
+        spec = _native_spec(saved, config)
     except NotNative as error:
         reason = str(error)
     else:
@@ -162,14 +190,12 @@ def _load_model(
         return decoder
     from tgi_trtllm._embedded.models.transformers.load import load_transformers_model
 
-    if parallel.size > 1:
-        raise UserError(f"Several ranks cannot share this model, as {reason}. Use --num-shard 1.")
     if lora:
         raise UserError(
             f"This model cannot take adapters: it runs through transformers, as {reason}. Merge "
             "the adapter into it with PEFT's merge_and_unload, and serve the result."
         )
-    model = load_transformers_model(folder, saved, config, own_code=own_code)
+    model = load_transformers_model(folder, saved, config, own_code=_runs_own_code(saved, config))
     _log.info("%s runs through transformers, as %s", saved.get("model_type"), reason)
     if replaced := ", ".join(f"{kind} ({count})" for kind, count in model.fused.items()):
         _log.info("Our kernels run its attention, %s", replaced)
@@ -183,17 +209,17 @@ def _load_images(
     if config.language_model_only or config.aux_layers or not isinstance(model, Decoder):
         return None
     tower = load_tower(saved, model)
-    if not parallel.least(int(tower is not None), config.device) or tower is None:
+    if not parallel.least(int(tower is not None)) or tower is None:
         return None
     return ImageEncoder(tower, model.attention[0], config, parallel)
 
 
 def _load_drafter(
-    model: CausalModel, saved: dict[str, Any], config: EngineConfig
+    model: CausalModel, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
 ) -> Drafter | None:
     if (folder := config.draft_model) is not None:
         eagle = read_eagle_config(folder, model.depth)
-        weights = _weights(folder, read_json(folder / "config.json"), config, ONE_RANK)
+        weights = _weights(folder, read_json(folder / "config.json"), config, parallel)
         return EagleDrafter(eagle, weights, model, config.slots)
     if not config.drafts:
         return None

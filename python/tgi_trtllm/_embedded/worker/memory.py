@@ -70,7 +70,9 @@ def size_cache(
     image = images.support.bidirectional_tokens if images else 0
     groups = [group_for(window and window + image, config.drafts) for window in layout.windows]
     token_bytes = len(groups) * layout.page_values * config.cache_dtype.itemsize // PAGE_SIZE
-    asked, state_bytes = config.cache_tokens, _state_bytes(layout, config)
+    # All ranks have the same pages, so the one with the largest share decides how many.
+    token_bytes = parallel.most(token_bytes)
+    asked, state_bytes = config.cache_tokens, parallel.most(_state_bytes(layout, config))
 
     def states_within(budget: int) -> int:
         """One for each slot, and as many for snapshots. A sequence can run on two."""
@@ -80,7 +82,7 @@ def size_cache(
     if config.device.type == "cuda":
         activations = _profile(model, layout, aux_layers, config, parallel, adapters, images)
         kept_images, tower_run = images.profile() if images else (0, 0)
-        spare = free = parallel.least(spare_bytes(config), config.device)
+        spare = free = parallel.least(spare_bytes(config))
         # Some buffers grow with the longest sequence, which even the whole of that memory limits.
         reach = longest_sequence(groups, pages_for(spare // token_bytes) * len(groups), length)
         tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
@@ -89,7 +91,7 @@ def size_cache(
         # The tower has finished before a step outside the graphs needs its memory.
         spare -= kept_images + max(tower_run - config.max_batched_tokens * activations, 0)
         spare -= max(STAGING_BYTES, state_bytes) if config.host_cache_bytes else 0
-        spare = parallel.least(spare, config.device)
+        spare = parallel.least(spare)
         states = states_within(min(spare // 2, spare - (asked or 0) * token_bytes - state_bytes))
         spare -= (states + 1) * state_bytes
         if (affordable := spare // token_bytes) < max(asked or 0, 2 * PAGE_SIZE):
@@ -105,8 +107,8 @@ def size_cache(
                 f"{_smaller(config)}."
             )
     else:
-        states = states_within(_CPU_CACHE_BYTES)
-        affordable = max(_CPU_CACHE_BYTES // token_bytes, config.max_total_tokens or 0)
+        states = states_within(budget := _CPU_CACHE_BYTES // parallel.size)
+        affordable = max(budget // token_bytes, config.max_total_tokens or 0)
     pages_each = pages_for(asked or min(affordable, config.slots * length))
     longest = longest_sequence(groups, pages_each * len(groups), length)
     if longest < (config.max_total_tokens or 0):
@@ -118,17 +120,20 @@ def size_cache(
     return CacheSize(pages_each * len(groups), longest, states)
 
 
-def size_host_cache(layout: CacheLayout, config: EngineConfig) -> tuple[int, int]:
+def size_host_cache(
+    layout: CacheLayout, config: EngineConfig, parallel: Parallel
+) -> tuple[int, int]:
     """Pages and recurrent states. A prefix is of no use without its state, so those get half."""
     if not (size := config.host_cache_bytes):
         return 0, 0
-    if size > (available := psutil.virtual_memory().available):
+    if size * parallel.size > (available := parallel.least(psutil.virtual_memory().available)):
+        each = f" for each of {parallel.size} ranks" * (parallel.size > 1)
         raise UserError(
-            f"--host-cache-gib is {size / _GIB:g}, but the machine has {available / _GIB:.1f} GiB "
-            "of memory available. Lower it."
+            f"--host-cache-gib is {size / _GIB:g}{each}, but the machine has "
+            f"{available / _GIB:.1f} GiB of memory available. Lower it."
         )
-    page_bytes = layout.page_values * config.cache_dtype.itemsize
-    state_bytes = _state_bytes(layout, config)
+    page_bytes = parallel.most(layout.page_values * config.cache_dtype.itemsize)
+    state_bytes = parallel.most(_state_bytes(layout, config))
     if size < (least := 2 * max(state_bytes, len(layout.windows) * page_bytes)):
         raise UserError(
             f"--host-cache-gib is {size / _GIB:g}, which holds no prefix of this model. It needs "
@@ -165,7 +170,8 @@ def explaining_out_of_memory(folder: Path, config: EngineConfig) -> Iterator[Non
 def _smaller(config: EngineConfig) -> str:
     can_halve = config.has_fp8 and not config.quantize
     fewer_adapters = "a lower --max-loras or --max-lora-rank, " * bool(config.max_loras)
-    return fewer_adapters + "--quantize fp8 or " * can_halve + "a 4-bit build of the model"
+    fewer_bits = "--quantize fp8 or " * can_halve + "a 4-bit build of the model"
+    return f"{fewer_adapters}{fewer_bits}, or more GPUs with --num-shard"
 
 
 def spare_bytes(config: EngineConfig) -> int:
@@ -190,7 +196,8 @@ def _step_bytes(
         # The graphs share one step's memory, and each keeps its result.
         (config.max_batched_tokens + max(graph_sizes, default=0)) * token_activations
         + graph_sets * sum(graph_sizes) * (1 + len(aux_layers)) * model.hidden_size * itemsize
-        + logit_rows * model.vocab_size * itemsize
+        # Several ranks' logits are gathered, and then joined.
+        + logit_rows * model.vocab_size * itemsize * (3 if config.ranks > 1 else 1)
         + UPCAST_ROWS * max(model.vocab_size, length) * 4 * _UPCAST_COPIES
     )
 
@@ -209,9 +216,9 @@ def _profile(
     places = list(product(range(len(layout.windows)), [0], range(pages_for(tokens))))
     capacity = Capacity(1, tokens, len(places), tokens, images=images.support if images else None)
     state = DeviceState(layout, capacity, config)
-    # Threads would issue the ranks' collectives in different orders.
-    if config.graph_sizes and parallel.size == 1:
-        precompile(model, state)
+    if config.graph_sizes:
+        with parallel.alone():
+            precompile(model, state)
     prompt, nothing = np.arange(tokens, dtype=np.int32) % model.vocab_size, np.empty(0, np.int64)
     step = StepInput(
         admitted=[SlotSetup(0, tokens, prompt[:0], Sampling())],

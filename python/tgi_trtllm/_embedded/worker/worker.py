@@ -14,6 +14,7 @@ from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import CausalModel, Forward
+from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
 from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SampleInput, StepInput, StepOutput
 from tgi_trtllm._embedded.worker.adapters import LORA_SIZES, AdapterStore, Reach
 from tgi_trtllm._embedded.worker.batch import BatchPacker, Shape
@@ -51,7 +52,7 @@ class _Sampled(NamedTuple):
 
 
 class Worker:
-    """A `StepRunner` with the model in this process."""
+    """A `StepRunner` with the model, or one rank's share of it, in this process."""
 
     def __init__(
         self,
@@ -62,15 +63,20 @@ class Worker:
         config: EngineConfig,
         adapters: AdapterStore | None = None,
         images: ImageEncoder | None = None,
+        parallel: Parallel = ONE_RANK,
     ) -> None:
         self.capacity, self.model = capacity, model
         self._device = device = config.device
         self._aux_layers = drafter.aux_layers if drafter else config.aux_layers
         self._state = state = DeviceState(layout, capacity, config)
         self._packer = packer = BatchPacker(model.attention, config.processors, state.padding_slot)
+        packer.agree(parallel)
+        self._parallel = parallel
         self._sampler = Sampler(state)
         self._top_n = np.zeros(capacity.slots, np.int64)
-        self._collector = StateCollector(device) if config.aux_layers else None
+        self._collector = (
+            StateCollector(device) if config.aux_layers and not parallel.rank else None
+        )
         graph_sizes = config.graph_sizes
         self._host_cache = HostCache(state, capacity) if capacity.host_pages else None
         self._adapters, self.images = adapters, images
@@ -152,6 +158,11 @@ class Worker:
     def finished_transfer(self) -> int:
         return self._host_cache.finished() if self._host_cache else 0
 
+    def catch_up_with_transfer(self, number: int) -> None:
+        """Later steps wait for it, as the scheduler has seen another rank's finish."""
+        if self._host_cache and self._host_cache.finished() < number:
+            self._host_cache.hold_model_for(number)
+
     def load_adapter(self, adapter: Adapter) -> None:
         if self._adapters is None:
             raise UserError("This engine has no room for adapters. Start it with --enable-lora.")
@@ -160,6 +171,10 @@ class Worker:
     def drop_adapter(self, id: int) -> None:
         if self._adapters:
             self._adapters.drop(id)
+
+    def close(self) -> None:
+        """NCCL cannot shut down while a graph has its kernels."""
+        self._graphs, self._drafts = {}, None
 
     def _record(self, sizes: Sequence[int], reach: Reach | None) -> Graphs[tuple[Batch, Forward]]:
         def run(packed: Tensor, size: int) -> tuple[Batch, Forward]:
@@ -191,20 +206,25 @@ class Worker:
         chosen = slice(count) if indexes[-1] == count - 1 else upload(indexes, self._device)
         slots, positions = batch.slots[chosen], batch.positions[chosen]
         logits = self.model.logits(forward.hidden[chosen], batch)
-        sampled = self._sampler.sample(logits, rows, slots, positions, sample.masks)
+        sampled = None
+        if self._parallel.rank == 0:
+            sampled = self._sampler.sample(logits, rows, slots, positions, sample.masks)
+        tokens = self._parallel.broadcast(sampled.tokens if sampled else slots.new_empty(count))
 
         newest: slice | Tensor = slice(None)
         if step.speculating:
-            accepted, newest = _verify(step, batch.tokens, sampled.tokens)
+            accepted, newest = _verify(step, batch.tokens, tokens)
             output.accepted = download(accepted)
-        self._state.advance(slots[newest], positions[newest], sampled.tokens[newest])
+        self._state.advance(slots[newest], positions[newest], tokens[newest])
+        if sampled is None:
+            return _Sampled(chosen, tokens, newest)
         output.tokens, output.logprobs = download(sampled.tokens), download(sampled.logprobs)
         top_n = self._top_n[rows.slots]
         if len(asking := top_n.nonzero()[0]):
             which = slice(None) if len(asking) == count else upload(asking, self._device)
             top = top_logprobs(logits[which], sampled.normalizers[which], int(top_n.max()))
             output.top = asking.tolist(), top
-        return _Sampled(chosen, sampled.tokens, newest)
+        return _Sampled(chosen, tokens, newest)
 
     def _update_draft_cache(self, launched: _Launched, sampled: _Sampled | None) -> None:
         """Shows a draft model each token's auxiliary states, and the token that follows it."""

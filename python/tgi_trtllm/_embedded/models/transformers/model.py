@@ -66,6 +66,9 @@ class TransformersModel:
         self._trunk.forward = lambda *args, **more: _trunk_result.get() or run_trunk(*args, **more)
         self._fuse(tokens, expected[..., : self.vocab_size])
 
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding.index_select(0, tokens)
+
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
         kept: dict[int, Tensor] = {}
         with ExitStack() as stack:

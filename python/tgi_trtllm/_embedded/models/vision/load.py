@@ -55,6 +55,8 @@ def _load(saved: dict[str, Any], decoder: Decoder) -> Tower:
         raise ValueError(f"the image token, {config.image_token_id}, is not in the vocabulary")
     with _without_weights():
         tower = TOWERS[saved["model_type"]](config)
+    if weights.parallel.rank:  # It needs the tower's shape, and never runs it.
+        return tower
     _fill(tower, weights)
     tower.to(weights.tensors.device).eval()
     # A GPU is quick enough to find out now whether this release of transformers runs it.

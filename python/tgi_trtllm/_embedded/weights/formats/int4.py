@@ -1,7 +1,7 @@
 """4-bit integer weights, with a scale and a zero for each group of inputs. Every tool packs eight
 of them into an int32, each in its own way, and all are repacked as they load."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.operands import BlockScaled
 from tgi_trtllm._embedded.weights.formats.scaled import ScaledFormat
-from tgi_trtllm._embedded.weights.tensors import MissingTensor, Tensors, Unreadable
+from tgi_trtllm._embedded.weights.tensors import ALL, MissingTensor, Part, Tensors, Unreadable
 
 Packing = Literal["awq", "gptq", "gptq_v2"]
 
@@ -39,20 +39,28 @@ class QweightFormat(ScaledFormat):
         if order is not None and not torch.equal(order.long(), torch.arange(inputs) // group):
             raise Unreadable(ACTIVATION_ORDER)
 
-        def packed(suffix: str, *size: int) -> Tensor:
-            return tensors.view(f"{module}.{suffix}", size, torch.int32).to(tensors.device)
-
-        zeros = _nibbles(packed("qzeros", groups, words))
+        packed = tensors.view(f"{module}.qzeros", (groups, words), torch.int32)
+        zeros = _nibbles(packed.to(tensors.device))
         if self.packing == "awq":
-            codes = _nibbles(packed("qweight", inputs, words))[..., _AWQ_NIBBLES].flatten(1)
-            values = (codes[::2, :outputs] | codes[1::2, :outputs] << 4).T
             zeros = zeros[..., _AWQ_NIBBLES]
-        else:
-            values = _bytes(packed("qweight", -(-inputs // 8), outputs).T)[:, : inputs // 2]
-            if self.packing == "gptq":
-                zeros = (zeros + 1) & 15
+        elif self.packing == "gptq":
+            zeros = (zeros + 1) & 15
+        values = torch.empty(outputs, inputs // 2, dtype=torch.uint8, device="meta")
         scales = tensors.view(f"{module}.scales", (groups, outputs)).T
         return BlockScaled(values, scales, (1, group), zeros.flatten(1)[:, :outputs].T)
+
+    def read_share(self, tensors: Tensors, part: Part) -> BlockScaled:
+        share, (outputs, inputs) = super().read_share(tensors, part), part.shape
+        name, slices = part.name.removesuffix("weight") + "qweight", (*part.slices, ALL, ALL)
+        rows, columns = range(outputs)[slices[0]], range(inputs)[slices[1]]
+        if self.packing == "awq":
+            saved = tensors.view(name, (inputs, -(-outputs // 8)), torch.int32)
+            words = saved[slices[1], _words(rows)].to(tensors.device)
+            codes = _nibbles(words)[..., _AWQ_NIBBLES].flatten(1).narrow(1, rows[0] % 8, len(rows))
+            return replace(share, values=(codes[::2] | codes[1::2] << 4).T)
+        saved = tensors.view(name, (-(-inputs // 8), outputs), torch.int32)
+        pairs = _bytes(saved[_words(columns), slices[0]].to(tensors.device).T)
+        return replace(share, values=pairs.narrow(1, columns[0] % 8 // 2, len(columns) // 2))
 
 
 @dataclass(frozen=True)
@@ -75,15 +83,17 @@ class PackedFormat(ScaledFormat):
         scales = tensors.view(f"{name}_scale", (outputs, groups))
         saved = tensors.find(f"{name}_packed")
         if saved is not None and saved.shape == (outputs, -(-inputs // 4)):
-            return BlockScaled(
-                (_bytes(saved)[:, :inputs] ^ 128).view(torch.int8), scales, (1, group)
-            )
+            return BlockScaled(_bytes(saved)[:, :inputs].view(torch.int8), scales, (1, group))
         values = tensors.view(f"{name}_packed", (outputs, -(-inputs // 8)), torch.int32)
         zeros = torch.full((outputs, groups), _MIDDLE, dtype=torch.uint8)
         if tensors.has(f"{name}_zero_point"):
             words = tensors.view(f"{name}_zero_point", (-(-outputs // 8), groups), torch.int32)
             zeros = _nibbles(words.T).flatten(1)[:, :outputs].T
         return BlockScaled(_bytes(values)[:, : inputs // 2], scales, (1, group), zeros)
+
+    def read_share(self, tensors: Tensors, part: Part) -> BlockScaled:
+        share = super().read_share(tensors, part)
+        return replace(share, values=share.values ^ -128) if share.encoding == "int8" else share
 
 
 def _group_size(tensors: Tensors, name: str, axis: int, inputs: int, sizes: frozenset[int]) -> int:
@@ -98,8 +108,13 @@ def _group_size(tensors: Tensors, name: str, axis: int, inputs: int, sizes: froz
     return inputs if groups <= 1 else min(fitting)
 
 
+def _words(values: range) -> slice:
+    """Those that hold these 4-bit values."""
+    return slice(values.start // 8, -(-values.stop // 8))
+
+
 def _bytes(words: Tensor) -> Tensor:
-    return words.flatten().view(torch.uint8).view(len(words), -1)
+    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
 
 
 def _nibbles(words: Tensor) -> Tensor:

@@ -52,6 +52,10 @@ class ScaledFormat(ABC):
     def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:
         """The whole weight. Its tensors may still be in their file."""
 
+    def read_share(self, tensors: Tensors, part: Part) -> BlockScaled:
+        """A format that repacks its values does it here, so that a rank reads only its own."""
+        return cut(self.read(tensors, part.name, part.shape), part.slices)
+
     def load(self, tensors: Tensors, parts: Sequence[Part], bias: Tensor | None) -> Linear | None:
         weight = self.block_scaled(tensors, parts)
         return None if weight is None else BlockScaledLinear(weight, bias)
@@ -70,4 +74,4 @@ class ScaledFormat(ABC):
             for suffix in tensors.of_module(module):
                 if not (suffix in (*self.suffixes, "bias") or is_for_activations(suffix)):
                     raise Unreadable(f"has a tensor of unknown meaning ({module}.{suffix})")
-        return cut(self.read(tensors, part.name, part.shape), part.slices).map(tensors.to_device)
+        return self.read_share(tensors, part).map(tensors.to_device)

@@ -1,6 +1,7 @@
 """EAGLE-3: one decoder layer that guesses from the model's own hidden states."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 from tgi_trtllm._embedded.weights.tensors import Tensors
+from tgi_trtllm._embedded.weights.vocabulary import Vocabulary
 from tgi_trtllm._embedded.worker.drafters.eagle_config import EagleConfig
 from tgi_trtllm._embedded.worker.drafters.rollout import normalize, roll_out
 from tgi_trtllm._embedded.worker.state import DeviceState
@@ -36,9 +38,10 @@ class EagleDrafter:
             )
         self.aux_layers: Sequence[int] = config.aux_layers
         self._config = config
-        self._embedding = target.embedding
+        self._embed: Callable[[Tensor], Tensor] = target.embed
         if has("embed_tokens.weight") or size != target_size:
-            self._embedding = weights.tensor("embed_tokens.weight", decoder.vocab_size, size)
+            own = Vocabulary(decoder.vocab_size, weights.parallel)
+            self._embed = partial(own.embed, weights.embedding("embed_tokens", own, size))
 
         count = len(config.aux_layers)
         self._aux_norms = [
@@ -58,12 +61,15 @@ class EagleDrafter:
         self._mlp_norm = weights.norm(f"{name}.post_attention_layernorm", size, eps)
         self._mlp = config.mlp.load(context, name)
         self._norm = weights.norm("norm", size, eps)
-        self._head = weights.linear("lm_head", config.draft_vocab_size, size)
+        drafted = Vocabulary(config.draft_vocab_size, weights.parallel)
+        self._head = drafted.head(
+            weights.column_parallel([("lm_head", drafted.size, drafted.share)], size)
+        )
         self._target_ids = _target_ids(weights.tensors, config.draft_vocab_size, target.vocab_size)
         self.attention: Sequence[AttentionParams] = [self._attention.params]
         self.kernel_sizes: Set[int] = context.kernel_sizes
         # For each slot, the fused states that its newest token was sampled from.
-        self._newest = self._embedding.new_zeros(slots + 1, size)
+        self._newest = target.embedding.new_zeros(slots + 1, size)
 
     def propose(
         self, state: DeviceState, slots: Tensor, split_size: Tensor, kv_splits: int
@@ -97,7 +103,7 @@ class EagleDrafter:
 
     def _inputs(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> tuple[Tensor, Residual]:
         """What attention reads, and the residual stream that it adds to."""
-        embedded = normalize(self._embedding.index_select(0, tokens), self._embedding_norm, batch)
+        embedded = normalize(self._embed(tokens), self._embedding_norm, batch)
         normed = normalize(hidden, self._hidden_norm, batch)
         stream = Residual(normed if self._config.norm_before_residual else hidden)
         return torch.cat([embedded, normed], dim=1), stream

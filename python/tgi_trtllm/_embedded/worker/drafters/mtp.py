@@ -68,7 +68,7 @@ class MtpDrafter:
         return self._model.head(hidden, batch).argmax(dim=-1), hidden
 
     def _merge(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> Residual:
-        embedded = self._model.embedding.index_select(0, tokens)
+        embedded = self._model.embed(tokens)
         pairs = (embedded, self._embedding_norm), (hidden, self._hidden_norm)
         both = torch.cat([normalize(x, norm, batch) for x, norm in pairs], dim=1)
         return Residual(self._fc(both, batch))
