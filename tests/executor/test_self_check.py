@@ -51,3 +51,23 @@ def test_a_backend_that_repeats_the_prompt_is_wrong(checkpoint, capsys):
     passed = {name for name, verdict in verdicts.items() if verdict != "WRONG"} - {"priority"}
     assert passed == {"start", "start with adapters", "start with a host cache"}
     assert len(verdicts) == 22
+
+
+@pytest.mark.slow
+def test_an_engine_that_gathers_logits_scores_prompts(checkpoint, tmp_path, start_server, machine):
+    options = ModelOptions(str(checkpoint))
+    reference = Reference(resolve_checkpoint(options, weights=True, trust_remote_code=False))
+    engine = write_engine(tmp_path, checkpoint, max_batch_size=4, gather_context_logits=True)
+    server = Server(start_server("--model-id", copy_tokenizer(engine), env=machine).port, "")
+
+    first, *rest = prompt = reference.encode("The ferry leaves at noon")
+    rows = reference.logits([first], rest).log_softmax(-1)
+    # With a minimum and two stop tokens, the answer has two segments.
+    options = {"min_tokens": 1, "stop_token_ids": [7], "prompt_logprobs": 2}
+    given = server.complete(prompt, 3, **options)["prompt_logprobs"]
+    assert given[0] is None
+    for row, own, entry in zip(rows, rest, given[1:], strict=True):
+        expected = {str(id): float(row[id]) for id in (own, *row.topk(2).indices.tolist())}
+        assert {id: one["logprob"] for id, one in entry.items()} == pytest.approx(
+            expected, abs=1e-3
+        )

@@ -37,7 +37,7 @@ def test_embedded():
 
 
 def test_executor(tiny, tmp_path):
-    engine = TrtEngine.read(write_engine(tmp_path, tiny[0]))
+    engine = TrtEngine.read(write_engine(tmp_path, tiny[0], gather_context_logits=True))
     assert_documented("executor", settings.capabilities(engine, adapters=True))
 
 

@@ -93,6 +93,13 @@ def test_options_reach_the_builder(build, checkpoint, library, use_gpus, tmp_pat
     assert sizes["plugin_config"]["gemm_plugin"] is None
 
 
+def test_an_engine_for_prompt_log_probabilities(build, checkpoint, output):
+    build(checkpoint, "--enable-prefill-logprobs")
+    engine = TrtEngine.read(output)
+    assert (engine.gather_context_logits, engine.block_reuse) == (True, False)
+    assert "--enable-prefill-logprobs" in engine.manifest.options.command(output)
+
+
 def test_the_plan_foretells_what_an_fp8_cache_costs(build, checkpoint, output):
     flags = ("--quantize", "awq", "--kv-cache-dtype", "fp8", "--max-batch-prefill-tokens", 512)
     assert "no prefix reuse, and a prompt may have 512 tokens" in build(

@@ -1,6 +1,6 @@
 add_library(adapter OBJECT 
   abi.cpp config.cpp distribution.cpp logit_edits.cu logit_rules.cpp logits_processor.cpp
-  loras.cpp request.cpp step.cpp)
+  loras.cpp prompt_scores.cpp request.cpp step.cpp)
 if(NOT CMAKE_CUDA_COMPILER_LOADED)
   set_source_files_properties(logit_edits.cu PROPERTIES LANGUAGE CXX)
 endif()

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "loras.h"
+#include "prompt_scores.h"
 #include "translate.h"
 
 namespace tle = tgi::tle;
@@ -18,12 +19,14 @@ namespace tle = tgi::tle;
 struct TgiExecutor {
   explicit TgiExecutor(TgiConfig const& config)
       : rules(std::string(config.shared_folder.begin(), config.shared_folder.end())),
+        prompts(config.vocab_size),
         executor(std::string(config.engine_folder.begin(), config.engine_folder.end()),
                  tle::ModelType::kDECODER_ONLY, tgi::to_config(config, rules)),
         vocab_size(config.vocab_size) {}
 
   tgi::LogitRules rules;
   tgi::Loras loras;
+  tgi::PromptScorer prompts;
   tle::Executor executor;
   int32_t const vocab_size;
 
@@ -31,6 +34,7 @@ struct TgiExecutor {
   std::vector<tle::Response> responses;
   std::vector<TgiOutput> outputs;
   std::deque<tgi::Scores> scores;
+  std::deque<std::vector<TgiScore>> prompt_scores;
   TgiStats stats{};
 };
 
@@ -66,6 +70,17 @@ void check_version() {
   }
 }
 
+void score_prompt(TgiExecutor& self, tle::Response const& response, TgiOutput& output) {
+  if (output.tokens.size > 0 || output.finish == TgiFinish::kEndId) {
+    if (auto const& logits = response.getResult().contextLogits) {
+      auto& scores = self.prompt_scores.emplace_back(self.prompts.take(output.client_id, *logits));
+      output.prompt = {scores.data(), scores.size()};
+    }
+  } else if (output.finish != TgiFinish::kNotFinished) {
+    self.prompts.remove(output.client_id);
+  }
+}
+
 }  // namespace
 
 uint32_t tgi_abi_version() noexcept { return TGI_ABI_VERSION; }
@@ -92,10 +107,12 @@ char const* tgi_enqueue(TgiExecutor* self, TgiRequest const* request,
     auto translated = tgi::to_request(*request, self->vocab_size);
     if (request->lora_id != 0) translated.setLoraConfig(self->loras.find(request->lora_id));
     if (tgi::needs_processor(*request)) self->rules.add(*request);
+    if (request->prompt_logprobs) self->prompts.add(*request);
     try {
       *executor_id = self->executor.enqueueRequest(translated);
     } catch (...) {
       self->rules.remove(request->client_id);
+      self->prompts.remove(request->client_id);
       throw;
     }
   });
@@ -111,6 +128,7 @@ char const* tgi_await(TgiExecutor* self, uint32_t timeout_ms, TgiStep* step) noe
     self->outputs.clear();
     self->responses.clear();
     self->scores.clear();
+    self->prompt_scores.clear();
     self->responses = self->executor.awaitResponses(std::chrono::milliseconds(timeout_ms));
     for (auto const& response : self->responses) {
       auto& output = self->outputs.emplace_back(tgi::to_output(response));
@@ -118,6 +136,7 @@ char const* tgi_await(TgiExecutor* self, uint32_t timeout_ms, TgiStep* step) noe
       if (rule && rule->options.top_n > 0) {
         tgi::add_scores(output, rule->distributions, self->scores.emplace_back());
       }
+      if (self->prompts.any()) score_prompt(*self, response, output);
       if (output.finish != TgiFinish::kNotFinished) self->rules.remove(output.client_id);
     }
     tgi::update_stats(self->stats, self->executor.getLatestIterationStats());

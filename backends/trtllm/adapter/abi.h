@@ -8,7 +8,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define TGI_ABI_VERSION 5
+#define TGI_ABI_VERSION 6
 #define TGI_EXPORT extern "C" __attribute__((visibility("default")))
 
 // Borrowed for the length of a call. `data` may be anything when `size` is 0.
@@ -102,10 +102,11 @@ struct TgiRequest {
   TgiText grammar;
   TgiGrammar grammar_kind;
   bool logprobs;
-  int32_t top_n;        // Not with pipeline stages.
-  uint64_t cache_salt;  // Unless it is 0, cached blocks are shared only with the same salt.
-  uint64_t lora_id;     // 0 is the base model.
-  int64_t priority;     // Lower is sooner.
+  bool prompt_logprobs;  // Only if the engine gathers context logits.
+  int32_t top_n;         // Not with pipeline stages.
+  uint64_t cache_salt;   // Unless it is 0, cached blocks are shared only with the same salt.
+  uint64_t lora_id;      // 0 is the base model.
+  int64_t priority;      // Lower is sooner.
 };
 
 enum class TgiFinish : uint8_t {
@@ -130,6 +131,8 @@ struct TgiOutput {
   TgiTokens tokens;          // The new ones: none, one or several.
   TgiSlice<float> logprobs;  // One for each of `tokens`, or none.
   TgiSlice<TgiScore> top;    // `top_n` for each of `tokens`.
+  // Once, if asked for: each of the prompt's tokens but the first, followed by its `top_n`.
+  TgiSlice<TgiScore> prompt;
   TgiText error;
   TgiProgress progress;
   TgiFinish finish;
@@ -151,7 +154,7 @@ struct TgiStep {
 
 // `abi.rs` asserts the same sizes.
 static_assert(sizeof(TgiConfig) == 144 && sizeof(TgiRequest) == 208 && sizeof(TgiLora) == 48);
-static_assert(sizeof(TgiOutput) == 96 && sizeof(TgiStep) == 40);
+static_assert(sizeof(TgiOutput) == 112 && sizeof(TgiStep) == 40);
 
 struct TgiExecutor;
 

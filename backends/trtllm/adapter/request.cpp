@@ -89,6 +89,7 @@ tle::Request to_request(TgiRequest const& request, int32_t vocab_size) {
   tle::OutputConfig output;
   // Only on demand: every response then carries all the values so far.
   output.returnLogProbs = request.logprobs && request.top_n == 0;
+  output.returnContextLogits = request.prompt_logprobs;
   output.returnPerfMetrics = true;
 
   tle::Request result(checked(request.tokens, vocab_size), request.max_new_tokens,

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 use std::marker::PhantomData;
 
-pub(crate) const VERSION: u32 = 5;
+pub(crate) const VERSION: u32 = 6;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -106,6 +106,7 @@ pub(crate) struct Bias {
 }
 
 #[repr(C)]
+#[derive(Clone, Copy)]
 pub(crate) struct Score {
     pub(crate) token: u32,
     pub(crate) logprob: f32,
@@ -136,6 +137,7 @@ pub(crate) struct Request<'a> {
     pub(crate) grammar: Text<'a>,
     pub(crate) grammar_kind: Grammar,
     pub(crate) logprobs: bool,
+    pub(crate) prompt_logprobs: bool,
     pub(crate) top_n: u32,
     pub(crate) cache_salt: u64,
     pub(crate) lora_id: u64,
@@ -171,6 +173,7 @@ pub(crate) struct Output<'a> {
     pub(crate) tokens: Tokens<'a>,
     pub(crate) logprobs: Slice<'a, f32>,
     pub(crate) top: Slice<'a, Score>,
+    pub(crate) prompt: Slice<'a, Score>,
     pub(crate) error: Text<'a>,
     pub(crate) progress: Progress,
     pub(crate) finish: Finish,
@@ -195,7 +198,7 @@ pub(crate) struct Step<'a> {
 // `abi.h` asserts the same sizes.
 const _: () = assert!(size_of::<Config>() == 144 && size_of::<Request>() == 208);
 const _: () = assert!(size_of::<Lora>() == 48);
-const _: () = assert!(size_of::<Output>() == 96 && size_of::<Step>() == 40);
+const _: () = assert!(size_of::<Output>() == 112 && size_of::<Step>() == 40);
 
 /// Null, or what went wrong.
 pub(crate) type Status = *const c_char;

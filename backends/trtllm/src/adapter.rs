@@ -20,6 +20,7 @@ pub(crate) type ExecutorId = u64;
 pub(crate) struct Output {
     pub(crate) id: RequestId,
     pub(crate) tokens: SmallVec<[Token; 1]>,
+    pub(crate) prompt: Vec<abi::Score>,
     pub(crate) progress: abi::Progress,
     pub(crate) finish: Finish,
     pub(crate) error: String,
@@ -251,6 +252,7 @@ fn copy_output(output: &abi::Output) -> Output {
     Output {
         id: output.client_id,
         tokens,
+        prompt: output.prompt.get().to_vec(),
         progress: output.progress,
         finish: output.finish,
         error: match output.error.get() {

@@ -148,6 +148,7 @@ impl Sequence {
             grammar: grammar.into(),
             grammar_kind,
             logprobs: request.logprobs,
+            prompt_logprobs: request.prompt_logprobs && self.generated == 0,
             top_n: request.top_n,
             cache_salt: request.cache_namespace,
             lora_id: request.adapter,
@@ -194,7 +195,7 @@ impl Sequence {
         let before = std::mem::replace(&mut self.progress, output.progress);
         Update {
             id: self.id,
-            prefill: first.then(|| Box::new(self.prefill())),
+            prefill: first.then(|| Box::new(self.prefill(&output.prompt))),
             drafted: self.progress.drafted.saturating_sub(before.drafted) as u16,
             accepted: self.progress.accepted.saturating_sub(before.accepted) as u16,
             end: match output.finish {
@@ -219,13 +220,20 @@ impl Sequence {
         (!goes_on).then_some(End::Length)
     }
 
-    fn prefill(&self) -> Prefill {
+    fn prefill(&self, scores: &[abi::Score]) -> Prefill {
+        let scored = |scores: &[abi::Score]| Token {
+            top: (scores[1..].iter())
+                .map(|score| (score.token, score.logprob))
+                .collect(),
+            ..Token::new(scores[0].token, Some(scores[0].logprob))
+        };
+        let positions = scores.chunks(1 + self.request.top_n as usize);
         let queued = self.received.elapsed().as_secs_f32() - self.progress.prefill_seconds;
         let reused = self.progress.reused_blocks * self.tokens_per_block;
         Prefill {
             cached_tokens: reused.min(self.prompt_length() - 1),
             queued_seconds: Some(queued.max(0.0)),
-            logprobs: Vec::new(),
+            logprobs: positions.map(scored).collect(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
@@ -16,6 +17,7 @@ class Abi : public testing::Test {
  protected:
   struct Answer {
     std::vector<int32_t> tokens;
+    std::vector<TgiScore> prompt;
     TgiFinish finish = TgiFinish::kNotFinished;
     std::string error;
   };
@@ -54,6 +56,7 @@ class Abi : public testing::Test {
         auto& answer = answers[output.client_id];
         EXPECT_EQ(answer.finish, TgiFinish::kNotFinished) << "an output after the last";
         answer.tokens.insert(answer.tokens.end(), output.tokens.begin(), output.tokens.end());
+        answer.prompt.insert(answer.prompt.end(), output.prompt.begin(), output.prompt.end());
         answer.finish = output.finish;
         answer.error = text(output.error);
         count -= output.finish != TgiFinish::kNotFinished;
@@ -100,6 +103,28 @@ TEST_F(Abi, ARequestThatThrowsIsAMessageAndHarmsNoOther) {
   EXPECT_HAS(enqueue(greedy({})), "empty");
   EXPECT_HAS(enqueue(greedy(prompt_, 0)), "mMaxNewTokens");
   EXPECT_EQ(answer(greedy(prompt_)).tokens, (std::vector{5, 6, 7, 5}));
+}
+
+TEST_F(Abi, APromptIsScoredOnceFromLogitsOfEitherType) {
+  std::vector<int32_t> const prompt{5, 6, 9};
+  auto request = greedy(prompt);
+  request.prompt_logprobs = true;
+  ASSERT_EQ(create(), "");
+  EXPECT_HAS(answer(request).error, "gather_context_logits");
+
+  for (std::string type : {"float32", "float16"}) {
+    ASSERT_STREQ(tgi_destroy(executor_), nullptr);
+    auto json = R"({"vocab_size": 1024, "gather_context_logits": true, "logits_dtype": ")" + type;
+    write("config.json", (json + "\"}").c_str());
+    ASSERT_EQ(create(), "");
+    request.top_n = type == "float16";
+    auto scores = answer(request).prompt;
+    ASSERT_EQ(std::ssize(scores), 2 * (1 + request.top_n));
+    EXPECT_EQ(scores.front().token, 6);
+    EXPECT_NEAR(scores.front().logprob, std::log(0.75), 0.01);
+    EXPECT_NEAR(scores[scores.size() / 2].logprob, std::log(0.25 / 1023), 0.01);
+    EXPECT_EQ(scores.back().token, request.top_n ? 7 : 9);
+  }
 }
 
 TEST_F(Abi, AStopWordIsEmittedAndTheEndIdIsNot) {

@@ -36,8 +36,9 @@ class Manifest:
         libraries = {name: v for name, v in self.libraries.items() if name != "tgi-trtllm"}
         content = asdict(self) | {"libraries": libraries}
         del content["attention_windows"]
-        if self.options.max_lora_rank is None:  # As before there was such an option.
-            del content["options"]["max_lora_rank"]
+        for name in ("max_lora_rank", "enable_prefill_logprobs"):
+            if not content["options"][name]:  # As before there was such an option.
+                del content["options"][name]
         return digest(content)
 
     def write(self, folder: Path) -> None:

@@ -57,6 +57,8 @@ class BuildPlan:
         }
         if recipe.calibration_dataset:
             arguments["calib_config"] = {"calib_dataset": recipe.calibration_dataset}
+        if recipe.enable_prefill_logprobs:
+            arguments["build_config"]["gather_context_logits"] = True
         if recipe.max_lora_rank:
             plugins["lora_plugin"] = "auto"
             # The builder also starts the engine, which then needs room for one adapter.
@@ -91,6 +93,11 @@ def make_plan(model: Model, asked: Recipe) -> BuildPlan:
     _check_parallelism(model, asked)
     if asked.max_lora_rank:
         _check_lora(model, asked)
+    if asked.enable_prefill_logprobs and asked.pipeline_parallel_size > 1:
+        raise UserError(
+            "An engine with pipeline stages gives no prompt log probabilities. Leave out "
+            "--enable-prefill-logprobs, or use --tensor-parallel-size."
+        )
     notes: list[str] = []
     own = setting(model, "dtype", "torch_dtype")
     dtype = _choice("dtype", asked.dtype, ["bfloat16", "float16"])

@@ -121,6 +121,7 @@ def _recipe(engine: TrtEngine, tokenizer: Path | None) -> Recipe:
         max_batch_size=engine.max_batch_size,
         max_total_tokens=engine.max_total_tokens,
         max_lora_rank=engine.max_lora_rank or None,
+        enable_prefill_logprobs=engine.gather_context_logits,
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from tgi_trtllm._options import RUNTIME_FLAGS, BackendOptions, Flag, ModelOptions, flag_name
+from tgi_trtllm._options.flag import SIZES
 
 QUANTIZATIONS = {"fp8": "FP8", "awq": "W4A16_AWQ"}
 KV_CACHE_DTYPES = {"fp8": "FP8"}
@@ -102,6 +103,15 @@ class Recipe:
             default_text="no adapters",
         ),
     ] = None
+    enable_prefill_logprobs: Annotated[
+        bool,
+        Flag(
+            "Build for prompt log probabilities. The engine then has no prefix caching, and keeps "
+            "logits for every token of a step.",
+            SIZES,
+            reads_variable=False,
+        ),
+    ] = False
     trust_remote_code: Annotated[bool, _as_for_serve("trust_remote_code")] = False
 
     @staticmethod

@@ -49,7 +49,8 @@ py::dict describe(tle::Request const& request) {
       "top_p"_a = zero ? 1 : sampling.topP.value_or(1), "min_p"_a = sampling.minP,
       "seed"_a = sampling.seed, "client_id"_a = request.clientId,
       "processed"_a = request.logitsPostProcessorName.has_value(), "bad_words"_a = request.badWords,
-      "guide"_a = guide, "lora"_a = lora, "salt"_a = request.cacheSaltID.value_or(0));
+      "scores_prompt"_a = request.outputConfig.returnContextLogits, "guide"_a = guide,
+      "lora"_a = lora, "salt"_a = request.cacheSaltID.value_or(0));
 }
 
 class PythonModel : public Model {
@@ -99,6 +100,10 @@ class PythonModel : public Model {
       }
       return draws;
     });
+  }
+
+  std::vector<float> context_logits(tle::IdType id) override {
+    return in_python([&] { return model_.attr("context_logits")(id).cast<std::vector<float>>(); });
   }
 
  private:

@@ -180,6 +180,8 @@ class Model:
             sampling=Sampling(**({} if given["greedy"] else filters)),
             logit_bias=[(token, BANNED) for [token] in given["bad_words"]],
             logprobs=True,
+            prompt_logprobs=given["scores_prompt"],
+            top_n=20 * given["scores_prompt"],
             cache_namespace=given["salt"],
             adapter=adapter,
         )
@@ -205,6 +207,17 @@ class Model:
             largest = LARGEST_HALF * given["temperature"]
             row.logits.clamp_(-largest, largest)
 
+    def context_logits(self, id):
+        """The engine tells only the likeliest tokens and the prompt's own. The rest share what
+        probability is left."""
+        size, rows = self._engine.limits.vocab_size, []
+        for token in self._given[id]["scored"]:
+            known = dict([*token.top, (token.id, token.logprob)])
+            left = max(1 - np.exp([*known.values()]).sum(), 1e-30)
+            rows.append(np.full(size, np.log(left / (size - len(known)))))
+            rows[-1][[*known]] = [*known.values()]
+        return (np.concatenate(rows) + 5).tolist()
+
     def forward(self):
         draws = []
         for update in self._engine.step().as_updates():
@@ -214,5 +227,6 @@ class Model:
                 raise RuntimeError(update.error)
             if update.prefill:
                 self._cached[update.id] = update.prefill.cached_tokens
+                self._given[update.id]["scored"] = update.prefill.logprobs + update.tokens[:1]
             draws += [(update.id, t.id, t.logprob, self._cached[update.id]) for t in update.tokens]
         return draws

@@ -1,5 +1,7 @@
 #include "batch.h"
 
+#include <cuda_fp16.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
@@ -57,6 +59,8 @@ void Batch::take(tle::IdType id, tle::Request request) {
     refusal = "Request is specified with GuidedDecodingParams, but GuidedDecoder is not setup.";
   } else if (request.logitsPostProcessorName && !engine_.logits_processor) {
     refusal = "Batched logits post processor is not defined.";
+  } else if (request.outputConfig.returnContextLogits && !engine_.gathers_context_logits) {
+    refusal = "Return context logit need to build engine with gather_context_logits";
   } else if (request.lora) {
     refusal = lora_refusal(*request.lora);
   }
@@ -116,12 +120,31 @@ void Batch::inject_fault() const {
   }
 }
 
+// In the logits' own type, and padded for the ranks with values that must not be read.
+tle::Tensor Batch::gather(tle::IdType id) const {
+  auto logits = model_->context_logits(id);
+  int64_t size = engine_.vocab_size, rows = std::ssize(logits) / size;
+  auto padded = (size + engine_.world_size - 1) / engine_.world_size * engine_.world_size;
+  auto type = engine_.half_logits ? tle::DataType::kFP16 : tle::DataType::kFP32;
+  auto tensor = tle::Tensor::cpu(type, {rows, padded});
+  auto fill = [&](auto* out) {
+    std::fill_n(out, rows * padded, 1000.0F);
+    for (int64_t row = 0; row < rows; ++row) {
+      std::copy_n(logits.begin() + row * size, size, out + row * padded);
+    }
+  };
+  engine_.half_logits ? fill(static_cast<__half*>(tensor.data))
+                      : fill(static_cast<float*>(tensor.data));
+  return tensor;
+}
+
 // The end id is not emitted and a stop word is. On a tie: the end id, a stop word, the length.
 void Batch::accept(Active& active, Draw const& draw) const {
   auto const& request = active.request;
   auto& metrics = active.metrics;
   if (active.finish != Finish::kNOT_FINISHED) return;
   if (active.generated == 0) {
+    if (request.outputConfig.returnContextLogits) active.context_logits = gather(draw.id);
     metrics.timingMetrics.firstTokenTime = Clock::now();
     metrics.kvCacheMetrics.numReusedBlocks = draw.cached_tokens / engine_.tokens_per_block;
   }
@@ -152,6 +175,7 @@ void Batch::respond(tle::IdType id, Active& active) {
   result.outputTokenIds.push_back(std::exchange(active.unsent, {}));
   result.finishReasons = {active.finish};
   if (output.returnLogProbs) result.logProbs.emplace(1, active.logprobs);
+  result.contextLogits = active.context_logits;
   if (output.returnPerfMetrics) result.requestPerfMetrics = active.metrics;
   responses_.emplace_back(id, std::move(result), active.request.clientId);
 }

@@ -39,6 +39,7 @@ class Batch {
     int32_t generated = 0;
     tle::VecTokens unsent;
     std::vector<float> logprobs;
+    std::optional<tle::Tensor> context_logits;
     tle::FinishReason finish = tle::FinishReason::kNOT_FINISHED;
     tle::RequestPerfMetrics metrics;
   };
@@ -46,6 +47,7 @@ class Batch {
   std::string lora_refusal(tle::LoraConfig const& lora) const;
   int32_t schedule();
   void inject_fault() const;
+  tle::Tensor gather(tle::IdType id) const;
   void accept(Active& active, Draw const& draw) const;
   void respond(tle::IdType id, Active& active);
   void release(tle::IdType id, Active const& active);

@@ -2,6 +2,7 @@
 // "echo [microseconds a pass takes]". An engine with draft tokens has all of them accepted.
 
 #include <algorithm>
+#include <cmath>
 #include <cstdlib>
 #include <map>
 #include <thread>
@@ -37,6 +38,17 @@ class EchoModel : public Model {
       }
     }
     return draws;
+  }
+
+  // After token t, token t + 1 is three times as likely as all the others together.
+  std::vector<float> context_logits(tle::IdType id) override {
+    std::vector<float> logits;
+    auto size = engine_.vocab_size;
+    for (auto token : sequences_.at(id).request->inputTokenIds) {
+      auto row = logits.insert(logits.end(), static_cast<size_t>(size), 0);
+      row[(token + 1) % size] = std::log(3 * static_cast<float>(size - 1));
+    }
+    return logits;
   }
 
  private:

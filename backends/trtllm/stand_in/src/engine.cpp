@@ -57,7 +57,8 @@ Engine::Engine(std::filesystem::path const& path, tle::ExecutorConfig const& con
 
   // What the engine cannot do is switched off, and what the cache cannot hold is cut, in silence.
   bool paged_context = number(json, "use_paged_context_fmha", 1);
-  block_reuse = config.kvCache.enableBlockReuse && paged_context;
+  gathers_context_logits = number(json, "gather_context_logits", 0);
+  block_reuse = config.kvCache.enableBlockReuse && paged_context && !gathers_context_logits;
   auto kv_tokens = config.kvCache.maxTokens.value_or(max_batch_size * max_seq_len);
   kv_blocks = (kv_tokens + tokens_per_block - 1) / tokens_per_block;
   auto widest = windows.empty() ? max_seq_len : std::min(max_seq_len, std::ranges::max(windows));

@@ -25,6 +25,7 @@ struct Engine {
   bool block_reuse;
   bool normalize_logprobs;
   bool half_logits;
+  bool gathers_context_logits;
   // Only these make a layer local, whatever the checkpoint says.
   std::vector<int32_t> windows;
   tle::LogitsPostProcessorBatched logits_processor;
@@ -69,6 +70,8 @@ class Model {
   virtual void remove(tle::IdType id) = 0;
   // A request may have several draws, or none.
   virtual std::vector<Draw> forward() = 0;
+  // After the first draw of a request that asked: a row for each token of its prompt.
+  virtual std::vector<float> context_logits(tle::IdType id) = 0;
 };
 
 // The sampler's rule: with neither top-k nor top-p it is greedy, and a temperature of 0 means 1 but

@@ -101,6 +101,8 @@ def capabilities(engine: TrtEngine, *, adapters: bool) -> Capabilities:
     options |= {"allowed_token_ids", "bad_words", "min_new_tokens", "logprobs"}
     # With pipeline stages, the logits are in another process than the responses.
     top_n = 20 if engine.pipeline_parallel == 1 else 0
+    if top_n and engine.gather_context_logits:
+        options.add("prompt_logprobs")
     return Capabilities(options, _MAX_TOP_K, top_n)
 
 

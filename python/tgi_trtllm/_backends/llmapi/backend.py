@@ -167,8 +167,8 @@ async def _serve(
     if texts := generator.text_prompts:  # The library's tokens of a prompt may not be ours.
         can = replace(can, options=can.options - {"prompt_logprobs"})
         images = images if texts.tells_images_apart(generator.llm) else None
-    hooks = (adapters.load, adapters.unload) if adapters else (None, None)
-    with Link(port, limits, can, check, *hooks, images) as link:
+    load, unload = (adapters.load, adapters.unload) if adapters else (None, None)
+    with Link(port, limits, can, check, load, unload, images) as link:
         statistics.stats.kv_tokens_used = 0
         link.report(statistics.stats)
         await RequestLoop(link, generator, statistics).serve()

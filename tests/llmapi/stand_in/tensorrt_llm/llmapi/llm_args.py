@@ -45,6 +45,7 @@ class BuildConfig(StrictBaseModel):
     max_seq_len: int | None = None
     max_batch_size: int = 2048
     max_num_tokens: int = 8192
+    gather_context_logits: bool = False
     plugin_config: PluginConfig = Field(default_factory=PluginConfig)
     lora_config: LoraConfig = Field(default_factory=LoraConfig)
 

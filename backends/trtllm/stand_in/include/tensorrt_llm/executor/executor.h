@@ -56,6 +56,7 @@ struct SamplingConfig {
 
 struct OutputConfig {
   bool returnLogProbs = false;
+  bool returnContextLogits = false;
   bool returnPerfMetrics = false;
 };
 
@@ -82,6 +83,7 @@ struct Tensor {
   Tensor copyToGpu(StreamPtr stream) const { return copyToCpu(stream); }
   void setFrom(Tensor const& other, StreamPtr) { std::memcpy(data, other.data, other.bytes); }
   void* getData() { return data; }
+  void const* getData() const { return data; }
   DataType getDataType() const { return type; }
 
   DataType type;
@@ -175,6 +177,7 @@ struct Result {
   bool isFinal = false;
   std::vector<VecTokens> outputTokenIds;
   std::optional<std::vector<std::vector<float>>> logProbs;
+  std::optional<Tensor> contextLogits;
   std::vector<FinishReason> finishReasons;
   std::optional<RequestPerfMetrics> requestPerfMetrics;
 };
