@@ -17,7 +17,7 @@ _ROPE = "Set rope_scaling in the model's config.json instead."
 IGNORED = {
     "disable_custom_kernels": _KERNELS,
     "disable_grammar_support": "grammars cost nothing until a request uses one",
-    "enable_prefill_logprobs": "a request asks for these; an engine needs this flag in build-engine",
+    "enable_prefill_logprobs": "a request asks for them; an engine needs the flag in build-engine",
     "env": "GET /info tells the version and the backend",
     "executor_worker": "the Executor runs inside this process",
     "master_addr": _ONE_PROCESS,
