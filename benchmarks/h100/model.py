@@ -1,6 +1,7 @@
 """Folders with a shape, by default Llama-3.1-8B's, and no weights: speed needs only the shape."""
 
 import json
+from collections.abc import Sequence
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
@@ -34,16 +35,18 @@ CONFIG = {
 _EOS = "<|end|>"
 
 
-def save_model(folder: Path, config: dict[str, Any] = CONFIG) -> Path:
-    """Every id decodes to text, so the router does the work that a real tokenizer gives it."""
+def save_model(folder: Path, config: dict[str, Any] = CONFIG, special: Sequence[str] = ()) -> Path:
+    """Every id decodes to text, so the router does the work that a real tokenizer gives it. The
+    last ids are `special`, and then the end of a text."""
     _save_config(folder, config)
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     words = ("Ġ" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
-    pieces = [*alphabet, *islice(words, config["vocab_size"] - len(alphabet) - 1)]
+    vocab_size = config.get("text_config", config)["vocab_size"]
+    pieces = [*alphabet, *islice(words, vocab_size - len(alphabet) - len(special) - 1)]
     tokenizer = Tokenizer(models.BPE({piece: id for id, piece in enumerate(pieces)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([_EOS])
+    tokenizer.add_special_tokens([*special, _EOS])
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _EOS}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
