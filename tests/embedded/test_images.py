@@ -28,6 +28,8 @@ from tgi_trtllm._embedded.models.vision.tower import Tower
 from tgi_trtllm._errors import UserError
 
 TOLERANCE = 5e-4
+PADDED = LIKE_A_GPU | {"graph_sizes": (*LIKE_A_GPU["graph_sizes"], 256)}
+"""With the least size that has a graph for images."""
 SMALL_STEPS = {"max_batch_prefill_tokens": 48, "max_batch_size": 8}
 
 
@@ -126,10 +128,11 @@ def test_a_hit_ends_inside_an_image_only_if_that_is_causal(saved, name, hit):
         for name in MODELS
     ],
 )
-def test_a_crowd_that_speculates_and_is_preempted(saved, name):
+@pytest.mark.parametrize("settings", [LIKE_A_GPU, PADDED], ids=["unpadded", "padded"])
+def test_a_crowd_that_speculates_and_is_preempted(saved, name, settings):
     one = saved(name)
     options = SMALL_STEPS | {"max_batch_total_tokens": 240, "speculate": 2}
-    engine = load(one.folder, LIKE_A_GPU, **options)
+    engine = load(one.folder, settings, **options)
     engine._scheduler._horizon = 1  # So that it admits more than will fit.
     one.check(engine, *image_crowd(one.model), arrivals_per_step=2)
     assert engine.stats.preemptions
@@ -168,7 +171,7 @@ def test_the_kept_results_of_the_tower_are_bounded(saved):
     assert len(engine.worker.images._results) == (36 + 2 * 48) // 36
 
 
-@pytest.mark.parametrize("settings", [None, LIKE_A_GPU])
+@pytest.mark.parametrize("settings", [None, PADDED])
 def test_a_failure_of_the_tower_ends_one_request_and_spoils_no_prefix(saved, monkeypatch, settings):
     one = saved("qwen3-vl")
     engine, image = load(one.folder, settings), picture(one.model, 1)
@@ -244,7 +247,7 @@ def test_an_adapter_of_the_decoder_applies_and_one_of_the_tower_is_refused(saved
     decoder = {key: shapes[key] for key in shapes if re.search("(language|text)_model", key)}
     adapted = one._replace(model=merged(one.model, save_adapter(tmp_path / "decoder", decoder)))
     save_adapter(tmp_path / "all", shapes)
-    engine = load(one.folder, LIKE_A_GPU, enable_lora=True, max_loras=1, **SMALL_STEPS)
+    engine = load(one.folder, PADDED, enable_lora=True, max_loras=1, **SMALL_STEPS)
     engine.load_adapter(Adapter(1, "decoder", str(tmp_path / "decoder")))
     with pytest.raises(UserError, match="which no layer here would apply"):
         engine.load_adapter(Adapter(2, "all", str(tmp_path / "all")))

@@ -21,12 +21,13 @@ pytestmark = pytest.mark.gpu
 # One for each thing that an image asks of the decoder's kernels.
 NAMES = [name for name in ("qwen3-vl", "qwen3.5", "gemma3", "gemma4-moe") if name in MODELS]
 SETTINGS = {"initializer_range": 0.08}
-SMALL = {"device": "cuda", "max_batch_total_tokens": 2048, "max_batch_prefill_tokens": 192}
+SMALL = {"device": "cuda", "max_batch_total_tokens": 2048, "max_batch_prefill_tokens": 280}
+"""Images replay a graph in steps of up to 256 tokens, and none in larger ones."""
 
 
 def requests(model):
     """The last has an image that is longer than a tile, and that a chunk's end falls into."""
-    return [*image_crowd(model), request_of(100, picture(model, 20, (10, 14)), 40)]
+    return [*image_crowd(model), request_of(150, picture(model, 20, (10, 14)), 40)]
 
 
 @pytest.mark.parametrize("name", NAMES)

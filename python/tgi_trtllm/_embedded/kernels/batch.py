@@ -72,11 +72,11 @@ class Rotation(NamedTuple):
 
 
 class BatchImages(NamedTuple):
-    rows: Tensor
-    """Which of the batch's tokens are images'."""
+    mask: Tensor
+    """bool [tokens]: which are images'."""
     embeddings: Tensor
-    """[levels, rows, hidden size]. The first level replaces the tokens' own embeddings, and each
-    further one is added after the next block (DeepStack)."""
+    """[levels, tokens, hidden size], zero for the others. The first level replaces the tokens' own
+    embeddings, and each further one is added after the next block (DeepStack)."""
     stand_in_token: int
     """Whose per-layer embeddings they get."""
     rotation: Rotation | None

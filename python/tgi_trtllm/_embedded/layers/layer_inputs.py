@@ -26,7 +26,7 @@ class LayerEmbedding:
         """[tokens, layers, size]"""
         tokens, size = batch.tokens, self.table.shape[2]
         if images := batch.images:
-            tokens = tokens.index_fill(0, images.rows, images.stand_in_token)
+            tokens = tokens.masked_fill(images.mask, images.stand_in_token)
         own = self.vocabulary.embed(self.table, tokens)
         projected = self.projection(embedded, batch).view(-1, size) * embedded.shape[1] ** -0.5
         normed = materialize(batch.gpu, Normed(Residual(projected), self.norm)).view_as(own)

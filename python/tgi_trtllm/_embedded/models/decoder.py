@@ -122,7 +122,8 @@ class Decoder:
         if self._embedding_scale != 1:
             stream.value *= self._embedding_scale
         if images := batch.images:
-            stream.value[images.rows] = images.embeddings[0] / self.spec.residual_scale
+            given = images.embeddings[0] / self.spec.residual_scale
+            stream.value = torch.where(images.mask[:, None], given, stream.value)
         if self._layer_embedding:
             batch = replace(batch, layer_inputs=self._layer_embedding(stream.value, batch))
         for index, block in enumerate(self.blocks):
@@ -130,7 +131,7 @@ class Decoder:
                 states[index] = stream.settle() * self.spec.residual_scale
             block(stream, batch)
             if images and index + 1 < len(images.embeddings):
-                stream.settle().index_add_(0, images.rows, images.embeddings[index + 1])
+                stream.settle().add_(images.embeddings[index + 1])
         hidden = stream.settle()
         if self.depth in aux_layers:
             states[self.depth] = hidden * self.spec.residual_scale

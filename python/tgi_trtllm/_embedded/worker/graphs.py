@@ -46,6 +46,8 @@ class Graphs(Generic[_Result]):
         self._pool: Any = None
         if device.type == "cuda":
             self._pool = beside._pool if beside else torch.cuda.graph_pool_handle()
+            # PyTorch reuses a pool's memory only on the stream that freed it.
+            self._stream: Any = beside._stream if beside else torch.cuda.Stream()
             self._record(blank, may_wait)
 
     def sizes_for(self, tokens: int) -> Sequence[int]:
@@ -63,7 +65,7 @@ class Graphs(Generic[_Result]):
     def _record(self, blank: Callable[[int], NDArray[np.int64]], may_wait: bool) -> None:
         inputs = {size: upload(blank(size), self._device) for size in self._sizes}
         torch.cuda.synchronize()
-        with torch.cuda.stream(torch.cuda.Stream()):
+        with torch.cuda.stream(self._stream):
             # The largest goes first, so that the others fit into the memory that it took.
             for size in track(self._sizes[::-1], "Recording CUDA graphs"):
                 # Compiling and cuBLAS's set-up must not happen while recording.

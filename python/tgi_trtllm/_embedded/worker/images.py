@@ -2,6 +2,7 @@
 
 import logging
 from collections import OrderedDict
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_trtllm._embedded.config import EngineConfig
-from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
+from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE, AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch, BatchImages, Rotation
 from tgi_trtllm._embedded.models.vision.tower import Tower
 from tgi_trtllm._embedded.parallel import Parallel
@@ -37,6 +38,16 @@ class ImageEncoder:
         self._room = self._largest + 2 * config.max_batched_tokens
         """In tokens."""
         self._results: OrderedDict[bytes, Tensor] = OrderedDict()
+        self.graph_sizes = [
+            size for size in config.graph_sizes if size > PREFILL_TILE and size % PREFILL_TILE == 0
+        ]
+        """Images take prefill tiles. They have few sizes, since each lengthens the start."""
+        most = max([config.max_batched_tokens, *self.graph_sizes])
+        zeros = partial(torch.zeros, device=config.device)
+        self._embeddings = zeros(tower.levels, most, tower.width, dtype=config.dtype)
+        self._mask, self._ahead = zeros(most, dtype=torch.bool), zeros(most, dtype=torch.int32)
+        self._shifts = zeros(most, 3, dtype=torch.int64)
+        """Each token's time, row and column, relative to its position as text."""
 
     @torch.inference_mode()
     def profile(self) -> tuple[int, int]:
@@ -47,10 +58,52 @@ class ImageEncoder:
         torch.cuda.reset_peak_memory_stats(self._device)
         kept = self.tower.encode(inputs).nbytes * self._room // tokens
         peak = torch.cuda.max_memory_allocated(self._device)
-        run = peak - torch.cuda.memory_allocated(self._device)
-        return kept, int(_ACTIVATION_MARGIN * run * self._largest / tokens)
+        typical = peak - torch.cuda.memory_allocated(self._device)
+        run = int(_ACTIVATION_MARGIN * typical * self._largest / tokens)
+        weights = sum(one.nbytes for one in self.tower.parameters())
+        _log.info(
+            "Images take up to %.2f GiB, which --language-model-only leaves to the KV cache",
+            (weights + kept + run) / 2**30,
+        )
+        return kept, run
 
-    def encode(self, step: StepInput) -> tuple[Tensor, dict[bytes, str]]:
+    def pack(self, step: StepInput, tokens: int) -> dict[bytes, str]:
+        """Prepares `for_batch`, for the step padded to `tokens`. Returns why the tower failed on
+        any image."""
+        end, rows = step.decode_tokens, []
+        shifts, ahead = np.zeros((tokens, 3), np.int64), np.zeros(tokens, np.int64)
+        for chunk in step.chunks:
+            where = slice(end, end := end + len(chunk.tokens))
+            if chunk.token_shifts is not None:
+                shifts[where] = chunk.token_shifts - chunk.rope_shift
+            for part in chunk.images:
+                rows.append(own := where.start + part.offsets)
+                ahead[own] = _left_in_run(own)
+        embeddings, failed = self._encode(step)
+        indexes = upload(np.concatenate(rows), self._device)
+        self._embeddings[:, :tokens].zero_().index_copy_(1, indexes, embeddings)
+        self._mask.zero_().index_fill_(0, indexes, True)
+        self._shifts[:tokens] = upload(shifts, self._device)
+        self._ahead[:tokens] = upload(ahead, self._device, np.int32)
+        return failed
+
+    def for_batch(self, batch: Batch) -> BatchImages:
+        """A CUDA graph can record this."""
+        tokens, rotation = len(batch.tokens), None
+        if self._rope is not None and (slot_shifts := batch.cache.rope_shifts) is not None:
+            as_text = batch.positions + slot_shifts[batch.slots]
+            positions = as_text[:, None] + self._shifts[:tokens]
+            table = self._rope.gather(0, positions[:, self._rope_axes])
+            rotation = Rotation(table, torch.arange(tokens, device=self._device))
+        return BatchImages(
+            self._mask[:tokens],
+            self._embeddings[:, :tokens],
+            self.tower.stand_in_token,
+            rotation,
+            self._ahead[:tokens] if self.tower.bidirectional else None,
+        )
+
+    def _encode(self, step: StepInput) -> tuple[Tensor, dict[bytes, str]]:
         """The embeddings of the step's image tokens, and why the tower failed on any image. Such
         an image gets zeros, so that the step can run for the other sequences."""
         pieces, failed = [], dict[bytes, str]()
@@ -64,35 +117,6 @@ class ImageEncoder:
                 shape = self.tower.levels, len(part.offsets), self.tower.width
                 pieces.append(torch.zeros(shape, dtype=self._dtype, device=self._device))
         return self._parallel.broadcast(torch.cat(pieces, dim=1)), failed
-
-    def describe(self, step: StepInput, batch: Batch, embeddings: Tensor) -> BatchImages:
-        """The batch has no padding."""
-        end, rows = step.decode_tokens, []
-        shifts = np.zeros((step.tokens, 3), np.int64)
-        ahead = np.zeros(step.tokens, np.int64)
-        for chunk in step.chunks:
-            where = slice(end, end := end + len(chunk.tokens))
-            if chunk.token_shifts is not None:
-                shifts[where] = chunk.token_shifts - chunk.rope_shift
-            for part in chunk.images:
-                rows.append(own := where.start + part.offsets)
-                ahead[own] = _left_in_run(own)
-        return BatchImages(
-            upload(np.concatenate(rows), self._device),
-            embeddings,
-            self.tower.stand_in_token,
-            self._rotation(batch, shifts),
-            upload(ahead, self._device, np.int32) if self.tower.bidirectional else None,
-        )
-
-    def _rotation(self, batch: Batch, shifts: NDArray[np.int64]) -> Rotation | None:
-        """Takes each token's time, row and column, relative to its position as text."""
-        if self._rope is None or (slot_shifts := batch.cache.rope_shifts) is None:
-            return None
-        as_text = batch.positions + slot_shifts[batch.slots]
-        positions = as_text[:, None] + upload(shifts, self._device)
-        table = self._rope.gather(0, positions[:, self._rope_axes])
-        return Rotation(table, torch.arange(len(table), device=self._device))
 
     def _run(self, part: ImagePart) -> dict[bytes, str]:
         try:

@@ -86,7 +86,7 @@ def size_cache(
         # Some buffers grow with the longest sequence, which even the whole of that memory limits.
         reach = longest_sequence(groups, pages_for(spare // token_bytes) * len(groups), length)
         tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
-        graph_sets = 1 + len(adapters.reaches if adapters else ())
+        graph_sets = (1 + len(adapters.reaches if adapters else ())) * (2 if images else 1)
         spare -= tables + _step_bytes(model, aux_layers, config, reach, activations, graph_sets)
         # The tower has finished before a step outside the graphs needs its memory.
         spare -= kept_images + max(tower_run - config.max_batched_tokens * activations, 0)

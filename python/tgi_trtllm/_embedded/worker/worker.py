@@ -43,6 +43,13 @@ class _Launched(NamedTuple):
             yield chunk, slice(end, end := end + len(chunk.tokens))
 
 
+class _Extras(NamedTuple):
+    """What a step has besides plain text. Each has graphs of its own, so that text pays nothing."""
+
+    reach: Reach | None = None
+    images: bool = False
+
+
 class _Sampled(NamedTuple):
     chosen: slice | Tensor
     """The batch's tokens that were sampled from."""
@@ -81,9 +88,11 @@ class Worker:
         self._host_cache = HostCache(state, capacity) if capacity.host_pages else None
         self._adapters, self.images = adapters, images
         self._failed_images: Mapping[bytes, str] = {}
-        self._graphs: dict[Reach | None, Graphs[tuple[Batch, Forward]]] = {}
+        self._graphs: dict[_Extras, Graphs[tuple[Batch, Forward]]] = {}
         for reach in (None, *(adapters.reaches if adapters else ())):
-            self._graphs[reach] = self._record(graph_sizes, reach)
+            self._record(graph_sizes, _Extras(reach))
+            if images:
+                self._record(images.graph_sizes, _Extras(reach, images=True))
         self._drafts = drafter and DraftRunner(drafter, state, packer, graph_sizes, capacity)
         self._draft_cache = DeferredUpdates(drafter) if drafter else None
         self._launched: _Launched
@@ -114,20 +123,20 @@ class Worker:
         # How much of a prompt was cached must not decide whether the rest is rounded. So prefill
         # always rounds, and takes no graph that was recorded without rounding.
         unrounded = (self.model.unrounded_tokens or 0) if step.chunks else 0
-        graph_sizes = self._graphs[None].sizes_for(max(step.tokens, unrounded + 1))
-        # No graph has a place for images, so that text pays nothing for them.
-        images = self.images if step.has_images else None
-        values, shape, fits_graph = self._packer.pack(step, () if images else graph_sizes)
+        has_images = step.has_images
+        graphs = self._graphs[_Extras(images=has_images)]
+        graph_sizes = graphs.sizes_for(max(step.tokens, unrounded + 1))
+        values, shape, fits_graph = self._packer.pack(step, graph_sizes)
         reach = self._adapters.pack(step, shape.tokens) if self._adapters else None
+        if self.images and has_images:
+            self._failed_images = self.images.pack(step, shape.tokens)
+        extras = _Extras(reach, has_images)
         if fits_graph:
-            self._launched = _Launched(step, *self._graphs[reach].replay(values, shape.tokens))
+            self._launched = _Launched(step, *self._graphs[extras].replay(values, shape.tokens))
         else:
             packed = upload(values, self._device)
             batch = self._state.batch(packed, shape, round_activations=bool(unrounded))
-            if images:
-                embeddings, self._failed_images = images.encode(step)
-                batch.images = images.describe(step, batch, embeddings)
-            self._launched = _Launched(step, *self._run(batch, reach))
+            self._launched = _Launched(step, *self._run(batch, extras))
 
     @torch.inference_mode()
     def sample(self, sample: SampleInput) -> None:
@@ -176,24 +185,27 @@ class Worker:
         """NCCL cannot shut down while a graph has its kernels."""
         self._graphs, self._drafts = {}, None
 
-    def _record(self, sizes: Sequence[int], reach: Reach | None) -> Graphs[tuple[Batch, Forward]]:
+    def _record(self, sizes: Sequence[int], extras: _Extras) -> None:
         def run(packed: Tensor, size: int) -> tuple[Batch, Forward]:
-            return self._run(self._state.batch(packed, Shape.padded(size)), reach)
+            return self._run(self._state.batch(packed, Shape.padded(size)), extras)
 
         def blank(size: int) -> NDArray[np.int64]:
             return Shape.padded(size).blank(self._state.padding_slot)
 
-        if reach and not sizes and self._device.type == "cuda":
+        if extras.reach and not (sizes or extras.images) and self._device.type == "cuda":
             # Warm-up has no adapter, so without graphs nothing else would compile these kernels.
             for size in {*self.capacity.kernel_sizes, *LORA_SIZES}:
                 if size <= self.capacity.max_batched_tokens:
                     run(upload(blank(size), self._device), size)
         may_wait = self.capacity.model_implementation != "native"
-        return Graphs(run, blank, sizes, self._device, self._graphs.get(None), may_wait=may_wait)
+        beside = self._graphs.get(_Extras())
+        self._graphs[extras] = Graphs(run, blank, sizes, self._device, beside, may_wait=may_wait)
 
-    def _run(self, batch: Batch, reach: Reach | None) -> tuple[Batch, Forward]:
-        if self._adapters and reach:
-            batch.adapters = self._adapters.for_batch(len(batch.tokens), reach)
+    def _run(self, batch: Batch, extras: _Extras) -> tuple[Batch, Forward]:
+        if self._adapters and extras.reach:
+            batch.adapters = self._adapters.for_batch(len(batch.tokens), extras.reach)
+        if self.images and extras.images:
+            batch.images = self.images.for_batch(batch)
         return batch, self.model.forward(batch, self._aux_layers)
 
     def _sample(
