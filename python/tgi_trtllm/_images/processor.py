@@ -7,6 +7,9 @@ from typing import Any
 import transformers
 from PIL import Image
 
+# Under its top-level name, transformers 5.17 refuses it without torchvision.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._images.families import Family
 from tgi_trtllm._model.files import read_json_if_present
@@ -18,7 +21,7 @@ def load_processor(
     family: Family, folder: Path, tokenizer_folder: Path, changes: dict[str, Any]
 ) -> Any:
     """`AutoProcessor` would also load the parts for video and audio, which need torchvision."""
-    of_images = _load(transformers.AutoImageProcessor, folder, **changes)
+    of_images = _load(AutoImageProcessor, folder, **changes)
     known = getattr(getattr(of_images, "valid_kwargs", None), "__annotations__", ())
     if unknown := [name for name in changes if not (name in known or hasattr(of_images, name))]:
         raise ValueError(f"{type(of_images).__name__} has no {', '.join(unknown)}")
