@@ -141,4 +141,4 @@ class ImageEncoder:
 def _left_in_run(rows: NDArray[np.int64]) -> NDArray[np.int64]:
     """For each of these rising numbers, how many follow it without a gap."""
     run_ends = rows[np.append(np.diff(rows) > 1, True)]
-    return run_ends.take(run_ends.searchsorted(rows)) - rows
+    return np.asarray(run_ends[run_ends.searchsorted(rows)] - rows)
