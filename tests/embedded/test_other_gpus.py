@@ -52,7 +52,7 @@ def test_cuda_kernels_need_pytorchs_own_nvrtc_to_know_the_card(monkeypatch, majo
 def test_many_decode_tiles_beside_a_long_context_fit_a_grid(monkeypatch):
     cuda = pytest.importorskip("tgi_trtllm._embedded.kernels.attention.cuda")
     grids, layer, tiles = [], AttentionParams(0, 32, 4, 128, scale=1.0), 2113
-    monkeypatch.setattr(cuda.Kernel, "launch", lambda kernel, grid, arguments: grids.append(grid))
+    monkeypatch.setattr(cuda.Kernel, "__call__", lambda kernel, grid, *_: grids.append(grid))
     x = torch.empty(tiles, 2, 2, dtype=torch.bfloat16, device="meta")
     batch = SimpleNamespace(
         layer_cache=lambda layer: LayerCache(x, x, x),

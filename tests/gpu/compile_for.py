@@ -77,7 +77,7 @@ def faults(capability, config, lora_rank=0):
         if (shared := launch(kernel, *args, warmup=True, **options).metadata.shared) > limit:
             found.add(f"{kernel.fn.__module__}.{kernel.fn.__name__} needs {shared} shared bytes")
 
-    def only_compile_cuda(kernel, grid, arguments):
+    def only_compile_cuda(kernel, grid, *arguments):
         kernel.compile()
         if kernel.shared_bytes > limit:
             found.add(f"{kernel.file} needs {kernel.shared_bytes} shared bytes")
@@ -99,7 +99,7 @@ def faults(capability, config, lora_rank=0):
         patch("tgi_trtllm._embedded.weights.tensors.random_tensor", no_values),
         patch("tgi_trtllm._embedded.weights.formats.random.random_tensor", no_values),
         patch.object(JITFunction, "run", only_compile),
-        patch.object(Kernel, "launch", only_compile_cuda),
+        patch.object(Kernel, "__call__", only_compile_cuda),
     ):
         gpu, dtype = Gpu.of(NO_DATA), getattr(torch, config.get("torch_dtype", "bfloat16"))
         if not config:

@@ -46,7 +46,7 @@ def cuda_bench(bench, monkeypatch):
 
     if bench.device.type == "cuda":
         return bench
-    monkeypatch.setattr(Kernel, "launch", emulator.launch)
+    monkeypatch.setattr(Kernel, "__call__", emulator.launch)
     return bench._replace(gpu=replace(bench.gpu, has_nvrtc=True, has_wgmma=True, processors=2))
 
 

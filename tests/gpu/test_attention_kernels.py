@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from benchmarks.fp8_perplexity import round_heads
 from tests.gpu.compare import assert_near, needs_kernels, sizes
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
 from tgi_trtllm._embedded.kernels.attention import attend, store_kv
@@ -95,7 +96,7 @@ def test_store_and_attend(bench, settings, chunks, padded_rows):
     "settings",
     sizes(
         [
-            {"heads": 1, "kv_heads": 1, "head_dim": 64, "window": 300, "sinks": True},
+            {"heads": 2, "kv_heads": 1, "head_dim": 64, "window": 300, "sinks": True},
             {"heads": 2, "kv_heads": 1, "head_dim": 128, "gated": True, "fp8": True},
         ],
         [
@@ -110,6 +111,18 @@ def test_cuda_attention(cuda_bench, settings):
     """With contexts that are split, and one whose first pass needs no mask."""
     chunks = sizes([(0, 1), (700, 2), (130, 40)], [(8000, 19), (5000, 1), (3000, 700)])
     check_attention(cuda_bench, settings, chunks, None)
+
+
+@pytest.mark.parametrize("head_dim", sizes([64], [128, 256]))
+def test_late_queries_are_rounded_beside_an_fp8_cache(cuda_bench, monkeypatch, head_dim):
+    """The first tile has queries of both kinds."""
+    if not cuda_bench.gpu.has_wgmma:
+        pytest.skip("Only Hopper rounds queries")
+    monkeypatch.setattr("tgi_trtllm._embedded.kernels.attention.cuda.ROUNDED_FROM", 100)
+    settings = {"heads": 1, "kv_heads": 1, "head_dim": head_dim, "fp8": True}
+    check_attention(
+        cuda_bench, settings, sizes([(7, 140)], [(30, 2000)])[-1:], None, rounded_from=100
+    )
 
 
 def test_attention_of_other_machines(other_bench):
@@ -149,7 +162,9 @@ def test_mrope_shifts_each_sequences_positions(bench):
     check_attention(bench, settings, [(70, 1), (17, 7)], 16, with_shifts)
 
 
-def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: None):
+def check_attention(
+    bench, settings, chunks, padded_rows, change=lambda batch: None, rounded_from=None
+):
     settings = dict(settings)
     normed, fp8, size = settings.pop("normed", 0), settings.pop("fp8", 0), settings["head_dim"]
     rotated = settings.pop("rotated", size)
@@ -185,7 +200,11 @@ def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: N
     )
     assert_near(*entries, 0.06 if fp8 else 0.01)
 
-    expected = attend(None, qkv.float(), layer, batch)
+    wide = qkv.float()
+    if rounded_from:
+        late = batch.positions >= rounded_from
+        wide[late] = round_heads(wide[late], size)
+    expected = attend(None, wide, layer, batch)
     assert_near(attend(bench.gpu, qkv, layer, batch)[:rows], expected[:rows], 0.01)
 
 

@@ -10,9 +10,21 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from tgi_trtllm._embedded.kernels.cuda.kernel import ROOT
+import torch
 
-FLAGS = "-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"
+from tgi_trtllm._embedded.kernels.cuda.kernel import ROOT, c_value
+from tgi_trtllm._embedded.kernels.cuda.tensor_map import TensorMap
+
+FLAGS = (
+    "-std=c++20",
+    "-O1",
+    "-w",
+    "-Wno-psabi",
+    "-shared",
+    "-fPIC",
+    "-fno-strict-aliasing",
+    "-U_FORTIFY_SOURCE",
+)
 # Otherwise all kernels would share the first one's inline variables.
 FLAGS += ("-fvisibility=hidden",)
 
@@ -30,7 +42,16 @@ def _compile(source, function, cluster):
         return ctypes.CDLL(library.name).launch
 
 
-def launch(kernel, grid, arguments):
-    """Takes the place of `Kernel.launch`."""
-    run = _compile(kernel.source, Path(kernel.file).stem, kernel.constants.get("SPLITS", 1))
-    run(*grid, ctypes.c_void_p(arguments))
+def launch(kernel, grid, *arguments):
+    """Takes the place of `Kernel.__call__`."""
+    cluster = kernel.constants.get("SPLITS") or kernel.constants.get("CLUSTER", 1)
+    values = [_plain(one) if isinstance(one, TensorMap) else c_value(one) for one in arguments]
+    pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+    _compile(kernel.source, Path(kernel.file).stem, cluster)(*grid, pointers)
+
+
+def _plain(map):
+    assert not any(size % 16 for size in (map.address, *map.strides)) and max(map.box) <= 256
+    # As the kernels' `Type` numbers them.
+    dtype = {torch.float16: 1, torch.bfloat16: 2, torch.uint8: 4}[map.dtype]
+    return (ctypes.c_uint64 * 16)(map.address, *map.sizes, *map.strides, *map.box, dtype)

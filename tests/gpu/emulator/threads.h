@@ -21,6 +21,12 @@ struct Barrier {
   void sync(int expected);
 };
 
+struct Mbarrier {
+  int expected, arrived = 0, bytes = 0, phase = 0;
+
+  void add(int arrivals, int pending_bytes);
+};
+
 struct Warp {
   Barrier barrier;
   unsigned posted[32][6];
@@ -30,7 +36,7 @@ struct ThreadBlock {
   alignas(1024) unsigned char shared[SHARED_BYTES];
   Barrier barriers[16];
   Warp warps[THREADS / 32];
-  std::map<unsigned, std::pair<Barrier, int>> mbarriers;
+  std::map<unsigned, Mbarrier> mbarriers;
 };
 
 // Asynchronous work. It happens as late as the program allows, so that a missing wait shows.
@@ -51,7 +57,7 @@ struct Fiber {
     unsigned x, y;
   } thread, block;
   ThreadBlock* own;
-  Groups copies, wgmmas;
+  Groups copies, stores, wgmmas;
   jmp_buf resume;
   bool finished = false;
 };
@@ -76,6 +82,12 @@ inline void yield() {
 inline void Barrier::arrive(int expected) {
   progressed = true;
   if (++arrived == expected) arrived = 0, phase++;
+}
+
+inline void Mbarrier::add(int arrivals, int pending_bytes) {
+  progressed = true;
+  arrived += arrivals, bytes += pending_bytes;
+  if (arrived == expected && bytes == 0) arrived = 0, phase++;
 }
 
 inline void Barrier::sync(int expected) {

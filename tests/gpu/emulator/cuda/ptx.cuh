@@ -1,6 +1,7 @@
 // What the kernels' ptx.cuh and CUDA's built-in functions do, as the PTX manual describes it.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cmath>
 
@@ -11,6 +12,7 @@
 #define __forceinline__ inline
 #define __launch_bounds__(...)
 #define __cluster_dims__(...)
+#define __grid_constant__
 
 #include "cuda/types.cuh"
 
@@ -19,6 +21,7 @@ inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
 inline float __fdividef(float a, float b) { return a / b; }
 inline float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __log2f log2f
+inline float fast_tanh(float x) { return tanhf(x); }
 inline float fast_exp2(float x) { return exp2f(x); }
 
 template <class T>
@@ -99,21 +102,42 @@ u32 pair_fma(u32 a, u32 b, u32 c) {
   return pack<TYPE>(half(0), half(1));
 }
 
-inline u32 fp8_to_float16_pair(u16 codes) {
-  auto value = [](u8 code) {
-    int exponent = code >> 3 & 15, mantissa = code & 7;
-    float size = code % 128 == 127 ? NAN
-                 : exponent        ? ldexpf(8 + mantissa, exponent - 10)
-                                   : ldexpf(mantissa, -9);
-    return code & 128 ? -size : size;
-  };
-  return pack<float16>(value(codes), value(codes >> 8));
+inline float fp8_value(u8 code) {
+  int exponent = code >> 3 & 15, mantissa = code & 7;
+  float size = code % 128 == 127 ? NAN
+               : exponent        ? ldexpf(8 + mantissa, exponent - 10)
+                                 : ldexpf(mantissa, -9);
+  return code & 128 ? -size : size;
 }
 
-// Element [row, k] of a [16, 16] operand whose fragments the lanes have posted.
+inline u32 fp8_to_float16_pair(u16 codes) {
+  return pack<float16>(fp8_value(codes), fp8_value(codes >> 8));
+}
+
+inline u16 pack_fp8(float first, float second) {
+  auto round = [](float value) -> u16 {
+    if (std::isnan(value)) return 127;
+    float size = fminf(fabsf(value), 448);
+    int exponent = size < 0x1p-6f ? -6 : ilogbf(size);
+    return (exponent + 6) * 8 + lrintf(ldexpf(size, 3 - exponent)) + 128 * std::signbit(value);
+  };
+  return round(first) | round(second) << 8;
+}
+
+// The values in a register.
+template <Type TYPE>
+constexpr int PACKED = TYPE == float8_e4m3fn ? 4 : 2;
+
+template <Type TYPE>
+float element(u32 word, int index) {
+  return TYPE == float8_e4m3fn ? fp8_value(word >> 8 * index) : unpack<TYPE>(word, index);
+}
+
+// Element [row, k] of a left operand whose fragments the lanes have posted.
 template <Type TYPE>
 float fragment_element(u32 (*posted)[6], int row, int k) {
-  return unpack<TYPE>(posted[row % 8 * 4 + k % 8 / 2][row / 8 + k / 8 * 2], k % 2);
+  int word = k / PACKED<TYPE>;
+  return element<TYPE>(posted[row % 8 * 4 + word % 4][row / 8 + word / 4 * 2], k % PACKED<TYPE>);
 }
 
 template <Type TYPE>
@@ -154,6 +178,16 @@ inline void copy_async(u32 target, void const* source, bool wanted = true) {
   });
 }
 
+inline void store_transposed(u32 target, u32 const (&pairs)[4]) {
+  exchange({pairs[0], pairs[1], pairs[2], pairs[3]}, [&](auto posted) {
+    int matrix = threadIdx.x % 32 / 8, column = threadIdx.x % 8;
+    for (int row = 0; row < 8; row++) {
+      reinterpret_cast<u16*>(shared_memory() + target)[row] =
+          posted[row * 4 + column / 2][matrix] >> column % 2 * 16;
+    }
+  });
+}
+
 inline void commit_copies() { current->copies.commit(); }
 
 template <int PENDING>
@@ -169,24 +203,68 @@ inline void barrier_sync(int id, int threads) { current->own->barriers[id].sync(
 inline void barrier_arrive(int id, int threads) { current->own->barriers[id].arrive(threads); }
 inline void __syncthreads() { barrier_sync(0, THREADS); }
 inline void cluster_sync() { cluster_barrier.sync(cluster.size() * THREADS); }
+inline void cluster_sync_without_memory() { cluster_sync(); }
 
 inline void mbarrier_init(u32 barrier, int arrivals) {
-  current->own->mbarriers[barrier] = {{}, arrivals};
+  current->own->mbarriers[barrier] = {arrivals};
 }
 
-inline void mbarrier_arrive(u32 address) {
-  auto& [barrier, arrivals] = current->own->mbarriers.at(address);
-  barrier.arrive(arrivals);
+inline void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
+  current->own->mbarriers.at(barrier).add(1, bytes);
 }
 
-inline void mbarrier_arrive_after_copies(u32 barrier) {
-  commit_copies();
-  wait_for_copies<0>();
-  mbarrier_arrive(barrier);
+inline void mbarrier_arrive(u32 barrier) { mbarrier_arrive_expecting(barrier, 0); }
+inline void mbarrier_arrive_in(int rank, u32 barrier) {
+  cluster.at(rank).mbarriers.at(barrier).add(1, 0);
 }
+
+// Calls `visit` with each element's swizzled place, and with its address or null if it is outside.
+// The map's fields are in the order of Python's `TensorMap`. Returns the box's elements.
+u32 visit_box(u32 start, TensorMap const& map, std::array<int, 4> corner, auto visit) {
+  u64 const *sizes = map.fields + 1, *strides = map.fields + 5, *box = map.fields + 8;
+  u32 const count = box[0] * box[1] * box[2] * box[3], bytes = map.fields[12] == uint8 ? 1 : 2;
+  if (start % 128) fputs("A box is misaligned.\n", stderr), abort();
+  for (u32 element = 0; element < count; element++) {
+    u64 address = map.fields[0];
+    bool inside = true;
+    for (u32 axis = 0, rest = element; axis < 4; rest /= box[axis++]) {
+      u64 index = i64(corner[axis]) + rest % box[axis];
+      inside &= index < sizes[axis];
+      address += index * (axis ? strides[axis - 1] : bytes);
+    }
+    u32 place = start + element * bytes;
+    visit(place ^ (place >> 7 & box[0] * bytes / 16 - 1) << 4,
+          reinterpret_cast<u8*>(inside ? address : 0));
+  }
+  return count;
+}
+
+template <int BLOCKS = 1>
+void copy_box(u32 target, TensorMap const& map, int const (&corner)[4], u32 barrier) {
+  for (int rank = 0; rank < BLOCKS; rank++) {
+    ThreadBlock& block = BLOCKS == 1 ? *current->own : cluster.at(rank);
+    auto copy = [&](u32 place, u8 const* source) { block.shared[place] = source ? *source : 0; };
+    block.mbarriers.at(barrier).add(0, -visit_box(target, map, std::to_array(corner), copy));
+  }
+}
+
+inline void store_box(u32 source, TensorMap const& map, int const (&corner)[4], bool adds) {
+  current->stores.open.push_back([=, corner = std::to_array(corner)] {
+    visit_box(source, map, corner, [&](u32 place, void* target) {
+      if (!target) return;
+      u16 &old = *static_cast<u16*>(target), value = load_early<2>(shared_memory() + place);
+      old = !adds                        ? value
+            : map.fields[12] == bfloat16 ? pair_fma<bfloat16>(old, 0x3f80, value)
+                                         : pair_fma<float16>(old, 0x3c00, value);
+    });
+  });
+  current->stores.commit();
+}
+
+inline void wait_for_stores() { current->stores.wait(0); }
 
 inline void mbarrier_wait(u32 address, int parity) {
-  while (current->own->mbarriers.at(address).first.phase % 2 == parity) yield();
+  while (current->own->mbarriers.at(address).phase % 2 == parity) yield();
   // On a GPU, a warp's lanes see a phase together.
   exchange({}, [](auto) {});
 }
@@ -206,6 +284,7 @@ void wgmma_wait() {
 
 // These change only timing, or order what one thread already does in order.
 inline void wait_for_inputs() {}
+inline void prefetch_map(TensorMap const&) {}
 inline void prefetch(void const*) {}
 inline void fence_shared_stores() {}
 inline void wgmma_begin() {}

@@ -1,6 +1,7 @@
 """Launches `mma_decode.cu` and `wgmma_prefill.cu`, which take the common head sizes in 16 bits."""
 
 from functools import cache
+from math import gcd
 
 import torch
 from torch import Tensor
@@ -9,12 +10,16 @@ from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE, AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.cuda.kernel import Argument, Constant, Kernel
+from tgi_trtllm._embedded.kernels.cuda.tensor_map import TensorMap
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.operands import FP8
 
 _PREFILL_KEYS = {64: 128, 128: 128, 256: 64}
 """For each pass, by head size."""
-_PREFILL_SLOTS = 4
+ROUNDED_FROM = 8192
+"""With an FP8 cache, prefill tiles round the queries of these later positions to FP8 too. Only in
+so long a context does that save much time."""
+_CLUSTER = 2
 _FEW_TILES = PREFILL_TILE
 """Up to here, every block looks at all tiles, to find an equal share of their contexts. It is
 where batches change their shape too, so start-up takes both kernels."""
@@ -40,8 +45,12 @@ def suits_decode(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) ->
 def prefill_attention(
     gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch, tiles: Tensor, output: Tensor
 ) -> None:
-    kernel = _prefill_kernel(gpu, layer.head_dim, **_constants(qkv, layer, batch))
-    kernel((layer.heads, len(tiles)), *_arguments(qkv, layer, batch, tiles, output))
+    constants = _constants(qkv, layer, batch) | {"ROUNDED_FROM": ROUNDED_FROM}
+    constants["CLUSTER"] = gcd(layer.heads // layer.kv_heads, _CLUSTER)
+    kernel = _prefill_kernel(gpu, layer.head_dim, **constants)
+    entries = batch.layer_cache(layer.layer).entries.view(torch.uint8)
+    pages = TensorMap.of(entries.flatten(0, 1), (1, PAGE_SIZE, 128))
+    kernel((layer.heads, len(tiles)), *_arguments(qkv, layer, batch, tiles, output), pages)
 
 
 def decode_attention(
@@ -95,9 +104,11 @@ def _arguments(
 
 @cache
 def _prefill_kernel(gpu: Gpu, head_dim: int, **constants: Constant) -> Kernel:
-    keys, slots = _PREFILL_KEYS[head_dim], _PREFILL_SLOTS
+    keys, slots = _PREFILL_KEYS[head_dim], 3 if head_dim <= 128 else 2
     constants |= {"KEYS": keys, "SLOTS": slots}
-    shared_bytes = 2 * head_dim * (PREFILL_TILE + slots * keys) + 16 * slots
+    # The TMA pads a row to 128 bytes. FP8 values are there twice, as they came and widened.
+    key_bytes = 2 * max(head_dim, 128) + 2 * head_dim if constants["FP8_CACHE"] else 4 * head_dim
+    shared_bytes = (2 * head_dim + 4) * PREFILL_TILE + slots * (keys * key_bytes + 48)
     widths = tuple({keys, head_dim})
     return Kernel(gpu, "attention/wgmma_prefill.cu", constants, 3 * 128, shared_bytes, widths)
 

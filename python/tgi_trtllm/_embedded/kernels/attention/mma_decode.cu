@@ -109,6 +109,10 @@ DEVICE u32 value_pair(Chunk const& even, Chunk const& odd, int index) {
   return permute(even.word[index / 2], odd.word[index / 2], index % 2 ? 0x7632 : 0x5410);
 }
 
+DEVICE u32 query_pair(u32 pair) {
+  return MATH == DTYPE ? pair : pack<MATH>(unpack<DTYPE>(pair, 0), unpack<DTYPE>(pair, 1));
+}
+
 DEVICE u32 key_pair(Chunk const& chunk, int pair) {
   return FP8_CACHE ? fp8_to_float16_pair(chunk.word[pair / 2] >> pair % 2 * 16) : chunk.word[pair];
 }
@@ -220,7 +224,7 @@ DEVICE void attend(Rows rows, Pages& pages, float scale, float value_scale,
   for (int pair = 0; pair < HEAD_DIM / 4; pair++)
     queries[pair / 4][pair % 4] = query_pair(queries[pair / 4][pair % 4]);
 
-  Softmax softmax{scale};
+  Softmax softmax{{scale, scale}};
   float output[HEAD_DIM / 2] = {};
 #pragma unroll 1
   for (int index = 0; index < pages.count; index++) {

@@ -9,19 +9,13 @@
 constexpr Type MATH = FP8_CACHE ? float16 : DTYPE;
 constexpr float NO_SCORE = -1e30f;
 
-DEVICE u32 query_pair(u32 pair) {
-  return MATH == DTYPE ? pair : pack<MATH>(unpack<DTYPE>(pair, 0), unpack<DTYPE>(pair, 1));
-}
-
-DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
-
 // A thread has two rows, 8 apart, and two neighbouring columns of every eight. These count from
 // its first.
 DEVICE constexpr int row_of(int result) { return result / 2 % 2; }
 DEVICE constexpr int column_of(int result) { return result / 4 * 8 + result % 2; }
 
 struct Softmax {
-  float scale;
+  float scales[2];
   float highest[2] = {NO_SCORE, NO_SCORE};
   float total[2] = {};  // Of the thread's own columns, until `sum_totals`.
   float rescale[2];
@@ -32,8 +26,10 @@ struct Softmax {
   DEVICE void update(float (&scores)[COUNT], bool masks, int const (&ahead)[2]) {
     if constexpr (SOFTCAP > 0)
 #pragma unroll
-      for (float& score : scores)
-        score = 2 * sigmoid(score * (2 * scale / fmaxf(SOFTCAP, 1e-9f))) - 1;
+      for (int index = 0; index < COUNT; index++) {
+        float factor = 2 * scales[row_of(index)] / fmaxf(SOFTCAP, 1e-9f);
+        scores[index] = 2 * sigmoid(scores[index] * factor) - 1;
+      }
     if (masks) {
 #pragma unroll
       for (int index = 0; index < COUNT; index++) {
@@ -42,7 +38,7 @@ struct Softmax {
           scores[index] = -__uint_as_float(0x7f800000);
       }
     }
-    float const factor = (SOFTCAP > 0 ? SOFTCAP : scale) * LOG2_E;
+    auto factor = [&](int row) { return (SOFTCAP > 0 ? SOFTCAP : scales[row]) * LOG2_E; };
     float top[2][2] = {{scores[0], scores[1]}, {scores[2], scores[3]}};
 #pragma unroll
     for (int index = 4; index < COUNT; index++)
@@ -53,14 +49,14 @@ struct Softmax {
 #pragma unroll
       for (int other = 1; other < 4; other *= 2)
         best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, other));
-      best = fmaxf(highest[row], best * factor);
+      best = fmaxf(highest[row], best * factor(row));
       rescale[row] = fast_exp2(highest[row] - best);
       highest[row] = best;
       total[row] *= rescale[row];
     }
 #pragma unroll
     for (int index = 0; index < COUNT; index++) {
-      scores[index] = fast_exp2(scores[index] * factor - highest[row_of(index)]);
+      scores[index] = fast_exp2(scores[index] * factor(row_of(index)) - highest[row_of(index)]);
       total[row_of(index)] += scores[index];
     }
   }

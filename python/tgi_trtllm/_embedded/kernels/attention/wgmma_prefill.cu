@@ -1,12 +1,16 @@
 // Prefill attention for Hopper, over the paged cache, in the manner of FlashAttention-3.
 //
-// A block takes one head of a prefill tile. One warpgroup copies keys and values into a ring in
-// shared memory, and widens them if they are FP8. Two more have 64 queries each, and take turns
-// on the tensor cores, so that one's softmax runs under the other's matmuls.
+// A block takes one head of a prefill tile. One warpgroup has the TMA copy keys and values into
+// rings in shared memory, and widens FP8 values. Two more have 64 queries each, and take turns on
+// the tensor cores, so that one's softmax runs under the other's matmuls. The blocks of a cluster
+// have the same KV head, and share its copies.
+//
+// FP8 keys are multiplied as they are, by a query that is the sum of two FP8 terms. From position
+// ROUNDED_FROM it has only the first, which halves that matmul.
 //
 // Constants: those of softmax.cuh; HEADS, KV_HEADS, HEAD_DIM and PAGE_SIZE; STRIDE and
-// QUERY_STEP, from one token's QKV and from one query to the next; KEYS for a pass; the ring's
-// SLOTS.
+// QUERY_STEP, from one token's QKV and from one query to the next; KEYS for a pass; each ring's
+// SLOTS; the CLUSTER's size; and ROUNDED_FROM.
 #include "attention/softmax.cuh"
 #include "cuda/ring.cuh"
 #include "cuda/tile.cuh"
@@ -15,16 +19,32 @@
 constexpr int CONSUMERS = 2, QUERIES = 64, OCTETS = HEAD_DIM / 8;
 // The queries that a warpgroup moves at once, with an octet for each thread.
 constexpr int COPIED_ROWS = WARPGROUP / OCTETS;
-// Where there are registers for them, this saves shared memory a quarter of its reads.
-constexpr bool HOLDS_QUERIES = HEAD_DIM <= 128;
+constexpr Type CACHED = FP8_CACHE ? float8_e4m3fn : DTYPE;
+constexpr int ROW_CHUNKS = FP8_CACHE ? OCTETS / 2 : OCTETS, KEY_STEPS = ROW_CHUNKS / 2;
+constexpr int PAGES = KEYS / PAGE_SIZE, SLABS = ceil_div(ROW_CHUNKS, 8);
+// Queries in registers save shared memory a quarter of its reads.
+constexpr int HELD_STEPS = HEAD_DIM <= 128 ? KEY_STEPS : 0;
 constexpr int OWN_BARRIER = 1, TURN_BARRIER = OWN_BARRIER + CONSUMERS;
 using Queries = Tile<QUERIES>;
 using Entries = Tile<KEYS>;
 
 struct Shared {
   u8 queries[CONSUMERS][QUERIES * HEAD_DIM * 2];
-  u8 entries[SLOTS][KEYS * HEAD_DIM * 2];
-  Ring<SLOTS> ring;  // Its items are each pass's keys, then its values.
+  u8 entries[2][SLOTS][SLABS * Entries::SLAB_BYTES];  // Keys, then values.
+#if FP8_CACHE
+  u8 widened[SLOTS][KEYS * HEAD_DIM * 2];
+#endif
+  float query_scales[CONSUMERS][QUERIES];
+  Ring<SLOTS, CLUSTER> rings[2];
+  Ring<SLOTS> widened_ring;
+
+#if FP8_CACHE
+  DEVICE auto& value_ring() { return widened_ring; }
+  DEVICE u8* values(u32 slot) { return widened[slot]; }
+#else
+  DEVICE auto& value_ring() { return rings[1]; }
+  DEVICE u8* values(u32 slot) { return entries[1][slot]; }
+#endif
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == (1 + CONSUMERS) * WARPGROUP);
 
@@ -36,114 +56,172 @@ struct Context {
   DEVICE int passes() const { return ceil_div(end - start(0), KEYS); }
 };
 
-// Fills the ring, with a chunk of the cache for each thread at a time.
-DEVICE void produce(Shared& shared, Context context, int const* pages, Chunk const* keys,
-                    Chunk const* values) {
-  constexpr u32 ROW_CHUNKS = FP8_CACHE ? OCTETS / 2 : OCTETS, ROWS = WARPGROUP / ROW_CHUNKS,
-                COPIES = KEYS / ROWS;
-  u32 const thread = threadIdx.x;
-  // An FP8 chunk becomes two. Eight threads then write to different banks if they have two rows.
-  u32 const first_row =
-      FP8_CACHE ? thread / (2 * ROW_CHUNKS) * 2 + thread / 4 % 2 : thread / ROW_CHUNKS;
-  u32 const chunk =
-      FP8_CACHE ? thread / 8 % (ROW_CHUNKS / 4) * 4 + thread % 4 : thread % ROW_CHUNKS;
-  // Each lane knows one of a pass's pages.
-  auto load_page = [&](int pass) {
-    int position = context.start(pass) + thread % (KEYS / PAGE_SIZE) * PAGE_SIZE;
-    return position < context.end ? load_early<4>(pages + position / PAGE_SIZE) : 0;
-  };
-  auto source = [&](Chunk const* entries, u32 page, u32 copy) {
-    u32 location = __shfl_sync(
-        ALL_LANES, page, copy * ROWS / PAGE_SIZE + (ROWS > PAGE_SIZE ? first_row / PAGE_SIZE : 0));
-    Chunk const* own = entries + (first_row % PAGE_SIZE * ROW_CHUNKS + chunk) +
-                       u64(location) * (PAGE_SIZE * ROW_CHUNKS);
-    return own + copy * ROWS % PAGE_SIZE * ROW_CHUNKS;
-  };
-  // Others read as zeros: a page behind the window has been freed, and a mask would not hide a
-  // NaN.
-  auto is_wanted = [&](int pass, int copy) {
-    int first = context.start(pass) + first_row, row = copy * ROWS;
-    return row < context.end - first && (!WINDOW || row >= context.oldest - first);
-  };
-  // Rows that are 8 apart have the same swizzle.
-  auto place = [&](auto slot, u32 copy, u32 octet) {
-    return slot + Entries::offset(first_row + copy * ROWS % 8, octet) + copy * ROWS / 8 * 8 * 128;
-  };
+// One KV head of a sequence, in the paged cache.
+struct Cache {
+  TensorMap const& map;
+  Chunk const* values;
+  int const* table;
+  int head;
 
-  u32 page = load_page(0), next_page = load_page(1);
+  // Each lane knows one of a pass's pages. One that no query sees lies outside the map, and so
+  // reads as zeros: it may have been freed, and a mask would not hide a NaN.
+  DEVICE int own_page(Context context, int pass) const {
+    int position = context.start(pass) + lane() % PAGES * PAGE_SIZE;
+    bool is_seen = position < context.end && position + PAGE_SIZE > context.oldest;
+    return is_seen ? load_early<4>(table + position / PAGE_SIZE) : -1;
+  }
+
+  // By one warp, with a lane for each page of each slab.
+  DEVICE void fetch(Shared& shared, Context context, int pass, int page, bool is_values) const {
+    auto& ring = shared.rings[is_values];
+    u32 const slot = shared_address(shared.entries[is_values][ring.claim(pass)]);
+    // The rest of the last page may be NaN too, so its values are copied row by row.
+    int const rows = context.end - context.start(pass), last = rows / PAGE_SIZE;
+    bool const is_cut = is_values && !FP8_CACHE && last < PAGES && rows % PAGE_SIZE;
+    int const index = lane() % PAGES, slab = lane() / PAGES;
+    if (slab < SLABS && index % CLUSTER == blockIdx.x % CLUSTER && !(is_cut && index == last)) {
+      copy_box<CLUSTER>(slot + Entries::offset(index * PAGE_SIZE, slab * 8), map,
+                        {slab * 128, page * PAGE_SIZE, is_values * KV_HEADS + head, 0},
+                        ring.full(pass));
+    }
+    if (is_cut) {
+      Chunk const* source = values + i64(__shfl_sync(ALL_LANES, page, last)) * PAGE_SIZE * OCTETS;
+      for (int chunk = lane(); chunk < PAGE_SIZE * OCTETS; chunk += 32) {
+        int row = last * PAGE_SIZE + chunk / OCTETS;
+        copy_async(slot + Entries::offset(row, chunk % OCTETS), source + chunk, row < rows);
+      }
+      commit_copies();
+      wait_for_copies<0>();
+      fence_shared_stores();
+    }
+    __syncwarp();
+    if (lane() == 0) ring.publish(pass, (PAGES - is_cut) * SLABS * PAGE_SIZE * 128);
+  }
+};
+
+DEVICE void widen_values(Shared& shared, Context context, int pass) {
+  constexpr int ROWS = WARPGROUP / ROW_CHUNKS;
+  // Eight neighbouring threads have eight rows, and so different banks.
+  u32 const first_row = threadIdx.x / 8 / ROW_CHUNKS * 8 + threadIdx.x % 8,
+            chunk = threadIdx.x / 8 % ROW_CHUNKS;
+  u8 const* source = shared.entries[1][shared.rings[1].read(pass)];
+  int const rows = context.end - context.start(pass) - first_row;
+  Chunk codes[KEYS / ROWS] = {};
+#pragma unroll
+  for (int row = 0; row < KEYS; row += ROWS) {
+    if (row < rows) {
+      codes[row / ROWS] =
+          *reinterpret_cast<Chunk const*>(source + Entries::offset(first_row, chunk) + row * 128);
+    }
+  }
+  u8* target = shared.values(shared.widened_ring.claim(pass));
+#pragma unroll
+  for (int row = 0; row < KEYS; row += ROWS) {
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+      Chunk wide;
+#pragma unroll
+      for (int pair = 0; pair < 4; pair++) {
+        wide.word[pair] =
+            fp8_to_float16_pair(codes[row / ROWS].word[2 * half + pair / 2] >> pair % 2 * 16);
+      }
+      *reinterpret_cast<Chunk*>(target + Entries::offset(first_row, 2 * chunk + half) + row * 128) =
+          wide;
+    }
+  }
+  fence_shared_stores();
+  __syncwarp();
+  if (lane() == 0) shared.widened_ring.publish(pass);
+  shared.rings[1].release(pass);
+}
+
+// Copies run a pass ahead of the widening.
+DEVICE void produce(Shared& shared, Context context, Cache cache) {
+  bool const fetches = threadIdx.x < 32;
+  if (!fetches && !FP8_CACHE) return;
+  int page = cache.own_page(context, 0);
   wait_for_inputs();
 #pragma unroll 1
-  for (int item = 0; item < 2 * context.passes(); item++) {
-    Chunk const* entries = item % 2 ? values : keys;
-    if constexpr (FP8_CACHE) {
-      Chunk codes[COPIES] = {};
-#pragma unroll
-      for (int copy = 0; copy < COPIES; copy++)
-        if (Chunk const* from = source(entries, page, copy); is_wanted(item / 2, copy))
-          codes[copy] = *from;
-      u8* slot = shared.entries[shared.ring.claim(item)];
-#pragma unroll
-      for (int copy = 0; copy < COPIES; copy++) {
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-          Chunk wide;
-#pragma unroll
-          for (int pair = 0; pair < 4; pair++) {
-            wide.word[pair] =
-                fp8_to_float16_pair(codes[copy].word[2 * half + pair / 2] >> pair % 2 * 16);
-          }
-          *reinterpret_cast<Chunk*>(place(slot, copy, 2 * chunk + half)) = wide;
-        }
-      }
-      fence_shared_stores();
-      shared.ring.publish(item);
-    } else {
-      u32 slot = shared_address(shared.entries[shared.ring.claim(item)]);
-#pragma unroll
-      for (int copy = 0; copy < COPIES; copy++) {
-        copy_async(place(slot, copy, chunk), source(entries, page, copy),
-                   is_wanted(item / 2, copy));
-      }
-      shared.ring.publish_after_copies(item);
+  for (int pass = 0; pass <= context.passes(); pass++) {
+    if (fetches && pass < context.passes()) {
+      int const next_page = cache.own_page(context, pass + 1);
+      cache.fetch(shared, context, pass, page, false);
+      cache.fetch(shared, context, pass, page, true);
+      page = next_page;
     }
-    if (item % 2) page = next_page, next_page = load_page(item / 2 + 2);
+    if (FP8_CACHE && pass) widen_values(shared, context, pass - 1);
   }
-  commit_copies();
-  wait_for_copies<0>();
+}
+
+// Writes an octet of a query as FP8 terms, the second after all of the first. Returns their scale.
+DEVICE float split_query(Chunk query, bool is_rounded, u8* tile, int row, int octet) {
+  // A power of two keeps both terms exact.
+  u32 exponent = __float_as_uint(0x1p-60f);
+#pragma unroll
+  for (int index = 0; index < 8; index++) {
+    exponent = larger(
+        exponent, __float_as_uint(unpack<DTYPE>(query.word[index / 2], index % 2)) & 0x7f800000);
+  }
+#pragma unroll
+  for (int other = 1; other < OCTETS; other *= 2)
+    exponent = larger(exponent, __shfl_xor_sync(ALL_LANES, exponent, other));
+  float const inverse = __uint_as_float(__float_as_uint(0x1p7f) + __float_as_uint(1) - exponent);
+  u64 terms[2] = {};
+#pragma unroll
+  for (int pair = 0; pair < 4; pair++) {
+    float first = unpack<DTYPE>(query.word[pair], 0) * inverse,
+          second = unpack<DTYPE>(query.word[pair], 1) * inverse;
+    u16 const codes = pack_fp8(first, second);
+    u32 const rounded = fp8_to_float16_pair(codes);
+    terms[0] |= u64(codes) << 16 * pair;
+    terms[1] |=
+        u64(pack_fp8(first - unpack<float16>(rounded, 0), second - unpack<float16>(rounded, 1)))
+        << 16 * pair;
+  }
+#pragma unroll
+  for (int term = 0; term < 2; term++) {
+    reinterpret_cast<u64*>(tile + Queries::offset(row, term * ROW_CHUNKS + octet / 2))[octet % 2] =
+        term && is_rounded ? 0 : terms[term];
+  }
+  return __uint_as_float(exponent) * 0x1p-7f;
 }
 
 // Leaves the normalized result for 64 queries, from `first_position`, where they were.
+template <int TERMS>
 DEVICE void consume(Shared& shared, Context context, int consumer, int first_position,
                     float const* sink, float scale, float value_scale) {
   u8* own = shared.queries[consumer];
   u32 const queries = shared_address(own);
   int const first_row = threadIdx.x % WARPGROUP / 32 * 16 + quad();
-  Softmax softmax{scale};
+  Softmax softmax{{scale, scale}};
+  if constexpr (FP8_CACHE)
+#pragma unroll
+    for (int row = 0; row < 2; row++)
+      softmax.scales[row] *= shared.query_scales[consumer][first_row + 8 * row];
   if (sink)
 #pragma unroll
     for (int row = 0; row < 2; row++)
       softmax.highest[row] = *sink * LOG2_E, softmax.total[row] = member() == 0;
   float scores[KEYS / 2], output[HEAD_DIM / 2] = {};
-  u32 weights[KEYS / 16][4], values, held[HEAD_DIM / 16][4];
-  if constexpr (HOLDS_QUERIES) {
+  u32 weights[KEYS / 16][4], values, held[KEY_STEPS][4];
 #pragma unroll
-    for (int pair = 0; pair < HEAD_DIM / 4; pair++) {
-      held[pair / 4][pair % 4] = reinterpret_cast<u32 const*>(
-          own + Queries::offset(first_row + pair % 2 * 8, pair / 2))[member()];
-    }
+  for (int word = 0; word < 4 * HELD_STEPS; word++) {
+    held[word / 4][word % 4] = reinterpret_cast<u32 const*>(
+        own + Queries::offset(first_row + word % 2 * 8, word / 2))[member()];
   }
 
   auto start_scores = [&](int pass) {
-    u32 keys = shared_address(shared.entries[shared.ring.read(2 * pass)]);
+    u32 keys = shared_address(shared.entries[0][shared.rings[0].read(pass)]);
     wgmma_begin();
+    // FP8 sums have few bits, so the small terms come first.
 #pragma unroll
-    for (int step = 0; step < HEAD_DIM / 16; step++) {
-      if constexpr (HOLDS_QUERIES) {
-        wgmma<MATH, false>(scores, held[step], Entries::columns(keys, step), step > 0);
-      } else {
-        wgmma<MATH>(scores, Queries::columns(queries, step), Entries::columns(keys, step),
-                    step > 0);
-      }
+    for (int step = TERMS * KEY_STEPS - 1; step >= 0; step--) {
+      u64 const columns = Entries::columns(keys, step % KEY_STEPS);
+      bool const adds = step < TERMS * KEY_STEPS - 1;
+      if (step < HELD_STEPS)
+        wgmma<CACHED, false>(scores, held[step % KEY_STEPS], columns, adds);
+      else
+        wgmma<CACHED>(scores, Queries::columns(queries, step), columns, adds);
     }
     wgmma_commit();
   };
@@ -156,14 +234,14 @@ DEVICE void consume(Shared& shared, Context context, int consumer, int first_pos
   };
   auto weigh = [&](int pass) {
     pin(scores);
-    shared.ring.release(2 * pass);
+    shared.rings[0].release(pass);
     int behind = first_position - context.start(pass), ahead = behind + first_row - 2 * member();
     softmax.update(scores, behind < KEYS - 1 || (WINDOW && behind + QUERIES > WINDOW),
                    {ahead, ahead + 8});
     pin(scores);
     // This wait is a branch, which keeps the assembler from moving the softmax past a wgmma's
     // wait.
-    values = shared_address(shared.entries[shared.ring.read(2 * pass + 1)]);
+    values = shared_address(shared.values(shared.value_ring().read(pass)));
   };
   auto round_weights = [&] {
 #pragma unroll
@@ -189,7 +267,7 @@ DEVICE void consume(Shared& shared, Context context, int consumer, int first_pos
     weigh(pass);
     wgmma_wait<0>();
     pin(output);
-    shared.ring.release(2 * pass - 1);
+    shared.value_ring().release(pass - 1);
     round_weights();
     softmax.correct(output);
     pin(output);
@@ -210,9 +288,13 @@ DEVICE void consume(Shared& shared, Context context, int consumer, int first_pos
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
-    wgmma_prefill(u16 const* qkv, Chunk const* cache, float const* sinks, u16* outputs,
-                  int const* block_table, i64 const* tiles, i64 const* slots, i64 const* positions,
-                  int capacity, int block_table_stride, float scale, float value_scale) {
+#if CLUSTER > 1
+    __cluster_dims__(CLUSTER, 1, 1)
+#endif
+        wgmma_prefill(u16 const* qkv, Chunk const* cache, float const* sinks, u16* outputs,
+                      int const* block_table, i64 const* tiles, i64 const* slots,
+                      i64 const* positions, int capacity, int block_table_stride, float scale,
+                      float value_scale, __grid_constant__ TensorMap const map) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   int const head = blockIdx.x, group = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
   i64 const* tile = tiles + 3 * blockIdx.y;
@@ -220,22 +302,27 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
   int const count = smaller(tile[1] - tile[2], CONSUMERS * QUERIES);
   if (count <= 0) return wait_for_inputs();
   int const first_position = positions[first_token];
+  int const* const table =
+      block_table + load_early<4>(slots + first_token) * i64(block_table_stride);
+  if (threadIdx.x == 0) prefetch_map(map);
   Context const context{WINDOW ? larger(first_position + 1 - WINDOW, 0) : 0,
                         first_position + count};
-  shared.ring.init(WARPGROUP, CONSUMERS * WARPGROUP / 32);
-  __syncthreads();
+  constexpr int WARPS = WARPGROUP / 32;
+  shared.rings[0].init(1, CONSUMERS * WARPS);
+  shared.rings[1].init(1, FP8_CACHE ? WARPS : CONSUMERS * WARPS);
+  shared.widened_ring.init(WARPS, CONSUMERS * WARPS);
+  CLUSTER == 1 ? __syncthreads() : cluster_sync();
 
   if (group == 0) {
-    give_up_registers<56>();
-    i64 const head_chunks = i64(capacity) * (FP8_CACHE ? OCTETS / 2 : OCTETS);
-    Chunk const* keys = cache + head / (HEADS / KV_HEADS) * head_chunks;
-    produce(shared, context, block_table + slots[first_token] * block_table_stride, keys,
-            keys + KV_HEADS * head_chunks);
+    give_up_registers<FP8_CACHE ? 72 : 56>();
+    int const kv_head = head / (HEADS / KV_HEADS);
+    produce(shared, context,
+            {map, cache + i64(KV_HEADS + kv_head) * capacity * ROW_CHUNKS, table, kv_head});
   } else {
-    take_registers<224>();
+    take_registers<FP8_CACHE ? 216 : 224>();
     int const consumer = group - 1, first_row = threadIdx.x % WARPGROUP / OCTETS,
               octet = threadIdx.x % OCTETS;
-    int const rows = count - consumer * QUERIES;
+    int const rows = count - consumer * QUERIES, position = first_position + consumer * QUERIES;
     i64 const token = first_token + consumer * QUERIES;
     auto staged = [&](int row) {
       return reinterpret_cast<Chunk*>(shared.queries[consumer] + Queries::offset(row, octet));
@@ -255,15 +342,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     }
 #pragma unroll
     for (int copy = 0; copy < QUERIES / COPIED_ROWS; copy++) {
-#pragma unroll
-      for (u32& pair : chunks[copy].word) pair = query_pair(pair);
-      *staged(first_row + copy * COPIED_ROWS) = chunks[copy];
+      int const row = first_row + copy * COPIED_ROWS;
+      if constexpr (FP8_CACHE) {
+        shared.query_scales[consumer][row] = split_query(
+            chunks[copy], position + row >= ROUNDED_FROM, shared.queries[consumer], row, octet);
+      } else {
+        *staged(row) = chunks[copy];
+      }
     }
     fence_shared_stores();
     barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
 
-    consume(shared, context, consumer, first_position + consumer * QUERIES,
-            sinks ? sinks + head : nullptr, scale, value_scale);
+    float const* sink = sinks ? sinks + head : nullptr;
+    if (FP8_CACHE && first_position < ROUNDED_FROM)
+      consume<1 + FP8_CACHE>(shared, context, consumer, position, sink, scale, value_scale);
+    else
+      consume<1>(shared, context, consumer, position, sink, scale, value_scale);
 
     barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
 #pragma unroll 4
@@ -283,4 +377,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
       reinterpret_cast<Chunk*>(outputs + ((token + row) * HEADS + head) * HEAD_DIM)[octet] = result;
     }
   }
+  // No block may leave while another can still signal its barriers.
+  if constexpr (CLUSTER > 1) cluster_sync_without_memory();
 }

@@ -8,6 +8,8 @@ DEVICE int lane() { return threadIdx.x % 32; }
 DEVICE int quad() { return threadIdx.x % 32 / 4; }
 DEVICE int member() { return threadIdx.x % 4; }
 
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
+
 template <Type TYPE>
 DEVICE u64 pack_four(Four four) {
   return u64(pack<TYPE>(four.value[2], four.value[3])) << 32 |

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 
-from tgi_trtllm._embedded.kernels.cuda import wgmma
+from tgi_trtllm._embedded.kernels.cuda import tensor_map, wgmma
+from tgi_trtllm._embedded.kernels.cuda.tensor_map import TensorMap
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 
 ROOT = Path(__file__).parents[1]
@@ -20,8 +21,8 @@ ROOT = Path(__file__).parents[1]
 
 Constant = bool | int | float | str | torch.dtype
 """A string or a type is the name of an enumerator."""
-Argument = Tensor | None | int | float
-"""A pointer, an `int` or a `float`."""
+Argument = Tensor | None | int | float | TensorMap
+"""A tensor or None is a pointer."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +44,6 @@ class Kernel:
         return f'{"".join(macros)}#include "{self.file}"\n'
 
     def __call__(self, grid: tuple[int, int], *arguments: Argument) -> None:
-        values = list(map(_c_value, arguments))
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        self.launch(grid, ctypes.addressof(pointers))
-
-    def launch(self, grid: tuple[int, int], arguments: int) -> None:
-        """`arguments` is the address of a pointer to each."""
         from cuda.bindings import driver
 
         config = driver.CUlaunchConfig()
@@ -60,7 +55,9 @@ class Kernel:
             config.attrs, config.numAttrs = [_dependent_launch()], 1
         # A thread that has only allocated from PyTorch's cache has no context yet.
         _check(driver.cuCtxSetCurrent(_context(self.gpu.device.index)))
-        _check(driver.cuLaunchKernelEx(config, self._function, arguments, 0))
+        values = list(map(c_value, arguments))
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        _check(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
     def compile(self) -> bytes:
         """A cubin. It is kept in Triton's cache, so that one setting places all kernels."""
@@ -106,7 +103,9 @@ def _literal(value: Constant) -> str:
     return f"{value!r}f" if isinstance(value, float) else str(value).lower().removeprefix("torch.")
 
 
-def _c_value(argument: Argument) -> ctypes.c_void_p | ctypes.c_int | ctypes.c_float:
+def c_value(argument: Argument) -> Any:
+    if isinstance(argument, TensorMap):
+        return tensor_map.encode(argument)
     if isinstance(argument, int):
         return ctypes.c_int(argument)
     if isinstance(argument, float):

@@ -68,8 +68,20 @@ DEVICE u32 fp8_to_float16_pair(u16 codes) {
   return pair;
 }
 
+DEVICE u16 pack_fp8(float first, float second) {
+  u16 codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(codes) : "f"(first), "f"(second));
+  return codes;
+}
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Off by up to 2^-11 of its size.
+DEVICE float fast_tanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -124,6 +136,14 @@ DEVICE void copy_async(u32 target, void const* source, bool wanted = true) {
                : "memory");
 }
 
+// Stores four [8, 8] matrices of an MMA's results, transposed. Each lane gives one row's address.
+DEVICE void store_transposed(u32 target, u32 const (&pairs)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.x4.trans.m8n8.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(target),
+      "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3])
+      : "memory");
+}
+
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 template <int PENDING>
@@ -160,9 +180,59 @@ DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
-DEVICE void mbarrier_arrive_after_copies(u32 barrier) {
-  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+// The phase also waits until `copy_box` has written this many bytes, before or after.
+DEVICE void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
+               : "memory");
 }
+
+// At the same place in a block of the cluster.
+DEVICE void mbarrier_arrive_in(int rank, u32 barrier) {
+  asm volatile(
+      "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;"
+      "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(barrier),
+      "r"(rank)
+      : "memory");
+}
+
+DEVICE void prefetch_map(TensorMap const& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+// Has the TMA copy the box at `corner` to the same place in all the cluster's BLOCKS (multicast).
+template <int BLOCKS = 1>
+DEVICE void copy_box(u32 target, TensorMap const& map, int const (&corner)[4], u32 barrier) {
+#define COPY(MULTICAST, MASK)                                                                  \
+  asm volatile(                                                                                \
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" MULTICAST  \
+      " [%0], [%1, {%2, %3, %4, %5}], [%6]" MASK ";" ::"r"(target),                            \
+      "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]), "r"(barrier), \
+      "h"(u16((1 << BLOCKS) - 1))                                                              \
+      : "memory")
+  if constexpr (BLOCKS == 1)
+    COPY("", "");
+  else
+    COPY(".multicast::cluster", ", %7");
+#undef COPY
+}
+
+// Has the TMA store a box, or add it to what is there.
+DEVICE void store_box(u32 source, TensorMap const& map, int const (&corner)[4], bool adds) {
+#define STORE(INSTRUCTION)                                                               \
+  asm volatile(INSTRUCTION                                                               \
+               ".bulk_group [%1, {%2, %3, %4, %5}], [%0];"                               \
+               "cp.async.bulk.commit_group;" ::"r"(source),                              \
+               "l"(&map), "r"(corner[0]), "r"(corner[1]), "r"(corner[2]), "r"(corner[3]) \
+               : "memory")
+  if (adds)
+    STORE("cp.reduce.async.bulk.tensor.4d.global.shared::cta.add");
+  else
+    STORE("cp.async.bulk.tensor.4d.global.shared::cta");
+#undef STORE
+}
+
+// Until this thread's boxes have been read from shared memory.
+DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
 
 // Returns once the phase of this parity is complete. At first, parity 1 counts as complete.
 DEVICE void mbarrier_wait(u32 barrier, int parity) {
@@ -175,6 +245,11 @@ DEVICE void mbarrier_wait(u32 barrier, int parity) {
 
 DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// It does not wait until earlier stores are visible.
+DEVICE void cluster_sync_without_memory() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // The same place in the shared memory of another block of the cluster.
@@ -196,7 +271,7 @@ DEVICE void take_registers() {
 
 // Around Hopper's asynchronous warpgroup MMA, which wgmma.py writes out for each size.
 
-// Between ordinary stores to shared memory and a wgmma that reads them.
+// Between ordinary stores to shared memory and a wgmma or the TMA that uses them.
 DEVICE void fence_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

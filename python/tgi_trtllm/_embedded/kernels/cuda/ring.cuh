@@ -1,18 +1,19 @@
-// Hands the slots of a ring in shared memory from the threads that fill them to the warps that
-// read them.
+// Hands the slots of a ring in shared memory from those that fill them to the warps that read them.
 #pragma once
 
 #include "cuda/ptx.cuh"
 
-// Items are numbered from 0, and each takes the next slot.
-template <u32 SIZE>
+// Items are numbered from 0, and each takes the next slot. With several BLOCKS, those of a cluster
+// fill each other's slots, so a slot is free only once all of them have read theirs.
+template <u32 SIZE, int BLOCKS = 1>
 class Ring {
  public:
-  // For all threads, before a barrier.
+  // For all threads, before a barrier of all the blocks.
   DEVICE void init(int filling_threads, int reading_warps) {
     if (threadIdx.x >= SIZE) return;
     mbarrier_init(full(threadIdx.x), filling_threads);
-    mbarrier_init(empty(threadIdx.x), reading_warps);
+    mbarrier_init(empty(threadIdx.x), reading_warps * BLOCKS);
+    fence_shared_stores();
   }
 
   // Waits until the item's slot is free, and returns it.
@@ -22,7 +23,8 @@ class Ring {
   }
 
   DEVICE void publish(u32 item) const { mbarrier_arrive(full(item)); }
-  DEVICE void publish_after_copies(u32 item) const { mbarrier_arrive_after_copies(full(item)); }
+  // The item is there once the TMA has also written this many of its bytes.
+  DEVICE void publish(u32 item, u32 bytes) const { mbarrier_arrive_expecting(full(item), bytes); }
 
   // Waits until the item is there, and returns its slot.
   DEVICE u32 read(u32 item) const {
@@ -30,12 +32,15 @@ class Ring {
     return item % SIZE;
   }
 
-  DEVICE void release(u32 item) const {
-    if (threadIdx.x % 32 == 0) mbarrier_arrive(empty(item));
+  DEVICE void release(u32 item, bool exists = true) const {
+    if (!exists || threadIdx.x % 32 >= BLOCKS) return;
+    BLOCKS == 1 ? mbarrier_arrive(empty(item)) : mbarrier_arrive_in(threadIdx.x % 32, empty(item));
   }
 
- private:
+  // The barrier that counts an item's bytes.
   DEVICE u32 full(u32 item) const { return shared_address(&full_[item % SIZE]); }
+
+ private:
   DEVICE u32 empty(u32 item) const { return shared_address(&empty_[item % SIZE]); }
 
   u64 full_[SIZE], empty_[SIZE];

@@ -1,10 +1,9 @@
-// A matrix of 16-bit floats in shared memory, as wgmma reads it.
+// A matrix in shared memory, as wgmma reads it.
 #pragma once
 
 #include "cuda/types.cuh"
 
-// Slabs of 64 columns, in whose rows the chunks are swizzled by 128 bytes. It starts on 1,024
-// bytes.
+// Slabs that are 128 bytes wide, in whose rows the chunks are swizzled. It starts on 1,024 bytes.
 template <int ROWS>
 struct Tile {
   static constexpr int SLAB_BYTES = ROWS * 128;
@@ -13,7 +12,7 @@ struct Tile {
     return chunk / 8 * SLAB_BYTES + row * 128 + (chunk % 8 ^ row % 8) * 16;
   }
 
-  // The descriptor of the `step`th 16 columns, for a product that sums over columns.
+  // The descriptor of the `step`th 32 bytes of columns, for a product that sums over columns.
   static DEVICE u64 columns(u32 address, int step) {
     return describe(address, step / 4 * SLAB_BYTES + step % 4 * 32);
   }

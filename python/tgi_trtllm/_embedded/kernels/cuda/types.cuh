@@ -21,6 +21,11 @@ struct alignas(16) Four {
   float value[4];
 };
 
+// See tensor_map.py.
+struct alignas(64) TensorMap {
+  u64 fields[16];
+};
+
 constexpr u32 ALL_LANES = 0xffffffff;
 constexpr int WARPGROUP = 128;
 constexpr float LOG2_E = 1.4426950408889634f;
