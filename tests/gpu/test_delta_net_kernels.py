@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.gpu.compare import assert_near, needs_kernels, sizes
+from tests.gpu.compare import INTERPRETED, assert_near, needs_kernels, sizes
 from tgi_trtllm._contract import Sampling
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
@@ -51,7 +51,8 @@ def step_input(speculating, decoding, chunks):
 @pytest.mark.parametrize(
     ("key_heads", "heads", "key_dim", "value_dim", "taps", "dtype"),
     sizes(
-        [(1, 2, 24, 20, 4, torch.float16)],
+        # The second stands in for the published sizes, which take the CUDA kernel.
+        [(1, 2, 24, 20, 4, torch.float16)] + [(1, 2, 128, 128, 4, torch.float16)] * INTERPRETED,
         [
             (16, 32, 128, 128, 4, torch.bfloat16),
             (16, 48, 128, 128, 4, torch.bfloat16),
@@ -59,7 +60,8 @@ def step_input(speculating, decoding, chunks):
         ],
     ),
 )
-def test_steps_in_a_row(bench, key_heads, heads, key_dim, value_dim, taps, dtype):
+def test_steps_in_a_row(cuda_bench, key_heads, heads, key_dim, value_dim, taps, dtype):
+    bench = cuda_bench
     random, channels = (
         bench._replace(dtype=dtype).random,
         2 * key_heads * key_dim + heads * value_dim,

@@ -23,7 +23,8 @@ class DeltaNet:
 
     def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
         x = for_several_readers(x, batch)
-        qkvz, gates = self.qkvz(x, batch), self.gates(x, batch)
+        # In this order, the large weight is on its way while the small matmul runs.
+        gates, qkvz = self.gates(x, batch), self.qkvz(x, batch)
         mixed = gated_delta_net(batch.gpu, qkvz, gates, self.params, batch)
         self.output.add_to(stream, mixed, batch)
 

@@ -4,7 +4,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE
 from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.delta_net import cuda
 from tgi_trtllm._embedded.kernels.delta_net.chunked import scan
 from tgi_trtllm._embedded.kernels.delta_net.inputs import silu
 from tgi_trtllm._embedded.kernels.delta_net.params import DeltaNetParams
@@ -20,15 +22,21 @@ def gated_delta_net(
 ) -> Tensor:
     tokens, heads, size = len(qkvz), layer.value_heads, layer.value_dim
     output = qkvz.new_empty(tokens, heads * size)
+    is_fused = cuda.suits(gpu, qkvz, layer)
     if batch.decode_tiled_tokens:
-        recur(gpu, qkvz, gates, layer, batch, output)
-    if batch.prefill_tiles is not None:
-        scan(gpu, qkvz, gates, layer, batch, batch.prefill_tiles, output)
+        (cuda.delta_decode if is_fused else recur)(gpu, qkvz, gates, layer, batch, output)
+    tiles = batch.prefill_tiles
+    if tiles is not None:
+        scan(gpu, qkvz, gates, layer, batch, tiles, output)
+    elif is_fused:
+        return output
     _, rings, runs = batch.layer_states(layer.layer)
     programs = -(-heads // _HEADS_PER_PROGRAM)
-    _finish[tokens, programs](
-        output, qkvz, gates, layer.norm.weight, rings, batch.slots, batch.positions, runs, tokens,
-        layer.norm.eps, heads, size, layer.channels, _HEADS_PER_PROGRAM, power_of_two(size),
+    only = tiles if is_fused else None
+    grid = (tokens, programs) if only is None else (PREFILL_TILE, programs, len(only))
+    _finish[grid](
+        output, qkvz, gates, layer.norm.weight, rings, batch.slots, batch.positions, runs, only,
+        tokens, layer.norm.eps, heads, size, layer.channels, _HEADS_PER_PROGRAM, power_of_two(size),
         power_of_two(-(-layer.channels // programs)), *rings.shape[1:], **gpu.pdl,
     )  # fmt: skip
     return output
@@ -36,13 +44,21 @@ def gated_delta_net(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _finish(
-    output, qkvz, gates, norm_weight, rings, slots, positions, runs, tokens, eps,
+    output, qkvz, gates, norm_weight, rings, slots, positions, runs, tiles, tokens, eps,
     HEADS: tl.constexpr, VALUE_DIM: tl.constexpr, CHANNELS: tl.constexpr, HEAD_BLOCK: tl.constexpr,
     BLOCK_V: tl.constexpr, BLOCK_C: tl.constexpr, RING: tl.constexpr, WIDTH: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
-    """It also writes the ring, now that nothing reads what that held."""
+    """It also writes the ring, now that nothing reads what that held. With prefill `tiles`, it
+    takes only their tokens."""
     token, part = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    if tiles is not None:
+        tile = tiles + 3 * tl.program_id(2)
+        token += tl.load(tile + 2)
+        if token >= tl.load(tile + 1):
+            wait_for_inputs(PDL)
+            return
+        token += tl.load(tile)
     head = part * HEAD_BLOCK + tl.arange(0, HEAD_BLOCK)[:, None]
     lane = tl.arange(0, BLOCK_V)[None, :]
     inside, own = (head < HEADS) & (lane < VALUE_DIM), qkvz + token * (CHANNELS + HEADS * VALUE_DIM)
