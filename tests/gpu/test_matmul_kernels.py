@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, block_scaled, needs_kernels, sizes
+from tgi_trtllm._embedded.kernels.matmul import tma_gemm, tma_tiling
 from tgi_trtllm._embedded.kernels.norm_act import add_normed, materialize
 from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
 from tgi_trtllm._embedded.kernels.operands import Gated, Norm, Normed, Residual
@@ -132,6 +133,61 @@ def test_block_scaled_weights(bench, rows, width, intermediate_size, encoding, b
 )
 def test_cuda_matmuls(cuda_bench, rows, dtype, encoding, block, sides):
     check_block_scaled(cuda_bench._replace(dtype=dtype), rows, *sides, encoding, block)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "encoding", "block", "sides"),
+    sizes(
+        [
+            (90, torch.float16, "w8a8", None, (16, 144)),
+            (9, torch.float16, "int4", (1, 32), (288, 288)),
+        ],
+        [
+            (rows, *kind)
+            for kind in [
+                (torch.bfloat16, "dense", None, (4096, 14336)),
+                (torch.float16, "dense", None, (904, 1000)),
+                (torch.bfloat16, "w8a8", None, (4096, 14336)),
+                (torch.float16, "w8a8", None, (912, 4880)),
+                (torch.float16, "int4", (1, 128), (4096, 14336)),
+                (torch.bfloat16, "nvfp4", (1, 16), (1056, 3104)),
+                (torch.bfloat16, "fp8", (128, 128), (5120, 17408)),
+            ]
+            for rows in (333, 4100)
+        ],
+    ),
+)
+def test_tma_gemm_at_each_tile_width(cuda_bench, monkeypatch, rows, dtype, encoding, block, sides):
+    bench, (width, intermediate_size) = cuda_bench._replace(dtype=dtype), sides
+
+    def linear(outputs, inputs):
+        if not block:
+            return linears(bench, outputs, inputs, encoding == "w8a8", bias=True)
+        weight, bias = (
+            block_scaled(bench, (outputs, inputs), encoding, block),
+            bench.random(outputs),
+        )
+        return BlockScaledLinear(weight, bias), BlockScaledLinear(weight, bias.float())
+
+    gate_up, down = linear(2 * intermediate_size, width), linear(width, intermediate_size)
+    x, inner = bench.random(rows, width), bench.random(rows, intermediate_size)
+
+    def run(gpu, side, dtype):
+        batch, stream = SimpleNamespace(gpu=gpu, round_activations=True), Residual(x.to(dtype) / 2)
+        down[side].add_to(stream, inner.to(dtype), batch)
+        gated = materialize(gpu, gate_up[side].gated(x.to(dtype), "swiglu", batch))
+        return gated, down[side](inner.to(dtype), batch), stream.settle()
+
+    expected, widths = run(None, 1, torch.float32), tma_tiling.WIDTHS
+    tilings = [(resident, width, 2) for resident in widths for width in widths[resident]]
+    if INTERPRETED:
+        tilings = [(2, 32, 2) if block else (1, 160, 1)]
+        monkeypatch.setattr(tma_gemm, "WIDTHS", {tilings[0][0]: tilings[0][1:2]})
+    monkeypatch.setattr(tma_gemm, "is_fastest", lambda *_: True)
+    for tiling in tilings:
+        monkeypatch.setattr(tma_tiling, "choose", lambda *_, at=tiling: tma_tiling.Tiling(*at))
+        for actual, reference in zip(run(bench.gpu, 0, dtype), expected, strict=True):
+            assert_near(actual, reference, TOLERANCE[encoding == "w8a8"])
 
 
 @pytest.mark.parametrize("rows", sizes([5], [1, 33, 65]))

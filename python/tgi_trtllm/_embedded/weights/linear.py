@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.matmul import gemv
+from tgi_trtllm._embedded.kernels.matmul import gemm, gemv
 from tgi_trtllm._embedded.kernels.matmul.sizes import MAX_GEMV_TOKENS
+from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import (
     Activations,
     BlockScaled,
@@ -48,25 +49,27 @@ class Linear(ABC):
         return self
 
 
-class GemvLinear(Linear):
-    """For a few tokens, one GEMV also does the GLU or the residual addition that follows."""
+class FusedLinear(Linear):
+    """Its matmul may also do the GLU or the residual addition that follows."""
 
     weight: Weight
     bias: Tensor | None
 
-    def is_gemv(self, x: Activations) -> bool:
-        return len(source_of(x)) <= MAX_GEMV_TOKENS
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        return materialize(batch.gpu, self.multiply(x, batch))
 
     def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
-        if self.is_gemv(x):
-            return gemv(batch.gpu, x, self.weight, self.bias, glu=glu)
-        return super().gated(x, glu, batch)
+        return self.multiply(x, batch, glu=glu)
 
     def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
-        if self.is_gemv(x):
-            gemv(batch.gpu, x, self.weight, self.bias, add_to=stream.settle())
-        else:
-            super().add_to(stream, x, batch)
+        self.multiply(x, batch, add_to=stream)
+
+    def multiply(
+        self, x: Activations, batch: Batch, glu: Glu | None = None, add_to: Residual | None = None
+    ) -> Activations:
+        if len(source_of(x)) > MAX_GEMV_TOKENS:
+            return gemm(batch.gpu, x, self.weight, self.bias, glu, add_to)
+        return gemv(batch.gpu, x, self.weight, self.bias, glu, add_to.settle() if add_to else None)
 
 
 class Quantizer(NamedTuple):

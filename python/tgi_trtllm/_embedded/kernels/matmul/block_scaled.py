@@ -18,7 +18,6 @@ from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
 from tgi_trtllm._embedded.kernels.norm_act.triton import rescale
 from tgi_trtllm._embedded.kernels.operands import BlockScaled
 
-_MAX_TOKENS = 64
 _TILE, _PASS = 64, 128
 _PROGRAMS = 512
 """A weight with fewer tiles has its columns split too."""
@@ -29,7 +28,7 @@ _DEQUANTIZED_ROWS, _DEQUANTIZED_COLUMNS = 16, 512
 def gemm(gpu: Gpu, x: Tensor, weight: BlockScaled, bias: Tensor | None) -> Tensor:
     outputs, inputs = weight.shape
     tensors, constants = weight_arguments(gpu, weight)
-    if len(x) > _MAX_TOKENS:
+    if len(x) > MIXED_TILE_TOKENS[-1]:
         dense = x.new_empty(outputs, inputs)
         _dequantize[-(-outputs // _DEQUANTIZED_ROWS), -(-inputs // _DEQUANTIZED_COLUMNS)](
             *tensors, dense, outputs, inputs, _DEQUANTIZED_ROWS, _DEQUANTIZED_COLUMNS, *constants,

@@ -41,6 +41,11 @@ def _tiling(tokens: int, weight: Weight) -> Tiling:
     outputs, inputs = weight.shape
     if tokens > 1:
         return Tiling(8 if inputs < outputs <= 8192 else 4, 512, 2)
+    # Here latency is the limit, so all of the weight is loaded before the inputs are there.
+    if outputs <= 256:
+        return Tiling(2, 8192, 8)
+    if not isinstance(weight, Tensor) and inputs > 4096:
+        return Tiling(8 if outputs > 8192 else 4, 1024, 2)
     if not isinstance(weight, Tensor) or weight.itemsize == 1:
         return Tiling(4, 1024 if inputs > 8192 else 2048, 4)
     if outputs > 16_384:

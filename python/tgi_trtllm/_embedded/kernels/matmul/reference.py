@@ -5,7 +5,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.norm_act.reference import materialize, quantize_rows
-from tgi_trtllm._embedded.kernels.operands import Activations, BlockScaled, Gated, Glu, Weight
+from tgi_trtllm._embedded.kernels.operands import (
+    Activations,
+    BlockScaled,
+    Gated,
+    Glu,
+    Residual,
+    Weight,
+)
 
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -18,12 +25,16 @@ def gemv(
     add_to: Tensor | None = None,
 ) -> Tensor:
     """For up to `MAX_GEMV_TOKENS`. `glu` is applied to the result; `add_to` receives it."""
-    y = materialize(block_scaled_gemm(x, weight, bias, glu))
+    y = materialize(gemm(x, weight, bias, glu))
     return y if add_to is None else add_to.add_(y)
 
 
-def block_scaled_gemm(
-    x: Activations, weight: Weight, bias: Tensor | None, glu: Glu | None = None
+def gemm(
+    x: Activations,
+    weight: Weight,
+    bias: Tensor | None,
+    glu: Glu | None = None,
+    add_to: Residual | None = None,
 ) -> Tensor | Gated:
     """With the activations as they are."""
     x = materialize(x)
@@ -32,16 +43,31 @@ def block_scaled_gemm(
         y = _add_bias(sums * weight.channel_scales, bias).to(x.dtype)
     else:
         y = functional.linear(x, dequantize(weight, x.dtype), bias)
-    return Gated(y, glu) if glu else y
+    return defer_epilogue(y, glu, add_to)
 
 
-def w8a8_gemm(x: Activations, weight: Tensor, bias: Tensor | None, scale: Tensor) -> Tensor:
+def w8a8_gemm(
+    x: Activations,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor,
+    glu: Glu | None = None,
+    add_to: Residual | None = None,
+) -> Tensor | Gated:
     """FP8 weights, and activations rounded to FP8 with a scale for each token. `scale` has
     one for each output."""
     x = materialize(x)
     values, token_scales = quantize_rows(x)
     sums = functional.linear(values.float(), weight.float())
-    return _add_bias(sums * token_scales[:, None] * scale, bias).to(x.dtype)
+    y = _add_bias(sums * token_scales[:, None] * scale, bias).to(x.dtype)
+    return defer_epilogue(y, glu, add_to)
+
+
+def defer_epilogue(y: Tensor, glu: Glu | None, add_to: Residual | None) -> Tensor | Gated:
+    """Leaves the GLU or the addition to the next kernel."""
+    if add_to:
+        add_to.add(y)
+    return Gated(y, glu) if glu else y
 
 
 def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:

@@ -1,10 +1,12 @@
-"""The batch sizes, in tokens, at which another matmul kernel takes over. Measured on an H100."""
+"""The batch sizes, in tokens, at which another matmul kernel takes over. Measured on Hopper."""
 
 MAX_GEMV_TOKENS = 8
 GEMV_SIZES = (1, 2, MAX_GEMV_TOKENS + 1)
-MIXED_TILE_TOKENS = (16, 32, 64, 128, 256, 512)
-"""A GEMM that widens its weight in registers is tiled for up to each of these. Past the last, the
-weight is widened once into memory, for cuBLAS."""
+MIXED_TILE_TOKENS = (16, 32, 64)
+"""A GEMM that widens its weight in registers is tiled for up to each of these. Past the last,
+arithmetic is the limit. Only Hopper still widens in registers then, and others once into memory."""
+DENSE_GLU_FROM = 1537
+"""From here, fusing the GLU gains more than cuBLAS's choice of tiles does."""
 ROW_SCALED_FROM = 257
 """Below this, an unscaled FP8 GEMM and a pass that scales it beat the GEMM that applies row and
 column scales itself."""

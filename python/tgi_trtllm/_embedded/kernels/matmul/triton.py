@@ -1,13 +1,15 @@
-"""Chooses a matmul's kernel: ours while reading the weight is the limit, and cuBLAS beyond."""
+"""Chooses a matmul's kernel by the weight, the number of tokens and the GPU."""
 
 from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.matmul import block_scaled, fused_gemv
+from tgi_trtllm._embedded.kernels.matmul import block_scaled, fused_gemv, tma_gemm
 from tgi_trtllm._embedded.kernels.matmul.mma_gemv import mma_gemv
+from tgi_trtllm._embedded.kernels.matmul.reference import defer_epilogue
 from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS, ROW_SCALED_FROM
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 from tgi_trtllm._embedded.kernels.matmul.wgmma_gemm import wgmma_gemm
@@ -15,9 +17,9 @@ from tgi_trtllm._embedded.kernels.norm_act.triton import materialize, quantize, 
 from tgi_trtllm._embedded.kernels.operands import (
     FP8,
     Activations,
-    BlockScaled,
     Gated,
     Glu,
+    Residual,
     Weight,
     source_of,
 )
@@ -39,28 +41,45 @@ def gemv(
     return fused_gemv.gemv(gpu, x, weight, bias, glu, add_to)
 
 
-def block_scaled_gemm(
-    gpu: Gpu, x: Activations, weight: BlockScaled, bias: Tensor | None, glu: Glu | None = None
+def gemm(
+    gpu: Gpu,
+    x: Activations,
+    weight: Weight,
+    bias: Tensor | None,
+    glu: Glu | None = None,
+    add_to: Residual | None = None,
 ) -> Tensor | Gated:
     x = materialize(gpu, x)
-    fits = len(x) <= MIXED_TILE_TOKENS[-1] and Layout.of(weight, x.dtype, glu).suits(gpu)
-    if gpu.has_wgmma and fits:
-        return wgmma_gemm(gpu, x, weight, bias, glu)
-    y = block_scaled.gemm(gpu, x, weight, bias)
-    return Gated(y, glu) if glu else y
+    layout = Layout.of(weight, x.dtype, glu)
+    if tma_gemm.is_fastest(gpu, layout, len(x)):
+        return tma_gemm.gemm(gpu, x, weight, bias, layout, add_to)
+    if isinstance(weight, Tensor):
+        return defer_epilogue(functional.linear(x, weight, bias), glu, add_to)
+    if gpu.has_wgmma and layout.suits(gpu) and len(x) <= MIXED_TILE_TOKENS[-1]:
+        return defer_epilogue(wgmma_gemm(gpu, x, weight, bias, glu), None, add_to)
+    return defer_epilogue(block_scaled.gemm(gpu, x, weight, bias), glu, add_to)
 
 
 def w8a8_gemm(
-    gpu: Gpu, x: Activations, weight: Tensor, bias: Tensor | None, scale: Tensor
-) -> Tensor:
+    gpu: Gpu,
+    x: Activations,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: Tensor,
+    glu: Glu | None = None,
+    add_to: Residual | None = None,
+) -> Tensor | Gated:
     dtype = source_of(x).dtype
     values, token_scales = quantize(gpu, x, FP8)
+    layout = Layout.of(weight, dtype, glu)._replace(encoding="w8a8")
+    if tma_gemm.is_fastest(gpu, layout, len(values)):
+        return tma_gemm.gemm(gpu, values, weight, bias, layout, add_to, (token_scales, scale))
     if gpu.is_hopper and dtype == torch.bfloat16 and len(values) >= ROW_SCALED_FROM:
         scales = token_scales[:, None], scale[None, :]
-        return torch._scaled_mm(
-            values, weight.T, *scales, bias, out_dtype=dtype, use_fast_accum=True
-        )
-    return rescale(gpu, _unscaled_sums(values, weight)[None], (token_scales, scale), bias, dtype)
+        y = torch._scaled_mm(values, weight.T, *scales, bias, out_dtype=dtype, use_fast_accum=True)
+    else:
+        y = rescale(gpu, _unscaled_sums(values, weight)[None], (token_scales, scale), bias, dtype)
+    return defer_epilogue(y, glu, add_to)
 
 
 def _unscaled_sums(values: Tensor, weight: Tensor) -> Tensor:

@@ -7,12 +7,14 @@
 
 #include "cuda/ptx.cuh"
 
-enum Encoding { dense, fp8, int8, int4_with_zeros, mxfp4, nvfp4 };
+// With w8a8, weights and inputs are both FP8, and are multiplied as they are.
+enum Encoding { dense, w8a8, fp8, int8, int4_with_zeros, mxfp4, nvfp4 };
 enum Glu { no_glu, swiglu, geglu, clamped_swiglu };
 
 constexpr bool IS_BF16 = DTYPE == bfloat16;
 constexpr bool IS_FP4 = ENCODING == mxfp4 || ENCODING == nvfp4;
-constexpr int BITS = ENCODING == dense ? 16 : ENCODING == fp8 || ENCODING == int8 ? 8 : 4;
+constexpr bool IS_WIDENED = ENCODING != dense && ENCODING != w8a8;
+constexpr int BITS = ENCODING == dense ? 16 : IS_FP4 || ENCODING == int4_with_zeros ? 4 : 8;
 constexpr int CHUNK_VALUES = 128 / BITS;
 constexpr int ROW_CHUNKS = INPUTS / CHUNK_VALUES;
 // Gates, then ups.
@@ -23,7 +25,7 @@ constexpr int SCALE_BYTES = SCALE_TYPE == float32                             ? 
                                                                               : 1;
 constexpr int ROW_BLOCKS = ceil_div(INPUTS, BLOCK_COLUMNS);
 // A row with one scale has it applied to its sum, where it need not be rounded.
-constexpr bool SCALES_VALUES = ENCODING != dense && ROW_BLOCKS > 1;
+constexpr bool SCALES_VALUES = IS_WIDENED && ROW_BLOCKS > 1;
 
 // Floating-point codes are widened by putting their bits in DTYPE's places, and come out too
 // small by a power of two. The scale makes up for that, all but GAIN, which would let it
@@ -34,6 +36,9 @@ constexpr float SCALE_GAIN = ENCODING == fp8     ? (IS_BF16 ? 0x1p88f : 0x1p8f)
                                                  : 1;
 // A float whose last bit is worth one, so that an integer can be written into its mantissa.
 constexpr u32 INTEGER_BASE = IS_BF16 ? 0x43004300 : 0x64006400;
+// float16 has room for a whole byte, so its high nibble stays in place, under a smaller exponent.
+constexpr u32 NIBBLE_BASE = IS_BF16 ? INTEGER_BASE : 0x54006400,
+              NIBBLES = IS_BF16 ? 0x000f000f : 0x00f0000f;
 constexpr u32 ONES = IS_BF16 ? 0x3f803f80 : 0x3c003c00, SIGNS = 0x80008000;
 
 DEVICE u32 multiply(u32 a, u32 b) { return pair_fma<DTYPE>(a, b, SIGNS); }
@@ -53,7 +58,7 @@ struct RowTerms {
 
   DEVICE float scale() const {
     return GAIN * __uint_as_float(row_scale) *
-           (ENCODING == dense || SCALES_VALUES ? 1 : scale_value(only_scale));
+           (!IS_WIDENED || SCALES_VALUES ? 1 : scale_value(only_scale));
   }
   DEVICE float bias() const { return unpack<DTYPE>(saved_bias, 0); }
 };
@@ -71,7 +76,7 @@ struct Weight {
   DEVICE RowTerms terms(int row) const {
     RowTerms terms{__float_as_uint(1), 0, 0};
     if (row_scales) terms.row_scale = load_early<4>(row_scales + row);
-    if constexpr (ENCODING != dense && !SCALES_VALUES)
+    if constexpr (IS_WIDENED && !SCALES_VALUES)
       terms.only_scale = load_early<SCALE_BYTES>(scales + row / BLOCK_ROWS * SCALE_BYTES);
     if (bias) terms.saved_bias = load_early<2>(bias + row);
     return terms;
@@ -119,8 +124,10 @@ struct Scales {
     float scale = SCALE_GAIN;
     if constexpr (SCALES_VALUES) scale *= scale_value(scales[run] >> place * SCALE_BYTES * 8);
     Factors factors{pack<DTYPE>(scale, scale), 0};
-    if constexpr (ENCODING == int4_with_zeros)
-      factors.zero = permute(zeros[run], SIGNS | INTEGER_BASE, 0x5050 + place * 0x0101);
+    if constexpr (ENCODING == int4_with_zeros) {
+      u32 const zero = zeros[run] >> 8 * place & 255;
+      factors.zero = zero * (IS_BF16 ? 0x00010001 : 0x00100001) + (SIGNS | NIBBLE_BASE);
+    }
     return factors;
   }
 };
@@ -135,7 +142,7 @@ DEVICE u32 widen(Chunk const& chunk, int octet, int pair, Factors factors) {
   else if constexpr (IS_FP4)
     bytes = permute(word << 4, word, 0xc480 + pair * 0x1111);
   else
-    bytes = permute(word, word >> 4, 0xc480 + pair * 0x1111);
+    bytes = permute(word, IS_BF16 ? word >> 4 : word, 0xc480 + pair * 0x1111);
 
   if constexpr (ENCODING == fp8) {
     values = IS_BF16 ? bytes << 4 & 0x87f087f0 : bytes << 7 & 0xbf80bf80;
@@ -146,7 +153,7 @@ DEVICE u32 widen(Chunk const& chunk, int octet, int pair, Factors factors) {
     values = pair_fma<DTYPE>(and_or(bytes, 0x007f007f, INTEGER_BASE), ONES,
                              and_or(bytes, 0x00800080, SIGNS | INTEGER_BASE));
   } else {
-    values = pair_fma<DTYPE>(and_or(bytes, 0x000f000f, INTEGER_BASE), ONES, factors.zero);
+    values = pair_fma<DTYPE>(and_or(bytes, NIBBLES, NIBBLE_BASE), ONES, factors.zero);
   }
   return SCALES_VALUES || SCALE_GAIN != 1 ? multiply(values, factors.scale) : values;
 }
@@ -160,5 +167,7 @@ DEVICE float apply_glu(float gate, float up) {
     up = fminf(fmaxf(up, -GLU_LIMIT), GLU_LIMIT) + 1;
     logit = GLU_ALPHA * gate;
   }
+  // Half the work, and far more exact than the FP8 that the result is rounded to next.
+  if constexpr (ENCODING == w8a8) return (0.5f * gate * fast_tanh(0.5f * logit) + 0.5f * gate) * up;
   return __fdividef(gate * up, 1 + fast_exp2(-LOG2_E * logit));
 }

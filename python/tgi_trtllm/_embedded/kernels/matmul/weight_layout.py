@@ -9,7 +9,7 @@ from tgi_trtllm._embedded.kernels.cuda.kernel import Constant
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.operands import GLU_ALPHA, GLU_LIMIT, Glu, Weight
 
-_BITS = {"dense": 16, "fp8": 8, "int8": 8}
+_BITS = {"dense": 16, "w8a8": 8, "fp8": 8, "int8": 8}
 
 
 class Layout(NamedTuple):

@@ -5,19 +5,19 @@
 // from shared memory, and the result is transposed. The blocks of a cluster split the inputs,
 // and add up their results through each other's shared memory.
 //
-// Constants: those of weight.cuh; TILES of 64 rows for each warpgroup; TOKENS for a block, and
-// the number of WIDTHS up to that for which its loop is compiled; STEP, the inputs of a stage;
-// AHEAD, the stages in flight; SPLITS, EXPERTS and TOP_K.
+// Constants: those of weight.cuh; TOKENS for a block, and the number of WIDTHS up to that for which
+// its loop is compiled; STEP, the inputs of a stage; AHEAD, the stages in flight; SPLITS, EXPERTS
+// and TOP_K.
 #include "cuda/helpers.cuh"
 #include "cuda/tile.cuh"
 #include "cuda/wgmma.cuh"
 #include "matmul/weight.cuh"
 
-constexpr int ROWS = THREADS / WARPGROUP * TILES * 64, COLUMNS = ROWS / HALVES;
+constexpr int ROWS = THREADS / WARPGROUP * 64, COLUMNS = ROWS / HALVES;
 constexpr int STEP_CHUNKS = STEP / CHUNK_VALUES, STEP_OCTETS = STEP / 8;
 constexpr int STAGES = ceil_div(INPUTS, STEP), SPLIT_STAGES = ceil_div(STAGES, SPLITS);
 // Inputs whose wgmmas are issued together, while the next ones' weights are widened.
-constexpr int BATCH = TILES == 1 && STEP > 64 ? 64 : 32;
+constexpr int BATCH = STEP > 64 ? 64 : 32;
 // Where the tensor cores are the limit, a stage's first wgmmas start before its copies. A branch
 // there would serialize them, so copies past the last stage write zeros.
 constexpr bool COPIES_LATE = TOKENS > 64;
@@ -122,24 +122,21 @@ struct Block {
 #pragma unroll
     for (int stage = 0; stage < AHEAD; stage++) copy_weights(stage, stage);
 
-    // A thread's rows are 8 apart, in its warp's quarter of each tile.
-    auto own_row = [&](int index) {
-      return (thread / WARPGROUP * TILES + index / 2) * 64 + thread % WARPGROUP / 32 * 16 +
-             index % 2 * 8 + thread % 32 / 4;
-    };
+    // A thread's two rows are 8 apart, among its warp's 16.
+    auto own_row = [&](int index) { return thread / 32 * 16 + index * 8 + thread % 32 / 4; };
     // Scattered loads are dear, so the four threads of a row each load another stage's scales.
-    Scales<STEP> own_scales[2 * TILES], next_scales[2 * TILES];
+    Scales<STEP> own_scales[2], next_scales[2];
     auto load_scales = [&](int stage) {
 #pragma unroll
-      for (int index = 0; index < 2 * TILES; index++) {
+      for (int index = 0; index < 2; index++) {
         next_scales[index].load(weight, weight_row(own_row(index)),
                                 (first_stage + stage + thread % 4) * STEP);
       }
     };
     load_scales(0);
-    RowTerms terms[2 * TILES];
+    RowTerms terms[2];
 #pragma unroll
-    for (int index = 0; index < 2 * TILES; index++)
+    for (int index = 0; index < 2; index++)
       terms[index] = weight.terms(weight_row(own_row(index)));
 
     u32 input_rows[INPUT_COPIES];
@@ -171,7 +168,7 @@ struct Block {
       commit_copies();
     }
 
-    float sums[TILES][WIDTH / 2] = {};
+    float sums[WIDTH / 2] = {};
 #pragma unroll 1
     for (u32 stage = 0; int(stage) < stages; stage++) {
       wait_for_copies<AHEAD - 1>();
@@ -186,20 +183,20 @@ struct Block {
       if constexpr (!COPIES_LATE) copy_ahead();
       if (stage % 4 == 0) {
 #pragma unroll
-        for (int index = 0; index < 2 * TILES; index++) own_scales[index] = next_scales[index];
+        for (int index = 0; index < 2; index++) own_scales[index] = next_scales[index];
         load_scales(stage + 4);
       }
-      Scales<STEP> scales[2 * TILES];
+      Scales<STEP> scales[2];
 #pragma unroll
-      for (int index = 0; index < 2 * TILES; index++)
+      for (int index = 0; index < 2; index++)
         scales[index] = own_scales[index].of_lane(thread % 32 / 4 * 4 + stage % 4);
 
       u32 const inputs = shared_address(shared.inputs[stage % (AHEAD + 2)]);
 #pragma unroll
       for (int first = 0; first < STEP; first += BATCH) {
-        u32 left[BATCH / 16][TILES][4];
+        u32 left[BATCH / 16][4];
 #pragma unroll
-        for (int index = 0; index < 2 * TILES; index++) {
+        for (int index = 0; index < 2; index++) {
           Chunk const* row = shared.weights[stage % (AHEAD + 1)][own_row(index)];
 #pragma unroll
           for (int start = 0; start < BATCH; start += CHUNK_VALUES) {
@@ -208,24 +205,17 @@ struct Block {
 #pragma unroll
             for (int octet = 0; octet < CHUNK_VALUES / 8; octet++) {
               int column = start + 8 * octet;
-              left[column / 16][index / 2][column % 16 / 4 + index % 2] =
+              left[column / 16][column % 16 / 4 + index] =
                   widen(chunk, octet, thread % 4, scales[index].at(first + column));
             }
           }
         }
 #pragma unroll
-        for (auto& step : left)
-#pragma unroll
-          for (auto& tile : step) pin(tile);
+        for (auto& step : left) pin(step);
         wgmma_begin();
 #pragma unroll
-        for (int step = 0; step < BATCH / 16; step++) {
-#pragma unroll
-          for (int tile = 0; tile < TILES; tile++) {
-            wgmma<DTYPE, false>(sums[tile], left[step][tile],
-                                Inputs::columns(inputs, first / 16 + step));
-          }
-        }
+        for (int step = 0; step < BATCH / 16; step++)
+          wgmma<DTYPE, false>(sums, left[step], Inputs::columns(inputs, first / 16 + step));
         wgmma_commit();
         if (COPIES_LATE && first == 0) copy_ahead();
         wgmma_wait<1>();
@@ -233,17 +223,16 @@ struct Block {
     }
     wgmma_wait<0>();
     wait_for_copies<0>();
-#pragma unroll
-    for (auto& tile : sums) pin(tile);
+    pin(sums);
     __syncthreads();
 #pragma unroll
-    for (int index = 0; index < 2 * TILES; index++) {
+    for (int index = 0; index < 2; index++) {
       float bias = split ? 0 : terms[index].bias();
       float* column = &shared.sums[thread % 4 * 2][own_row(index)];
 #pragma unroll
       for (int own = 0; own < WIDTH / 4; own++) {
         column[(own / 2 * 8 + own % 2) * (ROWS + 4)] =
-            sums[index / 2][own / 2 * 4 + index % 2 * 2 + own % 2] * terms[index].scale() + bias;
+            sums[own / 2 * 4 + index * 2 + own % 2] * terms[index].scale() + bias;
       }
     }
   }

@@ -1,7 +1,6 @@
-"""Launches `wgmma_gemm.cu`."""
+"""Launches `wgmma_gemm.cu`, for experts, and for a few tokens times a small weight."""
 
-from functools import cache, partial
-from itertools import product
+from functools import cache
 from typing import NamedTuple
 
 from torch import Tensor
@@ -16,8 +15,7 @@ from tgi_trtllm._embedded.kernels.operands import BlockScaled, Glu
 class Tiling(NamedTuple):
     tokens: int
     warpgroups: int
-    tiles: int
-    """Of 64 rows, for each warpgroup."""
+    """Each has 64 rows."""
     step: int
     """Inputs in a stage."""
     ahead: int
@@ -30,7 +28,7 @@ class Tiling(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return 64 * self.warpgroups * self.tiles
+        return 64 * self.warpgroups
 
     def shared_bytes(self, bits: int) -> int:
         inputs = (self.ahead + 2) * self.tokens * self.step * 2
@@ -41,42 +39,22 @@ class Tiling(NamedTuple):
 @cache
 def _dense_tiling(gpu: Gpu, layout: Layout, tokens: int) -> Tiling:
     """Measured on an H100, as are the others."""
-    if tokens > 64:
-        tilings = (
-            Tiling(128, warpgroups, tiles, 512 // layout.bits, 2, splits)
-            for (warpgroups, tiles), splits in product(((2, 1), (3, 1), (2, 2)), (1, 2, 4))
-        )
-        return min(tilings, key=partial(_cost, gpu, layout, tokens))
     # Reading the weight is the limit, so the inputs are split until the blocks fill the GPU twice.
     warpgroups = 1 if layout.rows <= 32 * gpu.processors else 2
     blocks = -(-layout.rows // (64 * warpgroups))
     most = 2 if (tokens, warpgroups) == (64, 1) else 4
-    fitting = min(
-        2 * gpu.processors // blocks,
-        layout.inputs // 512,
-        most,
-    )
+    fitting = min(2 * gpu.processors // blocks, layout.inputs // 512, most)
     splits = 1 << max(fitting.bit_length() - 1, 0)
-    return Tiling(
-        tokens, warpgroups, 1, 128, 3 if tokens < 64 and layout.bits == 4 else 2, splits, 2
-    )
-
-
-def _cost(gpu: Gpu, layout: Layout, tokens: int, tiling: Tiling) -> float:
-    """The waves of blocks, times a block's work. Its start and end cost 100,000 weights."""
-    blocks = tokens // tiling.tokens * -(-layout.rows // tiling.rows) * tiling.splits
-    # Clusters of four leave some multiprocessors over.
-    processors = gpu.processors if tiling.splits < 4 else gpu.processors * 10 // 11
-    return -(-blocks // processors) * ((tiling.rows + 32) * layout.inputs / tiling.splits + 100_000)
+    return Tiling(tokens, warpgroups, 128, 3 if tokens < 64 and layout.bits == 4 else 2, splits, 2)
 
 
 def _grouped_tiling(layout: Layout, level: int) -> Tiling:
     step = 256 if layout.bits == 8 and layout.inputs >= 1024 else 128
     return (
-        Tiling(16, 1, 1, step, 2, resident=4, widths=2),
-        Tiling(32, 2, 1, 128, 2, resident=2),
-        Tiling(64, 2, 1, 128, 2, resident=2, widths=2),
-        Tiling(128, 2, 1, 64, 2, resident=2, widths=4),
+        Tiling(16, 1, step, 2, resident=4, widths=2),
+        Tiling(32, 2, 128, 2, resident=2),
+        Tiling(64, 2, 128, 2, resident=2, widths=2),
+        Tiling(128, 2, 64, 2, resident=2, widths=4),
     )[level]
 
 

@@ -6,6 +6,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents
 
 from tgi_trtllm._embedded.kernels import operands
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
@@ -52,6 +53,9 @@ def _norm_act(
     offsets = row * CHANNELS + columns
     dtype = source.dtype.element_ty
     gain = _load_gain(weight, columns, CHANNELS)
+    # A matmul follows a norm, and reads only its weight before it waits. So it may start at once.
+    if PDL and weight is not None:
+        gdc_launch_dependents()
     wait_for_inputs(PDL)
 
     if GLU is not None:

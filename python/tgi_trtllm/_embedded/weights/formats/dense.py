@@ -4,29 +4,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional
 
-from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.matmul import gemv
-from tgi_trtllm._embedded.kernels.matmul.sizes import GEMV_SIZES
-from tgi_trtllm._embedded.kernels.norm_act import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations
-from tgi_trtllm._embedded.weights.linear import GemvLinear, Linear
+from tgi_trtllm._embedded.kernels.matmul.sizes import DENSE_GLU_FROM, GEMV_SIZES
+from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, stack
 
 
 @dataclass(frozen=True)
-class DenseLinear(GemvLinear):
+class DenseLinear(FusedLinear):
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None = None
 
-    kernel_sizes = GEMV_SIZES
-
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        if self.is_gemv(x):
-            return gemv(batch.gpu, x, self.weight, self.bias)
-        return functional.linear(materialize(batch.gpu, x), self.weight, self.bias)
+    kernel_sizes = (*GEMV_SIZES, DENSE_GLU_FROM)
 
 
 class DenseFormat:

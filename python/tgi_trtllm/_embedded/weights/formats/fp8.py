@@ -21,7 +21,7 @@ from tgi_trtllm._embedded.kernels.operands import (
 )
 from tgi_trtllm._embedded.weights.blocks import whole_row
 from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear, ScaledFormat
-from tgi_trtllm._embedded.weights.linear import Linear, Quantizer
+from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear, Quantizer
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
 from tgi_trtllm._errors import UserError
 
@@ -32,7 +32,7 @@ _UNROUNDED_TOKENS = 32
 
 
 @dataclass(frozen=True)
-class Fp8Linear(Linear):
+class Fp8Linear(FusedLinear):
     weight: Tensor
     """[outputs, inputs]"""
     bias: Tensor | None
@@ -40,27 +40,18 @@ class Fp8Linear(Linear):
     """float32 [outputs]"""
 
     kernel_sizes = (
-        *(size for size in BlockScaledLinear.kernel_sizes if size <= _UNROUNDED_TOKENS),
+        *BlockScaledLinear.kernel_sizes,
         _UNROUNDED_TOKENS + 1,
         ROW_SCALED_FROM,
     )
     unrounded_tokens = _UNROUNDED_TOKENS
 
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+    def multiply(
+        self, x: Activations, batch: Batch, glu: Glu | None = None, add_to: Residual | None = None
+    ) -> Activations:
         if self.rounds(x, batch):
-            return w8a8_gemm(batch.gpu, x, self.weight, self.bias, self.scale)
-        return self._weights_only(x, batch)
-
-    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
-        if self.rounds(x, batch):
-            return super().gated(x, glu, batch)
-        return self._weights_only.gated(x, glu, batch)
-
-    def add_to(self, stream: Residual, x: Activations, batch: Batch) -> None:
-        if self.rounds(x, batch):
-            super().add_to(stream, x, batch)
-        else:
-            self._weights_only.add_to(stream, x, batch)
+            return w8a8_gemm(batch.gpu, x, self.weight, self.bias, self.scale, glu, add_to)
+        return self._weights_only.multiply(x, batch, glu, add_to)
 
     def rounds(self, x: Activations, batch: Batch) -> bool:
         """Whether the activations are rounded to FP8 too."""

@@ -8,33 +8,20 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.matmul import block_scaled_gemm, gemv
 from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
 from tgi_trtllm._embedded.kernels.matmul.sizes import GEMV_SIZES, MIXED_TILE_TOKENS
-from tgi_trtllm._embedded.kernels.norm_act import materialize
-from tgi_trtllm._embedded.kernels.operands import FP8, Activations, BlockScaled, Glu
+from tgi_trtllm._embedded.kernels.operands import FP8, BlockScaled
 from tgi_trtllm._embedded.weights.blocks import NARROWEST_BLOCK, cut, join
-from tgi_trtllm._embedded.weights.linear import GemvLinear, Linear
+from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable, is_for_activations
 
 
 @dataclass(frozen=True)
-class BlockScaledLinear(GemvLinear):
+class BlockScaledLinear(FusedLinear):
     weight: BlockScaled
     bias: Tensor | None
 
     kernel_sizes = (*GEMV_SIZES, *(size + 1 for size in MIXED_TILE_TOKENS))
-
-    def __call__(self, x: Activations, batch: Batch) -> Tensor:
-        return materialize(batch.gpu, self._multiply(x, None, batch))
-
-    def gated(self, x: Activations, glu: Glu, batch: Batch) -> Activations:
-        return self._multiply(x, glu, batch)
-
-    def _multiply(self, x: Activations, glu: Glu | None, batch: Batch) -> Activations:
-        matmul = gemv if self.is_gemv(x) else block_scaled_gemm
-        return matmul(batch.gpu, x, self.weight, self.bias, glu)
 
 
 @dataclass(frozen=True)
