@@ -22,6 +22,7 @@ from pathlib import Path
 from benchmarks.h100 import (
     adapters,
     baseline,
+    batch_sizes,
     capture,
     families,
     host_cache,
@@ -45,6 +46,7 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "fp8-long": served.measure_fp8_long,
     "bf16-loads": partial(loads.measure_loads, "bf16"),
     "fp8-loads": partial(loads.measure_loads, "FP8"),
+    "conversations": loads.measure_conversations,
     "curve": served.measure_curve,
     "offline": offline.measure_offline,
     "speculation": speculation.measure_step_cost,
@@ -54,6 +56,7 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "images": images.measure_images,
     "capture": capture.measure_capture,
     "other-architectures": other_architectures.measure_other_architectures,
+    "batch-sizes": batch_sizes.measure_batch_sizes,
     "small-gpu": small_gpu.measure_small_gpu,
     **{f"{count}-ranks": partial(ranks.measure_slice, count) for count in (4, 8)},
     **{name: partial(families.measure_family, name) for name in SHAPES},

@@ -69,8 +69,12 @@ def measure_fp8(model: Path) -> Iterator[Figure]:
 def measure_fp8_long(model: Path) -> Iterator[Figure]:
     with serve(model, *FP8) as (server, seconds):
         yield Figure("FP8, start to first token, kernels of the fp8 part", seconds, "s")
-        yield throughput("FP8", run(server.url, (2048, 128), 400))
-        yield throughput("FP8", run(server.url, (1000, 1000), 768))
+        yield from saturated("FP8", server.url)
+
+
+def saturated(name: str, url: str) -> Iterator[Figure]:
+    yield throughput(name, run(url, (2048, 128), 400))
+    yield throughput(name, run(url, (1000, 1000), 768))
 
 
 def measure_curve(model: Path, plot_file: Path) -> Iterator[Figure]:
