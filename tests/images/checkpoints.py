@@ -93,6 +93,7 @@ def _save_tokenizer(folder, special, is_gemma):
     tokenizer.pre_tokenizer, tokenizer.decoder = split, decoders.ByteLevel()
     tokenizer.add_special_tokens(list(special.values()))
     config = {"tokenizer_class": "PreTrainedTokenizerFast"}
+    config["model_input_names"] = ["input_ids", "attention_mask"]
     config |= {"bos_token": "<bos>", "eos_token": "<eos>", "pad_token": "<pad>"}
     if is_gemma:
         tokenizer.post_processor = processors.TemplateProcessing(

@@ -47,13 +47,17 @@ class Processor:
 
     def __call__(self, image: Image.Image) -> tuple[list[int], str, dict[str, Any]]:
         """What takes the placeholder's place, as ids and as text, and the vision tower's inputs."""
+        # The numpy processors of transformers 4 would take a height of 4 or less for the channels.
+        is_fast = type(self._processor.image_processor).__name__.endswith("Fast")
+        guesses = transformers.__version__.startswith("4.") and not is_fast
+        layout = {"input_data_format": "channels_last"} if guesses and image.height <= 4 else {}
         try:
             output = self._processor(
                 text=[self._placeholder],
                 images=[[image]],
                 add_special_tokens=False,
                 return_tensors="pt",
-                **self._changes,
+                **self._changes | layout,
             )
         except ValueError as error:
             size = f"{image.width} x {image.height} pixels"
