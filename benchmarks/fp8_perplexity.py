@@ -11,17 +11,12 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from unittest.mock import patch
 
-import torch
 from tokenizers import Tokenizer
-from torch import Tensor
 
 from tests.support.models import model_folder
 from tgi_trtllm._contract import Request
 from tgi_trtllm._embedded.engine import Engine
-from tgi_trtllm._embedded.kernels.attention import attend
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
-from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
 from tgi_trtllm._options import BackendOptions
 
@@ -36,18 +31,6 @@ def perplexity(folder: Path, windows: list[list[int]], options: BackendOptions) 
             scored = update.prefill.logprobs if update.prefill else []
             logprobs += [token.logprob for token in scored if token.logprob is not None]
     return math.exp(-sum(logprobs) / len(logprobs))
-
-
-def round_heads(x: Tensor, size: int) -> Tensor:
-    """To FP8, as Hopper's prefill does: a power of two brings each head's largest value to 128 or
-    more."""
-    heads = x.unflatten(1, (-1, size))
-    scales = torch.exp2(heads.abs().amax(-1, keepdim=True).clamp_min(2**-60).log2().floor() - 7)
-    return ((heads / scales).to(FP8).to(x.dtype) * scales).flatten(1)
-
-
-def _attend_rounded(gpu: None, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Tensor:
-    return attend(gpu, round_heads(qkv, layer.head_dim), layer, batch)
 
 
 def main() -> None:
@@ -74,9 +57,9 @@ def main() -> None:
         print(f"{name:52}{value:8.3f} {value / exact - 1:+.2%}", flush=True)
 
     report("FP8 weights, activations and cache", "fp8")
-    # Only a long prompt's later queries are rounded. This rounds every one.
-    with patch("tgi_trtllm._embedded.layers.attention.attend", _attend_rounded):
-        report("The same and queries, as in long prompts", "fp8")
+    # Only a long context's later queries are rounded. This rounds every one.
+    with patch.object(AttentionParams, "rounded_from", 0):
+        report("The same and queries, as in long contexts", "fp8")
     report("FP8 weights and activations", None)
     # A small step leaves its activations unrounded. This applies that to every step.
     with patch.object(Fp8Linear, "rounds", lambda *_: False):

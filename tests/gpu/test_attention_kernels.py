@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.fp8_perplexity import round_heads
 from tests.gpu.compare import assert_near, needs_kernels, sizes
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
 from tgi_trtllm._embedded.kernels.attention import attend, store_kv
@@ -115,14 +114,14 @@ def test_cuda_attention(cuda_bench, settings):
 
 @pytest.mark.parametrize("head_dim", sizes([64], [128, 256]))
 def test_late_queries_are_rounded_beside_an_fp8_cache(cuda_bench, monkeypatch, head_dim):
-    """The first tile has queries of both kinds."""
-    if not cuda_bench.gpu.has_wgmma:
-        pytest.skip("Only Hopper rounds queries")
-    monkeypatch.setattr("tgi_trtllm._embedded.kernels.attention.cuda.ROUNDED_FROM", 100)
-    settings = {"heads": 1, "kv_heads": 1, "head_dim": head_dim, "fp8": True}
-    check_attention(
-        cuda_bench, settings, sizes([(7, 140)], [(30, 2000)])[-1:], None, rounded_from=100
-    )
+    """The first tile has queries of both kinds. Without RoPE, both sides round the same values."""
+    monkeypatch.setattr(AttentionParams, "rounded_from", 100)
+    settings = {"heads": 1, "kv_heads": 1, "head_dim": head_dim, "fp8": True, "rotated": 0}
+    chunks = [(120, 1), *sizes([(7, 140)], [(30, 2000)])[-1:]]
+    queries, positions = check_attention(cuda_bench, settings, chunks, None)
+    # FP8 has three bits of mantissa.
+    has_three_bits = (queries.float().frexp().mantissa * 16 % 1 == 0).all(dim=1)
+    assert torch.equal(has_three_bits, positions >= 100)
 
 
 def test_attention_of_other_machines(other_bench):
@@ -162,13 +161,11 @@ def test_mrope_shifts_each_sequences_positions(bench):
     check_attention(bench, settings, [(70, 1), (17, 7)], 16, with_shifts)
 
 
-def check_attention(
-    bench, settings, chunks, padded_rows, change=lambda batch: None, rounded_from=None
-):
+def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: None):
     settings = dict(settings)
     normed, fp8, size = settings.pop("normed", 0), settings.pop("fp8", 0), settings["head_dim"]
     rotated = settings.pop("rotated", size)
-    rope = Rope.read({"rope_type": "default", "rope_theta": 1e4}, rotated, 8192)
+    rope = Rope.read({"rope_type": "default", "rope_theta": 1e4}, rotated or size, 8192)
     for name, length in ("sinks", settings["heads"]), ("query_scales", 8192):
         if name in settings:
             settings[name] = 1 + bench.random(length, scale=0.5).float()
@@ -176,7 +173,7 @@ def check_attention(
     layer = AttentionParams(
         layer=0,
         scale=size**-0.5,
-        rope=rope.table(8192, bench.device),
+        rope=rope.table(8192, bench.device) if rotated else None,
         query_norm=norms[0],
         key_norm=norms[1],
         key_scale=0.7,
@@ -200,12 +197,9 @@ def check_attention(
     )
     assert_near(*entries, 0.06 if fp8 else 0.01)
 
-    wide = qkv.float()
-    if rounded_from:
-        late = batch.positions >= rounded_from
-        wide[late] = round_heads(wide[late], size)
-    expected = attend(None, wide, layer, batch)
+    expected = attend(None, qkv.float(), layer, batch)
     assert_near(attend(bench.gpu, qkv, layer, batch)[:rows], expected[:rows], 0.01)
+    return qkv[:rows, queries], batch.positions[:rows]
 
 
 @pytest.mark.parametrize(("chunks", "padded_rows"), BATCHES)

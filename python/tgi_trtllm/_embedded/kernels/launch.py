@@ -11,6 +11,8 @@ def wait_for_inputs(PDL: tl.constexpr):
 
     Every program calls this before it writes anything, or reads what that kernel wrote. Earlier
     kernels' results are safe to read, since the next one is released only after the wait.
+    A norm, the cache write and LoRA's shrink release it sooner, so what follows those may read only
+    weights and the batch's layout before its wait.
     """
     if PDL:
         gdc_wait()

@@ -218,7 +218,7 @@ def _profile(
     state = DeviceState(layout, capacity, config)
     if config.graph_sizes:
         with parallel.alone():
-            precompile(model, state)
+            precompile(model, state, config.max_batched_tokens)
     prompt, nothing = np.arange(tokens, dtype=np.int32) % model.vocab_size, np.empty(0, np.int64)
     step = StepInput(
         admitted=[SlotSetup(0, tokens, prompt[:0], Sampling())],

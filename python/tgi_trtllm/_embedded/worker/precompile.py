@@ -18,7 +18,7 @@ from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import upload
 
 
-def precompile(model: CausalModel, state: DeviceState) -> None:
+def precompile(model: CausalModel, state: DeviceState, most_tokens: int) -> None:
     """Runs each kind of work on padding, on a thread of its own. Compilers release the GIL."""
     device = state.device
 
@@ -42,7 +42,8 @@ def precompile(model: CausalModel, state: DeviceState) -> None:
             job()
 
     jobs: list[Callable[[], None]] = []
-    jobs += [partial(forward, tokens) for tokens in sorted(ATTENTION_SIZES | model.kernel_sizes)]
+    sizes = sorted(ATTENTION_SIZES | model.kernel_sizes)
+    jobs += [partial(forward, tokens) for tokens in sizes if tokens <= most_tokens]
     jobs += [partial(head, tokens) for tokens in (1, 2)]
     jobs += [partial(sampler, dtype) for dtype in {model.embedding.dtype, torch.float32}]
     with launchers_kept_apart(), ThreadPoolExecutor(len(jobs)) as threads:

@@ -16,10 +16,8 @@ from tgi_trtllm._embedded.kernels.operands import FP8
 
 _PREFILL_KEYS = {64: 128, 128: 128, 256: 64}
 """For each pass, by head size."""
-ROUNDED_FROM = 8192
-"""With an FP8 cache, prefill tiles round the queries of these later positions to FP8 too. Only in
-so long a context does that save much time."""
 _CLUSTER = 2
+"""Heads that share their copies. Clusters of four would leave multiprocessors over."""
 _FEW_TILES = PREFILL_TILE
 """Up to here, every block looks at all tiles, to find an equal share of their contexts. It is
 where batches change their shape too, so start-up takes both kernels."""
@@ -45,7 +43,7 @@ def suits_decode(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) ->
 def prefill_attention(
     gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch, tiles: Tensor, output: Tensor
 ) -> None:
-    constants = _constants(qkv, layer, batch) | {"ROUNDED_FROM": ROUNDED_FROM}
+    constants = _constants(qkv, layer, batch) | {"ROUNDED_FROM": layer.rounded_from}
     constants["CLUSTER"] = gcd(layer.heads // layer.kv_heads, _CLUSTER)
     kernel = _prefill_kernel(gpu, layer.head_dim, **constants)
     entries = batch.layer_cache(layer.layer).entries.view(torch.uint8)

@@ -1,6 +1,7 @@
 """One attention layer as the kernels see it, and the tile sizes that a batch is cut into."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -47,6 +48,10 @@ class AttentionParams:
     """Whether a gate follows each query head. Its sigmoid scales that head's result."""
     stores: bool = True
     """If not, it has only queries, and reads the cache of the earlier layer `layer`."""
+
+    rounded_from: ClassVar[int] = 8192
+    """With an FP8 cache, the queries of these later positions are rounded to FP8 too, which halves
+    a matmul of Hopper's prefill. Every kernel gets them so, or the prefix cache would matter."""
 
     @property
     def query_step(self) -> int:

@@ -27,10 +27,20 @@ def store_kv(qkv: Tensor, layer: AttentionParams, batch: Batch) -> None:
             rotate(x[..., :pairs], x[..., span : span + pairs], table[rows])
     if layer.query_scales is not None:
         queries *= layer.query_scales[batch.positions, None, None]
+    if batch.layer_cache(layer.layer).entries.dtype == FP8:
+        is_late = batch.positions[:, None, None] >= layer.rounded_from
+        queries.copy_(torch.where(is_late, _round_heads(queries.float()), queries))
     if layer.value_norm and layer.query_norm:
         values.copy_(unit_rms(values, layer.query_norm.eps))
     if layer.stores:
         write_cache(heads[:, first_key:].unflatten(1, (2, layer.kv_heads)), layer, batch)
+
+
+def _round_heads(heads: Tensor) -> Tensor:
+    """To FP8, after a power of two has brought each one's largest value to between 128 and 256."""
+    _, exponents = heads.abs().amax(-1, keepdim=True).clamp_min(2**-60).frexp()
+    units = torch.exp2(exponents - 8.0)
+    return (heads / units).to(FP8).float() * units
 
 
 def rotate(low: Tensor, high: Tensor, angles: Tensor) -> None:

@@ -30,7 +30,7 @@ def store_kv(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Non
         query_norm.eps if query_norm else 0.0, key_scale, value_scale,
         layer.heads, layer.new_kv_heads, layer.query_step, layer.head_dim // 2,
         power_of_two(layer.head_dim // 2), _HEADS_PER_PROGRAM, *layer.rope_pairs, layer.value_norm,
-        **gpu.pdl,
+        layer.rounded_from, **gpu.pdl,
     )  # fmt: skip
 
 
@@ -42,7 +42,7 @@ def _store(
     slot_mapping, capacity, eps, key_scale, value_scale,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, QUERY_STEP: tl.constexpr, HALF: tl.constexpr,
     HALF_BLOCK: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAIRS: tl.constexpr, SPAN: tl.constexpr,
-    VALUE_NORM: tl.constexpr, PDL: tl.constexpr,
+    VALUE_NORM: tl.constexpr, ROUNDED_FROM: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     # Before it waits, attention reads only the batch's layout. So it may start at once.
     if PDL:
@@ -54,7 +54,7 @@ def _store(
     inside = (head < HEADS + 2 * KV_HEADS) & in_head
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
     dtype = qkv.dtype.element_ty
-    location = tl.load(slot_mapping + token)
+    location, position = tl.load(slot_mapping + token), tl.load(positions + token)
     # Each lane has a pair of channels. Those that RoPE leaves alone are paired too.
     low_lane, high_lane = lane, lane + HALF
     if SPAN < HALF:
@@ -86,7 +86,7 @@ def _store(
             tl.where(is_value, high, high * cos + low * sin),
         )
     if query_scales is not None:
-        scale = tl.where(is_query, tl.load(query_scales + tl.load(positions + token)), 1.0)
+        scale = tl.where(is_query, tl.load(query_scales + position), 1.0)
         low, high = low * scale, high * scale
 
     low, high, is_cached = low.to(dtype), high.to(dtype), inside & ~is_query
@@ -95,6 +95,14 @@ def _store(
         tl.store(targets + low_lane, low, is_cached)
         tl.store(targets + high_lane, high, is_cached)
     else:
+        if position >= ROUNDED_FROM:
+            reach = tl.maximum(tl.abs(low.to(tl.float32)), tl.abs(high.to(tl.float32)))
+            largest = tl.maximum(tl.max(reach, axis=1)[:, None], 2.0**-60).to(
+                tl.int32, bitcast=True
+            )
+            unit = (largest & 0x7F800000).to(tl.float32, bitcast=True) / 128
+            low = tl.where(is_query, _rounded(low, unit, cache), low)
+            high = tl.where(is_query, _rounded(high, unit, cache), high)
         shrink = 1 / tl.where(is_value, value_scale, key_scale)
         low = tl.where(is_query, low, store_fp8(targets + low_lane, low, shrink, is_cached))
         high = tl.where(is_query, high, store_fp8(targets + high_lane, high, shrink, is_cached))
@@ -108,6 +116,12 @@ def _norm_weight(query_weight, key_weight, is_query, lane, inside):
     if key_weight is not None:
         weight = tl.where(is_query, weight, tl.load(key_weight + lane, inside))
     return weight.to(tl.float32)
+
+
+@triton.jit
+def _rounded(x, unit, cache):
+    codes = (x.to(tl.float32) / unit).to(cache.dtype.element_ty)
+    return (codes.to(tl.float32) * unit).to(x.dtype)
 
 
 @triton.jit

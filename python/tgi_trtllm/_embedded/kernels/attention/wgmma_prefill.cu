@@ -6,7 +6,7 @@
 // have the same KV head, and share its copies.
 //
 // FP8 keys are multiplied as they are, by a query that is the sum of two FP8 terms. From position
-// ROUNDED_FROM it has only the first, which halves that matmul.
+// ROUNDED_FROM it comes rounded to the first, which halves that matmul.
 //
 // Constants: those of softmax.cuh; HEADS, KV_HEADS, HEAD_DIM and PAGE_SIZE; STRIDE and
 // QUERY_STEP, from one token's QKV and from one query to the next; KEYS for a pass; each ring's
@@ -154,7 +154,7 @@ DEVICE void produce(Shared& shared, Context context, Cache cache) {
 }
 
 // Writes an octet of a query as FP8 terms, the second after all of the first. Returns their scale.
-DEVICE float split_query(Chunk query, bool is_rounded, u8* tile, int row, int octet) {
+DEVICE float split_query(Chunk query, u8* tile, int row, int octet) {
   // A power of two keeps both terms exact.
   u32 exponent = __float_as_uint(0x1p-60f);
 #pragma unroll
@@ -181,7 +181,7 @@ DEVICE float split_query(Chunk query, bool is_rounded, u8* tile, int row, int oc
 #pragma unroll
   for (int term = 0; term < 2; term++) {
     reinterpret_cast<u64*>(tile + Queries::offset(row, term * ROW_CHUNKS + octet / 2))[octet % 2] =
-        term && is_rounded ? 0 : terms[term];
+        terms[term];
   }
   return __uint_as_float(exponent) * 0x1p-7f;
 }
@@ -344,8 +344,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     for (int copy = 0; copy < QUERIES / COPIED_ROWS; copy++) {
       int const row = first_row + copy * COPIED_ROWS;
       if constexpr (FP8_CACHE) {
-        shared.query_scales[consumer][row] = split_query(
-            chunks[copy], position + row >= ROUNDED_FROM, shared.queries[consumer], row, octet);
+        shared.query_scales[consumer][row] =
+            split_query(chunks[copy], shared.queries[consumer], row, octet);
       } else {
         *staged(row) = chunks[copy];
       }

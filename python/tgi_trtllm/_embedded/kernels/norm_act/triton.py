@@ -53,7 +53,7 @@ def _norm_act(
     offsets = row * CHANNELS + columns
     dtype = source.dtype.element_ty
     gain = _load_gain(weight, columns, CHANNELS)
-    # A matmul follows a norm, and reads only its weight before it waits. So it may start at once.
+    # The matmul after a norm can then load its weight while the one before still runs.
     if PDL and weight is not None:
         gdc_launch_dependents()
     wait_for_inputs(PDL)
