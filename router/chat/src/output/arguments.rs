@@ -33,8 +33,13 @@ impl Arguments {
         step
     }
 
-    pub(super) fn streams(&self) -> bool {
-        self.literal.streams()
+    /// Reads as far as a character that may end the arguments, and returns the rest.
+    pub(super) fn read<'a>(&mut self, text: &'a str, rules: &Rules, out: &mut Deltas) -> &'a str {
+        let schema = rules.tools[self.tool].schema();
+        let rest = self.literal.read(text, schema, &mut self.json);
+        out.arguments(&self.json);
+        self.json.clear();
+        rest
     }
 
     /// Supplies whatever the model left open.

@@ -129,14 +129,21 @@ impl Block {
         self.has_calls = true;
     }
 
-    /// Whether it is inside a string that streams, with nothing held back.
-    pub(super) fn streams(&self) -> bool {
-        match &self.call {
-            Some(Call::Json(call)) => call.streams(),
-            Some(Call::Named(call)) => call.streams(),
-            Some(Call::Xml(call)) => call.streams(),
-            None => false,
-        }
+    /// A quicker way than `feed` through what is sure to be inside a call's arguments. Returns the
+    /// rest of the text.
+    pub(super) fn read_arguments<'a>(
+        &mut self,
+        text: &'a str,
+        rules: &Rules,
+        out: &mut Deltas,
+    ) -> &'a str {
+        let arguments = match &mut self.call {
+            Some(Call::Json(call)) => call.open_arguments(),
+            Some(Call::Named(call)) => call.open_arguments(),
+            Some(Call::Xml(call)) => return call.read_value(text, out),
+            None => None,
+        };
+        arguments.map_or(text, |arguments| arguments.read(text, rules, out))
     }
 
     /// Whether the latest text is part of a call, or may prove to be.

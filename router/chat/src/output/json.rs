@@ -117,13 +117,16 @@ impl JsonCall {
         Step::More
     }
 
-    pub(super) fn streams(&self) -> bool {
-        matches!(&self.place, Place::Streaming(arguments) if arguments.streams())
+    pub(super) fn open_arguments(&mut self) -> Option<&mut Arguments> {
+        match &mut self.place {
+            Place::Streaming(arguments) => Some(arguments),
+            _ => None,
+        }
     }
 
     /// The model has ended its answer inside the object.
     pub(super) fn close(&mut self, rules: &Rules, out: &mut Deltas) {
-        if let Place::Streaming(arguments) = &mut self.place {
+        if let Some(arguments) = self.open_arguments() {
             arguments.close(rules, out);
         }
     }

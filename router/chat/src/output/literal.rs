@@ -6,8 +6,8 @@
 use serde_json::Value;
 
 use super::format::GEMMA_QUOTE;
-use super::quoted::{Quoted, push_escaped};
-use super::scalars::{from_word, loose_scalar, scalar};
+use super::quoted::{Quoted, push_escaped, push_plain, unescaped};
+use super::scalars::{loose_scalar, scalar};
 use super::step::Step;
 use super::types::{Part, Types};
 
@@ -36,6 +36,14 @@ struct Item {
     comma: bool,
     key: bool,
     colon: bool,
+}
+
+impl Item {
+    /// Keeps the memory, since every value has one.
+    fn clear(&mut self) {
+        self.lead.clear();
+        (self.comma, self.key, self.colon) = (false, false, false);
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -78,9 +86,46 @@ impl Literal {
         }
     }
 
-    pub(super) fn streams(&self) -> bool {
-        let is_inside = |text: &Text| text.after_quote.is_none() && text.quoted.holds_nothing();
-        matches!(&self.place, Place::String(text) if text.streams && is_inside(text))
+    /// After the first character: reads as far as one that may close the outermost bracket, and
+    /// returns the rest.
+    pub(super) fn read<'a>(
+        &mut self,
+        mut text: &'a str,
+        schema: &Value,
+        out: &mut String,
+    ) -> &'a str {
+        loop {
+            if let Place::String(string) = &self.place
+                && string.after_quote.is_none()
+                && string.quoted.holds_nothing()
+            {
+                let json = if string.streams {
+                    &mut *out
+                } else {
+                    &mut self.text
+                };
+                text = push_plain(text, json);
+            }
+            let mut letters = text.chars();
+            let Some(c) = letters.next().filter(|&c| !self.may_end_at(c)) else {
+                return text;
+            };
+            self.feed(c, schema, out);
+            text = letters.as_str();
+        }
+    }
+
+    fn may_end_at(&self, c: char) -> bool {
+        match (&self.place, c) {
+            (Place::Tag, _) => true,
+            (_, '}' | ']' | ')') => self.depth_of(c) == Some(0),
+            _ => false,
+        }
+    }
+
+    /// How many containers are around the one that this bracket closes.
+    fn depth_of(&self, closer: char) -> Option<usize> {
+        self.closers.iter().rposition(|open| *open == closer)
     }
 
     /// Ends whatever is still open.
@@ -109,7 +154,8 @@ impl Literal {
             ' ' | '\n' | '\r' | '\t' => self.item.lead.push(c),
             ',' => {
                 if self.item.key {
-                    (self.item, self.guessed) = (Item::default(), true);
+                    self.item.clear();
+                    self.guessed = true;
                 }
                 if self.has_items && !std::mem::replace(&mut self.item.comma, true) {
                     self.item.lead.push(c);
@@ -121,7 +167,7 @@ impl Literal {
             }
             '}' | ']' | ')' => {
                 self.guessed |= self.closers.last() != Some(&c);
-                let depth = self.closers.iter().rposition(|closer| *closer == c);
+                let depth = self.depth_of(c);
                 while depth.is_some_and(|depth| self.closers.len() > depth) {
                     self.close_container(out);
                 }
@@ -156,11 +202,12 @@ impl Literal {
     }
 
     fn close_container(&mut self, out: &mut String) {
-        let item = std::mem::take(&mut self.item);
+        let item = &mut self.item;
         self.guessed |= item.key;
         if !item.comma && !item.key {
             out.push_str(&item.lead);
         }
+        item.clear();
         out.push(if self.in_object() { '}' } else { ']' });
         self.path.pop();
         self.closers.pop();
@@ -168,7 +215,7 @@ impl Literal {
     }
 
     fn start_value(&mut self, out: &mut String) {
-        let item = std::mem::take(&mut self.item);
+        let item = &mut self.item;
         if self.has_items && !item.comma {
             out.push(',');
             self.guessed = true;
@@ -178,6 +225,7 @@ impl Literal {
             out.push(':');
             self.guessed = true;
         }
+        item.clear();
     }
 
     fn end_value(&mut self) {
@@ -187,11 +235,17 @@ impl Literal {
         }
     }
 
-    fn end_key(&mut self, json: &str, key: String) {
+    /// `text` holds the key as the inside of a JSON string.
+    fn end_key(&mut self) {
         (self.place, self.item.key) = (Place::Between, true);
-        self.item.lead.push_str(json);
-        self.path.pop();
-        self.path.push(Part::Key(key));
+        self.item.lead.push('"');
+        self.item.lead.push_str(&self.text);
+        self.item.lead.push('"');
+        if let Some(Part::Key(key)) = self.path.last_mut() {
+            key.clear();
+            key.push_str(&unescaped(&self.text));
+        }
+        self.text.clear();
     }
 
     fn feed_word(&mut self, c: char, schema: &Value, out: &mut String) {
@@ -204,8 +258,11 @@ impl Literal {
             }
             self.end_word(schema, out);
         } else if c == ':' || (c == '=' && closer == Some(')')) {
-            let key = std::mem::take(&mut self.text).trim().to_owned();
-            self.end_key(&Value::from(key.as_str()).to_string(), key);
+            let key = std::mem::take(&mut self.text);
+            key.trim()
+                .chars()
+                .for_each(|c| push_escaped(c, &mut self.text));
+            self.end_key();
             self.guessed = true;
         } else if ends {
             (self.place, self.text, self.guessed) = (Place::Between, String::new(), true);
@@ -216,10 +273,16 @@ impl Literal {
     }
 
     fn end_word(&mut self, schema: &Value, out: &mut String) {
-        let word = std::mem::take(&mut self.text);
-        self.guessed |= scalar(word.trim()).is_none();
         self.start_value(out);
-        out.push_str(&from_word(word.trim(), Types::at(&self.path, schema)));
+        let word = self.text.trim();
+        let reading = scalar(word);
+        self.guessed |= reading.is_none();
+        let fits = |kind| kind == Types::NULL || Types::at(&self.path, schema).admits(kind);
+        match reading {
+            Some((json, kind)) if fits(kind) => out.push_str(json),
+            _ => out.push_str(&Value::from(word).to_string()),
+        }
+        self.text.clear();
         self.end_value();
     }
 
@@ -264,7 +327,7 @@ impl Literal {
             if matches!(c, ',' | '}' | '<') || self.closers.last() == Some(&c) || lacks_comma {
                 let space = std::mem::take(space);
                 self.end_string(schema, out);
-                self.item.lead = space;
+                self.item.lead.push_str(&space);
                 return self.feed_between(c, schema, out);
             }
             // The model did not escape a quote.
@@ -289,15 +352,18 @@ impl Literal {
             return self.end_value();
         }
         text.quoted.flush(&mut self.text);
-        let json = ["\"", &self.text, "\""].concat();
-        self.text.clear();
-        let string: String = serde_json::from_str(&json).unwrap_or_default();
         if self.wants_key() {
-            return self.end_key(&json, string);
+            return self.end_key();
         }
         self.start_value(out);
         let types = Types::at(&self.path, schema);
-        out.push_str(&from_text(&string, types, &self.path, schema));
+        out.push_str(&from_text(
+            &unescaped(&self.text),
+            types,
+            &self.path,
+            schema,
+        ));
+        self.text.clear();
         self.end_value();
     }
 }
@@ -328,9 +394,10 @@ fn container(
 ) -> Option<(String, Types)> {
     let (mut literal, mut json) = (Literal::at(path), String::new());
     let mut letters = text.chars();
-    if !letters.any(|c| literal.feed(c, schema, &mut json) == Step::Done) {
-        literal.close(schema, &mut json);
+    while (letters.next()).is_some_and(|c| literal.feed(c, schema, &mut json) == Step::More) {
+        letters = literal.read(letters.as_str(), schema, &mut json).chars();
     }
+    literal.close(schema, &mut json);
     let kind = match json.starts_with('{') {
         true => Types::OBJECT,
         false => Types::ARRAY,

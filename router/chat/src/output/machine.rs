@@ -55,16 +55,16 @@ impl Machine {
     }
 
     pub(super) fn read(&mut self, mut text: &str) {
-        while let Some(c) = text.chars().next() {
-            let mut length = c.len_utf8();
-            // Most of a call is the inside of strings, which needs no look at each character.
-            if is_plain(c) && matches!(&self.state, State::Calls(calls) if calls.block.streams()) {
-                length = text.find(|c| !is_plain(c)).unwrap_or(text.len());
-                self.out.arguments(&text[..length]);
-            } else if let Some(again) = self.feed(c) {
+        loop {
+            if let State::Calls(calls) = &mut self.state {
+                text = calls.block.read_arguments(text, &self.rules, &mut self.out);
+            }
+            let mut letters = text.chars();
+            let Some(c) = letters.next() else { return };
+            if let Some(again) = self.feed(c) {
                 self.read(&again);
             }
-            text = &text[length..];
+            text = letters.as_str();
         }
     }
 
@@ -194,9 +194,4 @@ impl Machine {
         self.out.resume(Prose::Content);
         self.state = State::AfterMarker;
     }
-}
-
-/// Whether `c` is itself inside a string of any format, and inside JSON's.
-fn is_plain(c: char) -> bool {
-    !matches!(c, '\0'..' ' | '"' | '\'' | '\\' | '<')
 }

@@ -72,8 +72,11 @@ impl NamedCall {
         self.feed(c, rules, out)
     }
 
-    pub(super) fn streams(&self) -> bool {
-        matches!(&self.place, Place::Arguments(arguments) if arguments.streams())
+    pub(super) fn open_arguments(&mut self) -> Option<&mut Arguments> {
+        match &mut self.place {
+            Place::Arguments(arguments) => Some(arguments),
+            _ => None,
+        }
     }
 
     /// The model has ended its answer inside the call.

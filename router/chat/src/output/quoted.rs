@@ -1,5 +1,6 @@
 //! A string in JSON's, Python's or Gemma's quotes, turned into the inside of a JSON string.
 
+use std::borrow::Cow;
 use std::fmt::Write;
 
 use super::format::GEMMA_QUOTE;
@@ -43,6 +44,9 @@ impl Quoted {
             return false;
         }
         self.drop_half(out);
+        if self.quote.len() == 1 && self.quote.starts_with(c) {
+            return true;
+        }
         let found = self.scan.feed(c, &[self.quote], |c| push_escaped(c, out));
         found.is_some()
     }
@@ -95,6 +99,22 @@ impl Quoted {
             self.half.clear();
             out.push(char::REPLACEMENT_CHARACTER);
         }
+    }
+}
+
+/// Copies the start of `text` that is itself inside any kind of quotes, and returns the rest.
+pub(super) fn push_plain<'a>(text: &'a str, out: &mut String) -> &'a str {
+    let is_special = |byte| matches!(byte, 0..b' ' | b'"' | b'\'' | b'\\' | b'<');
+    let (plain, rest) = text.split_at(text.bytes().position(is_special).unwrap_or(text.len()));
+    out.push_str(plain);
+    rest
+}
+
+/// The text that the inside of a JSON string stands for.
+pub(super) fn unescaped(json: &str) -> Cow<'_, str> {
+    match json.contains('\\') {
+        true => Cow::Owned(serde_json::from_str(&format!("\"{json}\"")).unwrap_or_default()),
+        false => json.into(),
     }
 }
 

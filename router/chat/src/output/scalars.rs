@@ -14,14 +14,6 @@ pub(super) fn scalar(word: &str) -> Option<(&str, Types)> {
     })
 }
 
-/// A word with no quotes, in an object or a list.
-pub(super) fn from_word(word: &str, types: Types) -> String {
-    match scalar(word) {
-        Some((json, kind)) if kind == Types::NULL || types.admits(kind) => json.to_owned(),
-        _ => Value::from(word).to_string(),
-    }
-}
-
 /// `"5"`, `TRUE`, `+5`, `007` or `.5`.
 pub(super) fn loose_scalar(word: &str) -> Option<(String, Types)> {
     let word = word.trim_matches(['"', '\'']).to_lowercase();

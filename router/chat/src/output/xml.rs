@@ -112,9 +112,17 @@ impl XmlCall {
         Step::More
     }
 
-    pub(super) fn streams(&self) -> bool {
-        let streams = |value: &XmlValue| value.streams && value.padded.is_some();
-        self.tag.is_empty() && matches!(&self.place, Place::Value(value) if streams(value))
+    /// Reads as far as a character that may start the end of a value, and returns the rest.
+    pub(super) fn read_value<'a>(&mut self, text: &'a str, out: &mut Deltas) -> &'a str {
+        let value = match &mut self.place {
+            Place::Value(value) if value.padded.is_some() && self.tag.is_empty() => value,
+            _ => return text,
+        };
+        let end = text.bytes().position(|byte| matches!(byte, b'<' | b'\n'));
+        let (inside, rest) = text.split_at(end.unwrap_or(text.len()));
+        inside.chars().for_each(|c| value.push(c));
+        value.release(out);
+        rest
     }
 
     /// The model has ended its answer inside the call.
