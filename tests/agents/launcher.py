@@ -9,6 +9,7 @@ from tgi_trtllm._backends.link import Link
 from tgi_trtllm._backends.synthetic import backend
 from tgi_trtllm._cli import main
 from tgi_trtllm._contract import Capabilities, Limits, Request, Step, Token, Update
+from tgi_trtllm._llguidance import Grammars
 
 CONTEXT = 1 << 17
 
@@ -16,7 +17,8 @@ CONTEXT = 1 << 17
 def scripted_backend(port, model, options):
     tokenizer = Tokenizer.from_str(port.tokenizer_json)
     limits = Limits(CONTEXT - 1, CONTEXT, 8, tokenizer.get_vocab_size())
-    with Link(port, limits, Capabilities({"sampling"}), None) as link:
+    grammars = Grammars(port.tokenizer_json, port.eos_token_ids, limits.vocab_size)
+    with Link(port, limits, Capabilities({"sampling"}), grammars.check) as link:
         while (commands := link.receive(wait=True)) is not None:
             requests = [command for command in commands if isinstance(command, Request)]
             link.send(Step(updates=[answer(request, tokenizer) for request in requests]))

@@ -16,6 +16,7 @@ from tgi_trtllm._schema import SchemaError, plain_schema
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 UUID4 = "123e4567-e89b-42d3-a456-426614174000"
+PATCH = r"^Begin\n([+-].*\n)+End$"
 
 
 class Cat(pydantic.BaseModel):
@@ -55,6 +56,7 @@ class Colour(str, enum.Enum):
         (Annotated[float, Field(gt=0)], 0.001, 0),
         (Annotated[int, Field(ge=0, le=120)], 120, 121),
         (Annotated[str, Field(pattern=r"^\S+@\S+$")], 'a"@b', "a @b"),
+        (Annotated[str, Field(pattern=PATCH)], 'Begin\n-\tsay("\\n")\n+\nEnd', "Begin\nsay\nEnd"),
         (Annotated[str, Field(pattern="^[a-z][a-z0-9]*$", max_length=40)], "a" * 40, "a" * 41),
         (tuple[int, str], [1, "a"], [1]),
         (dict[Colour, int], {"blue": 1}, {"green": 1}),

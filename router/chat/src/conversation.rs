@@ -81,6 +81,27 @@ pub struct Tool {
     pub as_sent: Option<Value>,
     /// Its arguments must fit `parameters` even if the model is free not to call it.
     pub strict: bool,
+    /// Is enforced wherever `parameters` are, but the template does not see it.
+    pub grammar: Option<InputGrammar>,
+}
+
+/// What all of a tool's [`InputGrammar::ARGUMENT`] must match.
+#[derive(Clone, Debug, PartialEq)]
+pub enum InputGrammar {
+    Lark(String),
+    /// In the syntax of Rust's `regex`.
+    Regex(String),
+    /// What rendering makes of either: a JSON Schema's `pattern`, which `regex` reads alike.
+    Pattern(String),
+}
+
+impl InputGrammar {
+    pub const ARGUMENT: &str = "input";
+
+    pub fn bytes(&self) -> usize {
+        let (Self::Lark(text) | Self::Regex(text) | Self::Pattern(text)) = self;
+        text.len()
+    }
 }
 
 /// Tools that stay out of the template's list. The model finds each in the result of the search

@@ -8,6 +8,7 @@ mod content;
 mod conversation;
 mod effort;
 mod error;
+mod grammar;
 mod history;
 mod jinja;
 mod output;
@@ -24,7 +25,7 @@ use std::collections::BTreeMap;
 
 pub use content::{Content, Part};
 pub use conversation::{
-    AnswerFormat, Conversation, DeferredTools, Message, Tool, ToolCall, ToolChoice,
+    AnswerFormat, Conversation, DeferredTools, InputGrammar, Message, Tool, ToolCall, ToolChoice,
 };
 pub use error::ChatError;
 use output::format::CallFormat;
@@ -75,6 +76,7 @@ impl ChatTemplates {
         if chat.tool_choice == ToolChoice::None {
             chat.tools.clear();
         }
+        grammar::to_patterns(&mut chat.tools)?;
         let template = self.select(!chat.tools.is_empty()).ok_or_else(|| {
             ChatError::Template(
                 "this model has no default chat template; send a plain prompt, \

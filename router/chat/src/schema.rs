@@ -3,7 +3,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::Tool;
+use crate::{InputGrammar, Tool};
 
 /// What the schema admits.
 pub(crate) enum Admit {
@@ -59,6 +59,13 @@ pub(crate) fn arguments_schema(tool: &Tool) -> Value {
     let required = schema.get("required").and_then(Value::as_array);
     let lists_required = required.is_none_or(|names| names.iter().all(|n| listed(n).is_some()));
     schema.entry("type").or_insert("object".into());
+    if let Some(pattern) = tool.input_pattern() {
+        let input = json!({ "type": "string", "pattern": pattern });
+        schema.insert(
+            "properties".into(),
+            json!({ InputGrammar::ARGUMENT: input }),
+        );
+    }
     if lists_required {
         // Explicit, because the two grammar engines default to opposite answers.
         schema

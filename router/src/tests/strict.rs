@@ -117,3 +117,21 @@ fn with_no_room_to_write_it_again_the_call_is_withheld() {
     assert!(arguments(&answer).is_empty());
     assert_eq!(answer["choices"][0]["finish_reason"], "length");
 }
+
+#[test]
+fn a_custom_tools_input_that_strays_from_its_grammar_is_written_again() {
+    let format = json!({"type": "grammar", "syntax": "lark", "definition": "start: \"a\"+"});
+    let tool = json!({"type": "custom", "name": "pay", "format": format});
+    for (first, given, tries) in [("aaa", "aaa", 1), ("aba", "a", 2)] {
+        let (harness, free) = (caller(String::new()), call(&[("input", first)]));
+        harness.script(move |request| {
+            let again = r#"{"name": "pay", "arguments": {"input": "a"}}"#;
+            let text = request.grammar.as_ref().map_or(&*free, |_| again);
+            updates(request, &[bytes(text), vec![EOS]].concat(), &[4])
+        });
+        let response = harness.whole("/v1/responses", &json!({"input": "go", "tools": [tool]}));
+        assert_eq!(response["output"].as_array().map(Vec::len), Some(1));
+        assert_eq!(response["output"][0]["input"], given);
+        assert_eq!(harness.submitted().len(), tries);
+    }
+}

@@ -6,12 +6,13 @@ does not escape what a pattern matches.
 
 import json
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from tgi_trtllm._backends.grammar.numbers import number_regex
 from tgi_trtllm._backends.grammar.strings import string_regex
 from tgi_trtllm._schema import Graph, SchemaError, reduce_schema
 from tgi_trtllm._schema.graph import Form
+from tgi_trtllm._schema.limits import TooComplex
 from tgi_trtllm._schema.regex import tree
 from tgi_trtllm._schema.regex.tree import ANYTHING, UNICODE, Op, Ranges, Regex
 from tgi_trtllm._schema.shapes import NEVER, Array, Constant, Node, Number, Record
@@ -28,6 +29,10 @@ _ANY_ESCAPE = [
     rf'"u" [dD] [89abAB] {_HEX} {_HEX} "\\u" [dD] [c-fC-F] {_HEX} {_HEX}',
 ]
 _MAX_POSITIONS = 8
+_MAX_POSITIONS_OF_FREE_TEXT = 500
+_MAX_SCANS = 16
+_FEW_CHARACTERS = 16
+"""A state that allows no more rules out most of the vocabulary at its first byte."""
 _NAME_STATES = 16
 """Telling other names from the listed ones takes a state for each of their characters."""
 
@@ -132,7 +137,7 @@ class _Writer:
 
     def _string(self, regex: Regex) -> str:
         """An automaton gives quick masks, but compiling scans the vocabulary for each state."""
-        if not regex.is_plain or _positions(regex) <= _MAX_POSITIONS:
+        if not regex.is_plain or _positions(regex) <= _MAX_POSITIONS or self._is_free_text(regex):
             return f"{_QUOTE} {self._automaton(regex, self._characters, _QUOTE)}"
         *parts, last = regex.parts if regex.op is Op.CONCAT else [regex]
         if last.op is Op.REPEAT and last.parts[0] == tree.ANY_CHAR and last.high == math.inf:
@@ -141,6 +146,23 @@ class _Writer:
         else:
             end = _QUOTE
         return self._rule(f"{_QUOTE} {self._inside(tree.concat(*parts, last))} {end}")
+
+    def _is_free_text(self, regex: Regex) -> bool:
+        """Runs of any length that may hold quotes, such as a patch's lines, between fixed words.
+        Only an automaton allows their escapes, and few of its states need a scan."""
+        repeats = list(_repeats(regex))
+        if (
+            _positions(regex) > _MAX_POSITIONS_OF_FREE_TEXT
+            or any(each.low > 1 or 1 < each.high < math.inf for each in repeats)
+            or not any(each.high > 1 and _has_quote(each.parts[0]) for each in repeats)
+        ):
+            return False
+        try:
+            dfa = self._graph.automata.dfa(regex)
+        except TooComplex:
+            return False
+        sizes = (sum(b - a + 1 for on in moves.values() for a, b in on) for _, moves in dfa)
+        return sum(size > _FEW_CHARACTERS for size in sizes) <= _MAX_SCANS
 
     def _inside(self, regex: Regex) -> str:
         if regex.op is Op.CHARS:
@@ -182,6 +204,18 @@ class _Writer:
 
 def _unescaped(ranges: Ranges) -> Ranges:
     return tree.inverted([*tree.inverted(ranges), *_ESCAPED])
+
+
+def _repeats(regex: Regex) -> Iterator[Regex]:
+    if regex.op is Op.REPEAT:
+        yield regex
+    if regex.op is not Op.CHARS:
+        for part in regex.parts:
+            yield from _repeats(part)
+
+
+def _has_quote(regex: Regex) -> bool:
+    return regex.op is Op.CHARS and any(low <= ord('"') <= high for low, high in regex.parts)
 
 
 def _positions(regex: Regex) -> float:

@@ -5,6 +5,7 @@ use serde_json::{Map, Value};
 
 use super::types::{Types, referred};
 use crate::Tool;
+use crate::grammar::surely_matches;
 use crate::schema::arguments_schema;
 
 /// Bounds the work, because references may form a cycle and unions multiply.
@@ -15,6 +16,7 @@ pub(super) fn surely_fits(arguments: &str, tool: &Tool) -> bool {
     let root = arguments_schema(tool);
     let mut check = Check {
         root: &root,
+        input_pattern: tool.input_pattern(),
         visits: MAX_VISITS,
     };
     serde_json::from_str(arguments).is_ok_and(|value| check.fits(&value, &root, 0))
@@ -22,6 +24,8 @@ pub(super) fn surely_fits(arguments: &str, tool: &Tool) -> bool {
 
 struct Check<'a> {
     root: &'a Value,
+    /// A client's own `pattern` is ECMAScript's, which may mean something else here.
+    input_pattern: Option<&'a str>,
     visits: usize,
 }
 
@@ -74,6 +78,8 @@ impl Check<'_> {
                     .all(|(key, field)| listed.get(key).is_some() || self.fits(field, rule, depth))
             }
             "items" => items().all(|item| self.fits(item, rule, depth)),
+            "pattern" => (self.input_pattern.zip(value.as_str()))
+                .is_some_and(|(pattern, text)| rule == pattern && surely_matches(pattern, text)),
             "minimum" => bound(value.as_f64(), f64::ge),
             "maximum" => bound(value.as_f64(), f64::le),
             "exclusiveMinimum" => bound(value.as_f64(), f64::gt),

@@ -227,8 +227,8 @@ impl MessageTool {
             name: self.name,
             description: self.description,
             parameters: self.input_schema,
-            as_sent: None,
             strict: self.strict == Some(true),
+            ..Tool::default()
         })
     }
 }

@@ -4,7 +4,7 @@ use serde::de;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use serde_json::value::{RawValue, to_raw_value};
-use tgi_trtllm_chat::Tool;
+use tgi_trtllm_chat::{InputGrammar, Tool};
 use utoipa::ToSchema;
 
 use super::custom_input;
@@ -36,7 +36,7 @@ pub(super) struct ResponseTool {
     #[schema(value_type = Option<Value>)]
     parameters: Option<Box<RawValue>>,
     strict: Option<bool>,
-    /// A custom tool's grammar is shown to the model, and not enforced.
+    /// A custom tool's grammar is shown to the model, and enforced.
     format: Option<CustomFormat>,
     /// A namespace's functions and custom tools.
     #[schema(value_type = Option<Vec<Object>>)]
@@ -56,7 +56,17 @@ fn as_compact_text<'de, D: Deserializer<'de>>(json: D) -> Result<Option<Box<RawV
 #[serde(tag = "type", rename_all = "snake_case")]
 pub(super) enum CustomFormat {
     Text,
-    Grammar { syntax: String, definition: String },
+    Grammar {
+        syntax: GrammarSyntax,
+        definition: String,
+    },
+}
+
+#[derive(Clone, Copy, Deserialize, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum GrammarSyntax {
+    Lark,
+    Regex,
 }
 
 /// A tool that the model is offered, as the response repeats it.
@@ -111,6 +121,7 @@ pub(super) struct Function {
     /// JSON text.
     parameters: Option<String>,
     strict: bool,
+    grammar: Option<InputGrammar>,
 }
 
 /// The name that the model sees.
@@ -229,17 +240,17 @@ impl OfferedTool {
             namespace: None,
             name: name.into(),
         };
+        let (strict, grammar) = match self {
+            Self::Function { strict, .. } => (*strict == Some(true), None),
+            Self::Custom { format, .. } => (false, format.grammar()),
+            _ => (false, None),
+        };
         vec![Function {
             callee,
             description,
             parameters,
-            strict: matches!(
-                self,
-                Self::Function {
-                    strict: Some(true),
-                    ..
-                }
-            ),
+            strict: strict || grammar.is_some(),
+            grammar,
         }]
     }
 }
@@ -262,9 +273,23 @@ impl CustomFormat {
         match self {
             Self::Text => description.into(),
             Self::Grammar { syntax, definition } => {
+                let syntax = match syntax {
+                    GrammarSyntax::Lark => "lark",
+                    GrammarSyntax::Regex => "regex",
+                };
                 format!("{description}\n\n`input` must match this {syntax} grammar:\n{definition}")
             }
         }
+    }
+
+    fn grammar(&self) -> Option<InputGrammar> {
+        let Self::Grammar { syntax, definition } = self.clone() else {
+            return None;
+        };
+        Some(match syntax {
+            GrammarSyntax::Lark => InputGrammar::Lark(definition),
+            GrammarSyntax::Regex => InputGrammar::Regex(definition),
+        })
     }
 }
 
@@ -276,7 +301,8 @@ impl Function {
     pub(super) fn bytes(&self) -> usize {
         let texts = [&self.callee.namespace, &self.description, &self.parameters];
         let texts: usize = texts.into_iter().flatten().map(String::len).sum();
-        size_of::<Self>() + self.callee.name.len() + texts
+        let grammar = self.grammar.as_ref().map_or(0, InputGrammar::bytes);
+        size_of::<Self>() + self.callee.name.len() + texts + grammar
     }
 
     pub(super) fn to_tool(&self) -> Result<Tool, Error> {
@@ -287,6 +313,7 @@ impl Function {
             description: self.description.clone(),
             parameters: parameters.transpose().map_err(wrong)?,
             strict: self.strict,
+            grammar: self.grammar.clone(),
             ..Tool::default()
         })
     }

@@ -64,6 +64,7 @@ impl ChatTool {
             parameters: self.0.pointer_mut(schema).map(Value::take),
             strict: function.strict == Some(true),
             as_sent: standard.then_some(self.0),
+            grammar: None,
         })
     }
 }
