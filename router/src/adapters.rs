@@ -161,6 +161,12 @@ impl Adapters {
         named.filter(|_| self.are_enabled())
     }
 
+    /// Whether a request with this `model` would find it.
+    pub(crate) fn serves(&self, model: &Option<String>) -> bool {
+        let adapter = self.other_than_base(model).filter(|_| self.are_enabled());
+        adapter.is_none_or(|name| self.by_name().contains_key(name))
+    }
+
     /// `None` for the base model.
     pub(crate) fn lease(&self, options: &Options) -> Result<Option<Lease>, Error> {
         let adapter_id = self.other_than_base(&options.adapter_id);

@@ -50,6 +50,15 @@ def test_openais_client_lists_and_picks_adapters(client):
     assert refusal.value.code == "model_not_found"
 
 
+@pytest.mark.parametrize("version", ["", "/versions/1"])
+def test_triton_says_that_only_a_model_which_it_has_is_ready(server, version):
+    def status(name):
+        return server.http.get(f"/v2/models/{name}{version}/ready").status_code
+
+    assert [status(name) for name in ("ensemble", "base", "pirate", "org%2Fpoet")] == [200] * 4
+    assert [status(name) for name in ("gpt-4", "%ff")] == [400] * 2
+
+
 def test_the_sdk_picks_adapters(server):
     client = Client(server.url, headers=KEY)
     assert client.chat(HELLO, max_tokens=1).model == "base"

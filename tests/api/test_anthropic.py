@@ -231,3 +231,14 @@ def test_refusals_have_anthropics_shape(scripted, options, reason, stream):
     body = raised.value.body
     assert (body["type"], body["error"]["type"]) == ("error", "invalid_request_error")
     assert reason in body["error"]["message"]
+
+
+def test_a_stream_starts_with_no_output_and_template_variables_apply(scripted):
+    def start(**more):
+        first, *_ = messages(scripted).create(**request("Hi"), **more, stream=True)
+        return first.message.usage
+
+    thinking = start(thinking={"type": "adaptive"})
+    assert start(extra_body={"chat_template_kwargs": {"enable_thinking": True}}) == thinking
+    assert thinking.input_tokens > start().input_tokens
+    assert thinking.output_tokens == 0

@@ -6,6 +6,7 @@ import json
 import openai
 import pydantic
 import pytest
+from llguidance import LLMatcher, LLTokenizer
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.api.chat_servers import FIND_BOOK, HISTORY, SCRIPT, SCRIPTED_ARGUMENTS
@@ -13,10 +14,15 @@ from tests.api.chat_servers import FIND_BOOK, HISTORY, SCRIPT, SCRIPTED_ARGUMENT
 TOOLS = [{"type": "function", **FIND_BOOK}]
 WEB_SEARCH = {"type": "web_search"}
 PATCH = 'Say "鲸"\n\\ 🐳'
-GRAMMAR = {"type": "grammar", "syntax": "regex", "definition": "Say.*"}
+LARK = r"""
+start: "Say " (QUOTED | WORD) (LF /.{1,4}/)?
+QUOTED: "\"" /[^"]/ "\""
+WORD: "yes" | "no"
+%import common.LF
+"""
 AGENT_TOOLS = [
     {"type": "namespace", "name": "library", "description": "Of books.", "tools": TOOLS},
-    {"type": "custom", "name": "patch", "description": "Edits.", "format": GRAMMAR},
+    {"type": "custom", "name": "patch", "description": "Edits."},
     {"type": "tool_search", "execution": "client", "description": None, "parameters": None},
     WEB_SEARCH,
 ]
@@ -127,6 +133,48 @@ def test_calls_come_back_in_the_shape_of_their_tools(scripted):
     assert [event.item for event in events if event.type.endswith("item.done")] == both[1].output
     scripted.wait_for_log("`web_search` is left out")
     assert scripted.log.count("`web_search` is left out") == 1
+
+
+def saying(definition=LARK, syntax="lark"):
+    format = {"type": "grammar", "syntax": syntax, "definition": definition}
+    return [{"type": "custom", "name": "say", "format": format}]
+
+
+@pytest.mark.parametrize("tools", [saying(), saying("(?s)Say.*", "regex")])
+def test_an_input_that_fits_its_grammar_is_the_models_own(scripted, tools):
+    *both, events = whole_and_streamed(
+        scripted, input=calling({"say": {"input": PATCH}}), tools=tools
+    )
+    assert [response.output[0].input for response in both] == [PATCH] * 2
+    assert "".join(e.delta for e in events if e.type.endswith("input.delta")) == PATCH
+    assert both[0].tools[0].format.to_dict() == tools[0]["format"]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_forced_input_fits_the_grammar_as_llguidance_reads_it(server, seed):
+    options = {"tool_choice": {"type": "custom", "name": "say"}, "extra_body": {"seed": seed}}
+    (call,) = responses(server).create(input="Speak.", tools=saying(), **options).output
+    letters = LLTokenizer("byte")
+    matcher = LLMatcher(letters, LLMatcher.grammar_from_lark(LARK))
+    assert matcher.consume_tokens(letters.tokenize_str(call.input)) and matcher.is_accepting()
+
+
+def test_a_recursive_grammar_is_refused(scripted):
+    with pytest.raises(openai.BadRequestError, match="`start` is recursive") as raised:
+        responses(scripted).create(input="Hi", tools=saying('start: "(" start? ")"'))
+    assert raised.value.param == "tools"
+
+
+def test_another_agents_message_is_a_users_and_a_hosted_search_is_left_out(scripted):
+    parts = [
+        {"type": "input_text", "text": "Task: "},
+        {"type": "encrypted_content", "encrypted_content": "count."},
+    ]
+    items = [
+        {"type": "web_search_call", "id": "ws_1", "status": "completed"},
+        {"type": "agent_message", "author": "/root", "recipient": "/root/a", "content": parts},
+    ]
+    assert prompt_of(scripted, input=items) == prompt_of(scripted, input="Task: count.")
 
 
 def test_such_calls_can_be_sent_back(scripted):

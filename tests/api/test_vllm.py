@@ -51,3 +51,17 @@ def test_bad_words(server, reference):
     text = post(server, "/v1/completions", prompt=PROMPT, **options)["choices"][0]["text"]
     assert text == reference.tokenizer.decode(expected)
     assert text.startswith(" am ") and not text.startswith(" am a ")
+
+
+@pytest.mark.parametrize(
+    ("path", "name"),
+    [
+        ("/v1/embeddings", "/embeddings"),
+        ("/v1/chat/completions/batch", "/chat/completions/batch"),
+        ("/v1/responses/resp_1/cancel", "/cancel"),
+        ("/tokenizer_info", "/tokenizer_info"),
+    ],
+)
+def test_a_route_that_only_vllm_has_is_refused_by_name(synthetic_server, path, name):
+    response = synthetic_server.http.post(path, json={})
+    assert response.status_code == 404 and f"`{name}` is not supported. " in response.text

@@ -23,6 +23,7 @@ mod tool_choice;
 mod transcript;
 mod triton;
 mod turns;
+mod unserved;
 mod whole;
 
 use axum::Router;
@@ -31,6 +32,8 @@ use axum::response::Response;
 use self::body::{Count, JsonBody, Seed, Strings};
 use self::failure::{Api, Failure, Reply};
 use self::stamps::{unique_id, unix_time};
+pub(crate) use self::triton::ModelPath;
+pub(crate) use self::unserved::no_route;
 use crate::{Error, FetchAdapter, Generator};
 
 /// Every API route and the API's documentation. Those that change the adapters need `fetch_adapter`.

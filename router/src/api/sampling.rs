@@ -60,6 +60,14 @@ macro_rules! sampling_request {
             vllm_xargs: Option<serde_json::Value>,
             #[schema(ignore)]
             kv_transfer_params: Option<serde_json::Value>,
+            #[schema(ignore)]
+            ec_transfer_params: Option<serde_json::Value>,
+            #[schema(ignore)]
+            mm_processor_kwargs: Option<serde_json::Value>,
+            #[schema(ignore)]
+            media_io_kwargs: Option<serde_json::Value>,
+            #[schema(ignore)]
+            return_weight_versions: Option<serde_json::Value>,
         }
 
         impl $name {
@@ -72,6 +80,10 @@ macro_rules! sampling_request {
                     ("watermarking", &self.watermarking),
                     ("vllm_xargs", &self.vllm_xargs),
                     ("kv_transfer_params", &self.kv_transfer_params),
+                    ("ec_transfer_params", &self.ec_transfer_params),
+                    ("mm_processor_kwargs", &self.mm_processor_kwargs),
+                    ("media_io_kwargs", &self.media_io_kwargs),
+                    ("return_weight_versions", &self.return_weight_versions),
                 ])?;
                 let budget = crate::api::sampling::reasoning_budget(self.thinking_token_budget)?;
                 Ok(crate::Options {

@@ -32,6 +32,8 @@ pub(super) struct InputPart {
     kind: String,
     text: Option<String>,
     refusal: Option<String>,
+    /// In an `agent_message`. Codex CLI sends plain text here to servers other than OpenAI's.
+    encrypted_content: Option<String>,
     /// Of an `input_image`.
     image_url: Option<ImageUrl>,
 }
@@ -59,13 +61,14 @@ impl ImageUrl {
 impl TextOrParts {
     /// `field` names this value in errors.
     pub(super) fn into_content(self, field: impl Fn() -> String) -> Result<Content, Error> {
-        let read = |part: InputPart| match (part.kind.as_str(), part.text.or(part.refusal)) {
-            (kind, text) if TEXT_PARTS.contains(&kind) => {
+        let read = |part: InputPart| match part.kind.as_str() {
+            kind if TEXT_PARTS.contains(&kind) || kind == "encrypted_content" => {
+                let text = part.text.or(part.refusal).or(part.encrypted_content);
                 let missing = || Error::invalid(field(), "has a text part with no `text`");
                 text.map(Part::Text).ok_or_else(missing)
             }
-            ("input_image" | "image_url", _) => ImageUrl::into_part(part.image_url, &field),
-            (kind, _) => Err(unknown_kind(field(), kind)),
+            "input_image" | "image_url" => ImageUrl::into_part(part.image_url, &field),
+            kind => Err(unknown_kind(field(), kind)),
         };
         match self {
             Self::Text(text) => Ok(text.into()),

@@ -90,6 +90,15 @@ impl Generation {
         self.usage
     }
 
+    /// The counts for an event that opens a stream, and so holds no token.
+    pub(crate) fn prompt_usage(&self) -> Usage {
+        Usage {
+            generated_tokens: 0,
+            reasoning_tokens: 0,
+            ..self.usage
+        }
+    }
+
     pub fn choices(&self) -> usize {
         self.fanout.sequences()
     }

@@ -63,6 +63,10 @@ fn what_this_server_lacks_is_refused_by_every_api_unless_it_asks_for_nothing() {
         ("watermarking", json!(true), json!(false)),
         ("vllm_xargs", json!({"a": 1}), json!({})),
         ("kv_transfer_params", json!({"a": true}), json!({})),
+        ("ec_transfer_params", json!({"a": true}), json!({})),
+        ("mm_processor_kwargs", json!({"size": 1}), json!({})),
+        ("media_io_kwargs", json!({"image": {}}), json!(null)),
+        ("return_weight_versions", json!(true), json!(false)),
     ] {
         for (path, request) in on_every_api(&json!({field: value})) {
             let (status, error) = harness.post(path, &request);
@@ -354,5 +358,48 @@ fn text_and_chats_become_ids_and_ids_text() {
             (status.as_u16(), &error["error"]["param"]),
             (400, &json!("tokens"))
         );
+    }
+}
+
+#[test]
+fn a_field_of_one_api_is_refused_by_name() {
+    let harness = Harness::new(Kind::ByteLevel);
+    for (path, field, options) in [
+        (
+            CHAT,
+            "web_search_options",
+            json!({"web_search_options": {}}),
+        ),
+        (CHAT, "length_penalty", json!({"length_penalty": 0})),
+        (
+            CHAT,
+            "structured_outputs.whitespace_pattern",
+            json!({"structured_outputs": {"whitespace_pattern": " "}}),
+        ),
+        (
+            "/v1/responses",
+            "enable_response_messages",
+            json!({"input": "go", "enable_response_messages": true}),
+        ),
+        (
+            "/v1/responses",
+            "previous_input_messages",
+            json!({"input": "go", "previous_input_messages": [{}]}),
+        ),
+    ] {
+        let (status, error) = harness.post(path, &merged(&body(CHAT, json!({})), options));
+        assert!(status == 400 && error["error"]["param"] == field, "{error}");
+    }
+}
+
+#[test]
+fn responses_can_keep_a_stop_string_and_special_tokens() {
+    let harness = Harness::new(Kind::ByteLevel);
+    harness.says([bytes("a"), vec![BOS], bytes("b.c")].concat());
+    let keeping = json!({"include_stop_str_in_output": true, "skip_special_tokens": false});
+    for (options, text) in [(json!({}), "ab"), (keeping, "a<s>b.")] {
+        let request = merged(&json!({"input": "go", "stop": "."}), options);
+        let response = harness.whole("/v1/responses", &request);
+        assert_eq!(response["output"][0]["content"][0]["text"], text);
     }
 }

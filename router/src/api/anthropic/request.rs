@@ -42,6 +42,9 @@ sampling_request! {
         output_config: Option<OutputConfig>,
         /// The older name of `output_config.format`.
         output_format: Option<Format>,
+        /// Variables for the chat template. They win over `thinking`.
+        #[schema(value_type = Option<Object>)]
+        chat_template_kwargs: Option<Map<String, Value>>,
         /// Refused unless empty.
         mcp_servers: Option<Vec<Value>>,
     }
@@ -167,6 +170,7 @@ impl MessagesRequest {
             .thinking
             .is_some_and(|thinking| thinking.r#type != "disabled");
         let mut variables = Map::from_iter([("enable_thinking".into(), thinks.into())]);
+        variables.extend(self.chat_template_kwargs.unwrap_or_default());
         let effort = self.output_config.and_then(|config| config.effort);
         variables.extend(effort.map(|effort| ("reasoning_effort".into(), effort.into())));
         let choice = self.tool_choice.unwrap_or_default();

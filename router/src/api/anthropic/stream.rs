@@ -99,7 +99,7 @@ impl Encoder for MessageEvents {
 
     fn step(&mut self, step: Step, generation: &Generation, events: &mut Events) {
         if let Some(id) = self.id.take() {
-            let message = MessagesResponse::new(&id, &self.model, None, generation.usage());
+            let message = MessagesResponse::new(&id, &self.model, None, generation.prompt_usage());
             MessageEvent::MessageStart { message }.write(events);
         }
         self.blocks.add(step, |index, block, change| {

@@ -6,6 +6,7 @@ use tgi_trtllm_bridge::Grammar;
 use utoipa::ToSchema;
 
 use crate::Error;
+use crate::api::sampling::refuse_if_asked;
 use crate::api::structured::{Format, any_object, json_schema, one_of};
 
 /// One constraint on the answer.
@@ -20,6 +21,10 @@ pub(in crate::api) struct StructuredOutputs {
     pub(super) grammar: Option<Value>,
     /// Refused.
     pub(super) structural_tag: Option<Value>,
+    /// Refused.
+    pub(super) whitespace_pattern: Option<Value>,
+    /// Refused if true; set `additionalProperties` in the schema.
+    pub(super) disable_additional_properties: Option<Value>,
 }
 
 /// The grammar, and the field that gave it.
@@ -34,6 +39,16 @@ impl StructuredOutputs {
                 use a JSON Schema, a regex or a list of choices";
             return Err(Error::invalid(grammar, problem));
         }
+        refuse_if_asked(&[
+            (
+                "structured_outputs.whitespace_pattern",
+                &self.whitespace_pattern,
+            ),
+            (
+                "structured_outputs.disable_additional_properties",
+                &self.disable_additional_properties,
+            ),
+        ])?;
         let mut found = Vec::new();
         if let Some(schema) = self.json {
             found.push((json_schema(schema, json)?, json));

@@ -1,16 +1,13 @@
 //! The fields that chat and completion requests share.
 
-use serde_json::Value;
-
-use crate::Error;
-
 /// Declares a request with the shared fields after its own, and `shared_options` to read them.
 macro_rules! request {
     ($(#[$attribute:meta])* $visibility:vis struct $name:ident { $($own:tt)* }) => {
         use $crate::api::openai::envelope::StreamOptions;
         use $crate::api::openai::extensions::{StructuredOutputs, constraint};
         use $crate::api::openai::report::Report;
-        use $crate::api::openai::request::{refuse_if_set, truncation};
+        use $crate::api::openai::request::truncation;
+        use $crate::api::sampling::refuse_if_asked;
         use $crate::api::structured::Format;
         use $crate::api::{Count, Strings};
 
@@ -72,11 +69,11 @@ macro_rules! request {
 
             /// Also gives the name of the field that holds the grammar.
             fn shared_options(&mut self) -> Result<($crate::Options, &'static str), $crate::Error> {
-                let length_penalty = self.length_penalty.filter(|&penalty| penalty != 1.0);
-                refuse_if_set([
-                    ("use_beam_search", self.use_beam_search.map(Into::into)),
-                    ("length_penalty", length_penalty.map(Into::into)),
-                    ("lora_request", self.lora_request.take()),
+                let penalizes_length = self.length_penalty.map(|penalty| penalty != 1.0);
+                refuse_if_asked(&[
+                    ("use_beam_search", &self.use_beam_search.map(Into::into)),
+                    ("length_penalty", &penalizes_length.map(Into::into)),
+                    ("lora_request", &self.lora_request),
                 ])?;
                 if self.prompt_logprobs.is_some() && self.stream == Some(true) {
                     return Err($crate::Error::invalid("prompt_logprobs", "cannot be streamed"));
@@ -119,22 +116,5 @@ pub(super) fn truncation(count: i64) -> u32 {
     match count {
         ..-1 => 0,
         _ => u32::try_from(count).unwrap_or(u32::MAX),
-    }
-}
-
-/// Refuses options that this server lacks, unless their value asks for nothing.
-pub(super) fn refuse_if_set<const N: usize>(
-    fields: [(&'static str, Option<Value>); N],
-) -> Result<(), Error> {
-    let is_set = |value: &Value| match value {
-        Value::Null | Value::Bool(false) => false,
-        Value::String(text) => !text.is_empty(),
-        Value::Array(items) => !items.is_empty(),
-        _ => true,
-    };
-    let mut fields = fields.into_iter();
-    match fields.find(|(_, value)| value.as_ref().is_some_and(is_set)) {
-        Some((name, _)) => Err(Error::unsupported(name)),
-        None => Ok(()),
     }
 }

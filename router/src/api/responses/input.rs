@@ -23,8 +23,8 @@ pub(super) enum ResponsesInput {
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct InputItem {
-    /// `message` (the default), `reasoning`, `item_reference`, `additional_tools`, or a call or
-    /// output of a function, a custom tool or a tool search.
+    /// `message` (the default), `agent_message`, `reasoning`, `item_reference`, `additional_tools`,
+    /// or a call or output of a function, a custom tool or a tool search.
     r#type: Option<String>,
     /// Of the stored item that an `item_reference` stands for.
     id: Option<String>,
@@ -91,6 +91,11 @@ impl InputItem {
                 role: self.role.ok_or_else(|| missing("role"))?,
                 content: read(self.content)?.ok_or_else(|| missing("content"))?,
             },
+            // From another agent, whose name is in the text.
+            "agent_message" => Item::Message {
+                role: "user".into(),
+                content: read(self.content)?.ok_or_else(|| missing("content"))?,
+            },
             "reasoning" => {
                 let text = self.content.map(|content| content.into_reasoning(field));
                 Item::Reasoning(text.transpose()?.unwrap_or_default())
@@ -134,6 +139,8 @@ impl InputItem {
                 functions: functions(self.tools)?,
                 search: None,
             },
+            // OpenAI ran it earlier in the conversation, and the answer after it says what it found.
+            "web_search_call" => return Ok(()),
             kind => return Err(unknown_kind(field(), kind)),
         };
         items.push(item);

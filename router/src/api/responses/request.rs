@@ -15,7 +15,7 @@ use super::tool_choice::ResponseToolChoice;
 use super::tools::{self, ResponseTool};
 use super::toolset::Toolset;
 use crate::api::openai::extensions::{StructuredOutputs, constraint_beside};
-use crate::api::sampling::sampling_request;
+use crate::api::sampling::{refuse_if_asked, sampling_request};
 use crate::api::{Count, Strings};
 use crate::{Error, Generator, Input, Options, Prompt};
 
@@ -31,6 +31,9 @@ sampling_request! {
         max_output_tokens: Option<Count>,
         pub(super) stream: Option<bool>,
         stop: Option<Strings>,
+        include_stop_str_in_output: Option<bool>,
+        /// True by default.
+        skip_special_tokens: Option<bool>,
         tools: Option<Vec<ResponseTool>>,
         tool_choice: Option<ResponseToolChoice>,
         parallel_tool_calls: Option<bool>,
@@ -58,6 +61,11 @@ sampling_request! {
         prompt: Option<IgnoredAny>,
         /// Refused if true.
         background: Option<bool>,
+        // vLLM's way to give and get a conversation as tokens.
+        #[schema(ignore)]
+        previous_input_messages: Option<Value>,
+        #[schema(ignore)]
+        enable_response_messages: Option<Value>,
     }
 }
 
@@ -132,6 +140,8 @@ impl ResponsesRequest {
             max_new_tokens: settings.max_output_tokens,
             grammar,
             stop: Strings::list(self.stop),
+            keep_stop: self.include_stop_str_in_output == Some(true),
+            keep_special_tokens: self.skip_special_tokens == Some(false),
             ..sampling
         };
         let head = Head::new(generator.name_for(&options), settings, toolset.functions)?;
@@ -144,6 +154,10 @@ impl ResponsesRequest {
     }
 
     fn refuse_unsupported(&self) -> Result<(), Error> {
+        refuse_if_asked(&[
+            ("previous_input_messages", &self.previous_input_messages),
+            ("enable_response_messages", &self.enable_response_messages),
+        ])?;
         let stored = "is not supported; use `previous_response_id`, or send everything in `input`";
         let logprobs = "asks for log probabilities, which only `/v1/chat/completions` gives";
         let mut included = self.include.iter().flatten();

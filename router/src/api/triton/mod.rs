@@ -15,10 +15,11 @@ use utoipa::OpenApi;
 
 pub(super) use self::error::Triton;
 use self::error::TritonError;
-use self::request::{ModelPath, TritonRequest};
+pub(crate) use self::request::ModelPath;
+use self::request::TritonRequest;
 use self::response::{Outputs, TritonResponse};
 use super::{JsonBody, Reply, sse};
-use crate::{Error, ErrorKind, Generator};
+use crate::{Error, ErrorKind, Generator, Prompt};
 
 #[derive(OpenApi)]
 #[openapi(paths(triton_generate, triton_generate_stream))]
@@ -38,9 +39,17 @@ pub(super) fn routes() -> Router<Generator> {
 type RawPath = Result<Path<ModelPath>, PathRejection>;
 type Fields = JsonBody<Map<String, Value>, Triton>;
 
-fn model_path(path: RawPath) -> Result<ModelPath, Error> {
+fn read(
+    path: RawPath,
+    fields: Map<String, Value>,
+    may_stream: bool,
+) -> Result<(Prompt, Outputs), Error> {
+    let request = TritonRequest::from_fields(fields)?;
     let unreadable = |_| Error::new(ErrorKind::NotFound, "the model's name is not UTF-8");
-    Ok(path.map_err(unreadable)?.0)
+    let Path(path) = path.map_err(unreadable)?;
+    let model = path.model();
+    let outputs = Outputs::new(path, &request, may_stream && request.stream != Some(false));
+    Ok((request.into_prompt(model)?, outputs))
 }
 
 /// Continue a text
@@ -53,11 +62,7 @@ async fn triton_generate(
     path: RawPath,
     JsonBody(fields, _): Fields,
 ) -> Reply<Triton> {
-    let request = TritonRequest::from_fields(fields)?;
-    let path = model_path(path)?;
-    let model = path.name.clone();
-    let mut outputs = Outputs::new(path, &request, false);
-    let prompt = request.into_prompt(model)?;
+    let (prompt, mut outputs) = read(path, fields, false)?;
     if prompt.options.n.is_some_and(|count| count > 1) {
         let problem = "can be more than 1 only on `generate_stream`";
         return Err(Error::invalid("num_return_sequences", problem).into());
@@ -81,11 +86,8 @@ async fn triton_generate_stream(
     path: RawPath,
     JsonBody(fields, _): Fields,
 ) -> Reply<Triton> {
-    let request = TritonRequest::from_fields(fields)?;
-    let path = model_path(path)?;
-    let model = path.name.clone();
-    let outputs = Outputs::new(path, &request, request.stream != Some(false));
-    let generation = generator.stream(request.into_prompt(model)?).await?;
+    let (prompt, outputs) = read(path, fields, true)?;
+    let generation = generator.stream(prompt).await?;
     Ok(sse::respond(generation, outputs).await)
 }
 

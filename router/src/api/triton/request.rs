@@ -30,11 +30,18 @@ const UNSUPPORTED: [&str; 11] = [
 
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Path)]
-pub(super) struct ModelPath {
+pub(crate) struct ModelPath {
     /// `ensemble`, the model, or one of its adapters. A server without adapters takes any name.
     pub(super) name: String,
     #[param(ignore)]
     pub(super) version: Option<String>,
+}
+
+impl ModelPath {
+    /// What another API would have in `model`.
+    pub(crate) fn model(&self) -> Option<String> {
+        (!BASE_NAMES.contains(&self.name.as_str())).then(|| self.name.clone())
+    }
 }
 
 sampling_request! {
@@ -123,7 +130,7 @@ impl TritonRequest {
         })
     }
 
-    pub(super) fn into_prompt(mut self, model: String) -> Result<Prompt, Error> {
+    pub(super) fn into_prompt(mut self, model: Option<String>) -> Result<Prompt, Error> {
         if self.max_tokens.is_some_and(|count| count.get() == 0) {
             return Err(Error::invalid("max_tokens", "must be at least 1"));
         }
@@ -169,7 +176,7 @@ impl TritonRequest {
         stop.retain(|word| !word.is_empty());
         let min_tokens = self.min_tokens.or(self.min_length).map(Count::get);
         let options = Options {
-            model: Some(model).filter(|name| !BASE_NAMES.contains(&name.as_str())),
+            model,
             max_new_tokens: self.max_tokens.map(Count::get),
             // TensorRT-LLM counts EOS, so that 1, its default, asks for nothing.
             min_tokens: min_tokens.filter(|&count| count > 1),

@@ -148,8 +148,7 @@ async fn identify(State(app): State<Arc<AppState>>, request: Request, next: Next
 }
 
 async fn no_route(uri: Uri) -> Response {
-    let error = Error::new(ErrorKind::NotFound, "No such route. /docs lists them");
-    error_response(uri.path(), &error)
+    error_response(uri.path(), &crate::api::no_route(uri.path()))
 }
 
 async fn wrong_method(method: Method, uri: Uri, headers: HeaderMap) -> Response {

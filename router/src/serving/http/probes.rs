@@ -3,7 +3,8 @@
 use std::future::ready;
 use std::sync::Arc;
 
-use axum::extract::{MatchedPath, Request, State};
+use axum::extract::rejection::PathRejection;
+use axum::extract::{MatchedPath, Path, Request, State};
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::routing::get;
@@ -11,12 +12,13 @@ use axum::{Json, Router};
 use serde_json::json;
 
 use super::AppState;
+use crate::api::ModelPath;
 
 const METRICS: &str = "/metrics";
 
 type Question = fn(&AppState) -> bool;
 
-const PROBES: [(&str, Question); 9] = [
+const PROBES: [(&str, Question); 7] = [
     ("/health", AppState::is_ready),
     ("/health/ready", AppState::is_ready),
     ("/health/live", AppState::is_alive),
@@ -24,11 +26,10 @@ const PROBES: [(&str, Question); 9] = [
     ("/", AppState::is_ready),
     ("/v2/health/ready", AppState::is_ready),
     ("/v2/health/live", AppState::is_alive),
-    ("/v2/models/{name}/ready", AppState::is_ready),
-    (
-        "/v2/models/{name}/versions/{version}/ready",
-        AppState::is_ready,
-    ),
+];
+const MODEL_PROBES: [&str; 2] = [
+    "/v2/models/{name}/ready",
+    "/v2/models/{name}/versions/{version}/ready",
 ];
 
 pub(super) fn routes() -> Router<Arc<AppState>> {
@@ -42,7 +43,19 @@ pub(super) fn routes() -> Router<Arc<AppState>> {
         let probe = move |State(app): State<Arc<AppState>>| ready(answer(question(&app), refusal));
         routes = routes.route(path, get(probe));
     }
+    for path in MODEL_PROBES {
+        routes = routes.route(path, get(model_is_ready));
+    }
     routes
+}
+
+async fn model_is_ready(
+    State(app): State<Arc<AppState>>,
+    path: Result<Path<ModelPath>, PathRejection>,
+) -> Response {
+    let is_served = (app.generator().zip(path.ok()))
+        .is_some_and(|(generator, path)| generator.adapters().serves(&path.model()));
+    answer(is_served && app.is_ready(), StatusCode::BAD_REQUEST)
 }
 
 pub(super) fn metrics_route() -> Router<Arc<AppState>> {
@@ -51,7 +64,9 @@ pub(super) fn metrics_route() -> Router<Arc<AppState>> {
 
 pub(super) fn is_probe(request: &Request) -> bool {
     let route = request.extensions().get().map(MatchedPath::as_str);
-    route.is_some_and(|route| route == METRICS || PROBES.iter().any(|(path, _)| *path == route))
+    let paths = PROBES.iter().map(|(path, _)| *path);
+    let mut paths = paths.chain(MODEL_PROBES).chain([METRICS]);
+    route.is_some_and(|route| paths.any(|path| path == route))
 }
 
 /// TGI's bodies.

@@ -6,7 +6,7 @@ use tgi_trtllm_chat::{Content, Message, Part, ToolCall};
 use utoipa::ToSchema;
 
 use crate::Error;
-use crate::api::turns::{ImageUrl, TextOrParts};
+use crate::api::turns::{ImageUrl, TEXT_PARTS, TextOrParts};
 
 #[derive(Deserialize, ToSchema)]
 pub(super) struct ChatMessage {
@@ -94,7 +94,7 @@ impl ChatMessage {
                 for part in parts {
                     let text = part.text.or(part.refusal);
                     match part.kind.as_str() {
-                        "text" | "input_text" | "output_text" | "refusal" => {
+                        kind if TEXT_PARTS.contains(&kind) => {
                             let missing = || refuse("has a text part with no `text`".into());
                             said.push(Part::Text(text.ok_or_else(missing)?));
                         }

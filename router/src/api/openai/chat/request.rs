@@ -44,8 +44,6 @@ request! {
         /// Refused if true.
         echo: Option<Value>,
         /// Refused.
-        mm_processor_kwargs: Option<Value>,
-        /// Refused.
         web_search_options: Option<Value>,
     }
 }
@@ -82,14 +80,15 @@ impl ChatRequest {
     fn options(&mut self) -> Result<(Options, &'static str), Error> {
         let mut modalities = self.modalities.iter().flatten();
         let beyond_text = modalities.any(|modality| modality != "text");
-        refuse_if_set([
-            ("modalities", Some(beyond_text.into())),
-            ("return_prompt_text", self.return_prompt_text.take()),
-            ("functions", self.functions.take()),
-            ("chat_template", self.chat_template.take()),
-            ("echo", self.echo.take()),
-            ("mm_processor_kwargs", self.mm_processor_kwargs.take()),
-            ("web_search_options", self.web_search_options.take()),
+        // An empty object asks for a search with the default options.
+        let searches = self.web_search_options.is_some();
+        refuse_if_asked(&[
+            ("modalities", &Some(beyond_text.into())),
+            ("return_prompt_text", &self.return_prompt_text),
+            ("functions", &self.functions),
+            ("chat_template", &self.chat_template),
+            ("echo", &self.echo),
+            ("web_search_options", &Some(searches.into())),
         ])?;
         let (mut options, grammar_field) = self.shared_options()?;
         let mut length_field = "max_tokens";

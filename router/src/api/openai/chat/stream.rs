@@ -11,7 +11,7 @@ use crate::api::openai::OpenAi;
 use crate::api::openai::envelope::{Chunks, StopReason, finish_reason};
 use crate::api::openai::report::Report;
 use crate::api::sse::{Encoder, Events};
-use crate::{Generation, Model, Step, Usage};
+use crate::{Generation, Model, Step};
 
 #[derive(Default, Serialize, ToSchema)]
 pub(super) struct ChatChunkChoice<'a> {
@@ -115,11 +115,7 @@ impl ChatEvents {
     /// Opens every choice in order, which OpenAI's client relies on. This waits for the first
     /// token, because benchmarks take the first chunk's time for that token's.
     fn open(&self, generation: &Generation, events: &mut Events) {
-        let usage = Usage {
-            generated_tokens: 0,
-            reasoning_tokens: 0,
-            ..generation.usage()
-        };
+        let usage = generation.prompt_usage();
         for index in 0..generation.choices() {
             let choice = ChatChunkChoice {
                 index,

@@ -96,7 +96,7 @@ impl CompletionRequest {
     }
 
     pub(super) fn take_prompt(&mut self) -> Result<(Prompt, Layout), Error> {
-        refuse_if_set([("suffix", self.suffix.take())])?;
+        refuse_if_asked(&[("suffix", &self.suffix)])?;
         let (mut options, grammar_field) = self.shared_options()?;
         let echo = self.echo == Some(true);
         if options.max_new_tokens == Some(0) && !echo {
