@@ -1,6 +1,7 @@
 """The process that holds a model's processor. For each socket that it is sent, it forks a worker,
 which so starts at once and shares its memory."""
 
+import gc
 import json
 import os
 import signal
@@ -67,6 +68,7 @@ def main(control: socket.socket, settings: Settings) -> None:
         cause = error.__cause__ or error
         return send(control, f"{type(cause).__name__}: {cause}")
     send(control, None)
+    gc.freeze()  # A collection in a worker would copy the pages that it shares.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with socket.socket(fileno=descriptors[0]) as connection:
@@ -79,3 +81,4 @@ def main(control: socket.socket, settings: Settings) -> None:
 
 if __name__ == "__main__":
     main(socket.socket(fileno=int(sys.argv[1])), Settings(*json.loads(sys.argv[2])))
+    os._exit(0)  # Tearing PyTorch down takes seconds.
