@@ -10,7 +10,7 @@ from tgi_trtllm._model.resolve import resolve_checkpoint
 from tgi_trtllm._options import ModelOptions
 from tgi_trtllm._self_check import checks
 from tgi_trtllm._self_check.reference import Reference
-from tgi_trtllm._self_check.server import Refused, Server
+from tgi_trtllm._self_check.server import Refused, Server, Wrong, serving
 
 
 @pytest.fixture(scope="module")
@@ -71,3 +71,10 @@ def test_an_engine_that_gathers_logits_scores_prompts(checkpoint, tmp_path, star
         assert {id: one["logprob"] for id, one in entry.items()} == pytest.approx(
             expected, abs=1e-3
         )
+
+
+def test_a_flag_that_is_refused_by_name_is_no_fault(checkpoint, tmp_path):
+    flags = ["--model-id", str(checkpoint), "--no-prefix-caching", "--host-cache-gib", "1"]
+    for optional, verdict in (("--host-cache-gib", Refused), ("--lora-adapters", Wrong)):
+        with pytest.raises(verdict, match="keeps none"), serving(flags, tmp_path / "log", optional):
+            pass

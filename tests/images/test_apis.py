@@ -2,6 +2,7 @@
 
 import base64
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
@@ -254,3 +255,14 @@ def test_fetching_stays_within_the_list(seeing, listed_host, unlisted_host, tmp_
     assert reason in message
     assert "secret" not in message + seeing.log
     assert unlisted_host.paths == []
+
+
+@pytest.mark.slow
+def test_a_killed_helper_is_started_again(seeing):
+    (helper,) = psutil.Process(seeing.pid).children()
+    killed = helper.children()
+    for process in (*killed, helper):
+        process.kill()
+    while helper.status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
+    assert chat(seeing, part(url_of(picture(90)))).is_success
