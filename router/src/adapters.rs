@@ -86,7 +86,7 @@ impl Adapters {
         } else if self.base_names.iter().any(|base| base == name) {
             "cannot be one of the base model's"
         } else if !may_replace && self.by_name().contains_key(name) {
-            "is taken. Unload that adapter first, or set `load_inplace`"
+            "is taken by one that has already been loaded. Unload that first, or set `load_inplace`"
         } else {
             return Ok(());
         };
@@ -110,7 +110,7 @@ impl Adapters {
         };
         loader
             .load(&files)
-            .map_err(|reason| unloadable(&name, &reason))?;
+            .map_err(|reason| unloadable(ErrorKind::Internal, &name, &reason))?;
         tracing::info!("Loaded the adapter {name} from {source}");
         let adapter = Arc::new(Adapter {
             id,
@@ -209,9 +209,10 @@ impl Adapters {
     }
 }
 
-pub(crate) fn unloadable(name: &str, reason: &str) -> Error {
+/// vLLM's clients expect 404 for an adapter that is not there, and 500 for one that is unfit.
+pub(crate) fn unloadable(kind: ErrorKind, name: &str, reason: &str) -> Error {
     let message = format!("the adapter `{name}` cannot be loaded: {reason}");
-    Error::new(ErrorKind::Invalid, message)
+    Error::new(kind, message)
 }
 
 fn not_found(field: &'static str, name: &str) -> Error {

@@ -100,6 +100,9 @@ flags! {
         /// Alternatives reported for each token.
         #[flag(section = "Limits", minimum = 0)]
         pub max_top_n_tokens: u32 = 20,
+        /// Tokens that `/tokenize`, `/chat_tokenize` and `/detokenize` take. 0 is no limit.
+        #[flag(section = "Limits", minimum = 0)]
+        pub max_tokenize_tokens: u32 = 0,
         /// Large prompts that are tokenized at once; more wait their turn.
         #[flag(section = "Limits")]
         pub validation_workers: u32 = 2,

@@ -71,8 +71,10 @@ def test_loading_and_unloading_need_the_key(server, client, folder):
     body = {"lora_name": "new", "lora_path": str(folder)}
     assert [server.http.post(path, json=body).status_code for path in (LOAD, UNLOAD)] == [401] * 2
     lacking = server.http.post(LOAD, json=body | {"lora_path": str(folder.parent)}, headers=KEY)
-    assert lacking.status_code == 400
+    assert lacking.status_code == 500
     assert "has no adapter_config.json" in lacking.json()["error"]["message"]
+    missing = server.http.post(LOAD, json=body | {"lora_path": str(folder / "no")}, headers=KEY)
+    assert missing.status_code == 404 and "There is no folder" in missing.text
 
     assert server.http.post(LOAD, json=body, headers=KEY).status_code == 200
     assert client.chat.completions.create(model="new", messages=HELLO, max_tokens=1).model == "new"
@@ -86,7 +88,7 @@ def test_a_pickled_adapter_is_refused_with_the_cure(server, tmp_path):
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     body = {"lora_name": "old", "lora_path": str(folder)}
     refusal = server.http.post(LOAD, json=body, headers=KEY)
-    assert refusal.status_code == 400
+    assert refusal.status_code == 500
     assert re.search(r"adapter_model\.bin.*save it again", refusal.json()["error"]["message"])
 
 

@@ -232,7 +232,8 @@ def test_an_id_that_is_gone(scripted, store):
     if store:
         client.delete(response.id)
     for action in (client.retrieve, client.delete):
-        with pytest.raises(openai.NotFoundError, match="Send the whole conversation"):
+        words = f'Response with id "{response.id}" not found.*Send the whole conversation'
+        with pytest.raises(openai.NotFoundError, match=words):
             action(response.id)
     with pytest.raises(openai.BadRequestError) as raised:
         client.create(input="Hi", previous_response_id=response.id)

@@ -87,6 +87,12 @@ def test_an_eagle3_draft(parse):
     assert (parsed.model.draft_model_id, parsed.backend_options.speculate) == ("c/EAGLE3-d", 3)
 
 
+@pytest.mark.parametrize(("given", "limit"), [("64", 64), ("-1", 0)])
+def test_the_limit_on_tokenizing(parse, given, limit):
+    parsed = parse(f"a/b --max-tokenize-tokens {given}")
+    assert parsed.router["limits"]["max_tokenize_tokens"] == limit
+
+
 def test_the_servers_flags(parse):
     parsed = parse(
         """a/b --allowed-origins '["https://a.example", "https://b.example"]' --max-logprobs 5

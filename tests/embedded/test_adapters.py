@@ -255,7 +255,7 @@ def test_a_server_applies_the_adapter_that_a_request_names(tiny, adapters, tmp_p
         assert info["capabilities"]["adapter"]
         dora = rewrite(folders[0], tmp_path / "dora", use_dora=True)
         refusal = post("/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": str(dora)})
-        assert refusal.is_client_error and "use_dora" in refusal.text
+        assert refusal.status_code == 500 and "use_dora" in refusal.text
         body = {"lora_name": "a", "lora_path": str(folders[0])}
         post("/v1/load_lora_adapter", json=body).raise_for_status()
         for name, reference in zip(("tgi", "a", "b"), models, strict=False):

@@ -1,5 +1,6 @@
 //! vLLM's routes that load and unload an adapter while the server runs.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use axum::extract::State;
@@ -13,7 +14,7 @@ use super::openai::{OpenAi, OpenAiError};
 use super::{JsonBody, Reply};
 use crate::adapters::unloadable;
 use crate::workers::BlockingPool;
-use crate::{AdapterSource, Error, FetchAdapter, Generator};
+use crate::{AdapterSource, Error, ErrorKind, FetchAdapter, Generator};
 
 #[derive(OpenApi)]
 #[openapi(paths(load_lora_adapter, unload_lora_adapter))]
@@ -64,7 +65,10 @@ async fn load_lora_adapter(
     let (fetch, may_replace) = (loads.fetch.clone(), request.load_inplace == Some(true));
     let load = move || {
         generator.adapters().check_name(&name, may_replace)?;
-        let folder = fetch(&source).map_err(|reason| unloadable(&name, &reason))?;
+        let folder = fetch(&source).map_err(|reason| match Path::new(&source).is_dir() {
+            true => unloadable(ErrorKind::Internal, &name, &reason),
+            false => unloadable(ErrorKind::NotFound, &name, &reason),
+        })?;
         let success = format!("Success: LoRA adapter '{name}' added successfully.");
         generator.adapters().load(AdapterSource {
             name,

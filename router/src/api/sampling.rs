@@ -154,14 +154,19 @@ pub(super) struct LogitBias(BTreeMap<String, f32>);
 
 impl LogitBias {
     pub(super) fn by_id(self) -> Result<BTreeMap<TokenId, f32>, Error> {
-        let entry = |(key, bias): (String, f32)| {
-            let problem = |_| format!("must have token ids for its keys, not `{key:.40}`");
-            let id = key.parse().map_err(problem);
-            Ok((
-                id.map_err(|problem| Error::invalid("logit_bias", problem))?,
-                bias,
-            ))
-        };
-        self.0.into_iter().map(entry).collect()
+        const MOST_SHOWN: usize = 8;
+        let (mut biases, mut wrong) = (BTreeMap::new(), Vec::new());
+        for (key, bias) in self.0 {
+            if let Ok(id) = key.parse() {
+                biases.insert(id, bias);
+            } else if wrong.len() < MOST_SHOWN {
+                wrong.push(format!("`{key:.40}`"));
+            }
+        }
+        if !wrong.is_empty() {
+            let problem = format!("must have token ids for its keys, not {}", wrong.join(", "));
+            return Err(Error::invalid("logit_bias", problem));
+        }
+        Ok(biases)
     }
 }

@@ -107,18 +107,18 @@ fn an_unknown_name_is_not_found_only_where_there_are_adapters() {
 #[test]
 fn a_load_that_is_refused_changes_nothing() {
     let (harness, unloaded) = with_adapters();
-    for (name, path, in_place, reason) in [
-        ("pirate", "new", false, "is taken"),
-        ("pirate", "dora", true, "it uses DoRA"),
-        ("small", "new", true, "base model"),
-        ("a,b", "new", false, "comma"),
-        ("", "new", false, "from 1 to"),
-        ("new", " ", false, "`lora_path`"),
+    for (name, path, in_place, expected, reason) in [
+        ("pirate", "new", false, 400, "is taken"),
+        ("pirate", "dora", true, 500, "it uses DoRA"),
+        ("small", "new", true, 400, "base model"),
+        ("a,b", "new", false, 400, "comma"),
+        ("", "new", false, 400, "from 1 to"),
+        ("new", " ", false, 400, "`lora_path`"),
     ] {
         let request = json!({"lora_name": name, "lora_path": path, "load_inplace": in_place});
         let (status, error) = harness.post(LOAD, &request);
         assert!(
-            status == 400 && error.to_string().contains(reason),
+            status == expected && error.to_string().contains(reason),
             "{error}"
         );
     }

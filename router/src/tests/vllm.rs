@@ -121,8 +121,56 @@ fn the_echo_of_a_cut_prompt_has_only_its_own_text() {
                 answer["choices"][0]["logprobs"]["text_offset"],
                 json!(offsets)
             );
+            let tokens = answer["choices"][0]["logprobs"]["tokens"]
+                .as_array()
+                .unwrap();
+            let names: String = tokens[..3].iter().filter_map(Value::as_str).collect();
+            assert_eq!(names, text);
         }
     }
+}
+
+#[test]
+fn the_operator_may_limit_the_tokenizers_routes() {
+    let harness = Harness::with(Kind::ByteLevel, |config, _| {
+        config.limits.max_tokenize_tokens = 3;
+    });
+    // With BOS, two letters are three tokens.
+    for (text, fits) in [("ab", true), ("abc", false)] {
+        let chat = json!({"messages": [{"role": "user", "content": text}]});
+        let ids = [vec![BOS], bytes(text)].concat();
+        for (path, request) in [
+            ("/tokenize", json!({"prompt": text})),
+            ("/tokenize", json!({"inputs": text})),
+            ("/tokenize", chat.clone()),
+            ("/chat_tokenize", chat.clone()),
+            ("/detokenize", json!({"tokens": ids})),
+        ] {
+            let (status, answer) = harness.post(path, &request);
+            assert_eq!(status.is_success(), fits, "{path} {request}");
+            assert_eq!(answer.to_string().contains("--max-tokenize-tokens"), !fits);
+        }
+        harness.whole("/v1/messages/count_tokens", &chat);
+    }
+}
+
+#[test]
+fn a_tokenizers_option_is_refused_by_tokenize_and_is_a_variable_in_a_chat() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let request = body(CHAT, json!({"chat_template_kwargs": {"padding": false}}));
+    let (status, error) = harness.post("/tokenize", &request);
+    assert_eq!(status, 400);
+    assert_eq!(error["error"]["param"], "chat_template_kwargs");
+    harness.whole(CHAT, &request);
+}
+
+#[test]
+fn wrong_tokens_are_reported_in_vllms_terms() {
+    let harness = Harness::new(Kind::ByteLevel);
+    let message = harness.refusal(CHAT, json!({"logit_bias": {"a": 1, "7": 1, "b": 1}}));
+    assert!(message.ends_with("not `a`, `b`"), "{message}");
+    let message = harness.refusal(COMPLETIONS, json!({"prompt": [VOCAB_SIZE]}));
+    assert!(message.contains("out of vocabulary"), "{message}");
 }
 
 #[test]

@@ -49,7 +49,9 @@ pub(super) fn check_ids(
     let size = limits.vocab_size;
     match ids.find(|&id| id >= size) {
         Some(id) => {
-            let problem = format!("has the token id {id}, but this model's ids are below {size}");
+            let problem = format!(
+                "has the token id {id}, but this model's ids are below {size}, so it is out of vocabulary"
+            );
             Err(Error::invalid(field, problem))
         }
         None => Ok(()),

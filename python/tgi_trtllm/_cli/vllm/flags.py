@@ -157,7 +157,7 @@ _IGNORED = {
     """,
     "the HTTP server has no such setting": """
         renderer-num-workers= watchdog-config= fail-on-environ-validation sse-keep-alive-interval=
-        enable-tokenizer-info-endpoint fingerprint-mode= fingerprint-value= max-tokenize-tokens=
+        enable-tokenizer-info-endpoint fingerprint-mode= fingerprint-value=
         allow-credentials allowed-methods= allowed-headers= enable-request-id-headers
         disable-fastapi-docs h11-max-incomplete-event-size= h11-max-header-count=
         enable-offline-docs endpoint-plugin-stop-timeout= disable-frontend-multiprocessing

@@ -86,6 +86,11 @@ def _max_logprobs(out: Translation, argument: Argument) -> None:
     out.use("--max-top-n-tokens", LARGEST_COUNT if count == "-1" else count)
 
 
+def _max_tokenize_tokens(out: Translation, argument: Argument) -> None:
+    count = argument.values[-1]
+    out.use(argument.name, "0" if re.fullmatch(r"-\d+", count) else count)
+
+
 def _quantization(out: Translation, argument: Argument) -> None:
     method = argument.values[-1]
     if method == "None" or _CHECKPOINT_FORMATS.fullmatch(method):
@@ -231,6 +236,7 @@ TRANSLATED = {
     "--lora-modules": _Translated(_lora_modules, SEVERAL),
     "--max-logprobs": _Translated(_max_logprobs),
     "--max-model-len": _Translated(_max_model_len),
+    "--max-tokenize-tokens": _Translated(_max_tokenize_tokens),
     "--model": _renamed("--model-id"),
     "--otlp-traces-endpoint": _Translated(_otlp_traces_endpoint),
     "--quantization": _Translated(_quantization),

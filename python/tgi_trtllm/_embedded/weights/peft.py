@@ -153,8 +153,9 @@ class SavedAdapter:
             raise self.refusal(f"gives {key} the rank {rank!r} and the alpha {alpha!r}")
         if rank > modules * self._max_rank:
             raise UserError(
-                f"The adapter {self._name} has rank {rank} on {key}, and --max-lora-rank is "
-                f"{self._max_rank}. Restart with --max-lora-rank {-(-rank // modules)}."
+                f"The adapter {self._name} has rank {rank} on {key}, which is greater than "
+                f"max_lora_rank, {self._max_rank}. "
+                f"Restart with --max-lora-rank {-(-rank // modules)}."
             )
         if not isfinite(scale := alpha / (sqrt(rank) if self._config.get("use_rslora") else rank)):
             raise self.refusal(f"gives {key} the alpha {alpha}")

@@ -89,14 +89,12 @@ impl Store {
 
     pub(super) fn body(&self, id: &str) -> Result<Bytes, Error> {
         let body = ResponseId::parse(id).and_then(|id| Some(self.lock().touch(id)?.body.clone()));
-        body.ok_or_else(|| self.gone(ErrorKind::NotFound).about("response_id"))
+        body.ok_or_else(|| self.not_found(id))
     }
 
     pub(super) fn delete(&self, id: &str) -> Result<(), Error> {
         let entry = ResponseId::parse(id).and_then(|id| self.lock().remove(id));
-        entry
-            .map(drop)
-            .ok_or_else(|| self.gone(ErrorKind::NotFound).about("response_id"))
+        entry.map(drop).ok_or_else(|| self.not_found(id))
     }
 
     /// Starts a request's use of the store, with the conversation that it continues.
@@ -113,20 +111,30 @@ impl Store {
         Ok(recall)
     }
 
-    fn gone(&self, kind: ErrorKind) -> Error {
-        let problem = match self.capacity {
-            0 => {
-                "was not found, as batches and servers with `--response-store-size` 0 store nothing"
-            }
+    /// For an id in the path, in OpenAI's words.
+    fn not_found(&self, id: &str) -> Error {
+        let message = format!(
+            "Response with id \"{id:.80}\" not found. {}",
+            self.why_gone()
+        );
+        Error::new(ErrorKind::NotFound, message)
+    }
+
+    /// For an id in a request's field.
+    fn gone(&self) -> Error {
+        let problem = format!("was not found. {}", self.why_gone());
+        Error::new(ErrorKind::Invalid, problem)
+    }
+
+    fn why_gone(&self) -> String {
+        let cause = match self.capacity {
+            0 => "Batches and servers with `--response-store-size` 0 store nothing",
             _ => {
-                "was not found. It was not stored, is on another replica, or is gone after a \
-                 deletion, a restart or a full `--response-store-size`"
+                "It was not stored, is on another replica, or is gone after a deletion, a restart \
+                 or a full `--response-store-size`"
             }
         };
-        Error::new(
-            kind,
-            format!("{problem}. Send the whole conversation in `input`"),
-        )
+        format!("{cause}. Send the whole conversation in `input`")
     }
 
     fn charge(&self, bytes: usize) -> Charge {
@@ -154,7 +162,7 @@ impl Recall<'_> {
     /// An item of a stored response's output.
     pub(super) fn item(&mut self, id: &str) -> Result<Item, Error> {
         let store = self.store;
-        let gone = || store.gone(ErrorKind::Invalid);
+        let gone = || store.gone();
         let (id, index) = ResponseId::parse_item(id).ok_or_else(gone)?;
         let turn = (store.lock().touch(id)).and_then(|entry| entry.turns.last().cloned());
         let turn = turn.ok_or_else(gone)?;
@@ -175,7 +183,7 @@ impl Recall<'_> {
     fn conversation(&mut self, id: &str) -> Result<(), Error> {
         let turns = |id| Some(self.store.lock().touch(id)?.turns.clone());
         let turns = ResponseId::parse(id).and_then(turns);
-        self.turns = turns.ok_or_else(|| self.store.gone(ErrorKind::Invalid))?;
+        self.turns = turns.ok_or_else(|| self.store.gone())?;
         self.take(bytes_of(&self.turns))
     }
 

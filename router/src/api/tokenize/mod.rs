@@ -15,13 +15,14 @@ use futures_util::stream;
 use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use tgi_trtllm_chat::Conversation;
 use utoipa::{OpenApi, ToSchema};
 
 use super::openai::ChatRequest;
 use super::tgi::{Tgi, TgiError};
 use super::{JsonBody, Reply, body};
 use crate::tokenizer::Span;
-use crate::{Error, Generator, Model};
+use crate::{Error, Generator, Model, Options};
 
 const TOKENS_PER_FRAME: usize = 512;
 
@@ -89,7 +90,9 @@ async fn tokenize(State(generator): State<Generator>, request: Request) -> Reply
         (Some(text), ..) => generator.expand_markdown(text).await?,
         (_, Some(_), _) => {
             let reply = async {
-                let (text, special) = render(&generator, body::parse(bytes).await?).await?;
+                let (options, conversation) = read_chat(body::parse(bytes).await?)?;
+                vllm::refuse_tokenizer_options(&conversation)?;
+                let (text, special) = render(&generator, options, conversation).await?;
                 vllm::tokenize(&generator, text, special, with_names).await
             };
             return Ok(reply.await.into_response());
@@ -117,7 +120,8 @@ async fn chat_tokenize(
     State(generator): State<Generator>,
     JsonBody(request, _): JsonBody<ChatRequest, Tgi>,
 ) -> Reply<Tgi> {
-    let (text, add_special_tokens) = render(&generator, request).await?;
+    let (options, conversation) = read_chat(request)?;
+    let (text, add_special_tokens) = render(&generator, options, conversation).await?;
     let respond = move |model: &Model, text: String| {
         let after = format!(r#","templated_text":{}}}"#, Value::from(text.as_str()));
         let tokens = Tokens::of(model, text, add_special_tokens)?;
@@ -126,11 +130,30 @@ async fn chat_tokenize(
     Ok(generator.tokenizing(text, respond).await?)
 }
 
+fn read_chat(mut request: ChatRequest) -> Result<(Options, Conversation), Error> {
+    Ok((request.take_options()?, request.take_conversation()?))
+}
+
 /// A chat's prompt, and whether the tokenizer is to add its special tokens.
-async fn render(generator: &Generator, mut request: ChatRequest) -> Result<(String, bool), Error> {
-    let (options, conversation) = (request.take_options()?, request.take_conversation()?);
+async fn render(
+    generator: &Generator,
+    options: Options,
+    conversation: Conversation,
+) -> Result<(String, bool), Error> {
     let text = generator.render(conversation, options.grammar.as_ref());
     Ok((text.await?, options.add_special_tokens.unwrap_or(false)))
+}
+
+fn check_count(model: &Model, count: usize) -> Result<(), Error> {
+    let limit = model.config.limits.max_tokenize_tokens as usize;
+    if limit > 0 && count > limit {
+        let problem = format!(
+            "is {count}, but this route's maximum context length is {limit} tokens \
+             (--max-tokenize-tokens)"
+        );
+        return Err(Error::invalid("input_tokens", problem));
+    }
+    Ok(())
 }
 
 /// A text's tokens, kept small: as JSON they can take fifty times the text's size.
@@ -144,6 +167,7 @@ impl Tokens {
     fn of(model: &Model, text: String, add_special_tokens: bool) -> Result<Self, Error> {
         let pack = |Span { id, start, stop }| [id, start as u32, stop as u32];
         let spans = (model.tokenizer()).map_spans(&text, add_special_tokens, pack)?;
+        check_count(model, spans.len())?;
         Ok(Self { text, spans })
     }
 

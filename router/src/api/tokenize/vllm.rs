@@ -5,11 +5,13 @@ use axum::extract::State;
 use axum::response::IntoResponse;
 use serde::{Deserialize, Serialize, Serializer};
 use tgi_trtllm_bridge::TokenId;
+use tgi_trtllm_chat::Conversation;
 use utoipa::ToSchema;
 
+use super::check_count;
 use crate::api::openai::{OpenAi, OpenAiError};
 use crate::api::{JsonBody, Reply};
-use crate::{Generator, Model, Tokenizer};
+use crate::{Error, Generator, Model, Tokenizer};
 
 #[derive(Serialize, ToSchema)]
 pub(super) struct TokenIds<'a> {
@@ -30,6 +32,25 @@ impl Serialize for Names<'_> {
     }
 }
 
+/// Arguments of transformers' `apply_chat_template`, whose sender expects them to shape the tokens.
+pub(super) fn refuse_tokenizer_options(conversation: &Conversation) -> Result<(), Error> {
+    let names = [
+        "tokenize",
+        "padding",
+        "max_length",
+        "tokenizer_kwargs",
+        "return_dict",
+        "return_tensors",
+    ];
+    match (names.iter()).find(|name| conversation.variables.contains_key(**name)) {
+        Some(name) => {
+            let problem = format!("cannot set the tokenizer's option `{name}`; leave it out");
+            Err(Error::invalid("chat_template_kwargs", problem))
+        }
+        None => Ok(()),
+    }
+}
+
 pub(super) async fn tokenize(
     generator: &Generator,
     text: String,
@@ -39,6 +60,7 @@ pub(super) async fn tokenize(
     let max_model_len = generator.client().backend().limits.max_total_tokens;
     let respond = move |model: &Model, text: String| {
         let tokens = &model.tokenizer().encode(&text, add_special_tokens)?;
+        check_count(model, tokens.len())?;
         let answer = TokenIds {
             count: tokens.len(),
             max_model_len,
@@ -70,6 +92,7 @@ pub(super) async fn detokenize(
     State(generator): State<Generator>,
     JsonBody(request, _): JsonBody<DetokenizeRequest, OpenAi>,
 ) -> Reply<OpenAi> {
+    check_count(generator.model(), request.tokens.len())?;
     let prompt = generator.detokenize(request.tokens).await?;
     Ok(Json(DetokenizeResponse { prompt }).into_response())
 }

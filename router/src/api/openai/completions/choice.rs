@@ -64,10 +64,16 @@ impl<'a> CompletionChoice<'a> {
         let mut logprobs = report.logprobs.map(|_| CompletionLogprobs::default());
         if let (Some(echoes), Some((ids, scored))) = (&layout.echo, stretch.prompt) {
             let echo = &echoes[stretch.index / layout.choices_per_prompt];
+            let named = echo.named(ids, tokenizer);
             let (echo, starts) = echo.text(ids, scored, tokenizer);
             if let Some(logprobs) = &mut logprobs {
                 for (token, start) in scored.iter().zip(starts) {
                     logprobs.add(token, start, report, tokenizer);
+                }
+                for (position, name) in logprobs.tokens.iter_mut().enumerate() {
+                    if !named.contains(&position) && !report.names_by_id {
+                        *name = Cow::default();
+                    }
                 }
                 *offset = echo.chars().count();
             }

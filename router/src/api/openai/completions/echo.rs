@@ -1,5 +1,7 @@
 //! A prompt as `echo` repeats it.
 
+use std::ops::Range;
+
 use tgi_trtllm_bridge::TokenId;
 
 use crate::tokenizer::Span;
@@ -11,6 +13,8 @@ pub(super) enum Echo {
     Decoded {
         /// Whether the tokenizer added tokens, such as BOS, that are no part of the text.
         has_added: bool,
+        /// Whether those have an empty name in `logprobs`, as vLLM gives them.
+        blanks_added: bool,
     },
 }
 
@@ -20,8 +24,23 @@ impl Echo {
             RawPrompt::Text(text) if options.truncate.is_none() => Self::Sent(text.clone()),
             RawPrompt::Text(_) => Self::Decoded {
                 has_added: options.add_special_tokens != Some(false),
+                blanks_added: options.truncation_side.is_some(),
             },
-            RawPrompt::Tokens(_) => Self::Decoded { has_added: false },
+            RawPrompt::Tokens(_) => Self::Decoded {
+                has_added: false,
+                blanks_added: false,
+            },
+        }
+    }
+
+    /// The positions of the tokens that go by their names in `logprobs`.
+    pub(super) fn named(&self, ids: &[TokenId], tokenizer: &Tokenizer) -> Range<usize> {
+        match *self {
+            Self::Decoded {
+                has_added,
+                blanks_added: true,
+            } => own_tokens(ids, has_added, tokenizer),
+            _ => 0..ids.len(),
         }
     }
 
@@ -40,14 +59,10 @@ impl Echo {
                 let widths = widths_as_sent(scored, text, tokenizer);
                 (text.clone(), widths.unwrap_or_else(decoded))
             }
-            Self::Decoded { has_added } => {
-                let (before, after) = match has_added {
-                    true => tokenizer.added_around(),
-                    false => Default::default(),
-                };
-                let rest = ids.strip_prefix(&before[..]).unwrap_or(ids);
-                let mut texts = vec![String::new(); ids.len() - rest.len()];
-                texts.extend(tokenizer.texts(rest.strip_suffix(&after[..]).unwrap_or(rest)));
+            Self::Decoded { has_added, .. } => {
+                let own = own_tokens(ids, *has_added, tokenizer);
+                let mut texts = vec![String::new(); own.start];
+                texts.extend(tokenizer.texts(&ids[own]));
                 texts.resize(ids.len(), String::new());
                 (texts.concat(), texts.iter().map(width).collect())
             }
@@ -59,6 +74,17 @@ impl Echo {
         };
         (text, widths.into_iter().map(start).collect())
     }
+}
+
+/// The positions of the text's own tokens, between those that the tokenizer added.
+fn own_tokens(ids: &[TokenId], has_added: bool, tokenizer: &Tokenizer) -> Range<usize> {
+    let (before, after) = match has_added {
+        true => tokenizer.added_around(),
+        false => Default::default(),
+    };
+    let rest = ids.strip_prefix(&before[..]).unwrap_or(ids);
+    let start = ids.len() - rest.len();
+    start..start + rest.strip_suffix(&after[..]).unwrap_or(rest).len()
 }
 
 /// The characters of `text` that each token completes. Tokens need not decode to the text they
