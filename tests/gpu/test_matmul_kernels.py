@@ -179,7 +179,8 @@ def test_tma_gemm_at_each_tile_width(cuda_bench, monkeypatch, rows, dtype, encod
         return gated, down[side](inner.to(dtype), batch), stream.settle()
 
     expected, widths = run(None, 1, torch.float32), tma_tiling.WIDTHS
-    tilings = [(resident, width, 2) for resident in widths for width in widths[resident]]
+    splits = 2 if min(sides) > 256 else 1  # Each needs a slab of the weight.
+    tilings = [(resident, width, splits) for resident in widths for width in widths[resident]]
     if INTERPRETED:
         tilings = [(2, 32, 2) if block else (1, 160, 1)]
         monkeypatch.setattr(tma_gemm, "WIDTHS", {tilings[0][0]: tilings[0][1:2]})
