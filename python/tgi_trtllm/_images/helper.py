@@ -18,7 +18,7 @@ from PIL import Image
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._images.decoding import decode
 from tgi_trtllm._images.families import FAMILIES
-from tgi_trtllm._images.wire import Arrays, receive, send
+from tgi_trtllm._images.wire import Arrays, Window, map_window, receive, send
 from tgi_trtllm._images.workers import IMAGE_SECONDS, Settings
 
 _Process = Callable[[Image.Image], tuple[dict[str, Any], Arrays]]
@@ -47,7 +47,7 @@ def _load(settings: Settings) -> _Process:
     return process
 
 
-def _work(connection: socket.socket, process: _Process, max_pixels: int) -> None:
+def _work(connection: socket.socket, window: Window, process: _Process, max_pixels: int) -> None:
     os.nice(5)  # Running streams come first.
     while True:
         _, arrays = receive(connection)
@@ -57,7 +57,7 @@ def _work(connection: socket.socket, process: _Process, max_pixels: int) -> None
         except UserError as error:
             answer = {"fault": str(error)}, {}
         signal.alarm(0)
-        send(connection, *answer)
+        send(connection, *answer, window)
         del arrays, answer
 
 
@@ -70,12 +70,15 @@ def main(control: socket.socket, settings: Settings) -> None:
     send(control, None)
     gc.freeze()  # A collection in a worker would copy the pages that it shares.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
-    while descriptors := socket.recv_fds(control, 1, 1)[1]:
-        with socket.socket(fileno=descriptors[0]) as connection:
+    while descriptors := socket.recv_fds(control, 1, 2)[1]:
+        with (
+            socket.socket(fileno=descriptors[0]) as connection,
+            os.fdopen(descriptors[1]) as window,
+        ):
             if os.fork() == 0:
                 control.close()
                 with suppress(BaseException):
-                    _work(connection, process, settings.max_pixels)
+                    _work(connection, map_window(window.fileno()), process, settings.max_pixels)
                 os._exit(0)
 
 

@@ -1,31 +1,73 @@
 """A message between the server and its helper: JSON, then named arrays. Neither end holds the GIL
-while an array crosses."""
+while an array crosses.
+
+Ends that take turns may share a window of memory. Arrays that fit cross there, where a socket would
+wake each end a hundred times for an image.
+"""
 
 import json
+import mmap
+import os
 import socket
-from collections.abc import Mapping
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Arrays = Mapping[str, NDArray[Any]]
+Window = NDArray[np.uint8]
+_WINDOW_BYTES = 64 << 20
 
 
-def send(connection: socket.socket, value: Any, arrays: Arrays | None = None) -> None:
-    arrays = arrays or {}
-    layout = [(name, array.dtype.str, array.shape) for name, array in arrays.items()]
+@contextmanager
+def new_window() -> Iterator[int]:
+    """The descriptor of a file for both ends to map. It takes memory only as it is used."""
+    with (
+        os.fdopen(os.memfd_create("images")) if sys.platform == "linux" else TemporaryFile() as file
+    ):
+        os.ftruncate(file.fileno(), _WINDOW_BYTES)
+        yield file.fileno()
+
+
+def map_window(descriptor: int) -> Window:
+    return np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
+
+
+def send(
+    connection: socket.socket,
+    value: Any,
+    arrays: Arrays | None = None,
+    window: Window | None = None,
+) -> None:
+    layout, streamed, used = [], [], 0
+    for name, array in (arrays or {}).items():
+        data, offset = _bytes_of(np.ascontiguousarray(array)), None
+        if window is not None and used + len(data) <= len(window):
+            offset, used = used, used + len(data)
+            window[offset:used] = data
+        else:
+            streamed.append(data)
+        layout.append((name, array.dtype.str, array.shape, offset))
     header = json.dumps([value, layout]).encode()
     connection.sendall(len(header).to_bytes(4, "little") + header)
-    for array in arrays.values():
-        connection.sendall(_bytes_of(np.ascontiguousarray(array)))
+    for data in streamed:
+        connection.sendall(data)
 
 
-def receive(connection: socket.socket) -> tuple[Any, Arrays]:
+def receive(connection: socket.socket, window: Window | None = None) -> tuple[Any, Arrays]:
     """Raises EOFError if the other end has gone."""
     length = _read(connection, "<u4", [1]).item()
     value, layout = json.loads(_read(connection, "u1", [length]).tobytes())
-    return value, {name: _read(connection, dtype, shape) for name, dtype, shape in layout}
+    return value, {
+        name: _read(connection, dtype, shape)
+        if offset is None
+        else np.ndarray(shape, dtype, window, offset).copy()
+        for name, dtype, shape, offset in layout
+    }
 
 
 def _read(connection: socket.socket, dtype: str, shape: list[int]) -> NDArray[Any]:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tgi_trtllm._errors import UserError
-from tgi_trtllm._images.wire import Arrays, receive, send
+from tgi_trtllm._images.wire import Arrays, Window, map_window, new_window, receive, send
 
 IMAGE_SECONDS = 60
 # Thread pools do not survive a fork.
@@ -50,12 +50,17 @@ class Processed:
     pixels: int
 
 
+class _Worker(NamedTuple):
+    connection: socket.socket
+    window: Window
+
+
 class Workers:
     """Starts the helper, and does not wait for it. Each caller of `process` gets a worker."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._idle: queue.LifoQueue[socket.socket] = queue.LifoQueue()
+        self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         self._lock = threading.Lock()
         self._closed = False
         self._start()
@@ -72,17 +77,17 @@ class Workers:
         """An error reads on from "an image that"."""
         # A worker that was killed while idle says nothing about this image.
         for connect in (self._idle_or_new, self._fork):
-            connection = connect()
+            connection, window = worker = connect()
             try:
                 send(connection, None, {"file": np.frombuffer(file, np.uint8)})
-                facts, inputs = receive(connection)
+                facts, inputs = receive(connection, window)
             except ConnectionError:
                 connection.close()
                 continue
             except EOFError:
                 connection.close()
                 break
-            self._idle.put(connection)
+            self._idle.put(worker)
             if "fault" in facts:
                 raise UserError(facts["fault"])
             return Processed(digest, inputs, **facts)
@@ -93,7 +98,7 @@ class Workers:
         self._stop()
         with suppress(queue.Empty):
             while True:
-                self._idle.get_nowait().close()
+                self._idle.get_nowait().connection.close()
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -116,13 +121,13 @@ class Workers:
             self._helper.wait()
         self._control.close()
 
-    def _idle_or_new(self) -> socket.socket:
+    def _idle_or_new(self) -> _Worker:
         try:
             return self._idle.get_nowait()
         except queue.Empty:
             return self._fork()
 
-    def _fork(self) -> socket.socket:
+    def _fork(self) -> _Worker:
         with self._lock:
             if self._closed:
                 raise RuntimeError("the server is shutting down")
@@ -132,6 +137,6 @@ class Workers:
                 if fault := self.wait():
                     raise RuntimeError(f"the image processor did not start again: {fault}")
             ours, theirs = socket.socketpair()
-            with theirs:
-                socket.send_fds(self._control, [b"."], [theirs.fileno()])
-            return ours
+            with theirs, new_window() as window:
+                socket.send_fds(self._control, [b"."], [theirs.fileno(), window])
+                return _Worker(ours, map_window(window))
