@@ -2,9 +2,11 @@
 
 import io
 import pickle
+import threading
 from dataclasses import replace
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -29,6 +31,7 @@ from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.device import follower_devices
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.worker.loading import load_worker
+from tgi_trtllm._embedded.worker.ranks import leader
 from tgi_trtllm._embedded.worker.ranks.processes import Followers, RankFailed
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import BackendOptions
@@ -248,3 +251,25 @@ def test_a_followers_error_is_the_leaders(two_ranks, tiny, tmp_path):
         engine.load_adapter(Adapter(9, "lost", str(tmp_path)))
         engine.worker._followers.send("drop_adapter", 9)
         answer_all(engine, [Request(1, random_prompt(9), 2, adapter=9)])
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("failing", ["leader", "follower"])
+def test_a_failure_while_joining_is_reported_although_the_other_rank_waits(monkeypatch, failing):
+    """NCCL does not notice a rank that never comes."""
+    before, released = set(psutil.Process().children()), threading.Event()
+
+    def join(*_):
+        if failing == "leader":
+            raise RuntimeError("GPU 0 is busy")
+        for follower in set(psutil.Process().children()) - before:
+            follower.kill()
+        released.wait()
+
+    monkeypatch.setattr(leader, "join", join)
+    config = resolve(BackendOptions(device="cpu", num_shard=2), {})
+    with pytest.raises(Exception, match="GPU 0 is busy" if failing == "leader" else "Rank 1 was"):
+        leader.Ranks(config)
+    released.set()
+    assert set(psutil.Process().children()) <= before

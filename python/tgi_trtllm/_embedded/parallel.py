@@ -41,6 +41,7 @@ class Parallel:
     group: Any = None
     """Of `torch.distributed`. Without one nothing is exchanged, so a share gives wrong results."""
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    is_aborted: bool = False
 
     @property
     def is_split(self) -> bool:
@@ -73,7 +74,7 @@ class Parallel:
     def all_reduce(self, partial: Tensor) -> Tensor:
         """Sums over the ranks, in place."""
         if self.group is not None:
-            distributed.all_reduce(partial, group=self.group)
+            distributed.all_reduce(partial, group=self._live_group())
         return partial
 
     def all_gather(self, own: Tensor) -> tuple[Tensor, ...]:
@@ -83,13 +84,13 @@ class Parallel:
         gathered = own.new_empty(self.size * len(own), *own.shape[1:])
         # PyTorch has renamed it.
         gather = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
-        gather(gathered, own.contiguous(), group=self.group)
+        gather(gathered, own.contiguous(), group=self._live_group())
         return gathered.chunk(self.size)
 
     def broadcast(self, tensor: Tensor) -> Tensor:
         """Overwrites it with rank 0's."""
         if self.group is not None:
-            distributed.broadcast(tensor, group=self.group, group_src=0)
+            distributed.broadcast(tensor, group=self._live_group(), group_src=0)
         return tensor
 
     def least(self, value: int) -> int:
@@ -110,6 +111,11 @@ class Parallel:
             yield
         finally:
             self.group = group
+
+    def _live_group(self) -> Any:
+        if self.is_aborted:
+            raise RuntimeError("the other ranks have ended")
+        return self.group
 
     def _gathered(self, values: list[int]) -> list[int]:
         if self.group is None or not values:

@@ -46,7 +46,6 @@ class Follower:
 
     def join(self, config: EngineConfig, meeting_place: Path) -> None:
         self._parallel = join(self._rank, config, meeting_place)
-        self._answer(None)
 
     def load(self, folder: Path, config: EngineConfig) -> None:
         config = replace(config, device=self._parallel.device)

@@ -48,6 +48,8 @@ def join(rank: int, config: EngineConfig, meeting_place: Path) -> Parallel:
 def abort(parallel: Parallel) -> None:
     """Ends NCCL's kernels, which would wait for a dead rank for ever. It returns only once the
     CUDA graphs that have them are gone. gloo notices a dead rank by itself."""
+    # A collective that began now would wait for the abort, and so keep the graphs alive.
+    parallel.is_aborted = True
     if not isinstance(parallel.group, distributed.ProcessGroupGloo):
         parallel.group.abort()
 

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from threading import Thread
+from typing import Any, cast
 
 import torch
 
@@ -58,11 +59,7 @@ class Ranks:
             # The rendezvous would not notice a follower that dies while it imports PyTorch.
             followers.ask("greet", threads)
             with TemporaryDirectory(prefix="tgi-trtllm-ranks-") as folder, self.explaining():
-
-                def meet() -> None:
-                    self.parallel = join(0, config, Path(folder))
-
-                followers.ask("join", config, Path(folder), meanwhile=meet)
+                self.parallel = self._join(config, Path(folder))
             followers.ended.add_done_callback(self._end)
             self._undo = undo.pop_all()
 
@@ -81,6 +78,22 @@ class Ranks:
         self._undo.close()
         if self._aborting.is_alive():
             self._aborting.join(_ABORT_SECONDS)
+
+    def _join(self, config: EngineConfig, meeting_place: Path) -> Parallel:
+        """On a thread of its own, since NCCL would wait for ever for a rank that has failed."""
+        joined: Future[Any] = Future()
+
+        def meet() -> None:
+            try:
+                joined.set_result(join(0, config, meeting_place))
+            except Exception as error:
+                joined.set_exception(error)
+
+        self.followers.send("join", config, meeting_place)
+        Thread(target=meet, daemon=True).start()
+        wait([joined, self.followers.ended], return_when=FIRST_COMPLETED)
+        self.followers.check()
+        return cast(Parallel, joined.result())
 
     def _end(self, ended: Future[str | None]) -> None:
         if reason := ended.result():
