@@ -61,6 +61,27 @@ def test_images_and_text_share_a_batch(start_server, tmp_path, name, release, he
     assert threads == ({"asyncio"} if release == "1.3.0" else set())
 
 
+def test_the_same_pixels_in_another_shape_are_another_image(start_server, tmp_path):
+    model, processor = save_checkpoint(tmp_path / "model", "qwen3-vl")
+    library = stand_in_environment(tmp_path)
+    server = start_server("--model-id", tmp_path / "model", "--backend", "llmapi", env=library)
+    wide, tall = picture(0, (64, 48)), picture(0, (48, 64))
+    assert wide.tobytes() == tall.tobytes()
+
+    def cached_tokens(*images):
+        chat = [user(*images, "What is this?")]
+        answer = ask(server, chat, max_tokens=1, logprobs=True).json()
+        [token] = answer["choices"][0]["logprobs"]["content"]
+        expected = greedy(model, inputs_of(processor, chat), 1)[1]
+        assert [token["logprob"]] == pytest.approx(expected, abs=1e-4)
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    cached_tokens(wide)
+    cached_tokens(tall)
+    assert cached_tokens(wide, wide) >= 48  # The first image's tokens.
+    cached_tokens(wide, tall)
+
+
 def test_a_segment_ends_on_a_whole_character(start_server, tmp_path):
     """The minimum makes a segment of the first token, and the next goes on from its text."""
     _, processor = save_checkpoint(tmp_path / "model", "qwen3-vl")

@@ -10,7 +10,7 @@ from tgi_trtllm._backends.llmapi.adapters import Adapters
 from tgi_trtllm._backends.llmapi.logits import is_typical
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.segments import SEGMENT_TOKENS
-from tgi_trtllm._contract import Prefill, Request, Token, Update
+from tgi_trtllm._contract import Image, Prefill, Request, Token, Update
 
 if TYPE_CHECKING:
     from tgi_trtllm._backends.llmapi.images import TextPrompts
@@ -51,7 +51,7 @@ class Generator:
         # A reused block yields no logits, so a prompt that is scored gets a salt of its own.
         reuses = request.reuse_prefix and not request.prompt_logprobs
         namespace = request.cache_namespace if reuses else secrets.randbits(64)
-        keywords["cache_salt"] = f"{namespace:x}" if namespace else None
+        keywords["cache_salt"] = _cache_salt(namespace, request.images)
         generation = _Generation(self, request, keywords, deliver, [])
         guarded = request.grammar and "logit_bias" in self.sampler.capabilities.options
         # Another segment would start a grammar again.
@@ -168,6 +168,15 @@ class _Generation:
             update.end = "stop_token"
         else:
             update.end, update.error = "failed", f"TensorRT-LLM ended the request: {reason}"
+
+
+def _cache_salt(namespace: int, images: Sequence[Image]) -> str | None:
+    """The library hashes an image's pixels and not its shape, so the salt has the shapes. The last
+    stands for all that follow, so that a chat keeps its cache while its images are of one size."""
+    shapes = ["{}x{}".format(*image.inputs["pixels"].shape) for image in images]
+    while len(shapes) > 1 and shapes[-1] == shapes[-2]:
+        shapes.pop()
+    return " ".join([f"{namespace:x}", *shapes]) if namespace or shapes else None
 
 
 def _library_priority(priority: int) -> float:

@@ -47,7 +47,8 @@ class InputProcessor:
         places, images = [at for at, id in enumerate(ids) if id == self.image_token], []
         for picture, (own, _, arrays) in zip(pictures, results, strict=True):
             count = own.count(self.image_token)
-            digest = sha256(picture.convert("RGBA").tobytes()).digest()
+            # With the place, since unlike our engine it runs the tower for each of a prompt's.
+            digest = sha256(picture.convert("RGBA").tobytes()).digest() + b"%d" % places[0]
             digest *= self.multimodal_hashing_supported
             images.append(Image(digest, places[0], places[count - 1] + 1, arrays))
             del places[:count]
