@@ -22,6 +22,9 @@ class Capabilities:
     max_top_k: int | None = None
     max_top_n: int = 0
     model_implementation: str | None = None
+    max_scored_tokens: int | None = None
+    """The longest prompt that can have "prompt_logprobs"."""
+    grammar_excludes_typical_p: bool = False
 
 
 @dataclass(frozen=True, slots=True)

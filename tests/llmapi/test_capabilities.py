@@ -38,7 +38,9 @@ def test_embedded():
 
 def test_executor(tiny, tmp_path):
     engine = TrtEngine.read(write_engine(tmp_path, tiny[0], gather_context_logits=True))
-    assert_documented("executor", settings.capabilities(engine, adapters=True))
+    declared = settings.capabilities(engine, adapters=True)
+    assert_documented("executor", declared)
+    assert declared.grammar_excludes_typical_p
 
 
 @pytest.mark.parametrize(
@@ -52,4 +54,6 @@ def test_executor(tiny, tmp_path):
     ],
 )
 def test_llmapi(start, heading, release, file):
-    assert_documented(heading, start(release, file=file, enable_lora=True).capabilities)
+    declared = start(release, file=file, enable_lora=True).capabilities
+    assert_documented(heading, declared)
+    assert declared.grammar_excludes_typical_p

@@ -35,6 +35,11 @@ pub struct Capabilities {
     pub max_top_n: u32,
     /// Which of its ways to run a model the backend took, if it has several.
     pub model_implementation: Option<String>,
+    /// The longest prompt whose log probabilities can be reported; `None` for any.
+    pub max_scored_tokens: Option<u32>,
+    /// Whether it applies `typical_p` only to a request that has no grammar.
+    #[serde(default)]
+    pub grammar_excludes_typical_p: bool,
 }
 
 impl Capabilities {
@@ -48,9 +53,8 @@ impl Capabilities {
     pub fn all() -> Self {
         Self {
             options: Self::names().into_iter().map(Into::into).collect(),
-            max_top_k: None,
             max_top_n: 20,
-            model_implementation: None,
+            ..Self::default()
         }
     }
 

@@ -38,7 +38,7 @@ pub(crate) struct Sequence {
 }
 
 impl Sequence {
-    /// Fails on the combinations that `Capabilities` has no way to rule out.
+    /// Fails on the combinations of options that the Executor cannot run.
     pub(crate) fn new(
         id: RequestId,
         mut request: Box<Request>,

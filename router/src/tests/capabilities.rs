@@ -99,3 +99,47 @@ fn a_greedy_backend_refuses_only_requests_that_ask_to_sample() {
         );
     }
 }
+
+#[test]
+fn a_prompt_that_is_too_long_to_score_is_refused_by_name() {
+    let harness = limited(Capabilities {
+        max_scored_tokens: Some(3),
+        ..Capabilities::all()
+    });
+    let options = json!({"prompt": [[1], [1, 2, 3, 4]], "prompt_logprobs": 0});
+    let message = harness.refusal(COMPLETIONS, options);
+    let expected = "`prompt_logprobs` needs a prompt of at most 3 tokens on this backend, not 4";
+    assert!(message.starts_with(expected), "{message}");
+    let options = json!({"prompt": [1, 2, 3], "prompt_logprobs": 0});
+    assert!(harness.request_for(COMPLETIONS, options).prompt_logprobs);
+    harness.request_for(COMPLETIONS, json!({"prompt": [1, 2, 3, 4]}));
+}
+
+#[test]
+fn typical_p_with_a_grammar_is_refused_only_if_asked_of_a_backend_that_cannot() {
+    let harness = |excludes| {
+        Harness::with(Kind::ByteLevel, |config, backend| {
+            config.sampling_defaults.typical_p = Some(0.25);
+            backend.capabilities.grammar_excludes_typical_p = excludes;
+            backend.limits.max_input_tokens = 4000;
+            backend.limits.max_total_tokens = 4000;
+        })
+    };
+    let (able, unable) = (harness(false), harness(true));
+    let typical_p =
+        |harness: &Harness, options| harness.request_for(CHAT, options).sampling.typical_p;
+    let tools = json!([{"type": "function", "function": {"name": "f"}}]);
+    for mut options in [
+        json!({"response_format": {"type": "json_object"}}),
+        json!({"tools": tools, "tool_choice": "required"}),
+    ] {
+        assert_eq!(typical_p(&unable, options.clone()), 1.0);
+        options["typical_p"] = json!(0.5);
+        assert_eq!(typical_p(&able, options.clone()), 0.5);
+        let message = unable.refusal(CHAT, options.clone());
+        assert!(message.starts_with("`typical_p` cannot be"), "{message}");
+        options["temperature"] = json!(0);
+        assert_eq!(typical_p(&unable, options), 1.0);
+    }
+    assert_eq!(typical_p(&unable, json!({"typical_p": 0.5})), 0.5);
+}

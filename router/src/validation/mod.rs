@@ -95,6 +95,10 @@ impl Validator {
             options::check_may_end(&options)?;
         }
         let strict_grammar = self.call_grammar(encoded.strict_schema, priority).await?;
+        if grammar.is_some() || strict_grammar.is_some() {
+            let can = &self.backend.capabilities;
+            sampling::fit_to_grammar(&mut shared.sampling, &options.sampling, can)?;
+        }
         rules.starts_answer = encoded.starts_answer;
         let parser = encoded.parser.as_ref();
         let closing = parser.and_then(OutputParser::end_of_reasoning);
@@ -115,6 +119,11 @@ impl Validator {
         if let Some(illustrated) = encoded.illustrated {
             // Boxed, so that a text request's future is no larger for it.
             encoded.prompts = vec![Box::pin(self.encode_images(illustrated, &options)).await?];
+        }
+        if options.prompt_logprobs {
+            for prompt in &encoded.prompts {
+                options::check_scored(prompt.ids.len(), &self.backend)?;
+            }
         }
 
         let request = |EncodedPrompt { ids, images }| {

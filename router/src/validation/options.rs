@@ -179,3 +179,15 @@ pub(super) fn check_may_end(options: &Options) -> Result<(), Error> {
     let problem = "cannot be combined with structured output or a forced tool call";
     Err(Error::invalid(field, problem))
 }
+
+pub(super) fn check_scored(prompt_tokens: usize, backend: &Ready) -> Result<(), Error> {
+    match backend.capabilities.max_scored_tokens {
+        Some(most) if prompt_tokens > most as usize => {
+            let problem = format!(
+                "needs a prompt of at most {most} tokens on this backend, not {prompt_tokens}"
+            );
+            Err(Error::invalid("prompt_logprobs", problem))
+        }
+        _ => Ok(()),
+    }
+}

@@ -52,6 +52,24 @@ pub(super) fn resolve(
     Ok(sampling)
 }
 
+/// For a request that has a grammar, or may get one later. Again a default is passed over.
+pub(super) fn fit_to_grammar(
+    sampling: &mut Sampling,
+    asked: &SamplingOptions,
+    can: &Capabilities,
+) -> Result<(), Error> {
+    if !can.grammar_excludes_typical_p {
+        return Ok(());
+    }
+    if sampling.typical_p < 1.0 && asked.typical_p.is_some() {
+        let problem = "cannot be combined with structured output, or a forced or strict tool \
+                       call, on this backend";
+        return Err(Error::invalid("typical_p", problem));
+    }
+    sampling.typical_p = 1.0;
+    Ok(())
+}
+
 /// 0 for every way of asking for the likeliest token.
 fn temperature(
     asked: &SamplingOptions,

@@ -41,15 +41,20 @@ _MAX_MEMORY_FRACTION = 0.95
 _MIN_HALF_TEMPERATURE = 0.005
 # Where every layer has a window, prompts are read in multiples of this.
 _WINDOWED_CHUNK_TOKENS = 256
+# An engine that gathers logits allocates a step's after the KV cache has taken its share of the
+# GPU, and before it frees the last step's. So twice this must fit in what the cache leaves.
+_STEP_LOGITS_BYTES = 2**29
+# A prompt's logits are pinned, and every stream waits while they are scored.
+_PROMPT_LOGITS_BYTES = 2**31
 
 
 def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) -> dict[str, Any]:
     """The fields of `Config` in `backends/trtllm/src/config.rs`, but for grammars and LoRA."""
-    step = options.max_batch_prefill_tokens or engine.max_num_tokens
     windows = _attention_windows(engine, limits.max_total_tokens)
     chunk = engine.tokens_per_block
     if windows and max(windows) < engine.max_input_tokens:
         chunk = max(chunk, _WINDOWED_CHUNK_TOKENS)
+    step = _step_tokens(engine, options, chunk)
     if engine.paged_context and step < chunk:
         raise UserError(
             f"--max-batch-prefill-tokens is {step}, and the engine reads prompts in blocks of "
@@ -83,6 +88,25 @@ def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) 
     }
 
 
+def _step_tokens(engine: TrtEngine, options: BackendOptions, chunk: int) -> int:
+    step = options.max_batch_prefill_tokens or engine.max_num_tokens
+    row = engine.vocab_size * (2 if engine.logits_dtype == "float16" else 4)
+    most = max(_STEP_LOGITS_BYTES // row // chunk, 1) * chunk
+    if not engine.gather_context_logits or step <= most:
+        return step
+    if engine.paged_context and not options.max_batch_prefill_tokens:
+        logger.info("A step has at most %d tokens, as the engine keeps the logits of each", most)
+        return most
+    logger.warning(
+        "The engine keeps the logits of a step's %d tokens, which take up to %.1f GiB of the GPU "
+        "beside the KV cache. Leave that free with --cuda-memory-fraction, or lower "
+        "--max-batch-prefill-tokens.",
+        step,
+        2 * step * row / 2**30,
+    )
+    return step
+
+
 def _attention_windows(engine: TrtEngine, total: int) -> list[int]:
     windows = [min(window or total, total) for window in engine.attention_windows or ()]
     return windows if min(windows, default=total) < total else []
@@ -103,7 +127,10 @@ def capabilities(engine: TrtEngine, *, adapters: bool) -> Capabilities:
     top_n = 20 if engine.pipeline_parallel == 1 else 0
     if top_n and engine.gather_context_logits:
         options.add("prompt_logprobs")
-    return Capabilities(options, _MAX_TOP_K, top_n)
+    scored = _PROMPT_LOGITS_BYTES // (4 * engine.vocab_size)
+    return Capabilities(
+        options, _MAX_TOP_K, top_n, max_scored_tokens=scored, grammar_excludes_typical_p=True
+    )
 
 
 def fit_to_cache(

@@ -71,6 +71,7 @@ class LibrarySampler:
             {name for name in honoured if honoured[name]},
             max_top_k=1024 if is_cpp else None,
             max_top_n=20 if logprobs and not is_cpp else 0,
+            grammar_excludes_typical_p=True,
         )
         ranks = arguments.get("tensor_parallel_size", 1) * arguments.get(
             "pipeline_parallel_size", 1
