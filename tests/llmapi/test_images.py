@@ -95,6 +95,18 @@ def test_a_segment_ends_on_a_whole_character(start_server, tmp_path):
     assert calls(library, "generate_async")[-1]["prompt"] == answer["prompt_token_ids"] + whale
 
 
+def test_an_image_token_in_an_answer_never_returns_in_a_prompt(start_server, tmp_path):
+    """The library would take it for a place of an image, also of another request's."""
+    model, _ = save_checkpoint(tmp_path / "model", "gemma3")
+    library = stand_in_environment(tmp_path)
+    server = start_server("--model-id", tmp_path / "model", "--backend", "llmapi", env=library)
+    eager = {"logit_bias": {model.config.image_token_id: 100}, "max_tokens": 3}
+    for chat in (CHATS[0], CHATS[2]):
+        assert ask(server, chat, **eager).is_success
+        assert "answer holds <image_soft_token>" in ask(server, chat, min_tokens=1, **eager).text
+        assert ask(server, CHATS[0], max_tokens=2).is_success
+
+
 def test_images_are_refused_if_the_library_cannot_hash_them(start_server, tmp_path):
     save_checkpoint(tmp_path / "model", "qwen3-vl")
     set_fault(library := stand_in_environment(tmp_path), "hash")

@@ -46,6 +46,18 @@ def test_statistics_are_read_while_busy_and_never_when_idle(start, monkeypatch):
     assert len(backend.calls("get_stats")) <= reads + 2
 
 
+def test_tokens_flow_while_the_library_is_slow_with_its_statistics(start, monkeypatch):
+    monkeypatch.setattr("tgi_trtllm._backends.llmapi.request_loop._STATISTICS_SECONDS", 0.002)
+    backend = start()
+    backend.set_fault("stats")
+    try:
+        backend.submit(SHORT)
+        backend.wait(lambda: backend.calls("get_stats waits"))
+        assert backend.generate(**SHORT).end == "length"
+    finally:
+        backend.set_fault(None)
+
+
 def test_a_failed_step_ends_the_librarys_loop_and_so_the_backend(start, monkeypatch):
     monkeypatch.setattr("tgi_trtllm._backends.llmapi.request_loop._SILENCE_SECONDS", 0.01)
     backend = start()

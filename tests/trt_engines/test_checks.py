@@ -58,6 +58,13 @@ def test_every_part_pins_the_same_release():
     assert image[1] == PINNED_VERSION
 
 
+def test_the_image_keeps_flashinfers_kernels_in_the_volume_of_the_models():
+    last_stage = (REPOSITORY / "Dockerfile").read_text().rpartition("\nFROM ")[2]
+    settings = " ".join(re.findall(r"^ENV (.+)", last_stage, re.MULTILINE))
+    variables = dict(re.findall(r"(\w+)=(\S+)", settings))
+    assert variables["FLASHINFER_WORKSPACE_BASE"] == variables["HF_HOME"] == "/data"
+
+
 @pytest.mark.parametrize(
     ("build", "longest_prompt", "total"),
     [

@@ -97,6 +97,8 @@ class _Generation:
         inputs = [*request.prompt, *self.sampled]
         if texts:
             inputs = await texts.inputs(generator.llm, inputs, request, parameters)
+        elif generator.text_prompts:
+            generator.text_prompts.check_ids(inputs)
         result = generator.llm.generate_async(
             inputs, sampling_params=parameters, streaming=True, **self.keywords
         )

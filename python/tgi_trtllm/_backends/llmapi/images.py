@@ -18,9 +18,22 @@ from tgi_trtllm._model.model import Model
 
 logger = logging.getLogger(__name__)
 
-_GEMMA_3 = r"\n\n<start_of_image>(?:<image_soft_token>)+<end_of_image>\n\n"
+_SOFT_TOKEN = "<image_soft_token>"
+_GEMMA_3 = rf"\n\n<start_of_image>(?:{_SOFT_TOKEN})+<end_of_image>\n\n"
 _QWEN = r"(?:<\|image_pad\|>)+"
 _TOKENS_OF_A_CHARACTER = 4
+
+
+class _StraySoftToken(Exception):
+    """Gemma 3 fills every such token in the prompts of a step from the step's images, and one too
+    many ends the library's loop. The router keeps them out of a client's prompt, but an answer
+    comes back as a prompt too: in a later segment, after its reasoning, or for a strict tool."""
+
+    def __str__(self) -> str:
+        return (
+            f"the answer holds {_SOFT_TOKEN}, from which TensorRT-LLM cannot go on. Keep it out "
+            "with logit_bias, or use --backend embedded"
+        )
 
 
 class TextPrompts:
@@ -29,10 +42,16 @@ class TextPrompts:
         self._expansion = re.compile(_QWEN if self._has_m_rope else _GEMMA_3)
         self._tokenizer, self._family = Tokenizer.from_str(tokenizer_json), loader.family
         self._added = self._tokenizer.encode("").ids
+        self._soft_token = None if self._has_m_rope else self._tokenizer.token_to_id(_SOFT_TOKEN)
 
     def is_needed(self, request: Request) -> bool:
         """Only a prompt of text gets M-RoPE's positions, and a batch fails if some lack them."""
         return self._has_m_rope or bool(request.images)
+
+    def check_ids(self, ids: Sequence[int]) -> None:
+        """For a prompt that goes as ids, and so has no image."""
+        if self._soft_token is not None and self._soft_token in ids:
+            raise _StraySoftToken
 
     def splits_character(self, sampled: Sequence[int]) -> bool:
         """If so, the answer cannot go on from its text."""
@@ -62,9 +81,10 @@ class TextPrompts:
     def _inputs(self, ids: list[int], images: Sequence[Image]) -> dict[str, Any]:
         if ids[: len(self._added)] == self._added:  # Its processor always adds these.
             ids = ids[len(self._added) :]
-        inputs: dict[str, Any] = {
-            "prompt": self._expansion.sub(self._family.placeholder, self._text(ids))
-        }
+        text = self._expansion.sub(self._family.placeholder, self._text(ids))
+        if self._soft_token is not None and _SOFT_TOKEN in text:  # Also if spelt in pieces.
+            raise _StraySoftToken
+        inputs: dict[str, Any] = {"prompt": text}
         if images:
             pictures = [PIL.Image.fromarray(image.inputs["pixels"]) for image in images]
             inputs["multi_modal_data"] = {"image": pictures}

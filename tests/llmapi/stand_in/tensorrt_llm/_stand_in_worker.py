@@ -108,7 +108,7 @@ class Worker:
                 self._commands.get()()
             elif (trouble := fault()) == "hang":
                 time.sleep(0.01)
-            elif trouble and trouble != "hash":
+            elif trouble and trouble not in ("hash", "stats"):
                 self._fail(trouble)
             else:
                 try:
@@ -240,6 +240,11 @@ class Worker:
             self._args.enable_chunked_prefill or self._args.kv_cache_config.enable_block_reuse
         )
         if in_parts and any(prompt.images and not prompt.has_positions for prompt in prompts):
+            raise ValueError("Multimodal token count mismatch")
+        # It finds their places by id, among all the prompts of the step.
+        places = sum(prompt.ids.count(self.input_processor.image_token) for prompt in prompts)
+        filled = sum(image.end - image.start for prompt in prompts for image in prompt.images)
+        if filled and places != filled and not self.input_processor.has_m_rope:
             raise ValueError("Multimodal token count mismatch")
 
     def _collect(self, update):

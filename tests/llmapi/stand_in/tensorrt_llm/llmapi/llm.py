@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import threading
+import time
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -123,6 +124,9 @@ class LLM:
 
     def get_stats(self, timeout=2):
         record("get_stats")
+        while fault() == "stats":  # It waits for the worker's reply.
+            record("get_stats waits")
+            time.sleep(0.01)
         return self._worker.take_iterations()
 
     def shutdown(self):
