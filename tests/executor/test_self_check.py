@@ -3,7 +3,9 @@
 import pytest
 
 from tests.embedded.checkpoints import save_random
+from tests.llmapi.environment import stand_in_environment
 from tests.support.models import copy_tokenizer
+from tests.support.server import run_cli
 from tests.trt_engines.folders import WITH_LORA, write_engine
 from tgi_trtllm._cli.app import app
 from tgi_trtllm._model.resolve import resolve_checkpoint
@@ -11,6 +13,8 @@ from tgi_trtllm._options import ModelOptions
 from tgi_trtllm._self_check import checks
 from tgi_trtllm._self_check.reference import Reference
 from tgi_trtllm._self_check.server import Refused, Server, Wrong, serving
+
+STAGES = ("adapters", "a host cache", "speculation")
 
 
 @pytest.fixture(scope="module")
@@ -35,6 +39,8 @@ def test_the_executor_passes(checkpoint, tmp_path, start_server, machine, monkey
     run = checks.Checks(Server(server.port, ""), reference)
     run.adapters(factors)
     run.host_cache()
+    with pytest.raises(Wrong, match="no token was drafted"):
+        run.speculation()
     of_requests = run.of_requests()
     with pytest.raises(Refused, match="prompt_logprobs"):
         of_requests.pop("prompt logprobs")()
@@ -49,8 +55,8 @@ def test_a_backend_that_repeats_the_prompt_is_wrong(checkpoint, capsys):
     lines = [line.partition(":")[0].split(None, 1) for line in capsys.readouterr().out.splitlines()]
     verdicts = {name: verdict for verdict, name in lines[3:]}
     passed = {name for name, verdict in verdicts.items() if verdict != "WRONG"} - {"priority"}
-    assert passed == {"start", "start with adapters", "start with a host cache"}
-    assert len(verdicts) == 22
+    assert passed == {"start", *(f"start with {each}" for each in STAGES)}
+    assert len(verdicts) == 24
 
 
 @pytest.mark.slow
@@ -71,6 +77,25 @@ def test_an_engine_that_gathers_logits_scores_prompts(checkpoint, tmp_path, star
         assert {id: one["logprob"] for id, one in entry.items()} == pytest.approx(
             expected, abs=1e-3
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["embedded", "llmapi"])
+def test_speculation_passes(checkpoint, tmp_path, start_server, monkeypatch, backend):
+    monkeypatch.setattr(checks, "TOLERANCE", 0.01)
+    options = ModelOptions(str(checkpoint))
+    reference = Reference(resolve_checkpoint(options, weights=True, trust_remote_code=False))
+    library = stand_in_environment(tmp_path) if backend == "llmapi" else {}
+    flags = ["--model-id", checkpoint, "--backend", backend, "--speculate", 3]
+    checks.Checks(Server(start_server(*flags, env=library).port, ""), reference).speculation()
+
+
+@pytest.mark.slow
+def test_the_executor_gets_an_engine_that_scores_prompts(checkpoint, tmp_path, machine):
+    machine |= stand_in_environment(tmp_path) | {"TGI_TRTLLM_CACHE": tmp_path / "cache"}
+    result = run_cli("self-check", "--model-id", checkpoint, "--backend", "executor", env=machine)
+    assert "ok      prompt logprobs on that engine" in result.stdout, result.stdout
+    assert "refused start with speculation" in result.stdout, result.stdout
 
 
 def test_a_flag_that_is_refused_by_name_is_no_fault(checkpoint, tmp_path):

@@ -52,7 +52,7 @@ class Checks:
             "prefix cache and cache_salt": self._prefix_cache,
             "logprobs": partial(self._logprobs, 0),
             "top logprobs": partial(self._logprobs, 5),
-            "prompt logprobs": self._prompt_logprobs,
+            "prompt logprobs": self.prompt_logprobs,
             "penalties": self._penalties,
             "logit_bias": self._logit_bias,
             "allowed_token_ids": self._allowed,
@@ -89,6 +89,16 @@ class Checks:
         answer = self.server.complete(first, _TOKENS)
         _require(answer["cached"], "a prompt that had left the GPU was computed again")
         return _within(self._error(first, answer["token_ids"]))
+
+    def speculation(self) -> str:
+        """The prompts repeat themselves, so that n-grams have something to draft."""
+        prompts = [prompt * 4 for prompt in self._prompts()]
+        answers = zip(prompts, self._together([(each, {}) for each in prompts]), strict=True)
+        verdict = _within(max(self._error(each, got["token_ids"]) for each, got in answers))
+        drafted = self.server.count("tgi_draft_tokens_total")
+        _require(drafted, "no token was drafted")
+        accepted = self.server.count("tgi_draft_accepted_tokens_total")
+        return f"{verdict}; {accepted} of {drafted} draft tokens accepted"
 
     def _prompts(self) -> list[list[int]]:
         return [self.reference.encode(text) for text in _PROMPTS]
@@ -144,7 +154,7 @@ class Checks:
             errors.append(row.topk(top).values[-1] - sorted(likeliest.values())[-top])
         return _within(float(max(map(abs, errors))))
 
-    def _prompt_logprobs(self) -> str:
+    def prompt_logprobs(self) -> str:
         first, *rest = prompt = self._prompts()[2]
         given = self.server.complete(prompt, 1, prompt_logprobs=0)["prompt_logprobs"][1:]
         rows = self.reference.logits([first], rest).log_softmax(-1)

@@ -1,6 +1,6 @@
-"""Runs the checks on three servers in turn, so that one which does not start hides no other."""
+"""Runs the checks on several servers in turn, so that one which does not start hides no other."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._self_check.checks import SMALL_CACHE_TOKENS, TOTAL_TOKENS, Checks
 from tgi_trtllm._self_check.reference import Reference
-from tgi_trtllm._self_check.server import Refused, Wrong, log_tail, serving
+from tgi_trtllm._self_check.server import Refused, Wrong, build_engine, log_tail, serving
 
 _SIZES = ("--max-total-tokens", str(TOTAL_TOKENS), "--max-batch-size", "4")
 _HOST_CACHE = ("--host-cache-gib", "1", "--max-batch-total-tokens", str(SMALL_CACHE_TOKENS))
@@ -33,7 +33,9 @@ def check(model: Model, flags: Sequence[str]) -> Iterator[Line]:
         }
         listed = ",".join(f"{name}={folder}" for name, folder in folders.items())
         stage = partial(_stage, reference, Path(scratch, "log"))
-        yield from stage("start", flags, Checks.of_requests)
+        backend = yield from stage("start", flags, Checks.of_requests)
+        if backend == "executor":
+            yield from _score_prompts(model, reference, Path(scratch))
         yield from stage(
             "start with adapters",
             [*flags, "--lora-adapters", listed, "--max-loras", "2"],
@@ -46,6 +48,31 @@ def check(model: Model, flags: Sequence[str]) -> Iterator[Line]:
             lambda checks: {"host cache": checks.host_cache},
             optional="--host-cache-gib",
         )
+        yield from stage(
+            "start with speculation",
+            ["--speculate", "3", *flags],  # The caller's own count comes later, and so wins.
+            lambda checks: {"speculation": checks.speculation},
+            optional="--speculate",
+        )
+
+
+def _score_prompts(model: Model, reference: Reference, scratch: Path) -> Iterator[Line]:
+    """The engine that `serve` builds cannot, so this one is built for it."""
+    name, engine, log = "start with prefill logprobs", str(scratch / "engine"), scratch / "log"
+    try:
+        build_engine(
+            ["--model-id", model.id, "-o", engine, "--enable-prefill-logprobs", *_SIZES], log
+        )
+    except Wrong as fault:
+        yield Line("WRONG", name, str(fault))
+        return
+    yield from _stage(
+        reference,
+        log,
+        name,
+        ["--model-id", engine],
+        lambda checks: {"prompt logprobs on that engine": checks.prompt_logprobs},
+    )
 
 
 def _stage(
@@ -55,10 +82,13 @@ def _stage(
     flags: Sequence[str],
     choose: Callable[[Checks], Mapping[str, Callable[[], str]]],
     optional: str | None = None,
-) -> Iterator[Line]:
+) -> Generator[Line, None, str | None]:
+    """Returns the backend's name, if it started."""
+    backend = None
     try:
         with serving(flags, log, optional) as server:
-            yield Line("ok", name, f"on {server.info()['backend']}")
+            backend = server.info()["backend"]
+            yield Line("ok", name, f"on {backend}")
             for each, run in choose(Checks(server, reference)).items():
                 try:
                     yield Line("ok", each, run())
@@ -76,3 +106,4 @@ def _stage(
         yield Line("refused", name, str(refusal))
     except Wrong as fault:
         yield Line("WRONG", name, str(fault))
+    return backend

@@ -50,6 +50,10 @@ class Server:
     def info(self) -> Any:
         return json.loads(self.call("/info"))
 
+    def count(self, metric: str) -> int:
+        values = re.findall(rf"^{metric}(?:{{.*}})? (\S+)$", self.call("/metrics"), re.MULTILINE)
+        return int(sum(map(float, values)))
+
     def complete(self, prompt: Sequence[int], count: int, **options: Any) -> dict[str, Any]:
         """The one choice, with `cached`: how many of the prompt's tokens were reused."""
         body = {"prompt": prompt, "max_tokens": count, "temperature": 0, "return_token_ids": True}
@@ -85,6 +89,14 @@ def serving(flags: Sequence[str], log: Path, optional: str | None = None) -> Ite
             process.wait(_STOP_SECONDS)
         except subprocess.TimeoutExpired:
             process.kill()
+
+
+def build_engine(flags: Sequence[str], log: Path) -> None:
+    command = [sys.executable, "-m", "tgi_trtllm", "build-engine", *flags]
+    with log.open("w") as output:
+        status = subprocess.call(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    if status:
+        raise Wrong(f"the engine was not built. The log ends:\n{log_tail(log)}")
 
 
 def log_tail(log: Path) -> str:
