@@ -9,7 +9,13 @@ import pyarrow as pa
 import pytest
 
 from tgi_trtllm import SamplingParams, UserError
-from tgi_trtllm._options import BackendOptions, EngineOptions, ModelOptions, RuntimeOptions
+from tgi_trtllm._options import (
+    BackendOptions,
+    EngineOptions,
+    ImageOptions,
+    ModelOptions,
+    RuntimeOptions,
+)
 
 GREEDY = SamplingParams(max_tokens=6, temperature=0)
 SHORT = SamplingParams(max_tokens=4)
@@ -186,6 +192,7 @@ def test_progress_counts_prompts(echo, capsys):
 
 
 def test_every_typed_option_exists():
-    real = {field.name for options in (ModelOptions, BackendOptions) for field in fields(options)}
+    groups = ModelOptions, BackendOptions, ImageOptions
+    real = {field.name for options in groups for field in fields(options)}
     real |= {field.name for field in fields(RuntimeOptions)} - {"backend"}
     assert set(EngineOptions.__annotations__) - real == {"backend"}

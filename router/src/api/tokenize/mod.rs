@@ -1,6 +1,7 @@
 //! TGI's `/tokenize`, and its `/chat_tokenize`, which takes OpenAI's chat request. vLLM has a
 //! `/tokenize` too, with other bodies.
 
+mod limit;
 mod vllm;
 
 use std::borrow::Cow;
@@ -18,6 +19,7 @@ use serde_json::Value;
 use tgi_trtllm_chat::Conversation;
 use utoipa::{OpenApi, ToSchema};
 
+use self::limit::check_count;
 use super::openai::ChatRequest;
 use super::tgi::{Tgi, TgiError};
 use super::{JsonBody, Reply, body};
@@ -142,18 +144,6 @@ async fn render(
 ) -> Result<(String, bool), Error> {
     let text = generator.render(conversation, options.grammar.as_ref());
     Ok((text.await?, options.add_special_tokens.unwrap_or(false)))
-}
-
-fn check_count(model: &Model, count: usize) -> Result<(), Error> {
-    let limit = model.config.limits.max_tokenize_tokens as usize;
-    if limit > 0 && count > limit {
-        let problem = format!(
-            "is {count}, but this route's maximum context length is {limit} tokens \
-             (--max-tokenize-tokens)"
-        );
-        return Err(Error::invalid("input_tokens", problem));
-    }
-    Ok(())
 }
 
 /// A text's tokens, kept small: as JSON they can take fifty times the text's size.

@@ -8,7 +8,7 @@ use tgi_trtllm_bridge::TokenId;
 use tgi_trtllm_chat::Conversation;
 use utoipa::ToSchema;
 
-use super::check_count;
+use super::limit::check_count;
 use crate::api::openai::{OpenAi, OpenAiError};
 use crate::api::{JsonBody, Reply};
 use crate::{Error, Generator, Model, Tokenizer};

@@ -26,10 +26,10 @@ class SavingWorker:
         if fault() == "hang":
             return result
         response = Response(tokens=[0], finish_reason="length")
-        if fault() or len(prompt) >= self._longest:
+        if fault() or len(prompt.ids) >= self._longest:
             response = RequestError("CUDA error: an illegal memory access")
         else:
-            self._save(torch.tensor(prompt))
+            self._save(torch.tensor(prompt.ids))
         asyncio.get_running_loop().call_soon(result._responses.put_nowait, response)
         return result
 
