@@ -6,6 +6,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal, NamedTuple
 
+from tgi_trtllm._backends.record import Backend
+from tgi_trtllm._backends.select import get_backend
 from tgi_trtllm._model.model import Model
 from tgi_trtllm._self_check.checks import SMALL_CACHE_TOKENS, TOTAL_TOKENS, Checks
 from tgi_trtllm._self_check.reference import Reference
@@ -34,7 +36,7 @@ def check(model: Model, flags: Sequence[str]) -> Iterator[Line]:
         listed = ",".join(f"{name}={folder}" for name, folder in folders.items())
         stage = partial(_stage, reference, Path(scratch, "log"))
         backend = yield from stage("start", flags, Checks.of_requests)
-        if backend == "executor":
+        if backend and backend.runs_model and "engine" in backend.model_kinds:
             yield from _score_prompts(model, reference, Path(scratch))
         yield from stage(
             "start with adapters",
@@ -82,13 +84,13 @@ def _stage(
     flags: Sequence[str],
     choose: Callable[[Checks], Mapping[str, Callable[[], str]]],
     optional: str | None = None,
-) -> Generator[Line, None, str | None]:
-    """Returns the backend's name, if it started."""
+) -> Generator[Line, None, Backend | None]:
+    """Returns the backend, if it started."""
     backend = None
     try:
         with serving(flags, log, optional) as server:
-            backend = server.info()["backend"]
-            yield Line("ok", name, f"on {backend}")
+            backend = get_backend(server.info()["backend"])
+            yield Line("ok", name, f"on {backend.name}")
             for each, run in choose(Checks(server, reference)).items():
                 try:
                     yield Line("ok", each, run())
