@@ -136,8 +136,7 @@ struct Block {
     load_scales(0);
     RowTerms terms[2];
 #pragma unroll
-    for (int index = 0; index < 2; index++)
-      terms[index] = weight.terms(weight_row(own_row(index)));
+    for (int index = 0; index < 2; index++) terms[index] = weight.terms(weight_row(own_row(index)));
 
     u32 input_rows[INPUT_COPIES];
 #pragma unroll

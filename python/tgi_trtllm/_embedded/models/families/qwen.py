@@ -33,6 +33,7 @@ def qwen3_vl(config: ConfigReader) -> DecoderSpec:
 
 
 def qwen3_vl_moe(config: ConfigReader) -> DecoderSpec:
+    config.require("norm_topk_prob", True, None)
     return _qwen3_moe(config, _qwen3_vl_attention(config), renormalize=True)
 
 
