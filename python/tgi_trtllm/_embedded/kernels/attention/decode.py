@@ -114,7 +114,8 @@ def _attend(
         k, v = load_cached(
             keys, values, pages, key_positions, oldest, end, HEAD_DIM, BLOCK_D, WINDOW
         )
-        visible = causal_mask(first_position + token, key_positions, WINDOW)
+        own = first_position + token
+        visible = causal_mask(own, own, key_positions, WINDOW)
         output, total, running_max = online_softmax_step(
             output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
             visible, scale, SOFTCAP,

@@ -50,12 +50,12 @@ def online_softmax_step(
 
 
 @triton.jit
-def causal_mask(query_positions, key_positions, WINDOW: tl.constexpr):
-    distance = query_positions[:, None] - key_positions[None, :]
+def causal_mask(query_positions, newest, key_positions, WINDOW: tl.constexpr):
+    """Each query sees up to its `newest` key: itself, or the end of its image."""
+    visible = key_positions[None, :] <= newest[:, None]
     if WINDOW > 0:
-        return (distance >= 0) & (distance < WINDOW)
-    else:
-        return distance >= 0
+        visible &= query_positions[:, None] - key_positions[None, :] < WINDOW
+    return visible
 
 
 @triton.jit

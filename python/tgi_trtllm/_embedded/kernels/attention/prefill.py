@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.attention.online_softmax import (
+    causal_mask,
     load_cached,
     online_softmax_step,
     start_softmax,
@@ -86,7 +87,7 @@ def _attend(
         )
         visible = (key_positions < end)[None, :]
         if WINDOW > 0 or not STORES:
-            visible &= _mask(cached + token, cached + newest, key_positions, WINDOW)
+            visible &= causal_mask(cached + token, cached + newest, key_positions, WINDOW)
         output, total, running_max = online_softmax_step(
             output, total, running_max, queries, k.to(queries.dtype), v.to(queries.dtype),
             visible, scale, SOFTCAP,
@@ -111,7 +112,7 @@ def _attend(
             exists = (key_tokens < length)[:, None] & (lane < HEAD_DIM)
             k = tl.load(own + first_key * STRIDE, exists, 0.0)
             v = tl.load(own + first_key * STRIDE + KV_HEADS * HEAD_DIM, exists, 0.0)
-            seen = _mask(token, newest, key_tokens, WINDOW)
+            seen = causal_mask(token, newest, key_tokens, WINDOW)
             output, total, running_max = online_softmax_step(
                 output, total, running_max, queries, k, v, seen, scale, SOFTCAP
             )
@@ -121,12 +122,3 @@ def _attend(
         output *= tl.sigmoid(tl.load(sources + HEAD_DIM, inside, 0.0).to(tl.float32))
     targets = outputs + ((first_token + token[:, None]) * HEADS + head) * HEAD_DIM + lane
     tl.store(targets, output.to(outputs.dtype.element_ty), inside)
-
-
-@triton.jit
-def _mask(query_positions, newest, key_positions, WINDOW: tl.constexpr):
-    """Each query sees up to its `newest` key: itself, or the end of its image."""
-    visible = key_positions[None, :] <= newest[:, None]
-    if WINDOW > 0:
-        visible &= query_positions[:, None] - key_positions[None, :] < WINDOW
-    return visible
