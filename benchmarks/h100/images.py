@@ -55,8 +55,7 @@ def measure_images(llama: Path) -> Iterator[Figure]:
     model = _save(llama.parent / "images", SHAPES[_NAME])
     photos = [_photo(seed) for seed in range(_LONE_REQUESTS + _STREAMS)]
     images = [_image_part(photo) for photo in photos]
-    # So memory is reused, as it is once the cache of processed images is full.
-    with serve(model, "--image-cache-gib", "0") as (server, _):
+    with serve(model) as (server, _):
         ask = partial(_ask, server.http)
         tokens = ask(_image_part(_photo(len(photos))), 1)
         letters = tokens - ask(_text_part(0, 1), 1) + 1
@@ -95,6 +94,7 @@ def _ask(http: httpx.Client, part: dict[str, Any], new_tokens: int) -> int:
 def _alone_ms(model: Path, photos: list[bytes]) -> tuple[float, float]:
     import torch
 
+    from tgi_trtllm._embedded.kernels.dispatch import Gpu
     from tgi_trtllm._embedded.models.vision.qwen import QwenTower
     from tgi_trtllm._images.decoding import decode
     from tgi_trtllm._images.families import FAMILIES
@@ -107,7 +107,8 @@ def _alone_ms(model: Path, photos: list[bytes]) -> tuple[float, float]:
     with torch.device("cuda"):
         tower = QwenTower(transformers_config(json.loads((model / "config.json").read_text())))
     tower.bfloat16().requires_grad_(False)
-    inputs, _ = tower.example(typical=True)
+    tower.gpu = Gpu.of(torch.device("cuda", 0))
+    *_, inputs = processor(decode(photos[0], _SIDE**2))
     return processing, _median_ms(lambda _: tower.encode(inputs)[0, 0, 0].item(), photos)
 
 

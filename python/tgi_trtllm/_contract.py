@@ -67,7 +67,9 @@ class Image:
     """`prompt[start:end]` runs from its first image token to its last. Tokens that a processor
     puts between an image's tiles lie inside."""
     inputs: Mapping[str, Any]
-    """numpy arrays, named and shaped as transformers' processor returns them for this image."""
+    """numpy arrays, named and shaped as transformers' processor returns them for this image.
+    With `normalization`, `pixel_values` is yet to be multiplied by its first entry, and to have its
+    second added."""
 
 
 @dataclass(frozen=True, slots=True)

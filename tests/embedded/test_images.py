@@ -28,8 +28,8 @@ from tgi_trtllm._embedded.models.vision.tower import Tower
 from tgi_trtllm._errors import UserError
 
 TOLERANCE = 5e-4
-PADDED = LIKE_A_GPU | {"graph_sizes": (*LIKE_A_GPU["graph_sizes"], 256)}
-"""With the least size that has a graph for images."""
+PADDED = LIKE_A_GPU | {"graph_sizes": (*LIKE_A_GPU["graph_sizes"], 48, 256)}
+"""With the least sizes that have a graph for images: causal ones, and any."""
 SMALL_STEPS = {"max_batch_prefill_tokens": 48, "max_batch_size": 8}
 
 
@@ -162,6 +162,43 @@ def test_short_prompts_do_not_starve_an_image_that_cannot_be_cut(saved):
             if update.id == request.id:
                 answer.take(update)
     assert_greedy(WithImages(one.model, request), request, answer, TOLERANCE)
+
+
+@pytest.mark.parametrize("cancels", [False, True])
+@pytest.mark.parametrize("name", known("qwen3-vl", "qwen3.5"))
+def test_streams_go_on_between_the_towers_blocks_of_a_large_image(saved, name, cancels):
+    one = saved(name)
+    engine, blocks = load(one.folder, LIKE_A_GPU, **SMALL_STEPS), []
+    for block in engine.worker.images.tower.visual.blocks:
+        block.register_forward_hook(lambda *_: blocks.append(1))
+    stream = request_of(5, new_tokens=40)
+    first, second = (
+        request_of(3, picture(one.model, seed, (9, 10)), 2, picture(one.model, 9, (10, 9)), 4)
+        for seed in (1, 2)
+    )
+    answers, blocks_of_steps = {request.id: Answer() for request in (stream, first, second)}, []
+    for request in (stream, first, second):
+        engine.add(request)
+    while engine.busy:
+        for update in engine.step().as_updates():
+            answers[update.id].take(update)
+        blocks_of_steps.append(len(blocks))
+        if cancels and blocks:
+            engine.cancel(first.id)
+        blocks.clear()
+    assert max(blocks_of_steps) == 1
+    assert sum(blocks_of_steps) == (7 if cancels else 9), "three blocks for each image"
+    for request in (stream, second, *[first] * (not cancels)):
+        assert_greedy(WithImages(one.model, request), request, answers[request.id], TOLERANCE)
+
+
+def test_memory_is_planned_for_the_largest_image_that_the_processor_makes(saved, tmp_path):
+    def largest(**options):
+        return load(tmp_path, **options).worker.images.tower.largest_tokens
+
+    copy_of(saved("qwen3-vl"), tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text('{"size": {"longest_edge": 6400}}')
+    assert (largest(), largest(mm_processor_kwargs='{"max_pixels": 640}')) == (100, 10)
 
 
 def test_the_kept_results_of_the_tower_are_bounded(saved):

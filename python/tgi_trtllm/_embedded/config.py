@@ -5,7 +5,7 @@ The command reads `SUPPORTED_FLAGS` before it downloads anything, so PyTorch is 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._options import LORA_FLAGS, BackendOptions
 from tgi_trtllm._options.backend import DEFAULT_LORA_RANK
+from tgi_trtllm._options.flag import json_object
 
 if TYPE_CHECKING:
     import torch
@@ -86,6 +87,7 @@ class EngineConfig:
     draft_model: Path | None
     host_cache_bytes: int = 0
     language_model_only: bool = False
+    processor_kwargs: dict[str, Any] = field(default_factory=dict)
     max_loras: int = 0
     """Adapters on the device at once. 0 serves none."""
     max_lora_rank: int = 0
@@ -143,6 +145,7 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         draft_model=options.draft_model,
         host_cache_bytes=int(options.host_cache_gib * 2**30),
         language_model_only=options.language_model_only,
+        processor_kwargs=json_object("--mm-processor-kwargs", options.mm_processor_kwargs),
         max_loras=options.max_loras if options.enable_lora else 0,
         max_lora_rank=options.max_lora_rank or DEFAULT_LORA_RANK,
         follower_devices=follower_devices(hardware.device, options.num_shard or 1),

@@ -30,6 +30,8 @@ class ImageSupport:
     """Set with M-RoPE: a token covers a square of this many patches across."""
     example: tuple[ImageInputs, int] = field(compare=False, repr=False)
     """An image for warm-up, and its count of tokens."""
+    pauses: int = 0
+    """How often the vision tower can interrupt its work on an image, at even intervals."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,15 @@ class ImagePart(NamedTuple):
     """Where in the chunk its embeddings go, from `first` on."""
 
 
+class TowerSlice(NamedTuple):
+    """Some of the vision tower's work on an image that a later step's chunk has."""
+
+    key: bytes
+    inputs: ImageInputs
+    pause: int
+    """Where it stops: one of `ImageSupport.pauses`, counted from 1."""
+
+
 class PrefillChunk(NamedTuple):
     slot: int
     start: int
@@ -163,6 +174,7 @@ class StepInput:
     adapter_swaps: Sequence[tuple[int, int]] = ()
     """Adapter slots, and the id of the adapter that each holds from this step on."""
     transfer: Transfer | None = None
+    tower_slice: TowerSlice | None = None
 
     @property
     def speculative_tokens(self) -> int:

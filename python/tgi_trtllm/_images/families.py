@@ -1,10 +1,8 @@
 """The models whose images can be processed, and how their prompts speak of one."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from tgi_trtllm._model.model import Model
-
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 
 class Family(NamedTuple):
@@ -14,12 +12,15 @@ class Family(NamedTuple):
     """What the processor replaces with an image's tokens."""
     marker: str
     """What a chat template prints for an image."""
+    channels: Literal["planes", "first in a patch", "last in a patch"] = "planes"
+    """Where the colours lie in `pixel_values`."""
 
 
-_QWEN = Family("Qwen3VLProcessor", "<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>")
+_QWEN_MARKER = "<|vision_start|><|image_pad|><|vision_end|>"
+_QWEN = Family("Qwen3VLProcessor", "<|image_pad|>", _QWEN_MARKER, "first in a patch")
 FAMILIES = {
     "gemma3": Family("Gemma3Processor", "<start_of_image>", "<start_of_image>"),
-    "gemma4": Family("Gemma4Processor", "<|image|>", "<|image|>"),
+    "gemma4": Family("Gemma4Processor", "<|image|>", "<|image|>", "last in a patch"),
     "idefics3": Family("Idefics3Processor", "<image>", "<image>"),
     **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe"), _QWEN),
 }

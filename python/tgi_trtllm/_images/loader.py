@@ -12,9 +12,10 @@ from itertools import islice
 
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._images.cache import ImageCache
-from tgi_trtllm._images.families import FAMILIES, PROCESSOR_FILES, family_of, image_token_id
+from tgi_trtllm._images.families import FAMILIES, family_of, image_token_id
 from tgi_trtllm._images.workers import Processed, Settings, Workers
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.processor import PROCESSOR_FILES
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._options.flag import json_object
 

@@ -4,7 +4,9 @@ import inspect
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import transformers
+from numpy.typing import NDArray
 from PIL import Image
 
 # Under its top-level name, transformers 5.17 refuses it without torchvision.
@@ -15,6 +17,8 @@ from tgi_trtllm._images.families import Family
 from tgi_trtllm._model.files import read_json_if_present
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+_AS_BYTES = {"do_rescale": False, "do_normalize": False}
+"""The tower's device does these. Until then, an image is a quarter as much to copy and to keep."""
 
 
 def load_processor(
@@ -43,7 +47,7 @@ class Processor:
     ) -> None:
         """Some of `changes` count only as the processor is made, and others only in a call."""
         self._processor = load_processor(family, folder, tokenizer_folder, changes)
-        self._placeholder, self._changes = family.placeholder, changes
+        self._family, self._changes = family, changes | _AS_BYTES
 
     def __call__(self, image: Image.Image) -> tuple[list[int], str, dict[str, Any]]:
         """What takes the placeholder's place, as ids and as text, and the vision tower's inputs."""
@@ -53,7 +57,7 @@ class Processor:
         layout = {"input_data_format": "channels_last"} if guesses and image.height <= 4 else {}
         try:
             output = self._processor(
-                text=[self._placeholder],
+                text=[self._family.placeholder],
                 images=[[image]],
                 add_special_tokens=False,
                 return_tensors="pt",
@@ -70,7 +74,22 @@ class Processor:
             for name, value in output.items()
             if name not in _OF_TEXT
         }
-        return ids, text, inputs
+        # Some processors give the same whole numbers as floats.
+        pixels = inputs["pixel_values"] = inputs["pixel_values"].astype(np.uint8, copy=False)
+        return ids, text, inputs | {"normalization": self._normalization(pixels)}
+
+    def _normalization(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
+        """What to multiply them by, and what to add."""
+        settings = self._processor.image_processor
+        factor = settings.rescale_factor if settings.do_rescale else 1
+        mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
+        mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
+        by_channel = np.array([factor / std, -mean / std], np.float32)
+        if self._family.channels == "planes":
+            return by_channel[:, :, None, None]
+        if self._family.channels == "first in a patch":
+            return by_channel.repeat(pixels.shape[-1] // 3, axis=1)
+        return np.tile(by_channel, pixels.shape[-1] // 3)
 
 
 def _load(auto: Any, folder: Path, **changes: Any) -> Any:

@@ -8,6 +8,7 @@ wake each end a hundred times for an image.
 import json
 import mmap
 import os
+import select
 import socket
 import sys
 from collections.abc import Iterator, Mapping
@@ -20,7 +21,10 @@ from numpy.typing import NDArray
 
 Arrays = Mapping[str, NDArray[Any]]
 Window = NDArray[np.uint8]
-_WINDOW_BYTES = 64 << 20
+_WINDOW_BYTES = 128 << 20
+_ALIGNMENT = 64
+_SLACK_BYTES = 8 * _ALIGNMENT
+_TOUCHED_AT_ONCE = 2 << 20
 
 
 @contextmanager
@@ -46,28 +50,48 @@ def send(
     layout, streamed, used = [], [], 0
     for name, array in (arrays or {}).items():
         data, offset = _bytes_of(np.ascontiguousarray(array)), None
-        if window is not None and used + len(data) <= len(window):
-            offset, used = used, used + len(data)
+        start = used + -used % _ALIGNMENT
+        if window is not None and start + len(data) <= len(window):
+            offset, used = start, start + len(data)
             window[offset:used] = data
         else:
             streamed.append(data)
         layout.append((name, array.dtype.str, array.shape, offset))
-    header = json.dumps([value, layout]).encode()
+    header = json.dumps([value, layout, used]).encode()
     connection.sendall(len(header).to_bytes(4, "little") + header)
     for data in streamed:
         connection.sendall(data)
 
 
-def receive(connection: socket.socket, window: Window | None = None) -> tuple[Any, Arrays]:
+def receive(
+    connection: socket.socket, window: Window | None = None, expected_bytes: int = 0
+) -> tuple[Any, Arrays]:
     """Raises EOFError if the other end has gone."""
+    room = _room_while_waiting(connection, min(expected_bytes + _SLACK_BYTES, _WINDOW_BYTES))
     length = _read(connection, "<u4", [1]).item()
-    value, layout = json.loads(_read(connection, "u1", [length]).tobytes())
+    value, layout, used = json.loads(_read(connection, "u1", [length]).tobytes())
+    if used > len(room):
+        room = np.empty(used, np.uint8)
+    room.resize(used, refcheck=False)
+    if window is not None:
+        room[:] = window[:used]
     return value, {
         name: _read(connection, dtype, shape)
         if offset is None
-        else np.ndarray(shape, dtype, window, offset).copy()
+        else np.ndarray(shape, dtype, room, offset)
         for name, dtype, shape, offset in layout
     }
+
+
+def _room_while_waiting(connection: socket.socket, size: int) -> NDArray[np.uint8]:
+    """In a virtual machine, the first touch of new memory can take as long as making the image."""
+    room, arrival = np.empty(size, np.uint8), select.poll()
+    arrival.register(connection, select.POLLIN)
+    for start in range(0, size, _TOUCHED_AT_ONCE):
+        if arrival.poll(0):
+            break
+        room[start : start + _TOUCHED_AT_ONCE] = 0
+    return room
 
 
 def _read(connection: socket.socket, dtype: str, shape: list[int]) -> NDArray[Any]:

@@ -19,10 +19,13 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._images.wire import Arrays, Window, map_window, new_window, receive, send
 
 IMAGE_SECONDS = 60
-# Thread pools do not survive a fork.
 _ENVIRONMENT = {
+    # Thread pools do not survive a fork.
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # glibc then keeps one image's memory for the next, which would fault in each page again.
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     "CUDA_VISIBLE_DEVICES": "",
     "HF_HUB_OFFLINE": "1",
 }
@@ -63,6 +66,8 @@ class Workers:
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         self._lock = threading.Lock()
         self._closed = False
+        self._last_bytes = 0
+        """The next image is likely to have that size too."""
         self._start()
 
     def wait(self) -> str | None:
@@ -80,7 +85,7 @@ class Workers:
             connection, window = worker = connect()
             try:
                 send(connection, None, {"file": np.frombuffer(file, np.uint8)})
-                facts, inputs = receive(connection, window)
+                facts, inputs = receive(connection, window, self._last_bytes)
             except ConnectionError:
                 connection.close()
                 continue
@@ -90,6 +95,7 @@ class Workers:
             self._idle.put(worker)
             if "fault" in facts:
                 raise UserError(facts["fault"])
+            self._last_bytes = sum(array.nbytes for array in inputs.values())
             return Processed(digest, inputs, **facts)
         raise UserError(f"crashed its decoder, or took it more than {IMAGE_SECONDS} seconds")
 

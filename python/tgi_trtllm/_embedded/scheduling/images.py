@@ -1,6 +1,7 @@
 """Where a prompt's images lie, and what that means for its chunks and its positions."""
 
 from dataclasses import dataclass
+from math import ceil
 from struct import pack
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from tgi_trtllm._contract import Image, Request
 from tgi_trtllm._embedded.cache.manager import ImageSpan
-from tgi_trtllm._embedded.step import Capacity, ImagePart
+from tgi_trtllm._embedded.step import Capacity, ImagePart, TowerSlice
 
 
 class ImageMismatch(Exception):
@@ -38,6 +39,32 @@ class PlacedImage:
     def rope_shift(self) -> int:
         """It advances RoPE's position only by its longer side."""
         return max(self.grid) - len(self.positions) if self.grid else 0
+
+
+class TowerPacer:
+    """Spreads the tower's work on an image that is larger than a step over several steps, so that
+    streams go on meanwhile. That work grows with the square of the image's tokens."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._step_tokens = capacity.max_batched_tokens
+        self._pauses = capacity.images.pauses if capacity.images else 0
+        self._key, self._pause = b"", 0
+        """The one image that the worker has under way, and how far."""
+
+    def unready(self, images: list[PlacedImage], start: int, end: int) -> PlacedImage | None:
+        """The first image of this span on which the tower has more than one slice left to do."""
+        for one in images:
+            if start < one.image.end and one.image.start < end and self._next(one) < self._pauses:
+                return one
+        return None
+
+    def slice(self, one: PlacedImage) -> TowerSlice:
+        self._key, self._pause = one.key, self._next(one)
+        return TowerSlice(one.key, one.image.inputs, self._pause)
+
+    def _next(self, one: PlacedImage) -> int:
+        share = ceil(self._pauses * (self._step_tokens / len(one.positions)) ** 2)
+        return share + (self._pause if one.key == self._key else 0)
 
 
 def place_images(request: Request, capacity: Capacity) -> list[PlacedImage]:

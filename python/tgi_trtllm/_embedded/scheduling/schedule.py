@@ -9,7 +9,14 @@ from numpy.typing import NDArray
 
 from tgi_trtllm._embedded.scheduling.images import parts_in, rope_shift, rope_shifts
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
-from tgi_trtllm._embedded.step import PrefillChunk, SampleInput, SlotSetup, StepInput, Transfer
+from tgi_trtllm._embedded.step import (
+    PrefillChunk,
+    SampleInput,
+    SlotSetup,
+    StepInput,
+    TowerSlice,
+    Transfer,
+)
 
 
 class ScheduledChunk(NamedTuple):
@@ -41,6 +48,7 @@ class Schedule:
     state_copies: list[tuple[int, int]] = field(default_factory=list)
     adapter_swaps: list[tuple[int, int]] = field(default_factory=list)
     transfer: Transfer | None = None
+    tower_slice: TowerSlice | None = None
     sampling: list[Sequence] = field(default_factory=list)
     """Those that sample one token. `sample_input` settles it."""
 
@@ -93,6 +101,7 @@ class Schedule:
             state_copies=self.state_copies,
             adapter_swaps=self.adapter_swaps,
             transfer=self.transfer,
+            tower_slice=self.tower_slice,
         )
 
     def sample_input(self, masks: Mapping[int, NDArray[np.int32]]) -> SampleInput:

@@ -11,6 +11,7 @@ from tgi_trtllm._embedded.cache.manager import CacheManager, Hit
 from tgi_trtllm._embedded.scheduling.adapters import AdapterSlots
 from tgi_trtllm._embedded.scheduling.admission import AdmissionEstimate
 from tgi_trtllm._embedded.scheduling.budget import Budget
+from tgi_trtllm._embedded.scheduling.images import TowerPacer
 from tgi_trtllm._embedded.scheduling.queue import BY_RANK, WaitingQueue
 from tgi_trtllm._embedded.scheduling.schedule import Schedule, ScheduledChunk
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
@@ -40,6 +41,7 @@ class Scheduler:
         self._adapters = AdapterSlots(capacity.adapters)
         self._horizon = min(_MAX_HORIZON, capacity.pages // len(groups))
         self._last_chunks: list[ScheduledChunk] = []
+        self._tower = TowerPacer(capacity)
         self._tower_failures = 0
         """Part of each image's key, so that no page that a failure spoiled is found again."""
 
@@ -225,6 +227,7 @@ class Scheduler:
     def _start(self, sequence: Sequence, hit: Hit) -> None:
         sequence.slot = self._free_slots.pop()
         sequence.num_computed, sequence.prefill_end = hit.tokens, len(sequence.tokens)
+        sequence.encoded_images = 0
         self.cache.admit(sequence.allocation, sequence.slot, hit)
         if sequence.prefill and sequence.prefill.queued_seconds is None:
             sequence.prefill.cached_tokens = hit.tokens
@@ -233,11 +236,13 @@ class Scheduler:
     def _schedule_chunk(
         self, schedule: Schedule, sequence: Sequence, budget: Budget
     ) -> ScheduledChunk | None:
-        """None if an image that cannot be cut has to wait. Then nothing may pass it."""
+        """None if it has to wait for an image. Then nothing may pass it."""
         start, allocation = sequence.num_computed, sequence.allocation
         room = max(budget.room(start), min(sequence.least_chunk, budget.tokens))
         stop = min(start + room, sequence.prefill_end, *allocation.snapshots)
         end, _ = allocation.uncut(self.cache.affordable(allocation, stop))
+        if sequence.images:
+            end = self._pace_tower(schedule, sequence, end)
         if end == start:
             budget.tokens = 0
             return None
@@ -250,6 +255,20 @@ class Scheduler:
         self.cache.cache_pages(allocation, end)
         budget.spend(chunk)
         return chunk
+
+    def _pace_tower(self, schedule: Schedule, sequence: Sequence, end: int) -> int:
+        """Where the chunk may end. Beside other sequences, a large image first gets steps in which
+        the tower does a slice of its work."""
+        start, new = sequence.num_computed, sequence.images[sequence.encoded_images :]
+        if schedule.tokens and (image := self._tower.unready(new, start, end)):
+            if image.image.start > start:
+                end = image.image.start
+            else:
+                schedule.tower_slice = schedule.tower_slice or self._tower.slice(image)
+                return start
+        if end > start:
+            sequence.encoded_images += sum(one.image.start < end for one in new)
+        return end
 
     def _free(self, sequence: Sequence) -> None:
         self.cache.cache_pages(sequence.allocation, sequence.committed)

@@ -21,6 +21,7 @@ class Sequence:
         "arrived",
         "captures",
         "constrained",
+        "encoded_images",
         "id",
         "images",
         "in_flight",
@@ -57,6 +58,8 @@ class Sequence:
         """Sent with the first token, and None from then on."""
         self.captures = captures
         self.images = images or []
+        self.encoded_images = 0
+        """How many of them a chunk has reached or passed, so that the tower is done with them."""
 
         self.constrained = constrained
         """Whether it has a grammar. Then it cannot speculate: each mask depends on the token

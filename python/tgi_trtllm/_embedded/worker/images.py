@@ -12,15 +12,17 @@ from torch import Tensor
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE, AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch, BatchImages, Rotation
-from tgi_trtllm._embedded.models.vision.tower import Tower
+from tgi_trtllm._embedded.models.vision.tower import Tower, TowerRun
 from tgi_trtllm._embedded.parallel import Parallel
-from tgi_trtllm._embedded.step import ImagePart, StepInput
+from tgi_trtllm._embedded.step import ImagePart, StepInput, TowerSlice
 from tgi_trtllm._embedded.worker.transfer import upload
 
 _log = logging.getLogger(__name__)
 
 _ACTIVATION_MARGIN = 1.25
 """Images of many sizes fragment the allocator's memory."""
+_SMALL_GRAPHS = (48, PREFILL_TILE)
+"""For a small image, or the end of one that an earlier chunk began."""
 
 
 class ImageEncoder:
@@ -38,10 +40,15 @@ class ImageEncoder:
         self._room = self._largest + 2 * config.max_batched_tokens
         """In tokens."""
         self._results: OrderedDict[bytes, Tensor] = OrderedDict()
+        self._under_way: tuple[bytes, TowerRun] | None = None
+        # Those take decode tiles, which are causal.
+        small = () if tower.bidirectional else _SMALL_GRAPHS
         self.graph_sizes = [
-            size for size in config.graph_sizes if size > PREFILL_TILE and size % PREFILL_TILE == 0
+            size
+            for size in config.graph_sizes
+            if size in small or (size > PREFILL_TILE and size % PREFILL_TILE == 0)
         ]
-        """Images take prefill tiles. They have few sizes, since each lengthens the start."""
+        """They are few, since each lengthens the start."""
         most = max([config.max_batched_tokens, *self.graph_sizes])
         zeros = partial(torch.zeros, device=config.device)
         self._embeddings = zeros(tower.levels, most, tower.width, dtype=config.dtype)
@@ -51,7 +58,7 @@ class ImageEncoder:
 
     @torch.inference_mode()
     def profile(self) -> tuple[int, int]:
-        """The GPU memory of the kept results, and that of one run on the largest image."""
+        """The GPU memory that is held between steps, and that of one run on the largest image."""
         if self._parallel.rank:
             return 0, 0
         inputs, tokens = self.tower.example(typical=True)
@@ -60,9 +67,16 @@ class ImageEncoder:
         peak = torch.cuda.max_memory_allocated(self._device)
         typical = peak - torch.cuda.memory_allocated(self._device)
         run = int(_ACTIVATION_MARGIN * typical * self._largest / tokens)
+        if self.tower.pauses:
+            before = torch.cuda.memory_allocated(self._device)
+            (paused := TowerRun(self.tower, inputs)).advance(self.tower.pauses)
+            kept += (torch.cuda.memory_allocated(self._device) - before) * self._largest // tokens
+            del paused
         weights = sum(one.nbytes for one in self.tower.parameters())
         _log.info(
-            "Images take up to %.2f GiB, which --language-model-only leaves to the KV cache",
+            "Images of up to %d tokens take up to %.2f GiB, which --language-model-only leaves to "
+            "the KV cache",
+            self._largest,
             (weights + kept + run) / 2**30,
         )
         return kept, run
@@ -86,6 +100,17 @@ class ImageEncoder:
         self._shifts[:tokens] = upload(shifts, self._device)
         self._ahead[:tokens] = upload(ahead, self._device, np.int32)
         return failed
+
+    def advance(self, work: TowerSlice) -> None:
+        """Drops any other image that is under way. A chunk that has the image does what is left."""
+        if work.key in self._results:
+            return
+        run = self._take_run(work.key) or TowerRun(self.tower, work.inputs)
+        self._under_way = work.key, run
+        try:
+            run.advance(work.pause)
+        except Exception:  # That chunk starts again, and reports it.
+            self._under_way = None
 
     def for_batch(self, batch: Batch) -> BatchImages:
         """A CUDA graph can record this."""
@@ -118,9 +143,16 @@ class ImageEncoder:
                 pieces.append(torch.zeros(shape, dtype=self._dtype, device=self._device))
         return self._parallel.broadcast(torch.cat(pieces, dim=1)), failed
 
+    def _take_run(self, key: bytes) -> TowerRun | None:
+        if self._under_way is None or self._under_way[0] != key:
+            return None
+        (_, run), self._under_way = self._under_way, None
+        return run
+
     def _run(self, part: ImagePart) -> dict[bytes, str]:
         try:
-            result = self.tower.encode(part.inputs)
+            run = self._take_run(part.key)
+            result = run.finish() if run else self.tower.encode(part.inputs)
         except torch.OutOfMemoryError:
             return {
                 part.key: "the GPU has too little memory left for this image; send a smaller one, "

@@ -3,6 +3,7 @@
 import logging
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from math import inf
@@ -40,6 +41,7 @@ from tgi_trtllm._embedded.worker.worker import Worker
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.files import read_json
+from tgi_trtllm._model.processor import image_settings
 
 _log = logging.getLogger(__name__)
 
@@ -76,7 +78,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
             context,
         )
     drafter = _load_drafter(model, saved, config, parallel)
-    images = _load_images(model, saved, config, parallel)
+    images = _load_images(model, folder, saved, config, parallel)
     specs = [layer.cache_spec for layer in model.attention]
     # A draft's cache is updated some steps late, when a window's pages may be another's.
     draft_layers = drafter.attention if drafter else ()
@@ -203,14 +205,21 @@ def _load_model(
 
 
 def _load_images(
-    model: CausalModel, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
+    model: CausalModel,
+    folder: Path,
+    saved: dict[str, Any],
+    config: EngineConfig,
+    parallel: Parallel,
 ) -> ImageEncoder | None:
     """Captured prompts are text."""
     if config.language_model_only or config.aux_layers or not isinstance(model, Decoder):
         return None
-    tower = load_tower(saved, model)
+    tower = load_tower(saved, model, config.gpu)
     if not parallel.least(int(tower is not None)) or tower is None:
         return None
+    with suppress(UserError):  # The processor's own process reports such a file.
+        tower.follow_processor(image_settings(folder))
+    tower.follow_processor(config.processor_kwargs)
     return ImageEncoder(tower, model.attention[0], config, parallel)
 
 

@@ -130,6 +130,8 @@ class Worker:
         reach = self._adapters.pack(step, shape.tokens) if self._adapters else None
         if self.images and has_images:
             self._failed_images = self.images.pack(step, shape.tokens)
+        if self.images and step.tower_slice:
+            self.images.advance(step.tower_slice)
         extras = _Extras(reach, has_images)
         if fits_graph:
             self._launched = _Launched(step, *self._graphs[extras].replay(values, shape.tokens))

@@ -1,13 +1,13 @@
 """Gemma 3, which scales an image to a square, and Gemma 4, which keeps its proportions."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.models.vision.tower import Tower, build
+from tgi_trtllm._embedded.models.vision.tower import Tower, blank_pixels, build
 from tgi_trtllm._embedded.step import ImageInputs
 
 
@@ -24,15 +24,15 @@ class Gemma3Tower(Tower):
         self.multi_modal_projector = Gemma3MultiModalProjector(config)
         self.largest_tokens = config.mm_tokens_per_image
 
-    def embed(self, inputs: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    def embed(self, inputs: ImageInputs) -> Iterator[Tensor]:
         # With pan and scan, an image has several crops.
-        crops = inputs["pixel_values"].to(dtype).split(1)
+        crops = self._pixels(inputs).to(self.dtype).split(1)
         states = (self.vision_tower(pixel_values=crop).last_hidden_state for crop in crops)
-        return torch.cat([self.multi_modal_projector(one) for one in states])
+        yield torch.cat([self.multi_modal_projector(one) for one in states])
 
     def example(self, *, typical: bool) -> tuple[ImageInputs, int]:
         side = self.config.vision_config.image_size
-        return {"pixel_values": np.zeros((1, 3, side, side), np.float32)}, self.largest_tokens
+        return blank_pixels(1, 3, side, side), self.largest_tokens
 
     def saved_names(self, name: str) -> list[str]:
         """transformers 5 has dropped a level of SigLIP's modules."""
@@ -53,17 +53,17 @@ class Gemma4Tower(Tower):
         self.bidirectional = text.use_bidirectional_attention == "vision"
         self.stand_in_token = text.pad_token_id or 0
 
-    def embed(self, inputs: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
+    def embed(self, inputs: ImageInputs) -> Iterator[Tensor]:
         # Without its padding, attention needs no mask.
-        positions = inputs["image_position_ids"]
+        positions = self._upload(inputs["image_position_ids"])
         real = (positions != -1).any(dim=-1)
-        output = self.vision_tower(inputs["pixel_values"][real][None], positions[real][None])
-        return self.embed_vision(output.last_hidden_state)  # type: ignore[no-any-return]
+        output = self.vision_tower(self._pixels(inputs)[real][None], positions[real][None])
+        yield self.embed_vision(output.last_hidden_state)
 
     def example(self, *, typical: bool) -> tuple[ImageInputs, int]:
         vision, tokens = self.config.vision_config, 16 if typical else 2
         side = tokens * vision.pooling_kernel_size
         rows, columns = np.divmod(np.arange(side**2), side)
-        pixels = np.zeros((1, side**2, 3 * vision.patch_size**2), np.float32)
+        pixels = blank_pixels(1, side**2, 3 * vision.patch_size**2)
         positions = np.stack([columns, rows], axis=1)[None]
-        return {"pixel_values": pixels, "image_position_ids": positions}, tokens**2
+        return pixels | {"image_position_ids": positions}, tokens**2

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.models.decoder import Decoder
 from tgi_trtllm._embedded.models.vision.gemma import Gemma3Tower, Gemma4Tower
 from tgi_trtllm._embedded.models.vision.idefics import Idefics3Tower
@@ -32,12 +33,12 @@ TOWERS: dict[str, Callable[[Any], Tower]] = {
 """By the whole model's `model_type`."""
 
 
-def load_tower(saved: dict[str, Any], decoder: Decoder) -> Tower | None:
+def load_tower(saved: dict[str, Any], decoder: Decoder, gpu: Gpu | None) -> Tower | None:
     """Takes the content of `config.json`. A model whose tower is unusable still serves text."""
     if saved.get("model_type") not in TOWERS or not saved.get("vision_config"):
         return None
     try:
-        return _load(saved, decoder)
+        return _load(saved, decoder, gpu)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # The tower's code is not ours, and may raise anything.
@@ -49,7 +50,7 @@ def load_tower(saved: dict[str, Any], decoder: Decoder) -> Tower | None:
         return None
 
 
-def _load(saved: dict[str, Any], decoder: Decoder) -> Tower:
+def _load(saved: dict[str, Any], decoder: Decoder, gpu: Gpu | None) -> Tower:
     config, weights = transformers_config(saved), decoder.context.weights
     if not 0 <= config.image_token_id < decoder.vocab_size:
         raise ValueError(f"the image token, {config.image_token_id}, is not in the vocabulary")
@@ -59,6 +60,7 @@ def _load(saved: dict[str, Any], decoder: Decoder) -> Tower:
         return tower
     _fill(tower, weights)
     tower.to(weights.tensors.device).eval()
+    tower.gpu = gpu
     # A GPU is quick enough to find out now whether this release of transformers runs it.
     if weights.tensors.device.type == "cuda":
         tower.encode(tower.example(typical=False)[0])

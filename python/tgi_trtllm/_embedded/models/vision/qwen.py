@@ -1,16 +1,21 @@
-"""Qwen3-VL and Qwen3.5, dense or with experts, which take an image at its own resolution."""
+"""Qwen3-VL and Qwen3.5, dense or with experts, which take an image at its own resolution.
 
-from collections.abc import Mapping
+A large image takes seconds, so transformers' blocks are called one by one, with a pause after each.
+"""
+
+from collections.abc import Iterator, Mapping
 from functools import partial
 from importlib import import_module
+from math import isqrt
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
-from tgi_trtllm._embedded.models.vision.tower import Tower, build
+from tgi_trtllm._embedded.kernels.rope import rotate
+from tgi_trtllm._embedded.models.vision.tower import Tower, blank_pixels, build
 from tgi_trtllm._embedded.step import ImageInputs
 
 _MODELS = {
@@ -28,37 +33,74 @@ class QwenTower(Tower):
         super().__init__(config)
         kind, vision = config.model_type, config.vision_config
         modeling = import_module(f"transformers.models.{kind}.modeling_{kind}")
-        self.visual = build(getattr(modeling, _MODELS[kind]), vision)
-        self.levels = 1 + len(getattr(self.visual, "deepstack_merger_list", ()))
-        self.patches_per_side = vision.spatial_merge_size
-        convolution = self.visual.patch_embed.proj
-        convolution.forward = partial(_project_patches, convolution)
-        for block in self.visual.blocks:
-            block.register_forward_pre_hook(_with_lengths_on_host, with_kwargs=True)
+        self.visual = visual = build(getattr(modeling, _MODELS[kind]), vision)
+        mergers = getattr(visual, "deepstack_merger_list", ())
+        self._mergers = dict(
+            zip(getattr(visual, "deepstack_visual_indexes", ()), mergers, strict=True)
+        )
+        self.levels, self.pauses = 1 + len(mergers), len(visual.blocks)
+        self.patches_per_side = self._merged = vision.spatial_merge_size
+        # The module that has it goes by several names.
+        self._frequencies = next(key for key, _ in self.named_buffers() if ".inv_freq" in key)
+        for block in visual.blocks:
+            block.attn.forward = partial(self._attend, block.attn)
 
-    def embed(self, inputs: Mapping[str, Tensor], dtype: torch.dtype) -> Tensor:
-        grid = inputs["image_grid_thw"].view(1, 3)
-        output = self.visual(inputs["pixel_values"].to(dtype), grid_thw=grid)
-        if isinstance(output, tuple):  # As in transformers 4.
-            return torch.stack([output[0], *output[1]])
-        return torch.stack([output.pooler_output, *output.get("deepstack_features", ())])
+    def follow_processor(self, settings: Mapping[str, Any]) -> None:
+        size = settings.get("size")
+        longest_edge = size.get("longest_edge") if isinstance(size, dict) else None
+        if isinstance(pixels := settings.get("max_pixels") or longest_edge, int):
+            side = self._merged * self.config.vision_config.patch_size
+            self.largest_tokens = max(pixels // side**2, 1)
+
+    def embed(self, inputs: ImageInputs) -> Iterator[Tensor | None]:
+        _, height, width = np.ravel(inputs["image_grid_thw"]).tolist()
+        # Each patch is as large as the kernel, so this convolution is one matmul.
+        patches = self.visual.patch_embed.proj
+        hidden = functional.linear(
+            self._pixels(inputs).to(self.dtype), patches.weight.flatten(1), patches.bias
+        )
+        hidden += self._learned_positions(height, width)
+        rotation, deeper = self._rotation(height, width), []
+        for index, block in enumerate(self.visual.blocks):
+            hidden = block(hidden, cu_seqlens=None, position_embeddings=rotation)
+            if index in self._mergers:
+                deeper.append(self._mergers[index](hidden))
+            yield None
+        yield torch.stack([self.visual.merger(hidden), *deeper])
 
     def example(self, *, typical: bool) -> tuple[ImageInputs, int]:
         vision, tokens = self.config.vision_config, 32 if typical else 2
-        side = tokens * vision.spatial_merge_size
+        side = tokens * self._merged
         values = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
-        pixels = np.zeros((side**2, values), np.float32)
-        return {"pixel_values": pixels, "image_grid_thw": np.array([[1, side, side]])}, tokens**2
+        grid = {"image_grid_thw": np.array([[1, side, side]])}
+        return blank_pixels(side**2, values) | grid, tokens**2
 
+    def _learned_positions(self, height: int, width: int) -> Tensor:
+        """The table is a square, which is stretched over the image."""
+        table = self.visual.pos_embed.weight.float()
+        square = table.view(1, side := isqrt(len(table)), side, -1).permute(0, 3, 1, 2)
+        grid = functional.interpolate(square, (height, width), mode="bilinear", align_corners=True)
+        return self._in_patch_order(grid[0].permute(1, 2, 0).to(self.dtype))
 
-def _project_patches(convolution: nn.Conv3d, patches: Tensor) -> Tensor:
-    """Each input is as large as the kernel, so this is one matmul. Without cuDNN, PyTorch would
-    convolve the patches one by one."""
-    return functional.linear(patches.flatten(1), convolution.weight.flatten(1), convolution.bias)
+    def _rotation(self, height: int, width: int) -> tuple[Tensor, Tensor]:
+        """Half of a head's pairs turn with the row, and half with the column."""
+        frequencies = self.get_buffer(self._frequencies).float()
+        rows, columns = (torch.arange(size, device=frequencies.device) for size in (height, width))
+        places = torch.stack(torch.meshgrid(rows, columns, indexing="ij"), dim=-1)
+        angles = (self._in_patch_order(places)[..., None] * frequencies).flatten(1).repeat(1, 2)
+        return angles.cos(), angles.sin()
 
+    def _in_patch_order(self, grid: Tensor) -> Tensor:
+        """From [rows, columns, values] to [patches, values], where a token's patches adjoin."""
+        squares: Tensor = grid.unflatten(1, (-1, self._merged)).unflatten(0, (-1, self._merged))
+        return squares.transpose(1, 2).flatten(0, 3)
 
-def _with_lengths_on_host(
-    _block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """Otherwise each block waits for the GPU, only to learn that its patches are one image."""
-    return args, kwargs | {"cu_seqlens": torch.tensor([0, len(args[0])], dtype=torch.int32)}
+    def _attend(
+        self, layer: Any, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], **_: Any
+    ) -> Tensor:
+        """transformers' own rotates in a dozen passes of float32, and then waits for the GPU."""
+        queries, keys, values = layer.qkv(hidden).unflatten(1, (3, layer.num_heads, -1)).unbind(1)
+        queries, keys = rotate(self.gpu, queries, keys, *position_embeddings)
+        queries, keys, values = (one.transpose(0, 1)[None] for one in (queries, keys, values))
+        output = functional.scaled_dot_product_attention(queries, keys, values)
+        return layer.proj(output[0].transpose(0, 1).flatten(1))  # type: ignore[no-any-return]

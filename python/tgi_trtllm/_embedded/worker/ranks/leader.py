@@ -154,10 +154,10 @@ class Leader:
 
 
 def _without_pixels(step: StepInput) -> StepInput:
-    if not step.has_images:
+    if not (step.has_images or step.tower_slice):
         return step
     chunks = [
         chunk._replace(images=[part._replace(inputs={}) for part in chunk.images])
         for chunk in step.chunks
     ]
-    return replace(step, chunks=chunks)
+    return replace(step, chunks=chunks, tower_slice=None)

@@ -1,0 +1,25 @@
+"""Pixels stay bytes until the tower normalizes them, and then are what transformers makes."""
+
+import numpy as np
+import pytest
+
+from tests.embedded.vision import MODELS
+from tests.images.checkpoints import NAMES, inputs_of, picture, save_processor, user
+from tgi_trtllm._images.families import FAMILIES
+from tgi_trtllm._images.processor import Processor
+
+UNEVEN = {"do_normalize": True, "image_mean": [0.1, 0.5, 0.7], "image_std": [0.9, 0.2, 0.4]}
+
+
+@pytest.mark.parametrize("changes", [{}, UNEVEN, {"do_rescale": False}])
+@pytest.mark.parametrize("name", NAMES)
+def test_normalized_later_they_equal_transformers(tmp_path, name, changes):
+    expected = inputs_of(save_processor(tmp_path, name), [user(picture(0))], **changes)
+    *_, inputs = Processor(FAMILIES[MODELS[name][0]], tmp_path, tmp_path, changes)(picture(0))
+    assert inputs["pixel_values"].dtype == np.uint8
+    scale, shift = inputs["normalization"]
+    ours, theirs = inputs["pixel_values"] * scale + shift, expected["pixel_values"].numpy()
+    if (positions := inputs.get("image_position_ids")) is not None:
+        real = (positions != -1).any(axis=-1)
+        ours, theirs = ours[real], theirs[real]
+    np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-6)
