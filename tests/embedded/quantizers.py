@@ -5,12 +5,21 @@
 Each folder has a dense checkpoint, and is named after the format. It gets a `quantized` folder, and
 an `unpacked` one with the same weights in float32. This is a process of its own, because the tools
 patch PyTorch and transformers as they are imported.
+
+Every projection whose inputs fill their groups is quantized, and so are the head and each expert.
+A comma and one of these may follow the format:
+
+    stacked     experts that were saved in one tensor stay so
+    scattered   the formats take turns at all matrices, and some experts' are left out
+    symmetric   for GPTQ: in every layer
+    exported    the format is a config of Model Optimizer's, which writes the whole folder
 """
 
 import json
 import re
 import sys
 from functools import partial
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -18,6 +27,7 @@ from safetensors.torch import load_file, save_file
 
 GROUP = 32
 _PROJECTION = re.compile(r"(_proj\w*|\.w[123]|lm_head)\.weight$")
+_STACK = re.compile(r"(.*?)(?:\.experts)?\.(gate_up_proj|down_proj|(?:in|out)put_linear\.weight)")
 
 
 def linear_of(weight):
@@ -117,28 +127,129 @@ def recipe(name):
             return declared, [partial(compressed, preset=one) for one in presets]
 
 
-@torch.no_grad()
-def quantize(folder):
-    """Every projection whose inputs fill their groups, and the head, if there is one."""
-    declared, tools = recipe(folder.name)
-    dense, quantized = load_file(folder / "model.safetensors"), {}
+def split_experts(name, stack):
+    """Each expert's matrices, [outputs, inputs], as views. They have the names that auto-round and
+    Model Optimizer give them."""
+    prefix, which = _STACK.fullmatch(name).groups()
+    for expert, matrix in enumerate(stack):
+        module = f"{prefix}.experts.{expert}"
+        if which in ("down_proj", "output_linear.weight"):
+            yield f"{module}.down_proj", matrix
+        else:
+            yield from zip(
+                (f"{module}.gate_proj", f"{module}.up_proj"), matrix.chunk(2), strict=True
+            )
+
+
+def split_gpt_oss(name, stack):
+    """The same, for a stack or its biases."""
+    prefix, which = _STACK.fullmatch(name.removesuffix("_bias")).groups()
+    for expert, matrix in enumerate(stack.mT if stack.dim() == 3 else stack):
+        module = f"{prefix}.experts.{expert}"
+        if which == "down_proj":
+            yield f"{module}.down_proj", matrix
+        else:
+            yield from ((f"{module}.gate_proj", matrix[::2]), (f"{module}.up_proj", matrix[1::2]))
+
+
+def pack(dense, tools, option, is_gpt_oss):
+    """Overwrites `dense` with what the tools unpack."""
+    quantized, turns = {}, cycle([*tools, None])
+
+    def save(module, weight):
+        layer = int(module.split(".")[2]) if "layers" in module else 0
+        tool = next(turns) if option == "scattered" else tools[layer % len(tools)]
+        if option == "scattered" and "experts" not in module:
+            tool = tool or tools[0]
+        tensors, unpacked = {"weight": weight.clone()}, weight
+        if tool and weight.shape[1] % GROUP == 0:
+            tensors, unpacked = tool(weight.float().contiguous())
+        weight.copy_(unpacked)
+        return tensors
+
+    def add(module, tensors):
+        quantized.update({f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()})
+
+    split = split_gpt_oss if is_gpt_oss else split_experts
     for name, weight in dense.items():
-        module = name.removesuffix(".weight")
-        if _PROJECTION.search(name) and weight.dim() == 2 and weight.shape[1] % GROUP == 0:
-            layer = int(module.split(".")[2]) if "layers" in module else 0
-            tensors, dense[name] = tools[layer % len(tools)](weight.float())
-            quantized |= {f"{module}.{suffix}": tensor for suffix, tensor in tensors.items()}
+        if _STACK.fullmatch(name) and option == "stacked":
+            each = [save(name, matrix) for matrix in weight]
+            for suffix in each[0]:
+                saved = name + f"_{suffix}".removeprefix("_weight")
+                quantized[saved] = torch.stack([tensors[suffix] for tensors in each])
+        elif _STACK.fullmatch(name):
+            for module, matrix in split(name, weight):
+                add(module, save(module, matrix))
+        elif _STACK.fullmatch(name.removesuffix("_bias")):
+            quantized |= {f"{module}.bias": bias.clone() for module, bias in split(name, weight)}
+        elif weight.dim() == 2 and (_PROJECTION.search(name) or option == "scattered"):
+            dense[name] = weight.to(torch.float32, copy=True)
+            add(module := name.removesuffix(".weight"), save(module, dense[name]))
         else:
             quantized[name] = weight
+    return quantized
+
+
+def export(folder, dense, preset):
+    """Model Optimizer's whole pipeline, which chooses the names, the layouts and the config."""
+    torch.jit.script = lambda function: function
+    from modelopt.torch import quantization
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    tokens = torch.arange(200)[None]
+    quantization.quantize(model, getattr(quantization, preset), lambda model: model(tokens))
+    export_hf_checkpoint(model, export_dir=folder / "quantized")
+    saved = load_file(folder / "quantized/model.safetensors")
+    weights = {}
+    for name, weight in dense.items():
+        if name in saved:
+            weights[name] = weight
+        else:
+            weights |= {f"{module}.weight": one for module, one in split_experts(name, weight)}
+    for name, weight in weights.items():
+        if (values := saved[name]).itemsize > 1:
+            continue
+        scale_name = f"{name}_weight_scale" if values.dim() == 3 else f"{name}_scale"
+        scale = saved[scale_name]
+        if values.dtype == torch.uint8:
+            if values.dim() == 3:
+                values, scale, weight = values.mT.contiguous(), scale.mT.contiguous(), weight.mT
+            unpacked = NVFP4QTensor(weight.shape, torch.float32, values).dequantize(
+                scale=scale, double_scale=saved[f"{scale_name}_2"], block_sizes={-1: 16}
+            )
+        else:
+            unpacked = values.float() * scale.reshape(-1, *[1] * (values.dim() - 1))
+        assert (unpacked - weight).norm() < 0.15 * weight.norm(), f"{name} was not understood"
+        weight.copy_(unpacked)
+
+
+def write(folder, tensors, config):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+
+
+@torch.no_grad()
+def quantize(folder):
+    name, _, option = folder.name.partition(",")
+    dense = {key: one.clone() for key, one in load_file(folder / "model.safetensors").items()}
     config = json.loads((folder / "config.json").read_text())
-    outputs = {"unpacked": (dense, {}), "quantized": (quantized, {"quantization_config": declared})}
-    for kind, (tensors, settings) in outputs.items():
-        (folder / kind).mkdir()
-        (folder / kind / "config.json").write_text(json.dumps(config | settings))
-        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
-        save_file(tensors, folder / kind / "model.safetensors", {"format": "pt"})
+    if option == "exported":
+        export(folder, dense, name)
+    else:
+        declared, tools = recipe(name)
+        if option == "symmetric":
+            tools = [partial(tools[0], symmetric=True)]
+        quantized = pack(dense, tools, option, config["model_type"] == "gpt_oss")
+        write(folder / "quantized", quantized, config | {"quantization_config": declared})
+    write(folder / "unpacked", dense, config)
 
 
 if __name__ == "__main__":
-    for argument in sys.argv[1:]:
+    # Model Optimizer goes last, so that its patches reach nothing else.
+    for argument in sorted(sys.argv[1:], key=lambda name: name.endswith("exported")):
         quantize(Path(argument))

@@ -16,7 +16,8 @@ from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
 from tests.embedded.adapters import linear_shapes, merged, save_adapter
-from tests.embedded.checkpoints import BEYOND_LLAMA, save_random
+from tests.embedded.block_fp8 import save_block_fp8
+from tests.embedded.checkpoints import BEYOND_LLAMA
 from tests.embedded.driving import (
     LIKE_A_GPU,
     Answer,
@@ -164,14 +165,17 @@ def test_a_square_expert_parameter_is_oriented_like_the_other(tmp_path, swapped)
         read(down, "down_proj")
 
 
-def test_experts_with_modules_of_their_own(tmp_path):
+@pytest.mark.parametrize("in_fp8", [(), ("w3.weight", "2.w2.weight")], ids=["dense", "mixed"])
+def test_experts_with_modules_of_their_own(tmp_path, in_fp8):
     """As transformers 4 has them, and as checkpoints still do."""
-    model = save_random(tmp_path, "mixtral")
-    weights, block = load_file(tmp_path / "model.safetensors"), "model.layers.1.block_sparse_moe"
+    model = save_block_fp8(tmp_path, "mixtral", ignored=("proj.weight",), also=in_fp8)
+    model.save_pretrained(tmp_path / "base")
+    weights = load_file(tmp_path / "base/model.safetensors")
+    block = "model.layers.1.block_sparse_moe"
     names = ["gate", "experts.0.w1", "experts.0.w3", "experts.1.w3", "experts.2.w2"]
     shapes = {f"{block}.{name}": weights[f"{block}.{name}.weight"].shape for name in names}
     factors = save_adapter(tmp_path / "adapter", shapes, rank=20)
-    engine = with_adapters(tmp_path, [tmp_path / "adapter"])
+    engine = with_adapters(tmp_path, [tmp_path / "adapter"], {"has_fp8": bool(in_fp8)})
     weights = {name: tensor.clone() for name, tensor in weights.items()}
     for name, (b, a) in factors.items():
         weights[f"{name}.weight"] += b @ a

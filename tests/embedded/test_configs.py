@@ -140,7 +140,9 @@ def test_code_that_is_not_trusted_leaves_a_model_native(tmp_path):
     edit_config(tmp_path, auto_map=classes)
     assert isinstance(assert_serves_as_transformers_loads(tmp_path).worker.model, Decoder)
     assert load(tmp_path, quantize="fp8").worker.model.unrounded_tokens
-    with pytest.raises(UserError, match="transformers failed on it"):
+    with pytest.raises(
+        UserError, match=r"transformers failed on it.* leave out --trust-remote-code"
+    ):
         load(tmp_path, trust_remote_code=True)
 
 

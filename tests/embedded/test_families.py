@@ -1,8 +1,13 @@
 """Every family has all that Llama has, and loads as it is published."""
 
+from string import ascii_lowercase
+
 import pytest
 import torch
 from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from tokenizers.decoders import ByteLevel
+from tokenizers.models import BPE
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tests.embedded.checkpoints import BEYOND_LLAMA, random_model, save_random
@@ -17,7 +22,7 @@ from tests.embedded.driving import (
     random_prompt,
     reference_logits,
 )
-from tgi_trtllm._contract import Request
+from tgi_trtllm._contract import Grammar, Request, Sampling
 from tgi_trtllm._embedded.models.decoder import Decoder
 
 CRAMPED = {"max_batch_total_tokens": 208, "max_batch_prefill_tokens": 24, "max_batch_size": 6}
@@ -47,6 +52,32 @@ def test_a_crowd_with_chunks_preemption_reuse_and_drafts(family, monkeypatch):
     assert any(answered.drafted for answered in answers)
     for request, answered in zip(requests, answers, strict=True):
         assert_greedy(reference, request, answered, TOLERANCE)
+
+
+def test_a_grammar_and_seeds_beside_drafts(family):
+    (folder, reference), prompt = family, random_prompt(6) * 4
+    letters = Tokenizer(BPE({letter: id for id, letter in enumerate(ascii_lowercase)}, []))
+    letters.decoder = ByteLevel()
+    letters.add_special_tokens(["</s>"])
+    engine = load(folder, LIKE_A_GPU, letters.to_str(), [26], speculate=2, **CRAMPED)
+    seeded = [Request(id, prompt, 6, sampling=Sampling(temperature=3.0, seed=id)) for id in (1, 2)]
+    masked = Request(3, prompt, 6, grammar=Grammar("regex", "[a-f]{9}"))
+    *sampled, constrained = answer_all(engine, [*seeded, masked])
+
+    rows = reference_logits(reference, prompt + constrained.ids)[len(prompt) - 1 : -1]
+    assert constrained.ids == rows[:, :6].argmax(-1).tolist() and len(rows) == 6
+    assert sampled[0].ids != sampled[1].ids
+    assert_same(sampled[1], answer_all(load(folder, **CRAMPED), seeded[1:])[0])
+
+
+@pytest.mark.parametrize(
+    "variant", [one for one in BEYOND_LLAMA if one.startswith(("gpt", "gemma"))]
+)
+def test_windows_free_their_pages_so_a_sequence_outgrows_the_cache(tmp_path, variant):
+    reference, request = save_random(tmp_path, variant), Request(1, random_prompt(150), 10)
+    engine = load(tmp_path, max_batch_total_tokens=128, max_batch_prefill_tokens=32)
+    assert engine.limits.max_total_tokens >= 160
+    assert_greedy(reference, request, answer_all(engine, [request])[0], TOLERANCE)
 
 
 def test_prompt_scores_and_captured_states(family):

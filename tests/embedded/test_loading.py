@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from dataclasses import replace
 from itertools import cycle
 from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save_file, save_model
 from torch.nn.functional import max_pool2d
 
 from tests.embedded.checkpoints import edit_config, random_model, save_random
@@ -60,6 +61,29 @@ def test_shards_and_a_stray_file_beside_them(tmp_path):
     next(tmp_path.glob("model-00002*")).unlink()
     with pytest.raises(UserError, match=r"Cannot read the weights in .*model-00002"):
         load(tmp_path)
+
+
+def test_an_index_may_list_more_files_beside_a_whole_one(copy, tiny):
+    """As llm-compressor has left an MTP head and a vision tower."""
+    tensors = load_file(tiny.folder / "model.safetensors")
+    save_file({"lm_head.weight": tensors.pop("lm_head.weight")}, copy / "more.safetensors")
+    save_file(tensors, copy / "model.safetensors")
+    files = dict.fromkeys(tensors, "model.safetensors") | {"lm_head.weight": "more.safetensors"}
+    (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_serves(copy, tiny.reference)
+
+
+def test_an_index_of_an_earlier_save_is_ignored(copy, tiny):
+    files = {"lm_head.weight": "model-00001-of-00002.safetensors"}
+    (copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    assert_serves(copy, tiny.reference)
+
+
+def test_a_tied_embedding_may_be_saved_as_the_head(tmp_path):
+    reference = save_random(tmp_path, "llama-tied-biased")
+    save_model(reference, tmp_path / "model.safetensors")
+    assert "model.embed_tokens.weight" not in load_file(tmp_path / "model.safetensors")
+    assert_serves(tmp_path, reference)
 
 
 def test_a_missing_head_is_an_error_unless_it_is_tied(tmp_path):
@@ -124,15 +148,35 @@ def test_mistakes_are_named(copy, changes, options, message):
         load(copy, **options)
 
 
-@pytest.mark.parametrize("flag", ["quantize", "kv_cache_dtype"])
-def test_a_gpu_without_fp8_refuses_it(monkeypatch, flag):
-    a100 = SimpleNamespace(
-        name="A100", major=8, minor=0, multi_processor_count=108, total_memory=2**36
+def pretend_gpu(monkeypatch, name, major, minor):
+    gpu = SimpleNamespace(
+        name=name, major=major, minor=minor, multi_processor_count=108, total_memory=2**36
     )
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: a100.name)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: a100)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: gpu.name)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+
+
+@pytest.mark.parametrize(
+    ("family", "major", "dtype"),
+    [
+        ("llama", 8, torch.float16),
+        ("llama", 7, torch.float16),
+        ("gemma3", 8, torch.bfloat16),
+        ("gemma3_text", 7, torch.float32),
+    ],
+)
+def test_float16_is_no_default_for_a_family_that_overflows_it(monkeypatch, family, major, dtype):
+    pretend_gpu(monkeypatch, "GPU", major, 0)
+    saved = {"model_type": family, "torch_dtype": "float16"}
+    assert resolve(BackendOptions(), saved).dtype == dtype
+    assert resolve(BackendOptions(dtype="float16"), saved).dtype == torch.float16
+
+
+@pytest.mark.parametrize("flag", ["quantize", "kv_cache_dtype"])
+def test_a_gpu_without_fp8_refuses_it(monkeypatch, flag):
+    pretend_gpu(monkeypatch, "A100", 8, 0)
     assert resolve(BackendOptions(), {}).dtype == torch.bfloat16
     with pytest.raises(UserError, match=r"8\.9 or more .* A100 has 8\.0"):
         resolve(BackendOptions(**{flag: "fp8"}), {})
@@ -147,14 +191,29 @@ def test_the_slack_is_set_aside_once(monkeypatch, free, fraction, spare):
     assert spare_bytes(config) == spare * 2**30
 
 
-def test_a_model_that_does_not_fit_is_told_the_sizes(tmp_path, monkeypatch):
+@pytest.mark.parametrize(
+    ("saved", "has_fp8", "cure"),
+    [
+        ({}, False, "a 4-bit build of the model, or more GPUs with --num-shard"),
+        ({}, True, "--quantize fp8, a 4-bit build"),
+        ({"quantization_config": {"quant_method": "fp8"}}, True, "a 4-bit build"),
+        ({"quantization_config": {"quant_method": "awq"}}, True, "a smaller model, or more GPUs"),
+        ({"model_type": "idefics3", "text_config": {}}, False, "--language-model-only, a 4-bit"),
+        ({"model_type": "phi"}, True, "a smaller model, or a TensorRT-LLM backend"),
+    ],
+)
+def test_a_model_that_does_not_fit_is_told_the_sizes_and_what_helps_it(
+    tmp_path, monkeypatch, saved, has_fp8, cure
+):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | saved))
+    config = replace(resolve(BackendOptions(device="cpu"), {}), has_fp8=has_fp8)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**30, 12 * 2**30))
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 10 * 2**30)
     with (tmp_path / "model.safetensors").open("wb") as sparse:
         sparse.truncate(15 * 2**30)
     with (
-        pytest.raises(UserError, match=r"11\.0 of its 12\.0 GiB.* take 15\.0 GiB\. Use a 4-bit"),
-        explaining_out_of_memory(tmp_path, resolve(BackendOptions(device="cpu"), {})),
+        pytest.raises(UserError, match=rf"11\.0 of its 12\.0 GiB.* take 15\.0 GiB\. Use {cure}"),
+        explaining_out_of_memory(tmp_path, config),
     ):
         raise torch.OutOfMemoryError
 
@@ -200,15 +259,20 @@ class Saved(NamedTuple):
 BY_ROWS = (1, None)
 MODELOPT = {"quant_method": "modelopt"}
 W4A8 = {"quant_algo": "W4A8_AWQ"}
+AUTO_ROUND = {"quant_method": "auto-round", "packing_format": "auto_round:llm_compressor"}
 FP8_FORMATS = {
     "modelopt": Saved(MODELOPT | {"quant_algo": "FP8"}, cache_scale="{0}_proj.{0}_scale"),
     "modelopt-blocks": Saved(MODELOPT | {"quant_algo": "fp8_pb_wo"}, ((128, 128),)),
+    "modelopt-squeezed": Saved(MODELOPT | {"quant_algo": "FP8_PB_WO"}, ((128, 128),)),
     "compressed-tensors": Saved(rotated("weight_input", "weight_output"), (BY_ROWS,)),
     "preset": Saved(
         compressed(config_groups={"FP8": ["Linear"]}), cache_scale="{0}_proj.output_scale"
     ),
     "mixed": Saved(compressed({"block_structure": "32x32"}, {}), ((32, 32), BY_ROWS)),
     "blocks": Saved(
+        {"quant_method": "fp8", "weight_block_size": [64, 32]}, ((64, 32),), suffix="_scale_inv"
+    ),
+    "e8m0": Saved(
         {"quant_method": "fp8", "weight_block_size": [64, 32]}, ((64, 32),), suffix="_scale_inv"
     ),
     "e5m2": Saved({"quant_method": "fp8"}, dtype=torch.float8_e5m2),
@@ -228,9 +292,15 @@ def save_fp8(folder, kind):
         size = [side or whole for side, whole in zip(block, weight.shape, strict=True)]
         scale = max_pool2d(weight.abs()[None], size, ceil_mode=True)[0] / 448
         spread = torch.kron(scale, torch.ones(size))[: len(weight), : weight.shape[1]]
+        if kind == "e8m0":
+            scale = scale.log2().ceil().exp2()
+            spread = spread.log2().ceil().exp2()
         shapes = {"modelopt": (), "modelopt-blocks": (len(scale), 1, -1, 1)}
+        shapes["modelopt-squeezed"] = scale.squeeze().shape
         tensors[name] = (weight / spread).to(saved.dtype)
         tensors[name + saved.suffix] = scale.reshape(shapes.get(kind, scale.shape))
+        if kind == "e8m0":
+            tensors[name + saved.suffix] = scale.to(torch.float8_e8m0fnu)
         weight.copy_(tensors[name].float() * spread)
     for layer in range(3):
         for which, scale in {"k": 0.02, "v": 0.03}.items():
@@ -268,6 +338,9 @@ def test_fp8_checkpoints_load_with_their_scales(tmp_path, kind):
         ({"quant_method": "gptq", "bits": 4, "dynamic": {"+:.*": {"bits": 3}}}, "gptq to 3 bits"),
         ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "layout marlin"),
         ({"quant_method": "awq", "bits": 4, "version": "gemv"}, "layout gemv"),
+        ({"quant_method": "awq", "bits": 4, "format": "gemv_fast"}, "layout gemv_fast"),
+        (AUTO_ROUND | {"data_type": "mx_int"}, "auto-round to mx_int"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotates its activations"),
         (compressed({"block_structure": [8, 8]}, {"block_structure": [4, 8]}), "several sizes"),
         (compressed({"block_structure": [8]}), "malformed"),
         (compressed({}, sparsity_config={"format": "sparse-24-bitmask"}), "sparse weights"),

@@ -3,10 +3,9 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from torch.nn.functional import max_pool2d
-from transformers import AutoModelForCausalLM
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from tests.embedded.block_fp8 import BLOCK_FP8, save_block_fp8
 from tests.embedded.checkpoints import VARIANTS, edit_config, save_random
 from tests.embedded.driving import (
     answer,
@@ -21,7 +20,6 @@ from tgi_trtllm._embedded.kernels.operands import FP8
 
 REQUEST = Request(1, random_prompt(70), 6)
 MXFP4 = {"quant_method": "mxfp4"}
-BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [32, 16]}
 
 
 def save_mxfp4(folder):
@@ -36,29 +34,6 @@ def save_mxfp4(folder):
         reference.get_parameter(name).copy_(convert_moe_packed_tensors(blocks, scales))
     save_file(tensors, folder / "model.safetensors")
     edit_config(folder, quantization_config=MXFP4)
-    return reference
-
-
-def save_block_fp8(folder, variant, ignored=()):
-    """Returns a reference that transformers loads from the rounded weights in float32."""
-    save_random(folder, variant)
-    tensors, quantized = load_file(folder / "model.safetensors"), {}
-    block = BLOCK_FP8["weight_block_size"]
-    for name, weight in tensors.items():
-        is_matrix = name.endswith(("proj.weight", "proj", "in_proj_qkv.weight", "in_proj_z.weight"))
-        if is_matrix and "router" not in name and not name.endswith(ignored):
-            scale = max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 448
-            spread = torch.kron(scale, torch.ones(block))[..., : weight.shape[-2], :]
-            spread = spread[..., : weight.shape[-1]]
-            quantized |= {name: (weight / spread).to(FP8), f"{name}_scale_inv": scale}
-            tensors[name] = quantized[name].float() * spread
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    reference = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
-    for parameter in reference.parameters():
-        parameter.data = parameter.data.clone()
-    save_file(tensors | quantized, folder / "exact")
-    (folder / "exact").replace(folder / "model.safetensors")
-    edit_config(folder, quantization_config=BLOCK_FP8)
     return reference
 
 
@@ -94,6 +69,8 @@ def test_block_fp8_stays_in_8_bits_where_the_device_has_it(tmp_path, variant, ha
 def test_an_expert_that_the_quantizer_left_out(tmp_path):
     reference = save_block_fp8(tmp_path, "qwen3-moe", ignored=("experts.3.up_proj.weight",))
     engine = load(tmp_path, {"has_fp8": True})
+    _, (rounded, left_out) = experts_of(engine).gate_up.modules
+    assert (len(rounded.weight), rounded.weight.values.dtype, len(left_out.weight)) == (5, FP8, 1)
     assert_greedy(reference, REQUEST, answer_all(engine, [REQUEST])[0], 1e-3)
 
 

@@ -143,6 +143,16 @@ def test_the_models_own_mtp_head_drafts(
         check_mtp_drafts(monkeypatch, load(tmp_path, LIKE_A_GPU, **options), model, head, request)
 
 
+def test_an_mtp_head_is_found_in_any_format(tmp_path):
+    head, file = Mtp(save_random(tmp_path, "qwen3.5")), tmp_path / "model.safetensors"
+    tensors = {name: one.clone() for name, one in load_file(file).items()}
+    tensors |= head.state_dict(prefix="mtp.")
+    outputs, inputs = tensors.pop("mtp.fc.weight").shape
+    tensors["mtp.fc.weight_packed"] = torch.ones(outputs, inputs // 8, dtype=torch.int32)
+    save_file(tensors | {"mtp.fc.weight_scale": torch.ones(outputs, 1)}, file)
+    assert load(tmp_path, speculate=2).worker.capacity.key_lookahead == MtpDrafter.key_lookahead
+
+
 def check_mtp_drafts(monkeypatch, engine, model, head, request):
     proposed, propose = [], MtpDrafter.propose
 

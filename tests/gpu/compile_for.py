@@ -22,7 +22,9 @@ from benchmarks.h100.shapes import SHAPES
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
+from tgi_trtllm._embedded.kernels.embedding import look_up
 from tgi_trtllm._embedded.kernels.ngram import draft_ngrams
+from tgi_trtllm._embedded.kernels.operands import FP8, BlockScaled
 from tgi_trtllm._embedded.kernels.rope import rotate
 from tgi_trtllm._embedded.kernels.sample import sample
 from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput
@@ -59,6 +61,13 @@ def launch_other_kernels(gpu, dtype):
     for gather in (False, True):
         stage(gpu, pieces, ids, empty(2, pieces.entry_bytes, dtype=torch.uint8), gather=gather)
     rotate(gpu, empty(2, 32, 128), empty(2, 8, 128), empty(2, 128), empty(2, 128))
+    pairs, scales = empty(8, 1440, dtype=torch.uint8), empty(8, 180, dtype=torch.uint8)
+    for table in (
+        BlockScaled(pairs, empty(8, 23), (1, 128), empty(8, 23, dtype=torch.uint8)),
+        BlockScaled(pairs, scales.view(FP8), (1, 16), row_scales=empty(8, 1, dtype=torch.float32)),
+        BlockScaled(empty(8, 2880, dtype=FP8), empty(8, 1, dtype=torch.float32), (1, 4096)),
+    ):
+        look_up(gpu, table, ids, dtype)
 
 
 def faults(capability, config, lora_rank=0):

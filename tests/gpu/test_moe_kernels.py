@@ -7,12 +7,14 @@ import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, block_scaled, needs_kernels, sizes
+from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
 from tgi_trtllm._embedded.kernels.moe import route, router_logits, run_experts
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Gating
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.moe import Moe, Router
 from tgi_trtllm._embedded.parallel import ONE_RANK
+from tgi_trtllm._embedded.weights.mixed_experts import Bank, MixedExperts, MixedStack
 
 pytestmark = needs_kernels
 
@@ -203,6 +205,39 @@ def test_a_gpu_with_little_shared_memory(bench, tokens):
     check_experts(bench._replace(gpu=replace(bench.gpu, large_shared_memory=False)), ODD, tokens)
 
 
+@pytest.mark.parametrize("tokens", sizes([1, 19], [300]))
+def test_experts_of_several_formats(bench, tokens):
+    """Against one dense stack of the same values."""
+    count, top_k, hidden, inner = sizes([(4, 2, 48, 32)], [(16, 4, 2880, 704)])[-1]
+
+    def module(outputs, inputs, first_kind):
+        members = list(range(0, count, 3)), [one for one in range(count) if one % 3]
+        first = block_scaled(bench, (len(members[0]), outputs, inputs), *first_kind)
+        weights = first, bench.random(len(members[1]), outputs, inputs, scale=inputs**-0.5)
+        whole = torch.empty(count, outputs, inputs, device=bench.device)
+        banks = []
+        for own, weight in zip(members, weights, strict=True):
+            whole[own] = dequantize(weight, torch.float32).float()
+            banks.append(Bank.of(weight, own, count, bench.device))
+        return tuple(banks), whole
+
+    (gates, gate), (ups, up), (downs, down) = (
+        module(inner, hidden, ("int4", (1, 16))),
+        module(inner, hidden, ("fp8", (8, 32))),
+        module(hidden, inner, ("nvfp4", (1, 16))),
+    )
+    biases = bench.random(count, 2 * inner), bench.random(count, hidden)
+    mixed = MixedExperts(MixedStack((gates, ups)), MixedStack((downs,)), "swiglu", *biases)
+    dense = Experts(torch.cat([gate, up], 1), down, "swiglu", *(one.float() for one in biases))
+    x, slots = bench.random(tokens, hidden), slots_for(bench, tokens)
+    routing = route(None, bench.random(tokens, count), slots, PADDING, Gating(top_k))
+    batch = SimpleNamespace(gpu=bench.gpu, adapters=None)
+    actual = Moe(None, mixed, ONE_RANK).routed(x, routing, batch)
+    expected, real = run_experts(None, x.float(), routing, dense), slots != PADDING
+    assert_near(actual[real], expected[real], 1.5 * TOLERANCE[bench.dtype])
+    assert actual.isfinite().all()
+
+
 @pytest.mark.parametrize(("tokens", "ranks"), [(1, 1), (3, 1), (4, 1), (9, 1), (3, 2), (9, 2)])
 def test_a_layer(bench, tokens, ranks):
     """In float32, where rounding does not change the routing."""
@@ -218,7 +253,9 @@ def test_a_layer(bench, tokens, ranks):
 
     def run(gpu):
         stream = Residual(value.clone(), pending)
-        batch = SimpleNamespace(gpu=gpu, slots=slots_for(bench, tokens), padding_slot=PADDING)
+        batch = SimpleNamespace(
+            gpu=gpu, slots=slots_for(bench, tokens), padding_slot=PADDING, adapters=None
+        )
         layer(Normed(stream, norm), stream, batch)
         return stream.settle()[batch.slots != PADDING]
 

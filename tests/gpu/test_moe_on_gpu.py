@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tests.embedded.block_fp8 import save_block_fp8
 from tests.embedded.checkpoints import save_random
 from tests.embedded.driving import (
     answer,
@@ -13,6 +14,7 @@ from tests.embedded.driving import (
     load,
     random_prompt,
 )
+from tests.gpu.compare import record_compiles
 from tests.gpu.test_engine_on_gpu import CRAMPED, SMALL, both_widths, drift, requests, run_crowded
 from tgi_trtllm._embedded.warm_up import warm_up
 
@@ -45,6 +47,19 @@ def test_bfloat16_is_as_close_to_float32_as_transformers_is(tmp_path, variant, s
     print(f"{variant}: mean error {ours.mean():.4f}, transformers' {theirs.mean():.4f}")
     assert ours.mean() < 1.25 * theirs.mean()
     assert ours.max() < 2 * theirs.max()
+
+
+def test_experts_that_differ_in_format_and_a_quantized_embedding(tmp_path, monkeypatch):
+    left_out = "experts.3.up_proj.weight", "experts.1.down_proj.weight"
+    model = save_block_fp8(tmp_path, "qwen3-moe", left_out, also=("embed_tokens.weight",))
+    engine = load(tmp_path, dtype="float32", **CRAMPED)
+    warm_up(engine)
+    assert engine.worker.model.embedding.table.values.itemsize == 1
+    compiled = record_compiles(monkeypatch)
+    requests = crowd(6)
+    for request, answered in zip(requests, answer_all(engine, requests, 2), strict=True):
+        assert_greedy(model, request, answered, tolerance=2e-3)
+    assert compiled == []
 
 
 @pytest.mark.parametrize(

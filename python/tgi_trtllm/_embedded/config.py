@@ -114,7 +114,7 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
     from tgi_trtllm._embedded.device import choose_hardware, follower_devices
 
     _refuse_unsupported(options)
-    hardware = choose_hardware(options, config.get("dtype") or config.get("torch_dtype"))
+    hardware = choose_hardware(options, config)
     on_gpu = hardware.device.type == "cuda"
     slots, max_batched_tokens = (256, 2048) if on_gpu else (32, 512)
     if hardware.memory_bytes > _LARGE_GPU_BYTES:

@@ -1,6 +1,7 @@
 """Chooses the device, and the number types that suit it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -10,6 +11,9 @@ from tgi_trtllm._embedded.weights.detect import QUANTIZERS
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._gpus import driver_fault
 from tgi_trtllm._options import BackendOptions
+
+_OVERFLOW_FLOAT16 = ("gemma2", "gemma3", "gemma3_text", "glm4")
+"""Their activations pass 65,504, though quantizers often save them as float16."""
 
 
 @dataclass(frozen=True)
@@ -25,7 +29,8 @@ class Hardware:
     """A GPU's."""
 
 
-def choose_hardware(options: BackendOptions, saved_dtype: object) -> Hardware:
+def choose_hardware(options: BackendOptions, saved: dict[str, Any]) -> Hardware:
+    """Takes the content of `config.json`."""
     if options.quantize not in (None, *QUANTIZERS):
         raise UserError(
             f"The embedded engine has no --quantize {options.quantize}. Use "
@@ -52,8 +57,15 @@ def choose_hardware(options: BackendOptions, saved_dtype: object) -> Hardware:
             f"and the {gpu.name} has {gpu.major}.{gpu.minor}. Leave out --quantize and "
             "--kv-cache-dtype."
         )
-    types = dtypes("float16" if saved_dtype == "float16" or gpu.major < 8 else "bfloat16")
+    types = dtypes(_gpu_dtype(saved, has_bfloat16=gpu.major >= 8))
     return Hardware(device, note, *types, gpu.multi_processor_count, has_fp8, gpu.total_memory)
+
+
+def _gpu_dtype(saved: dict[str, Any], *, has_bfloat16: bool) -> str:
+    if saved.get("model_type") in _OVERFLOW_FLOAT16:
+        return "bfloat16" if has_bfloat16 else "float32"
+    is_float16 = (saved.get("dtype") or saved.get("torch_dtype")) == "float16"
+    return "bfloat16" if has_bfloat16 and not is_float16 else "float16"
 
 
 def follower_devices(first: torch.device, ranks: int) -> tuple[torch.device, ...]:

@@ -23,6 +23,7 @@ from tgi_trtllm._embedded.scheduling.schedule import Schedule
 from tgi_trtllm._embedded.scheduling.scheduler import Scheduler
 from tgi_trtllm._embedded.scheduling.sequence import NO_SLOT, Sequence
 from tgi_trtllm._embedded.step import Capacity, StepOutput, StepRunner
+from tgi_trtllm._embedded.worker.memory import explaining_out_of_memory
 from tgi_trtllm._embedded.worker.ranks.leader import start_worker
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._llguidance import Grammars
@@ -47,7 +48,7 @@ class Engine:
     ) -> "Engine":
         """`overrides` are fields of `EngineConfig`."""
         config = replace(resolve(options, read_json(folder / "config.json")), **overrides)
-        with ExitStack() as undo:
+        with explaining_out_of_memory(folder, config), ExitStack() as undo:
             worker = undo.enter_context(closing(start_worker(folder, config)))
             engine = Engine(worker, config, tokenizer_json, eos_token_ids)
             undo.pop_all()

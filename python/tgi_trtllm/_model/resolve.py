@@ -17,6 +17,7 @@ _CONFIG_FILES = (
     "hf_quant_config.json",
     "preprocessor_config.json",
     "processor_config.json",
+    "quant_config.json",
     "quantize_config.json",
     "video_preprocessor_config.json",
 )

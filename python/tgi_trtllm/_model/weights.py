@@ -49,12 +49,14 @@ def _choose(repository: Repository, allow_pickles: bool) -> list[str]:
 
 def _whole_or_shards(repository: Repository, whole: str) -> list[str]:
     index = f"{whole}.index.json"
-    if repository.files([whole]):
-        return [whole]
+    alone = [whole] if repository.files([whole]) else []
     if not repository.files([index]):
-        return []
+        return alone
     path = repository.fetch([index]) / index
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict) or not all(isinstance(n, str) for n in shards.values()):
         raise UserError(f"{path} needs a `weight_map` from tensor names to file names.")
-    return sorted(set(shards.values()))
+    # Quantizers list further files beside a whole one, such as an MTP head's. An index that leaves
+    # the whole one out is from an earlier save.
+    names = sorted(set(shards.values()))
+    return names if whole in names else alone or names

@@ -9,10 +9,7 @@ from torch import Tensor
 
 from tgi_trtllm._backends.hidden_states import Failure, HiddenStates, Prompt, Step
 from tgi_trtllm._contract import Request
-from tgi_trtllm._embedded.config import resolve
 from tgi_trtllm._embedded.engine import Engine
-from tgi_trtllm._embedded.worker.memory import explaining_out_of_memory
-from tgi_trtllm._model.files import read_json
 from tgi_trtllm._options import BackendOptions
 
 _STEPS_AHEAD = 3
@@ -26,9 +23,7 @@ class EmbeddedReader:
     def load(folder: Path, options: BackendOptions, layers: tuple[int, ...]) -> "EmbeddedReader":
         fraction = min(options.cuda_memory_fraction or 1.0, _MEMORY_FRACTION)
         options = replace(options, cuda_graphs=False, cuda_memory_fraction=fraction)
-        config = resolve(options, read_json(folder / "config.json"))
-        with explaining_out_of_memory(folder, config):
-            return EmbeddedReader(Engine.load(folder, options, aux_layers=layers))
+        return EmbeddedReader(Engine.load(folder, options, aux_layers=layers))
 
     def __init__(self, engine: Engine) -> None:
         self.max_tokens = engine.limits.max_input_tokens

@@ -11,23 +11,22 @@ from tgi_trtllm._embedded.kernels.norm_act import add_normed, materialize
 from tgi_trtllm._embedded.kernels.operands import Gated, Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext
 from tgi_trtllm._embedded.weights.linear import Linear
-from tgi_trtllm._embedded.weights.vocabulary import Vocabulary
+from tgi_trtllm._embedded.weights.vocabulary import Embedding, Vocabulary
 
 
 @dataclass(frozen=True, slots=True)
 class LayerEmbedding:
-    table: Tensor
-    """[this rank's tokens, layers, size]"""
-    vocabulary: Vocabulary
+    embedding: Embedding
+    """A token's row has every layer's input."""
     projection: Linear
     norm: Norm
 
     def __call__(self, embedded: Tensor, batch: Batch) -> Tensor:
         """[tokens, layers, size]"""
-        tokens, size = batch.tokens, self.table.shape[2]
+        tokens, size = batch.tokens, len(self.norm.weight)
         if images := batch.images:
             tokens = tokens.masked_fill(images.mask, images.stand_in_token)
-        own = self.vocabulary.embed(self.table, tokens)
+        own = self.embedding(tokens, batch).view(len(tokens), -1, size)
         projected = self.projection(embedded, batch).view(-1, size) * embedded.shape[1] ** -0.5
         normed = materialize(batch.gpu, Normed(Residual(projected), self.norm)).view_as(own)
         return normed.add_(own, alpha=size**0.5).mul_(0.5**0.5)
@@ -42,10 +41,8 @@ class LayerEmbeddingSpec:
     def load(self, context: LoadContext) -> LayerEmbedding:
         weights, width = context.weights, self.layers * self.size
         vocabulary = Vocabulary(self.vocab_size, weights.parallel)
-        table = weights.embedding("model.embed_tokens_per_layer", vocabulary, width)
         return LayerEmbedding(
-            table.unflatten(1, (self.layers, self.size)),
-            vocabulary,
+            weights.embedding("model.embed_tokens_per_layer", vocabulary, width),
             weights.linear("model.per_layer_model_projection", width, context.hidden_size),
             context.norm("model.per_layer_projection_norm", self.size),
         )

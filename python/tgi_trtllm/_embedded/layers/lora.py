@@ -9,11 +9,8 @@ import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.lora import add_low_rank, project_experts
-from tgi_trtllm._embedded.kernels.lora.operands import BatchAdapters, Factors
-from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
-from tgi_trtllm._embedded.kernels.norm_act import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Gated
+from tgi_trtllm._embedded.kernels.lora import add_low_rank
+from tgi_trtllm._embedded.kernels.lora.operands import Factors
 from tgi_trtllm._embedded.weights.experts import ExpertNames
 from tgi_trtllm._embedded.weights.lora import LoraBank
 from tgi_trtllm._embedded.weights.peft import SavedAdapter, Update
@@ -51,19 +48,6 @@ class ExpertLora:
         return ExpertLora(
             reserve(gate_up, [2 * own], hidden, merged=2), reserve(down, [hidden], own)
         )
-
-    def run_experts(
-        self, x: Activations, routing: Routing, experts: Experts, on: BatchAdapters, batch: Batch
-    ) -> Tensor:
-        gpu, chosen = batch.gpu, routing.experts
-        x, tiles = materialize(gpu, x), on.by_assignment(chosen)
-        gate_up = project_experts(gpu, x, chosen, experts.gate_up, experts.gate_up_bias)
-        add_low_rank(gpu, gate_up, x, self.gate_up, tiles)
-        inner = materialize(gpu, Gated(gate_up, experts.glu))
-        outputs = project_experts(gpu, inner, chosen, experts.down, experts.down_bias)
-        add_low_rank(gpu, outputs, inner, self.down, tiles)
-        weights = routing.weights.to(x.dtype)[:, None]
-        return torch.bmm(weights, outputs.unflatten(0, chosen.shape))[:, 0]
 
 
 @dataclass(frozen=True)

@@ -7,18 +7,20 @@ import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.lora.operands import Factors
+from tgi_trtllm._embedded.kernels.lora import add_low_rank, project_experts
+from tgi_trtllm._embedded.kernels.lora.operands import Factors, projection_sizes
 from tgi_trtllm._embedded.kernels.moe import route, router_logits, run_experts
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Gating, Routing
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.norm_act import materialize
-from tgi_trtllm._embedded.kernels.operands import Activations, Glu, Residual
+from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Glu, Residual, Weight
 from tgi_trtllm._embedded.layers.base import LoadContext, for_several_readers
 from tgi_trtllm._embedded.layers.lora import ExpertLora
 from tgi_trtllm._embedded.layers.mlp import DenseMlp, MlpSpec
 from tgi_trtllm._embedded.parallel import Parallel, RankLimit
 from tgi_trtllm._embedded.weights.experts import ExpertNames, ExpertReader
 from tgi_trtllm._embedded.weights.lora import adapt
+from tgi_trtllm._embedded.weights.mixed_experts import MixedExperts, MixedStack
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +62,7 @@ class SharedExpert:
 @dataclass(frozen=True, slots=True)
 class Moe:
     router: Router
-    experts: Experts
+    experts: Experts | MixedExperts
     parallel: Parallel
     shared: SharedExpert | None = None
     lora: ExpertLora | None = None
@@ -70,23 +72,49 @@ class Moe:
         # It comes first because `x` may read the stream, which the experts change.
         shared = self.shared.result(x, batch) if self.shared else None
         routing = self.router(x, batch)
-        is_adapted = self.lora and batch.adapters and batch.adapters.on_experts
         if self.parallel.is_split:
             routed = self.routed(x, routing, batch)
             stream.add(self.parallel.all_reduce(routed if shared is None else routed.add_(shared)))
             return
-        if is_adapted:
-            stream.add(self.routed(x, routing, batch))
+        if fused := self._fused(batch):
+            run_experts(batch.gpu, x, routing, fused, stream.settle())
         else:
-            run_experts(batch.gpu, x, routing, self.experts, stream.settle())
+            stream.add(self._unfused(x, routing, batch))
         if shared is not None:
             stream.add(shared)
 
     def routed(self, x: Activations, routing: Routing, batch: Batch) -> Tensor:
         """This rank's part of the experts' sum."""
-        if self.lora and batch.adapters and batch.adapters.on_experts:
-            return self.lora.run_experts(x, routing, self.experts, batch.adapters, batch)
-        return run_experts(batch.gpu, x, routing, self.experts)
+        if fused := self._fused(batch):
+            return run_experts(batch.gpu, x, routing, fused)
+        return self._unfused(x, routing, batch)
+
+    def _fused(self, batch: Batch) -> Experts | None:
+        """Its experts, if the fused kernels can run them for this batch."""
+        is_adapted = self.lora and batch.adapters and batch.adapters.on_experts
+        return None if is_adapted or isinstance(self.experts, MixedExperts) else self.experts
+
+    def _unfused(self, x: Activations, routing: Routing, batch: Batch) -> Tensor:
+        gpu, chosen, experts, on = batch.gpu, routing.experts, self.experts, batch.adapters
+        tiles = on.by_assignment(chosen) if on and on.on_experts else None
+
+        def project(
+            x: Tensor, weight: Weight | MixedStack, bias: Tensor | None, update: Factors | None
+        ) -> Tensor:
+            if isinstance(weight, MixedStack):
+                y = weight.project(gpu, x, chosen, bias)
+            else:
+                y = project_experts(gpu, x, chosen, weight, bias)
+            if update and tiles:
+                add_low_rank(gpu, y, x, update, tiles)
+            return y
+
+        x, lora = materialize(gpu, x), self.lora
+        gate_up = project(x, experts.gate_up, experts.gate_up_bias, lora.gate_up if lora else None)
+        inner = materialize(gpu, Gated(gate_up, experts.glu))
+        outputs = project(inner, experts.down, experts.down_bias, lora.down if lora else None)
+        weights = routing.weights.to(x.dtype)[:, None]
+        return torch.bmm(weights, outputs.unflatten(0, chosen.shape))[:, 0]
 
 
 @dataclass(frozen=True)
@@ -113,7 +141,7 @@ class MoeSpec:
     shared: MlpSpec | None = None
     gates_shared: bool = False
     names: Sequence[ExpertNames] = (ExpertNames(),)
-    """The ways in which the family is saved. The router's name tells them apart."""
+    """The ways in which the family is saved."""
 
     @property
     def rank_limit(self) -> RankLimit:
@@ -121,11 +149,12 @@ class MoeSpec:
 
     def load(self, context: LoadContext, block: str) -> Moe:
         weights, hidden = context.weights, context.hidden_size
-        present = (one for one in self.names if weights.tensors.has_weight(f"{block}.{one.router}"))
-        names = next(present, self.names[0])
+        routers = [f"{block}.{one.router}" for one in self.names]
         reader = ExpertReader(weights, self.experts, hidden, self.intermediate_size)
-        experts, shared = reader.read(block, names, self.glu), None
-        router = self._router(context, f"{block}.{names.router}")
+        experts, shared = reader.read(block, self.names, self.glu), None
+        router = self._router(
+            context, next(filter(weights.tensors.has_weight, routers), routers[0])
+        )
         if self.shared:
             module, gate = f"{block}.{self.shared.module}", None
             if self.gates_shared:
@@ -141,8 +170,11 @@ class MoeSpec:
                 mlp = self.shared.load(context, block)
                 shared = SharedExpert(replace(mlp, down=mlp.down.unreduced), gate, gate_lora)
         chosen = self.top_k + bool(router.gating.shared)
-        context.sublayer_sizes.update(kernel_sizes(len(experts.down), chosen))
-        routers = [f"{block}.{one.router}" for one in self.names]
+        context.sublayer_sizes.update(
+            projection_sizes(chosen)
+            if isinstance(experts, MixedExperts)
+            else kernel_sizes(len(experts.down), chosen)
+        )
         router = replace(router, lora=weights.factors(routers, self.experts, hidden))
         shape = self.experts, hidden, self.intermediate_size
         bank = weights.lora

@@ -3,6 +3,7 @@
 from collections.abc import Sequence, Set
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.cache.specs import Recurrent
@@ -23,8 +24,8 @@ class CausalModel(Protocol):
     max_positions: int
     depth: int
     hidden_size: int
-    embedding: Tensor
-    """[this rank's tokens, hidden size]"""
+    dtype: torch.dtype
+    """Of its activations."""
     attention: Sequence[AttentionParams]
     """Every layer that has a KV cache, in the cache's order."""
     recurrent: Sequence[Recurrent]
@@ -34,7 +35,7 @@ class CausalModel(Protocol):
     unrounded_tokens: int | None
     """Set if its weight format rounds the activations of larger batches than this."""
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
         """Unscaled, as a draft model shares it."""
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward: ...

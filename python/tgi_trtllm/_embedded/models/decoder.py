@@ -17,7 +17,6 @@ from tgi_trtllm._embedded.layers.moe import MoeSpec
 from tgi_trtllm._embedded.layers.sandwich import SandwichSpec
 from tgi_trtllm._embedded.models.base import Forward
 from tgi_trtllm._embedded.parallel import RankLimit
-from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 from tgi_trtllm._embedded.weights.loader import WeightLoader
 from tgi_trtllm._embedded.weights.vocabulary import Vocabulary
 from tgi_trtllm._progress import track
@@ -91,10 +90,14 @@ class Decoder:
         self.spec, self.depth, self.hidden_size = spec, len(spec.blocks), spec.hidden_size
         self.vocab_size, self.max_positions = spec.vocab_size, spec.max_positions
         self.context = context = spec.context(weights)
-        self._vocabulary = vocabulary = Vocabulary(spec.vocab_size, weights.parallel)
-        self.embedding = weights.embedding("model.embed_tokens", vocabulary, spec.hidden_size)
+        self.dtype = weights.tensors.dtype
+        vocabulary = Vocabulary(spec.vocab_size, weights.parallel)
+        tables = ["model.embed_tokens", "lm_head"]
+        if spec.tied:  # Either may be the one that was saved.
+            tables = list(filter(weights.tensors.has_weight, tables)) or tables[:1]
+        self.embedding = weights.embedding(tables[0], vocabulary, spec.hidden_size)
         # Gemma was trained with its scale rounded to the activations' type.
-        rounded_scale = float(torch.tensor(spec.embedding_scale, dtype=self.embedding.dtype))
+        rounded_scale = float(torch.tensor(spec.embedding_scale, dtype=self.dtype))
         self._embedding_scale = rounded_scale / spec.residual_scale
         self._layer_embedding = spec.layer_embedding and spec.layer_embedding.load(context)
         self.blocks = [
@@ -102,11 +105,10 @@ class Decoder:
             for index, block in enumerate(track(spec.blocks, "Loading weights"))
         ]
         self._norm = context.norm("model.norm")
-        tied = spec.tied and not weights.tensors.has_weight("lm_head")
-        self.head = vocabulary.head(
-            DenseLinear(self.embedding)
-            if tied
-            else weights.head("lm_head", vocabulary, spec.hidden_size)
+        self.head = weights.head(
+            weights.embedding(tables[1], vocabulary, spec.hidden_size)
+            if tables[1:]
+            else self.embedding
         )
         self.attention: Sequence[AttentionParams] = tuple(context.attention)
         self.recurrent: Sequence[Recurrent] = context.recurrent
@@ -114,11 +116,11 @@ class Decoder:
         limits = (linear.unrounded_tokens for linear in weights.linear_types)
         self.unrounded_tokens = min(filter(None, limits), default=None)
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self._vocabulary.embed(self.embedding, tokens)
+    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self.embedding(tokens, batch)
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
-        stream, states = Residual(self.embed(batch.tokens)), {}
+        stream, states = Residual(self.embed(batch.tokens, batch)), {}
         if self._embedding_scale != 1:
             stream.value *= self._embedding_scale
         if images := batch.images:

@@ -67,6 +67,14 @@ def native_spec(saved: dict[str, Any]) -> DecoderSpec:
     return spec
 
 
+def is_native(saved: dict[str, Any]) -> bool:
+    try:
+        native_spec(saved)
+    except NotNative:
+        return False
+    return True
+
+
 def _builder(model_type: object) -> Callable[[ConfigReader], DecoderSpec]:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         raise NotNative("its family has no native definition")

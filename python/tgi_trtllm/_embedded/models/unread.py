@@ -9,7 +9,7 @@ from tgi_trtllm._embedded.weights.tensors import Tensors, is_for_activations, sp
 from tgi_trtllm._errors import UserError
 
 _OUTSIDE_LAYERS = ("model.embed_tokens.", "model.norm.", "lm_head.")
-_DERIVED = re.compile(r"\.rotary_emb\.|\.weight_shape$")
+_DERIVED = re.compile(r"\.rotary_emb\.|(\.weight|_proj)_shape$")
 _ADDED = re.compile(r"(bias|zero_point)$")
 """Quantizers save these as zeros where the model has none."""
 

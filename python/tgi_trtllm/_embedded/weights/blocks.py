@@ -1,14 +1,15 @@
 """Cuts and joins `BlockScaled` weights without widening them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from math import gcd
+from typing import cast
 
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.operands import BlockScaled
-from tgi_trtllm._embedded.weights.tensors import ALL
+from tgi_trtllm._embedded.kernels.operands import BlockScaled, Weight
+from tgi_trtllm._embedded.weights.tensors import ALL, stack
 from tgi_trtllm._errors import UserError
 
 NARROWEST_BLOCK = 16
@@ -53,15 +54,21 @@ def cut(weight: BlockScaled, slices: tuple[slice, ...]) -> BlockScaled:
     )
 
 
+def kind_of(weight: Weight) -> Hashable:
+    """Weights can be joined if this is equal: their encodings and their blocks' widths."""
+    if isinstance(weight, Tensor):
+        return weight.dtype
+    return *(x is not None and x.dtype for x in weight.tensors), weight.block[1]
+
+
 def join(weights: Sequence[BlockScaled], *, axis: int = -2) -> BlockScaled | None:
-    """By rows, or by experts. None if their encodings or their blocks' widths differ."""
-    kinds = {(*(x is not None and x.dtype for x in one.tensors), one.block[1]) for one in weights}
-    if len(kinds) > 1:
+    """By rows, or by experts. None if their kinds differ."""
+    if len(set(map(kind_of, weights))) > 1:
         return None
     if len(weights) == 1:
         return weights[0]
     height = gcd(*(one.block[0] for one in weights))
-    weights = [_with_height(one, height) for one in weights]
+    weights = [with_height(one, height) for one in weights]
     values, scales, zeros, row_scales = (
         None if tensors[0] is None else _as_bytes(lambda *all: torch.cat(all, axis), *tensors)
         for tensors in zip(*(one.tensors for one in weights), strict=True)
@@ -69,7 +76,14 @@ def join(weights: Sequence[BlockScaled], *, axis: int = -2) -> BlockScaled | Non
     return replace(weights[0], values=values, scales=scales, zeros=zeros, row_scales=row_scales)  # type: ignore[arg-type]
 
 
-def _with_height(weight: BlockScaled, height: int) -> BlockScaled:
+def concatenate(weights: Sequence[Weight], *, axis: int = -2) -> Weight:
+    """The same, for weights of one kind, which may be dense."""
+    if isinstance(weights[0], Tensor):
+        return stack(cast(list[Tensor], list(weights)), axis)
+    return cast(BlockScaled, join(cast(Sequence[BlockScaled], weights), axis=axis))
+
+
+def with_height(weight: BlockScaled, height: int) -> BlockScaled:
     """Only 8-bit weights have blocks of several rows, and those have no zeros."""
     if (repeats := weight.block[0] // height) == 1:
         return weight

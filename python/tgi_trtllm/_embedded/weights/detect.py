@@ -33,10 +33,17 @@ _ALGORITHMS: dict[str, Encoding] = {
     "INT8": "int8",
     "MXFP4": "mxfp4",
     "NVFP4": "nvfp4",
+    "W4A16_MXFP4": "mxfp4",
     "W4A16_NVFP4": "nvfp4",
+    "W4A8_MXFP4": "mxfp4",
 }
 """By how the names of ModelOpt's algorithms and compressed-tensors' presets begin."""
-_PRESETS: dict[str, Encoding] = {"W4A16": "int4", "W4A16_ASYM": "int4", "W8A8": "int8"}
+_PRESETS: dict[str, Encoding] = {
+    "W4A16": "int4",
+    "W4A16_ASYM": "int4",
+    "W8A16": "int8",
+    "W8A8": "int8",
+}
 _SCHEMES: dict[tuple[object, object, int], Encoding] = {
     ("float", 8, 0): "fp8",
     ("float", 4, MXFP4_BLOCK): "mxfp4",
@@ -48,9 +55,26 @@ _PACKINGS: dict[str, Packing] = {
     "gptq": "gptq",
     "gptq_v2": "gptq_v2",
     "auto_round:auto_awq": "awq",
+    "auto_round:awq": "awq",
     "auto_round:auto_gptq": "gptq",
+    "auto_round:gptq": "gptq",
     "auto_round": "gptq_v2",
+    "auto_round:gptqmodel": "gptq_v2",
 }
+_AUTO_ROUND_FP4: dict[object, Encoding] = {
+    "mx_fp": "mxfp4",
+    "mx_fp4": "mxfp4",
+    "nv_fp": "nvfp4",
+    "nv_fp4": "nvfp4",
+}
+"""By `data_type`. It saves these as compressed-tensors does."""
+_OLDER_FILES = {
+    "hf_quant_config.json": "modelopt",
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+}
+"""Older releases of these tools write only a file of their own."""
+_ROTATES = "rotates its activations as it runs ({})"
 
 
 class Declared(NamedTuple):
@@ -66,6 +90,8 @@ class Declared(NamedTuple):
     """Of `qweight` tensors."""
     mxfp4_experts: bool = False
     """As gpt-oss has them."""
+    symmetric: bool = False
+    """Of `qweight` tensors."""
 
     def formats(self, *, keeps: bool, has_fp8: bool, random: bool) -> list[LinearFormat]:
         """Those that the checkpoint's weights may be in, each set up for this device."""
@@ -75,7 +101,7 @@ class Declared(NamedTuple):
             PackedFormat(keeps, self.group_sizes),
         ]
         if self.packing:
-            formats.append(QweightFormat(keeps, self.packing, self.group_sizes))
+            formats.append(QweightFormat(keeps, self.packing, self.group_sizes, self.symmetric))
         if random and self.encoding:
             block = (1, max(self.group_sizes)) if self.group_sizes else self.block
             formats.append(RandomFormat(keeps, has_fp8, block, self.encoding))
@@ -84,13 +110,8 @@ class Declared(NamedTuple):
 
 def read_quantization(folder: Path, config: dict[str, Any]) -> Declared:
     """Refuses every format that the engine cannot read."""
-    saved: Any = config.get("quantization_config") or config.get("compression_config")
-    # Older ModelOpt releases write only this file.
-    saved = saved or read_json_if_present(folder / "hf_quant_config.json")
-    # And older AutoGPTQ releases only this one.
-    if not saved and (gptq := read_json_if_present(folder / "quantize_config.json")):
-        saved = {"quant_method": "gptq"} | gptq
     try:
+        saved = _settings(folder, config)
         if "quantization" in saved:
             saved = {"quant_method": "modelopt"} | saved["quantization"]
         if saved.get("quant_method") == "mxfp4" and config.get("model_type") == "gpt_oss":
@@ -103,6 +124,16 @@ def read_quantization(folder: Path, config: dict[str, Any]) -> Declared:
         ) from error
 
 
+def _settings(folder: Path, config: dict[str, Any]) -> Any:
+    for own in (config, config.get("text_config") or {}):
+        if saved := own.get("quantization_config") or own.get("compression_config"):
+            return saved
+    for name, method in _OLDER_FILES.items():
+        if saved := read_json_if_present(folder / name):
+            return {"quant_method": method} | saved
+    return {}
+
+
 def _read_qweight(saved: dict[str, Any], method: str) -> Declared:
     """AWQ and GPTQ, which auto-round writes too."""
     overrides = (saved.get("dynamic") or {}) | (saved.get("extra_config") or {})
@@ -112,19 +143,35 @@ def _read_qweight(saved: dict[str, Any], method: str) -> Declared:
         raise Unreadable(f"is quantized with {method} to {min(widths)} bits")
     if saved.get("desc_act") and not saved.get("static_groups") and saved.get("group_size") != -1:
         raise Unreadable(ACTIVATION_ORDER)
+    if rotation := next(filter(saved.get, ("rotation_config", "spinquant_config")), None):
+        raise Unreadable(_ROTATES.format(rotation))
     layout = {
-        "awq": saved.get("version") or "gemm",
+        "awq": saved.get("version") or saved.get("format") or "gemm",
         "gptq": saved.get("checkpoint_format") or saved.get("format") or "gptq",
         "auto-round": saved.get("packing_format") or saved.get("backend"),
     }[method]
+    if layout == "auto_round:llm_compressor":
+        return _read_auto_round_fp4(settings)
     if (packing := _PACKINGS.get(str(layout).lower())) is None or saved.get("is_marlin_format"):
         raise Unreadable(f"is quantized with {method} in the layout {layout}")
     sizes = (int(one.get("group_size") or one.get("q_group_size") or 0) for one in settings)
-    return Declared("int4", None, frozenset(size for size in sizes if size > 0), packing)
+    group_sizes = frozenset(size for size in sizes if size > 0)
+    symmetric = method != "awq" and bool(saved.get("sym", True))
+    return Declared("int4", None, group_sizes, packing, symmetric=symmetric)
+
+
+def _read_auto_round_fp4(settings: list[dict[str, Any]]) -> Declared:
+    """Takes the checkpoint's settings, and then those of the layers that differ."""
+    usual = settings[0].get("data_type")
+    types = {one.get("data_type", usual) for one in settings if int(one.get("bits") or 4) == 4}
+    if others := types - _AUTO_ROUND_FP4.keys():
+        raise Unreadable(f"is quantized with auto-round to {others.pop()}")
+    return Declared(_AUTO_ROUND_FP4[usual])
 
 
 def _read(saved: dict[str, Any]) -> Declared:
-    method, algorithm = saved.get("quant_method"), (saved.get("quant_algo") or "").upper()
+    method = (saved.get("quant_method") or "").lower()
+    algorithm = (saved.get("quant_algo") or "").upper()
     if method in ("awq", "gptq", "auto-round"):
         return _read_qweight(saved, method)
     groups = [_group(*named) for named in (saved.get("config_groups") or {}).items()]
@@ -143,7 +190,7 @@ def _read(saved: dict[str, Any]) -> Declared:
         raise Unreadable("packs sparse weights (sparsity_config)")
     for transform in ((saved.get("transform_config") or {}).get("config_groups") or {}).values():
         if any(step["location"] not in _FOLDED_INTO_WEIGHTS for step in transform["apply"]):
-            raise Unreadable("rotates its activations as it runs (transform_config)")
+            raise Unreadable(_ROTATES.format("transform_config"))
     blocks = [saved.get("weight_block_size"), *(one.get("block_structure") for one in schemes)]
     sizes = {_block(block) for block in blocks if block}
     if len(sizes) > 1:

@@ -1,9 +1,10 @@
 """Makes layers' weights out of a checkpoint: merged, cut for this rank, and quantized."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from math import inf
 
+import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.lora.operands import Factors
@@ -20,7 +21,7 @@ from tgi_trtllm._embedded.weights.linear import (
 )
 from tgi_trtllm._embedded.weights.lora import LoraBank, LoraLinear, Module
 from tgi_trtllm._embedded.weights.tensors import ALL, Part, Tensors, Unreadable, stack
-from tgi_trtllm._embedded.weights.vocabulary import Vocabulary
+from tgi_trtllm._embedded.weights.vocabulary import Embedding, Vocabulary
 from tgi_trtllm._errors import UserError
 
 _CACHE_SCALE_NAMES = (
@@ -55,7 +56,8 @@ class WeightLoader:
 
     def exact(self, name: str, *shape: int, slices: tuple[slice, ...] = ()) -> Tensor:
         """In float32, for a small tensor that must not be rounded to the activations' type."""
-        return self.tensors.read(Part(name, shape, slices)).float()
+        wide = replace(self, tensors=replace(self.tensors, dtype=torch.float32))
+        return wide.tensor(name, *shape, slices=slices)
 
     def norm(self, name: str, size: int, eps: float, *, zero_centred: bool = False) -> Norm:
         """A zero-centred norm multiplies by one plus its weight."""
@@ -105,18 +107,17 @@ class WeightLoader:
         """The same, for a module that is not a `Linear` here."""
         return self.lora.linear([Module(names, outputs)], inputs) if self.lora else None
 
-    def embedding(self, name: str, vocabulary: Vocabulary, size: int) -> Tensor:
-        """This rank's rows."""
-        return self.tensor(f"{name}.weight", vocabulary.size, size, slices=(vocabulary.share,))
+    def embedding(self, name: str, vocabulary: Vocabulary, size: int) -> Embedding:
+        """Or a head's weight. It stays as it was saved: more rounding would land on the logits."""
+        part = Part(f"{name}.weight", (vocabulary.size, size), (vocabulary.share,))
+        table = self.tensors.read(part) if self.tensors.saved is None else self.as_saved([part])
+        return Embedding(table, vocabulary, self.tensors.dtype)
 
-    def head(self, name: str, vocabulary: Vocabulary, inputs: int) -> Linear:
-        """This rank's rows, as they were saved: any more rounding would land on the logits."""
-        part = Part(f"{name}.weight", (vocabulary.size, inputs), (vocabulary.share,))
-        weight = self.tensors.read(part) if self.tensors.saved is None else self.as_saved([part])
-        if isinstance(weight, Tensor):
-            return DenseLinear(weight)
-        self.linear_types.add(BlockScaledLinear)
-        return BlockScaledLinear(weight, None)
+    def head(self, embedding: Embedding) -> Linear:
+        table = embedding.table
+        shard = DenseLinear(table) if isinstance(table, Tensor) else BlockScaledLinear(table, None)
+        self.linear_types.add(type(shard))
+        return embedding.vocabulary.head(shard)
 
     def as_saved(self, parts: Sequence[Part]) -> Weight:
         """The parts joined by rows, and still quantized if they can be."""

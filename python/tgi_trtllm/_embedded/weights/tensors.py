@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ ALL = slice(None)
 _SPELLINGS = (
     ("model.", ""),  # Saved from the bare decoder.
     ("model.", "model.language_model."),
+    ("model.", "model.language_model.language_model.language_model."),  # Some trainers' Qwen3.5.
     ("model.", "model.text_model."),
     ("model.", "language_model.model."),
     ("lm_head.", "language_model.lm_head."),
@@ -88,6 +89,14 @@ class Tensors:
     def of_module(self, module: str) -> list[str]:
         """The last part of each of its tensors' names."""
         return next(filter(None, map(self._modules.get, spellings(module + "."))), [])
+
+    def transposed(self, module: str) -> "Tensors":
+        """Only this module's tensors, with its stacks and their scales the other way round."""
+        if self.saved is None:
+            return self
+        names = filter(None, (self._spelling(f"{module}.{one}") for one in self.of_module(module)))
+        own = {name: self.saved[name] for name in names}
+        return replace(self, saved={name: x.mT if x.dim() == 3 else x for name, x in own.items()})
 
     @cached_property
     def _modules(self) -> dict[str, list[str]]:

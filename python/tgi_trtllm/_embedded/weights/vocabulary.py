@@ -1,12 +1,14 @@
 """The embedding and the head, which ranks share by tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
-from tgi_trtllm._embedded.kernels.operands import Activations
+from tgi_trtllm._embedded.kernels.embedding import look_up
+from tgi_trtllm._embedded.kernels.operands import Activations, Weight
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.weights.linear import Linear
 
@@ -25,14 +27,13 @@ class Vocabulary:
         start = self._start(self.parallel.rank)
         return slice(start, start + self._each)
 
-    def embed(self, table: Tensor, tokens: Tensor) -> Tensor:
-        """`table` has the rows of `share`."""
+    def embed(self, read: Callable[[Tensor], Tensor], tokens: Tensor) -> Tensor:
+        """`read` gives rows of `share`."""
         if not self.parallel.is_split:
-            return table.index_select(0, tokens)
-        rank, rows = self.parallel.rank, tokens - self.share.start
-        embedded = table.index_select(0, rows.clamp_(0, self._each - 1)).flatten(1)
-        embedded.masked_fill_((tokens // self._each != rank)[:, None], 0)
-        return self.parallel.all_reduce(embedded).view(-1, *table.shape[1:])
+            return read(tokens)
+        embedded = read((tokens - self.share.start).clamp_(0, self._each - 1))
+        embedded.masked_fill_((tokens // self._each != self.parallel.rank)[:, None], 0)
+        return self.parallel.all_reduce(embedded)
 
     def head(self, shard: Linear) -> Linear:
         """`shard` gives the logits of `share`."""
@@ -50,6 +51,19 @@ class Vocabulary:
 
     def _start(self, rank: int) -> int:
         return min(rank * self._each, self.size - self._each)
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Weight
+    """This rank's rows."""
+    vocabulary: Vocabulary
+    dtype: torch.dtype
+
+    def __call__(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self.vocabulary.embed(
+            lambda rows: look_up(batch.gpu, self.table, rows, self.dtype), tokens
+        )
 
 
 @dataclass(frozen=True)

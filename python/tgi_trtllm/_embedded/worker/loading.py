@@ -18,7 +18,7 @@ from tgi_trtllm._embedded.kernels.operands import FP8
 from tgi_trtllm._embedded.models.base import CausalModel
 from tgi_trtllm._embedded.models.config_reader import NotNative
 from tgi_trtllm._embedded.models.decoder import Decoder, DecoderSpec
-from tgi_trtllm._embedded.models.registry import native_spec
+from tgi_trtllm._embedded.models.registry import is_native, native_spec
 from tgi_trtllm._embedded.models.unread import refuse_unread
 from tgi_trtllm._embedded.models.vision.load import load_tower
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
@@ -86,7 +86,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     layout = CacheLayout.of(specs, model.recurrent)
     aux_layers = drafter.aux_layers if drafter else config.aux_layers
     pages, max_length, states = size_cache(
-        model, layout, aux_layers, config, parallel, adapters, images
+        folder, model, layout, aux_layers, config, parallel, adapters, images
     )
     host_pages, host_states = size_host_cache(layout, config, parallel)
     # Only some ranks' shares may have a shape that is rounded.
@@ -197,8 +197,15 @@ def _load_model(
             f"This model cannot take adapters: it runs through transformers, as {reason}. Merge "
             "the adapter into it with PEFT's merge_and_unload, and serve the result."
         )
-    model = load_transformers_model(folder, saved, config, own_code=_runs_own_code(saved, config))
     _log.info("%s runs through transformers, as %s", saved.get("model_type"), reason)
+    own_code = _runs_own_code(saved, config)
+    try:
+        model = load_transformers_model(folder, saved, config, own_code=own_code)
+    except UserError as error:
+        if own_code and is_native(saved):
+            hint = "Or leave out --trust-remote-code: its family runs on the native layers."
+            raise UserError(f"{error} {hint}") from error
+        raise
     if replaced := ", ".join(f"{kind} ({count})" for kind, count in model.fused.items()):
         _log.info("Our kernels run its attention, %s", replaced)
     return model

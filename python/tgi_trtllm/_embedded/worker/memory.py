@@ -16,8 +16,11 @@ from tgi_trtllm._embedded.cache.groups import group_for, longest_sequence
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.models.base import CausalModel
+from tgi_trtllm._embedded.models.registry import is_native
+from tgi_trtllm._embedded.models.vision.load import TOWERS
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SlotSetup, StepInput
+from tgi_trtllm._embedded.weights.detect import read_quantization
 from tgi_trtllm._embedded.worker.adapters import AdapterStore
 from tgi_trtllm._embedded.worker.batch import BatchPacker
 from tgi_trtllm._embedded.worker.host_cache import STAGING_BYTES
@@ -27,6 +30,7 @@ from tgi_trtllm._embedded.worker.sampler import UPCAST_ROWS
 from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import upload
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._model.files import read_json
 from tgi_trtllm._model.weights import weight_files
 
 _GIB = 2**30
@@ -52,6 +56,7 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(
+    folder: Path,
     model: CausalModel,
     layout: CacheLayout,
     aux_layers: Sequence[int],
@@ -103,8 +108,7 @@ def size_cache(
                 f"{max(affordable, 0)} tokens"
                 + (f", not the {asked} of --max-batch-total-tokens" if asked else "")
                 + ". Free the GPU's memory, raise --cuda-memory-fraction, lower --max-batch-size "
-                f"or --max-batch-prefill-tokens, or use {'--language-model-only, ' * bool(images)}"
-                f"{_smaller(config)}."
+                f"or --max-batch-prefill-tokens, or use {_smaller(folder, config)}."
             )
     else:
         states = states_within(budget := _CPU_CACHE_BYTES // parallel.size)
@@ -162,16 +166,27 @@ def explaining_out_of_memory(folder: Path, config: EngineConfig) -> Iterator[Non
             f"{total / _GIB:.1f} GiB free."
             + f" The weights' files take {saved / _GIB:.1f} GiB."
             * bool(saved)
-            + f" Use {_smaller(config)}, or stop what else uses the GPU. If the weights fit, lower "
-            "--max-batch-prefill-tokens or --cuda-memory-fraction."
+            + f" Use {_smaller(folder, config)}, or stop what else uses the GPU. If the weights "
+            "fit, lower --max-batch-prefill-tokens or --cuda-memory-fraction."
         ) from error
 
 
-def _smaller(config: EngineConfig) -> str:
-    can_halve = config.has_fp8 and not config.quantize
-    fewer_adapters = "a lower --max-loras or --max-lora-rank, " * bool(config.max_loras)
-    fewer_bits = "--quantize fp8 or " * can_halve + "a 4-bit build of the model"
-    return f"{fewer_adapters}{fewer_bits}, or more GPUs with --num-shard"
+def _smaller(folder: Path, config: EngineConfig) -> str:
+    """Names only what would help this checkpoint."""
+    if not is_native(saved := read_json(folder / "config.json")):
+        return "a smaller model, or a TensorRT-LLM backend"
+    declared = read_quantization(folder, saved)
+    encoding = "mxfp4" if declared.mxfp4_experts else declared.encoding
+    is_text_only = config.language_model_only or config.aux_layers
+    has_4_bits = encoding not in (None, "fp8", "int8")
+    helps = {
+        "--language-model-only": saved.get("model_type") in TOWERS and not is_text_only,
+        "a lower --max-loras or --max-lora-rank": config.max_loras,
+        "--quantize fp8": config.has_fp8 and not (config.quantize or encoding),
+        "a 4-bit build of the model": not has_4_bits,
+        "a smaller model": has_4_bits,
+    }
+    return ", ".join(filter(helps.get, helps)) + ", or more GPUs with --num-shard"
 
 
 def spare_bytes(config: EngineConfig) -> int:

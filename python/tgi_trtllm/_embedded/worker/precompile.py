@@ -30,7 +30,8 @@ def precompile(model: CausalModel, state: DeviceState, most_tokens: int) -> None
         model.forward(padding(tokens))
 
     def head(tokens: int) -> None:
-        model.logits(model.embedding.new_zeros(tokens, model.hidden_size), padding(tokens))
+        hidden = torch.zeros(tokens, model.hidden_size, dtype=model.dtype, device=device)
+        model.logits(hidden, padding(tokens))
 
     def sampler(dtype: torch.dtype) -> None:
         logits = torch.zeros(1, model.vocab_size, dtype=dtype, device=device)
@@ -45,7 +46,7 @@ def precompile(model: CausalModel, state: DeviceState, most_tokens: int) -> None
     sizes = sorted(ATTENTION_SIZES | model.kernel_sizes)
     jobs += [partial(forward, tokens) for tokens in sizes if tokens <= most_tokens]
     jobs += [partial(head, tokens) for tokens in (1, 2)]
-    jobs += [partial(sampler, dtype) for dtype in {model.embedding.dtype, torch.float32}]
+    jobs += [partial(sampler, dtype) for dtype in {model.dtype, torch.float32}]
     with launchers_kept_apart(), ThreadPoolExecutor(len(jobs)) as threads:
         list(threads.map(run, jobs))
 

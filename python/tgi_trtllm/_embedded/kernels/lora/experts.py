@@ -6,15 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
-from tgi_trtllm._embedded.kernels.lora.operands import NONE, SMALL_TILE, tile_size
+from tgi_trtllm._embedded.kernels.lora.operands import MAX_UNGROUPED, NONE, SMALL_TILE, tile_size
 from tgi_trtllm._embedded.kernels.matmul.sizes import most_tiles
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import load_tile, weight_arguments
 from tgi_trtllm._embedded.kernels.operands import Weight
 
 _OUTPUTS = 64
 _PASS_BYTES = 256
-_MAX_UNGROUPED = 32
-"""So few assignments seldom share an expert."""
 
 
 def project_experts(
@@ -22,7 +20,7 @@ def project_experts(
 ) -> Tensor:
     (count, outputs, inputs), assignments = weight.shape, experts.numel()
     members, rows, size = experts.flatten(), None, SMALL_TILE
-    if assignments > _MAX_UNGROUPED:
+    if assignments > MAX_UNGROUPED:
         size = tile_size(len(experts)) if x.itemsize == 2 else SMALL_TILE
         members, rows = _group(members, count, size)
     y = x.new_empty(assignments, outputs)

@@ -14,10 +14,17 @@ MIN_RANK = 16
 """Tensor cores need it, so smaller ranks are padded."""
 SMALL_TILE, LARGE_TILE = 16, 64
 MAX_SMALL_ROWS = 256
+MAX_UNGROUPED = 32
+"""So few assignments seldom share an expert."""
 
 
 def tile_size(rows: int) -> int:
     return SMALL_TILE if rows <= MAX_SMALL_ROWS else LARGE_TILE
+
+
+def projection_sizes(top_k: int) -> tuple[int, int]:
+    """The batch sizes, in tokens, from which `project_experts` takes another kernel."""
+    return MAX_UNGROUPED // top_k + 1, MAX_SMALL_ROWS + 1
 
 
 @dataclass(slots=True)

@@ -10,6 +10,8 @@ from tgi_trtllm._embedded.models.config_reader import ConfigReader, NotNative
 from tgi_trtllm._embedded.models.decoder import DecoderSpec
 from tgi_trtllm._embedded.weights.experts import ExpertNames
 
+_EXPERT_NAMES = ExpertNames("router.proj", "experts"), ExpertNames("router.proj", "moe.experts")
+
 
 def gemma3(config: ConfigReader) -> DecoderSpec:
     config.require("use_bidirectional_attention", False, None)
@@ -25,7 +27,7 @@ def gemma4(config: ConfigReader) -> DecoderSpec:
     expert_sizes = "num_experts", "top_k_experts", "moe_intermediate_size"
     config.read.update(expert_sizes)
     if config.flag("enable_moe_block"):
-        moe = config.moe(*expert_sizes, glu="geglu", names=[ExpertNames("router.proj", "experts")])
+        moe = config.moe(*expert_sizes, glu="geglu", names=_EXPERT_NAMES)
     wide = replace(mlp, intermediate_size=2 * mlp.intermediate_size)
     shared_mlp = wide if config.flag("use_double_wide_mlp") else mlp
     unshared = config.layers - config.get("num_kv_shared_layers")

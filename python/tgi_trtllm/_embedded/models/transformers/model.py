@@ -49,10 +49,11 @@ class TransformersModel:
         self._model = model
         self._kind = model.config.model_type
         self._text = model.config.get_text_config()
-        self.embedding: Tensor = model.get_input_embeddings().weight.detach()
-        tokens = check_tokens(len(self.embedding), max_positions, self.embedding.device)
+        self._embedding: Tensor = model.get_input_embeddings().weight.detach()
+        self.dtype = self._embedding.dtype
+        tokens = check_tokens(len(self._embedding), max_positions, self._embedding.device)
         expected = self._answer_alone(tokens)
-        self.vocab_size = min(len(self.embedding), expected.shape[-1])
+        self.vocab_size = min(len(self._embedding), expected.shape[-1])
         self._takes_cache_position = (
             "cache_position" in inspect.signature(self._trunk.forward).parameters
         )
@@ -66,8 +67,8 @@ class TransformersModel:
         self._trunk.forward = lambda *args, **more: _trunk_result.get() or run_trunk(*args, **more)
         self._fuse(tokens, expected[..., : self.vocab_size])
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding.index_select(0, tokens)
+    def embed(self, tokens: Tensor, batch: Batch) -> Tensor:
+        return self._embedding.index_select(0, tokens)
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
         kept: dict[int, Tensor] = {}
@@ -150,7 +151,7 @@ class TransformersModel:
                 "its logits are not finite",
                 "Check the weights, or use --dtype bfloat16 or float32.",
             )
-        fusion = Fusion(self._model, self.embedding.dtype)
+        fusion = Fusion(self._model, self.dtype)
         self.fused: Mapping[str, int] = fusion.counts
         """How many modules of each kind run on our kernels."""
         try:
@@ -175,11 +176,10 @@ class TransformersModel:
         def logits_of(batch: Batch) -> Tensor:
             return self.logits(self.forward(batch).hidden, batch)
 
-        dtype = self.embedding.dtype
-        error = disagreement(logits_of, self.attention, tokens, expected, dtype)
-        if error > _TOLERANCES[dtype]:
+        error = disagreement(logits_of, self.attention, tokens, expected, self.dtype)
+        if error > _TOLERANCES[self.dtype]:
             return f"its logits were {error:.1%} away from its own"
-        if (leak := cross_talk(logits_of, self.attention, tokens, dtype)) > _LEAK_TOLERANCE:
+        if (leak := cross_talk(logits_of, self.attention, tokens, self.dtype)) > _LEAK_TOLERANCE:
             return f"one sequence moved the other's logits by {leak:.1%}"
         return None
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from tgi_trtllm._embedded.kernels.operands import FP8, BlockScaled
-from tgi_trtllm._embedded.weights.formats.scaled import ScaledFormat
+from tgi_trtllm._embedded.weights.formats.scaled import ScaledFormat, for_each_row, scale_name
 from tgi_trtllm._embedded.weights.tensors import Tensors, Unreadable
 
 MXFP4_BLOCK, NVFP4_BLOCK = 32, 16
@@ -27,19 +27,20 @@ class Fp4Format(ScaledFormat):
 
     def stores(self, tensors: Tensors, name: str) -> bool:
         saved = tensors.find(_values_name(tensors, name))
-        return saved is not None and saved.dtype == torch.uint8 and tensors.has(f"{name}_scale")
+        is_bytes = saved is not None and saved.dtype == torch.uint8
+        return is_bytes and tensors.has(scale_name(tensors, name))
 
     def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:
         *rows, columns = shape
         values = tensors.view(_values_name(tensors, name), (*rows, columns // 2), torch.uint8)
-        factor, divisor = tensors.find(f"{name}_scale_2"), tensors.find(f"{name}_global_scale")
+        scale = scale_name(tensors, name)
+        factor, divisor = tensors.find(f"{scale}_2"), tensors.find(f"{name}_global_scale")
         if (second := factor if divisor is None else 1 / divisor.float()) is None:
-            scales = tensors.view(f"{name}_scale", (*rows, -(-columns // MXFP4_BLOCK)), torch.uint8)
+            scales = tensors.view(scale, (*rows, -(-columns // MXFP4_BLOCK)), torch.uint8)
             return BlockScaled(values, scales, (1, MXFP4_BLOCK))
-        if second.numel() > 1:
+        if (row_scales := for_each_row(second, shape)) is None:
             raise Unreadable(f"has {second.numel()} global scales for {name}")
-        scales = tensors.view(f"{name}_scale", (*rows, -(-columns // NVFP4_BLOCK)), FP8)
-        row_scales = second.float().reshape(()).expand(*rows, 1)
+        scales = tensors.view(scale, (*rows, -(-columns // NVFP4_BLOCK)), FP8)
         return BlockScaled(values, scales, (1, NVFP4_BLOCK), row_scales=row_scales)
 
 

@@ -20,7 +20,12 @@ from tgi_trtllm._embedded.kernels.operands import (
     source_of,
 )
 from tgi_trtllm._embedded.weights.blocks import whole_row
-from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear, ScaledFormat
+from tgi_trtllm._embedded.weights.formats.scaled import (
+    BlockScaledLinear,
+    ScaledFormat,
+    for_each_row,
+    scale_name,
+)
 from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear, Quantizer
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
 from tgi_trtllm._errors import UserError
@@ -107,11 +112,11 @@ class EightBitFormat(ScaledFormat):
         return BlockScaledLinear(weight, bias)
 
     def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:
-        scale_name, saved = f"{name}_scale", tensors.find(name)
-        scale = tensors.find(scale_name if tensors.has(scale_name) else f"{scale_name}_inv")
+        usual, saved = scale_name(tensors, name), tensors.find(name)
+        scale = tensors.find(usual if tensors.has(usual) else f"{usual}_inv")
         if saved is None or scale is None or len(shape) < 2:
             raise UserError(
-                f"The checkpoint's {name} has 8 bits, but no {scale_name} for a matrix. Check that "
+                f"The checkpoint's {name} has 8 bits, but no {usual} for a matrix. Check that "
                 "every weight file is there."
             )
         if (zeros := tensors.find(f"{name}_zero_point")) is not None and zeros.float().any():
@@ -120,11 +125,13 @@ class EightBitFormat(ScaledFormat):
         row = 1, whole_row(columns)
         height, width = block = self.block or row
         blocks = *experts, -(-rows // height), -(-columns // width)
+        # Model Optimizer adds dimensions of one, or drops them all.
+        layouts = blocks, (blocks[-2], 1, blocks[-1], 1), tuple(one for one in blocks if one > 1)
         if scale.is_floating_point():
-            if self.block and scale.shape in (blocks, (blocks[-2], 1, blocks[-1], 1)):
+            if self.block and scale.shape in layouts:
                 return BlockScaled(values, scale.float().reshape(blocks), block)
-            if scale.numel() == 1:
-                return BlockScaled(values, scale.float().reshape(()).expand(*shape[:-1], 1), row)
+            if (by_row := for_each_row(scale, shape)) is not None:
+                return BlockScaled(values, by_row, row)
             if scale.shape in (shape[:-1], (*shape[:-1], 1)):
                 return BlockScaled(values, scale.float().reshape(*shape[:-1], 1), row)
         raise Unreadable(

@@ -16,6 +16,8 @@ Packing = Literal["awq", "gptq", "gptq_v2"]
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)
 """Where each of eight outputs lies in their word."""
 _MIDDLE = 8
+_SYMMETRIC_WORDS = (0x77777777, 0x88888888 - 2**32)
+"""Eight zeros of a symmetric weight, as GPTQ's two conventions store them."""
 ACTIVATION_ORDER = "groups its inputs in activation order (desc_act, or actorder group)"
 
 
@@ -25,6 +27,9 @@ class QweightFormat(ScaledFormat):
 
     packing: Packing
     group_sizes: frozenset[int]
+    symmetric: bool
+    """Whether the config says so. Some symmetric checkpoints name the wrong convention, which the
+    kernels that they were made for never notice."""
 
     suffixes = ("qweight", "qzeros", "scales", "g_idx")
 
@@ -41,7 +46,9 @@ class QweightFormat(ScaledFormat):
 
         packed = tensors.view(f"{module}.qzeros", (groups, words), torch.int32)
         zeros = _nibbles(packed.to(tensors.device))
-        if self.packing == "awq":
+        if self.symmetric and any(packed.eq(word).all() for word in _SYMMETRIC_WORDS):
+            zeros.fill_(_MIDDLE)
+        elif self.packing == "awq":
             zeros = zeros[..., _AWQ_NIBBLES]
         elif self.packing == "gptq":
             zeros = (zeros + 1) & 15
@@ -77,19 +84,20 @@ class PackedFormat(ScaledFormat):
         return saved is not None and saved.dtype == torch.int32
 
     def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:
-        outputs, inputs = shape
+        *experts, outputs, inputs = shape
         group = _group_size(tensors, f"{name}_scale", -1, inputs, self.group_sizes)
-        groups = -(-inputs // group)
-        scales = tensors.view(f"{name}_scale", (outputs, groups))
+        rows, groups = shape[:-1], -(-inputs // group)
+        scales = tensors.view(f"{name}_scale", (*rows, groups))
         saved = tensors.find(f"{name}_packed")
-        if saved is not None and saved.shape == (outputs, -(-inputs // 4)):
-            return BlockScaled(_bytes(saved)[:, :inputs].view(torch.int8), scales, (1, group))
-        values = tensors.view(f"{name}_packed", (outputs, -(-inputs // 8)), torch.int32)
-        zeros = torch.full((outputs, groups), _MIDDLE, dtype=torch.uint8)
+        if saved is not None and saved.shape == (*rows, -(-inputs // 4)):
+            return BlockScaled(_bytes(saved)[..., :inputs].view(torch.int8), scales, (1, group))
+        values = tensors.view(f"{name}_packed", (*rows, -(-inputs // 8)), torch.int32)
+        zeros = torch.full((*rows, groups), _MIDDLE, dtype=torch.uint8)
         if tensors.has(f"{name}_zero_point"):
-            words = tensors.view(f"{name}_zero_point", (-(-outputs // 8), groups), torch.int32)
-            zeros = _nibbles(words.T).flatten(1)[:, :outputs].T
-        return BlockScaled(_bytes(values)[:, : inputs // 2], scales, (1, group), zeros)
+            packed = *experts, -(-outputs // 8), groups
+            words = tensors.view(f"{name}_zero_point", packed, torch.int32)
+            zeros = _nibbles(words.mT).flatten(-2)[..., :outputs].mT
+        return BlockScaled(_bytes(values)[..., : inputs // 2], scales, (1, group), zeros)
 
     def read_share(self, tensors: Tensors, part: Part) -> BlockScaled:
         share = super().read_share(tensors, part)
@@ -99,7 +107,7 @@ class PackedFormat(ScaledFormat):
 def _group_size(tensors: Tensors, name: str, axis: int, inputs: int, sizes: frozenset[int]) -> int:
     """Layers may differ in it, and a last group may be short. So it is the declared size that gives
     as many groups as there are scales."""
-    if (scales := tensors.find(name)) is None or scales.dim() != 2:
+    if (scales := tensors.find(name)) is None or scales.dim() < 2:
         raise MissingTensor(name)
     groups = scales.shape[axis]
     fitting = {size for size in sizes if -(-inputs // size) == groups}
@@ -114,10 +122,10 @@ def _words(values: range) -> slice:
 
 
 def _bytes(words: Tensor) -> Tensor:
-    return words.contiguous().flatten().view(torch.uint8).view(len(words), -1)
+    return words.contiguous().flatten().view(torch.uint8).view(*words.shape[:-1], -1)
 
 
 def _nibbles(words: Tensor) -> Tensor:
-    """uint8 [rows, words, 8], from the low bits up."""
+    """uint8 [..., words, 8], from the low bits up."""
     pairs = _bytes(words)
     return torch.stack([pairs & 15, pairs >> 4], dim=-1).view(*words.shape, 8)

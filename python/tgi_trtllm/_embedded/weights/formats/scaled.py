@@ -15,6 +15,8 @@ from tgi_trtllm._embedded.weights.blocks import NARROWEST_BLOCK, cut, join
 from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable, is_for_activations
 
+_BIASES = ("bias", "e_score_correction_bias")
+
 
 @dataclass(frozen=True)
 class BlockScaledLinear(FusedLinear):
@@ -59,6 +61,21 @@ class ScaledFormat(ABC):
     def _share(self, tensors: Tensors, part: Part) -> BlockScaled:
         if (module := part.name.removesuffix(".weight")) != part.name:
             for suffix in tensors.of_module(module):
-                if not (suffix in (*self.suffixes, "bias") or is_for_activations(suffix)):
+                if not (suffix in (*self.suffixes, *_BIASES) or is_for_activations(suffix)):
                     raise Unreadable(f"has a tensor of unknown meaning ({module}.{suffix})")
         return self.read_share(tensors, part).map(tensors.to_device)
+
+
+def scale_name(tensors: Tensors, name: str) -> str:
+    """Model Optimizer has a longer one for a stack of experts."""
+    return longer if tensors.has(longer := f"{name}_weight_scale") else f"{name}_scale"
+
+
+def for_each_row(scale: Tensor, shape: tuple[int, ...]) -> Tensor | None:
+    """float32 [..., outputs, 1], if this is one scale for the weight or for each of its experts."""
+    *experts, rows, _ = shape
+    if scale.numel() == 1:
+        return scale.float().reshape(()).expand(*experts, rows, 1)
+    if experts == [len(scale)] == [scale.numel()]:
+        return scale.float().reshape(-1, 1, 1).expand(*experts, rows, 1)
+    return None

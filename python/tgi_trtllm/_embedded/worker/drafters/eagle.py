@@ -1,7 +1,6 @@
 """EAGLE-3: one decoder layer that guesses from the model's own hidden states."""
 
 from collections.abc import Callable, Sequence, Set
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -30,18 +29,18 @@ class EagleDrafter:
     ) -> None:
         decoder, has = config.decoder, weights.tensors.has
         size, eps, target_size = decoder.hidden_size, decoder.norm_eps, config.target_hidden_size
-        if (target.vocab_size, target.embedding.shape[1]) != (decoder.vocab_size, target_size):
+        if (target.vocab_size, target.hidden_size) != (decoder.vocab_size, target_size):
             raise UserError(
                 f"The draft is for a model of width {target_size} with {decoder.vocab_size} "
-                f"tokens, but this one has width {target.embedding.shape[1]} and "
+                f"tokens, but this one has width {target.hidden_size} and "
                 f"{target.vocab_size} tokens. Use a draft that was trained for this model."
             )
         self.aux_layers: Sequence[int] = config.aux_layers
         self._config = config
-        self._embed: Callable[[Tensor], Tensor] = target.embed
-        if has("embed_tokens.weight") or size != target_size:
+        self._embed: Callable[[Tensor, Batch], Tensor] = target.embed
+        if weights.tensors.has_weight("embed_tokens") or size != target_size:
             own = Vocabulary(decoder.vocab_size, weights.parallel)
-            self._embed = partial(own.embed, weights.embedding("embed_tokens", own, size))
+            self._embed = weights.embedding("embed_tokens", own, size)
 
         count = len(config.aux_layers)
         self._aux_norms = [
@@ -69,7 +68,7 @@ class EagleDrafter:
         self.attention: Sequence[AttentionParams] = [self._attention.params]
         self.kernel_sizes: Set[int] = context.kernel_sizes
         # For each slot, the fused states that its newest token was sampled from.
-        self._newest = target.embedding.new_zeros(slots + 1, size)
+        self._newest = self._target_ids.new_zeros(slots + 1, size, dtype=target.dtype)
 
     def propose(
         self, state: DeviceState, slots: Tensor, split_size: Tensor, kv_splits: int
@@ -103,7 +102,7 @@ class EagleDrafter:
 
     def _inputs(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> tuple[Tensor, Residual]:
         """What attention reads, and the residual stream that it adds to."""
-        embedded = normalize(self._embed(tokens), self._embedding_norm, batch)
+        embedded = normalize(self._embed(tokens, batch), self._embedding_norm, batch)
         normed = normalize(hidden, self._hidden_norm, batch)
         stream = Residual(normed if self._config.norm_before_residual else hidden)
         return torch.cat([embedded, normed], dim=1), stream

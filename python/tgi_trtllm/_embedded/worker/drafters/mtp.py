@@ -23,7 +23,7 @@ def has_mtp_head(model: Decoder, saved: dict[str, Any]) -> bool:
     tensors = model.context.weights.tensors
     if tensors.saved is None:
         return bool(decoder_config(saved).get("mtp_num_hidden_layers"))
-    return tensors.has("mtp.fc.weight")
+    return tensors.has_weight("mtp.fc")
 
 
 class MtpDrafter:
@@ -45,7 +45,9 @@ class MtpDrafter:
         self.attention: Sequence[AttentionParams] = [self._attention.params]
         self.kernel_sizes: Set[int] = context.kernel_sizes
         # For each slot, the state that its newest token was sampled from.
-        self._newest = model.embedding.new_zeros(slots + 1, size)
+        self._newest = torch.zeros(
+            slots + 1, size, dtype=model.dtype, device=context.weights.tensors.device
+        )
 
     def propose(
         self, state: DeviceState, slots: Tensor, split_size: Tensor, kv_splits: int
@@ -68,7 +70,7 @@ class MtpDrafter:
         return self._model.head(hidden, batch).argmax(dim=-1), hidden
 
     def _merge(self, hidden: Tensor, tokens: Tensor, batch: Batch) -> Residual:
-        embedded = self._model.embed(tokens)
+        embedded = self._model.embed(tokens, batch)
         pairs = (embedded, self._embedding_norm), (hidden, self._hidden_norm)
         both = torch.cat([normalize(x, norm, batch) for x, norm in pairs], dim=1)
         return Residual(self._fc(both, batch))
