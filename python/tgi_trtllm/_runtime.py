@@ -35,8 +35,9 @@ class RuntimePlan:
     images: ImageOptions
 
 
-def plan(asked: RuntimeOptions) -> RuntimePlan:
-    """What can be refused without the model's files is refused before they are downloaded."""
+def plan(asked: RuntimeOptions, *, loads_adapters: bool = False) -> RuntimePlan:
+    """What can be refused without the model's files is refused before they are downloaded.
+    `loads_adapters` says that more may come at run time."""
     options, source = asked.backend_options, asked.model
     is_engine = holds_engine(source.model_id, source.revision)
     backend, reason = choose_backend(
@@ -51,6 +52,9 @@ def plan(asked: RuntimeOptions) -> RuntimePlan:
     if options.enable_lora and options.max_lora_rank is None and not is_engine:
         ranks = [DEFAULT_LORA_RANK, *(adapter.rank() for adapter in adapters)]
         options = replace(options, max_lora_rank=max(ranks))
+    if not loads_adapters:
+        targets = (name for name in options.lora_targets if any(a.changes(name) for a in adapters))
+        options = replace(options, lora_targets=tuple(targets))
     weights = backend.runs_model and not options.random_weights
     trust = options.trust_remote_code
     model = find_model(asked, weights=weights)

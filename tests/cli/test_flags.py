@@ -68,7 +68,10 @@ def test_every_tgi_flag_and_variable_is_known():
 
 def test_every_option_has_a_flag():
     names = {field.name for field in (*fields(BackendOptions), *fields(ModelOptions))}
-    assert names - {flag.name for flag in flags_of("serve").values()} == {"draft_model"}
+    assert names - {flag.name for flag in flags_of("serve").values()} == {
+        "draft_model",
+        "lora_targets",
+    }
 
 
 @pytest.mark.parametrize("command", ["serve", "bench", "build-engine"])

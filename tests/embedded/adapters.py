@@ -14,8 +14,9 @@ def save_adapter(folder, shapes, rank=4, seed=0, std=0.08, **config):
     for name, (outputs, inputs) in shapes.items():
         a = std * torch.randn(rank, inputs, generator=generator)
         b = std * torch.randn(outputs, rank, generator=generator)
-        tensors[f"base_model.model.{name}.lora_A.weight"] = a
-        tensors[f"base_model.model.{name}.lora_B.weight"] = b
+        key = "lora_embedding_{}" if name.endswith("embed_tokens") else "lora_{}.weight"
+        tensors[f"base_model.model.{name}.{key.format('A')}"] = a
+        tensors[f"base_model.model.{name}.{key.format('B')}"] = b
         factors[name] = 2 * b, a
     folder.mkdir(parents=True, exist_ok=True)
     save_file(tensors, folder / "adapter_model.safetensors")

@@ -23,9 +23,14 @@ STYLES = {
         "r": 8,
         "lora_alpha": 3,
         "use_rslora": True,
-        "target_modules": r".*\.(v_proj|o_proj|kv_b_proj|in_proj_z|in_proj_a)",
+        "target_modules": r".*\.(v_proj|o_proj|kv_b_proj|in_proj_[za]|embed_tokens)|lm_head",
         "rank_pattern": {r"layers\.1\..*o_proj": 20, "o_proj": 3, "experts.down_proj": 5},
-        "alpha_pattern": {"v_proj": 7, r"^model\.layers\.2\..*": 1.5},
+        "alpha_pattern": {
+            "v_proj": 7,
+            "lm_head": 2,
+            "embed_tokens": 5,
+            r"^model\.layers\.2\..*": 1.5,
+        },
     },
 }
 _PARAMETERS = {"everything": _STACKED, "patterns": _STACKED[1:]}

@@ -35,6 +35,8 @@ from tests.support.server import Server
 from tgi_trtllm._contract import Adapter, Request
 from tgi_trtllm._embedded.weights.peft import SavedAdapter
 from tgi_trtllm._errors import UserError
+from tgi_trtllm._options import RuntimeOptions
+from tgi_trtllm._runtime import plan
 
 PROJECT = Path(__file__).parents[2]
 FAMILIES = ["llama-tied-biased", "ministral", "mixtral", "qwen2", "qwen3-moe", "smollm3"]
@@ -269,6 +271,24 @@ def test_a_server_applies_the_adapter_that_a_request_names(tiny, adapters, tmp_p
             assert choice["logprobs"]["token_logprobs"] == pytest.approx([best], abs=2e-4)
 
 
+def test_experts_get_room_only_if_an_adapter_may_change_them(written, default_model):
+    def room(family, style, **how):
+        listed = f"one={written / family / style}"
+        asked = RuntimeOptions.of(default_model, backend="synthetic", lora_adapters=listed)
+        targets = plan(asked, **how).options.lora_targets
+        engine = with_adapters(written / family, [written / family / style], lora_targets=targets)
+        actual = answer(engine, TOKENS, 1, adapter=1, prompt_logprobs=True)
+        assert_scores(actual, written / family / style)
+        return targets, engine.worker._adapters.reaches
+
+    assert room("gpt-oss", "everything") == (("experts",), ("linears", "experts"))
+    assert room("qwen2", "everything")[0] == ()
+    assert room("qwen2", "patterns")[0] == ("embed_tokens",)
+    assert room("qwen2", "everything", loads_adapters=True)[0] == ("experts", "embed_tokens")
+    engine = with_adapters(written / "gpt-oss", [], lora_targets=())
+    assert engine.worker._adapters.reaches == ("linears",)
+
+
 def extra(name, *shape):
     return lambda saved: saved | {f"base_model.model.{name}": torch.zeros(shape)}
 
@@ -295,8 +315,16 @@ REFUSED = {
         "tensors": extra(f"{Q_PROJ}.lora_B.weight", 7, 4)
     },
     "lacks the tensor .*q_proj.lora_B": {"tensors": without_b},
-    "lm_head.lora_A": {"tensors": extra("lm_head.lora_A.weight", 4, 96)},
-    "embed_tokens": {"tensors": extra("model.embed_tokens.lora_embedding_A", 4, 211)},
+    "lacks the tensor lm_head.lora_B": {"tensors": extra("lm_head.lora_A.weight", 4, 96)},
+    "lm_head.base_layer.weight, which is not the model's own": {
+        "tensors": extra("lm_head.base_layer.weight", 211, 96)
+    },
+    "embed_tokens.base_layer.weight, which is not": {
+        "tensors": extra("model.embed_tokens.base_layer.weight", 215, 96)
+    },
+    "lacks the tensor model.embed_tokens.lora_embedding_B": {
+        "tensors": extra("model.embed_tokens.lora_embedding_A", 4, 211)
+    },
     "layers.3": {"tensors": extra("model.layers.3.mlp.up_proj.lora_A.weight", 4, 96)},
     "no tensors": {"tensors": lambda saved: {}},
     "not finite": {"tensors": lambda saved: {name: one / 0 for name, one in saved.items()}},

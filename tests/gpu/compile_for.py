@@ -119,7 +119,7 @@ def faults(capability, config, lora_rank=0):
             has_fp8=gpu.has_fp8, quantize=None, random_weights=True, trust_remote_code=False
         )
         config = config | {"num_hidden_layers": LAYERS}
-        bank = LoraBank(8, lora_rank, NO_DATA, dtype) if lora_rank else None
+        bank = LoraBank(8, lora_rank, NO_DATA, dtype, ["experts"]) if lora_rank else None
         model = loading._load_model(Path(__file__).parent, config, settings, ONE_RANK, bank)
         if bank:
             bank.allocate()

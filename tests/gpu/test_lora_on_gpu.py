@@ -68,9 +68,10 @@ def test_over_fp8_each_answer_is_nearest_its_own_adapter(tmp_path):
     assert errors.argmin(dim=1).tolist() == [0, 1, 2, 3], errors
 
 
-def test_experts_agree_with_the_cpu(tmp_path):
+def test_experts_the_embedding_and_the_head_agree_with_the_cpu(tmp_path):
     save_random(tmp_path, "qwen3-moe", **SETTINGS)
     shapes = {"model.layers.0.mlp.gate": (6, 96)}
+    shapes |= {"model.embed_tokens": (96, 211), "lm_head": (211, 96)}
     for expert in range(6):
         name = f"model.layers.0.mlp.experts.{expert}"
         shapes |= {f"{name}.gate_proj": (32, 96), f"{name}.up_proj": (32, 96)}

@@ -72,7 +72,7 @@ def _serve(asked: RuntimeOptions, serving: ServerOptions) -> None:
     server = None
     if not any(backend.ranks for backend in backends):
         server = _listen(serving, asked, {kind for one in backends for kind in one.devices})
-    planned = plan(asked)
+    planned = plan(asked, loads_adapters=serving.loads_adapters)
     ranks = planned.backend.ranks
     if ranks and (status := ranks.run(planned.model, planned.options)) is not None:
         sys.exit(status)

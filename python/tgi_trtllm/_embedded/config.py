@@ -91,6 +91,7 @@ class EngineConfig:
     max_loras: int = 0
     """Adapters on the device at once. 0 serves none."""
     max_lora_rank: int = 0
+    lora_targets: tuple[str, ...] = ()
     draft_schedule: tuple[bool, ...] = ()
     """Which steps may speculate, over and over. If empty, measured step times decide."""
     aux_layers: tuple[int, ...] = ()
@@ -148,6 +149,7 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         processor_kwargs=json_object("--mm-processor-kwargs", options.mm_processor_kwargs),
         max_loras=options.max_loras if options.enable_lora else 0,
         max_lora_rank=options.max_lora_rank or DEFAULT_LORA_RANK,
+        lora_targets=options.lora_targets,
         follower_devices=follower_devices(hardware.device, options.num_shard or 1),
     )
 

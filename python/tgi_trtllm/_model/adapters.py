@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model import hub
 from tgi_trtllm._model.files import read_json, refuse_lfs_pointer
@@ -26,6 +28,14 @@ class AdapterSource:
         pattern = config.get("rank_pattern")
         ranks = [config.get("r"), *(pattern.values() if isinstance(pattern, dict) else ())]
         return max((rank for rank in ranks if isinstance(rank, int)), default=0)
+
+    def changes(self, module: str) -> bool:
+        """Whether a tensor's path has that name in it."""
+        try:
+            with safe_open(Path(self.folder, WEIGHTS_FILE), "numpy") as file:
+                return any(module in name.split(".") for name in file.keys())  # noqa: SIM118
+        except (OSError, SafetensorError):  # The backend reports it.
+            return False
 
 
 def resolve_adapters(listed: str | None) -> tuple[AdapterSource, ...]:

@@ -10,6 +10,8 @@ from tgi_trtllm._options.flag import ADAPTERS, BACKEND, IMAGES, MODEL, SIZES, Fl
 
 BackendName = Literal["executor", "llmapi", "embedded", "synthetic"]
 DEFAULT_LORA_RANK = 16
+OPTIONAL_LORA_TARGETS = ("experts", "embed_tokens")
+"""Modules whose room for adapters costs memory or time, even if none changes them."""
 
 
 def _parse_graph_sizes(sizes: str) -> bool:
@@ -185,6 +187,8 @@ class BackendOptions:
             default_text=f"an engine's, else {DEFAULT_LORA_RANK} or the largest listed",
         ),
     ] = None
+    lora_targets: tuple[str, ...] = OPTIONAL_LORA_TARGETS
+    """Not a flag: those of the default that an adapter of this run may change."""
 
     llmapi_options: Annotated[
         Path | None,

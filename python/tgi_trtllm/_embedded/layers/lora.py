@@ -1,4 +1,5 @@
-"""Adapters on the weights that are not `Linear` layers: experts, and MLA's absorbed projection."""
+"""Adapters on the weights that are not `Linear` layers: experts, MLA's absorbed projection,
+the embedding and the head."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.lora import add_low_rank
 from tgi_trtllm._embedded.kernels.lora.operands import Factors
 from tgi_trtllm._embedded.weights.experts import ExpertNames
+from tgi_trtllm._embedded.weights.linear import Linear
 from tgi_trtllm._embedded.weights.lora import LoraBank
 from tgi_trtllm._embedded.weights.peft import SavedAdapter, Update
+from tgi_trtllm._embedded.weights.vocabulary import Embedding
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,7 +36,7 @@ class ExpertLora:
         `share`."""
         count, hidden, size = shape
         reader = _ExpertReader(block, names, count, hidden, size)
-        reserve = partial(bank.reserve, members=(count, count), on_experts=True)
+        reserve = partial(bank.reserve, members=(count, count), kind="experts")
         own = share.stop - share.start
 
         def gate_up(saved: SavedAdapter) -> list[Update | None]:
@@ -125,6 +128,62 @@ class LatentLora(NamedTuple):
             bank.reserve(partial(read, keys=True), [latent], sizes[0], members=(own, 1)),
             bank.reserve(partial(read, keys=False), [sizes[1]], latent, members=(1, own)),
         )
+
+
+class EmbeddingLora(NamedTuple):
+    factors: Factors
+    """Whole on every rank."""
+
+    @staticmethod
+    def reserve(bank: LoraBank, base: Embedding, width: int) -> "EmbeddingLora":
+        name, tokens = "model.embed_tokens", base.vocabulary.size
+
+        def read(saved: SavedAdapter) -> list[Update | None]:
+            _check_base(saved, name, base)
+            return [saved.embedding(name, tokens, width)]
+
+        return EmbeddingLora(bank.reserve(read, [width], tokens))
+
+    def __call__(self, tokens: Tensor, on: BatchAdapters) -> Tensor:
+        """What to add to their embeddings."""
+        a, b = self.factors.a[:, 0], self.factors.b[:, 0]
+        is_own = on.slots == torch.arange(len(a), device=a.device)[:, None, None]
+        return torch.einsum("srt,shr->th", a.index_select(2, tokens) * is_own, b)
+
+
+@dataclass(frozen=True)
+class HeadLora(Linear):
+    """It runs outside the graphs, on some of a batch's rows: see `BatchAdapters.head_rows`."""
+
+    base: Linear
+    factors: Factors
+
+    @staticmethod
+    def reserve(bank: LoraBank, base: Linear, weight: Embedding, width: int) -> "HeadLora":
+        """Whole on every rank, as the logits of `base` are."""
+        name, tokens = "lm_head", weight.vocabulary.size
+
+        def read(saved: SavedAdapter) -> list[Update | None]:
+            _check_base(saved, name, weight)
+            return [saved.linear([name], tokens, width)]
+
+        return HeadLora(base, bank.reserve(read, [tokens], width, kind="head"))
+
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
+        logits = self.base(x, batch)
+        if not (batch.adapters and batch.adapters.head_rows):
+            return logits
+        x = materialize(batch.gpu, x)
+        for slot, is_own in batch.adapters.head_rows.items():
+            shrunk = (x @ self.factors.a[slot, 0].T).where(is_own[:, None], 0)
+            logits.addmm_(shrunk.to(logits.dtype), self.factors.b[slot, 0].T.to(logits.dtype))
+        return logits
+
+
+def _check_base(saved: SavedAdapter, name: str, ours: Embedding) -> None:
+    """Beside a quantized weight, the adapter's copy is left over."""
+    if isinstance(ours.table, Tensor):
+        saved.check_base(name, ours.table, ours.vocabulary.size, ours.vocabulary.share)
 
 
 def multiply_heads(x: Tensor, weight: Tensor, factors: Factors | None, batch: Batch) -> Tensor:

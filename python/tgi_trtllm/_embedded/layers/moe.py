@@ -177,8 +177,9 @@ class MoeSpec:
         )
         router = replace(router, lora=weights.factors(routers, self.experts, hidden))
         shape = self.experts, hidden, self.intermediate_size
-        bank = weights.lora
-        lora = ExpertLora.reserve(bank, block, self.names, shape, reader.share) if bank else None
+        lora = None
+        if (bank := weights.lora) and "experts" in bank.targets:
+            lora = ExpertLora.reserve(bank, block, self.names, shape, reader.share)
         return Moe(router, experts, weights.parallel, shared, lora)
 
     def _router(self, context: LoadContext, name: str) -> Router:

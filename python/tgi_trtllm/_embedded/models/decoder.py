@@ -13,6 +13,7 @@ from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.base import LoadContext, Sublayer, SublayerSpec
 from tgi_trtllm._embedded.layers.layer_inputs import LayerEmbeddingSpec
+from tgi_trtllm._embedded.layers.lora import EmbeddingLora, HeadLora
 from tgi_trtllm._embedded.layers.moe import MoeSpec
 from tgi_trtllm._embedded.layers.sandwich import SandwichSpec
 from tgi_trtllm._embedded.models.base import Forward
@@ -105,11 +106,13 @@ class Decoder:
             for index, block in enumerate(track(spec.blocks, "Loading weights"))
         ]
         self._norm = context.norm("model.norm")
-        self.head = weights.head(
-            weights.embedding(tables[1], vocabulary, spec.hidden_size)
-            if tables[1:]
-            else self.embedding
-        )
+        size, self._embedding_lora = spec.hidden_size, None
+        outputs = weights.embedding(tables[1], vocabulary, size) if tables[1:] else self.embedding
+        self.head = weights.head(outputs)
+        if bank := weights.lora:
+            self.head = HeadLora.reserve(bank, self.head, outputs, size)
+            if "embed_tokens" in bank.targets:
+                self._embedding_lora = EmbeddingLora.reserve(bank, self.embedding, size)
         self.attention: Sequence[AttentionParams] = tuple(context.attention)
         self.recurrent: Sequence[Recurrent] = context.recurrent
         self.kernel_sizes: Set[int] = context.kernel_sizes
@@ -121,6 +124,8 @@ class Decoder:
 
     def forward(self, batch: Batch, aux_layers: Sequence[int] = ()) -> Forward:
         stream, states = Residual(self.embed(batch.tokens, batch)), {}
+        if self._embedding_lora and batch.adapters:
+            stream.value += self._embedding_lora(batch.tokens, batch.adapters)
         if self._embedding_scale != 1:
             stream.value *= self._embedding_scale
         if images := batch.images:

@@ -1,8 +1,8 @@
 """Room for adapters on the device, and the linear layer that applies them."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,8 @@ from tgi_trtllm._embedded.weights.tensors import ALL
 _ALIGNMENT = 64
 Reader = Callable[[SavedAdapter], Sequence[Update | None]]
 """Gives an adapter's update for each of the modules that a matmul merges."""
+Kind = Literal["linears", "experts", "head"]
+"""A step skips the last two, unless one of its adapters changes them."""
 
 
 class Module(NamedTuple):
@@ -38,27 +40,36 @@ class Module(NamedTuple):
 class HostAdapter(NamedTuple):
     values: Tensor
     """What a slot of the bank is to hold."""
-    on_experts: bool
+    kinds: set[Kind]
+    """Those of the weights that it changes."""
 
 
 class _Site(NamedTuple):
     factors: Factors
     read: Reader
-    on_experts: bool
+    kind: Kind
 
 
 class LoraBank:
     """Layers reserve their room as they load. Each adapter slot is then one row of one tensor, so
     an adapter is swapped in by a single copy."""
 
-    def __init__(self, slots: int, max_rank: int, device: torch.device, dtype: torch.dtype) -> None:
-        self.slots, self.max_rank = slots, max_rank
+    def __init__(
+        self,
+        slots: int,
+        max_rank: int,
+        device: torch.device,
+        dtype: torch.dtype,
+        targets: Collection[str],
+    ) -> None:
+        """`targets` are those of `OPTIONAL_LORA_TARGETS` that get room."""
+        self.slots, self.max_rank, self.targets = slots, max_rank, targets
         self.values = torch.empty(slots, 0, dtype=dtype, device=device)
         self._sites: list[_Site] = []
 
     @property
     def has_experts(self) -> bool:
-        return any(site.on_experts for site in self._sites)
+        return any(site.kind == "experts" for site in self._sites)
 
     @property
     def bytes(self) -> int:
@@ -72,14 +83,14 @@ class LoraBank:
         *,
         members: tuple[int, int] = (1, 1),
         merged: int = 1,
-        on_experts: bool = False,
+        kind: Kind = "linears",
     ) -> Factors:
         """`members` is for A and for B. An update may have the rank of `merged` modules."""
         rank = max(1 << (merged * self.max_rank - 1).bit_length(), MIN_RANK)
         a = torch.empty(members[0], len(widths) * rank, inputs, device="meta")
         b = torch.empty(members[1], sum(widths), rank, device="meta")
         factors = Factors.of(a, b, widths, self.values.device)
-        self._sites.append(_Site(factors, read, on_experts))
+        self._sites.append(_Site(factors, read, kind))
         return factors
 
     def linear(self, modules: Sequence[Module], inputs: int, share: slice = ALL) -> Factors:
@@ -104,7 +115,7 @@ class LoraBank:
     def read(self, saved: SavedAdapter) -> HostAdapter:
         """Any thread may call this."""
         pinned, width = self.values.is_cuda, self.values.shape[1]
-        values, on_experts = torch.zeros(width, dtype=self.values.dtype, pin_memory=pinned), False
+        values, kinds = torch.zeros(width, dtype=self.values.dtype, pin_memory=pinned), set[Kind]()
         for site, a, b in self._views(values):
             widths = site.factors.widths
             rooms = zip(a.chunk(len(widths), dim=1), b.split(widths, dim=1), strict=True)
@@ -112,11 +123,11 @@ class LoraBank:
                 if update is not None:
                     rank = update.b.shape[-1]
                     a_room[:, :rank], b_room[..., :rank] = update
-                    on_experts |= site.on_experts
+                    kinds.add(site.kind)
             if not (a.isfinite().all() and b.isfinite().all()):
                 raise saved.refusal(f"has weights that are not finite in {values.dtype}")
         saved.check_all_used()
-        return HostAdapter(values, on_experts)
+        return HostAdapter(values, kinds)
 
     def _width(self) -> int:
         return sum(_room(site.factors.a) + _room(site.factors.b) for site in self._sites)

@@ -33,6 +33,7 @@ _SERVED: dict[str, tuple[Any, ...]] = {
     "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),
 }
 """Any other setting must be off, so that one which a later PEFT adds is not ignored."""
+_COMPARED_ROWS = 2048
 _EXPERT_LAYOUT_CHANGED = (0, 19)
 """Earlier releases of PEFT took stacked experts' outputs for their inputs."""
 
@@ -58,8 +59,30 @@ class SavedAdapter:
             return None
         parameter = f"{module}.weight"
         rank, scale = self._settings(parameter if self._targets(parameter) else module)
-        a, b = self._take(module, "A", rank, inputs), self._take(module, "B", outputs, rank)
-        return Update(a, b * scale)
+        a = self._take(f"{module}.lora_A.weight", rank, inputs)
+        return Update(a, self._take(f"{module}.lora_B.weight", outputs, rank) * scale)
+
+    def embedding(self, name: str, tokens: int, width: int) -> Update | None:
+        """As of a linear module whose input is one-hot."""
+        if (module := self._find([name], "lora_embedding_A")) is None:
+            return None
+        rank, scale = self._settings(module)
+        a = self._take(f"{module}.lora_embedding_A", rank, tokens)
+        return Update(a, self._take(f"{module}.lora_embedding_B", width, rank) * scale)
+
+    def check_base(self, name: str, ours: Tensor, tokens: int, share: slice) -> None:
+        """PEFT saves the weight of an adapted embedding or head too, and loads it over the model's.
+        `ours` is that `share` of it. They may differ by the rounding of the type it trained in."""
+        if (module := self._find([name], "base_layer.weight")) is None:
+            return
+        saved = self._tensors[key := f"{module}.base_layer.weight"]
+        pairs = zip(saved[share].split(_COMPARED_ROWS), ours.split(_COMPARED_ROWS), strict=True)
+        if saved.shape != (tokens, ours.shape[1]) or not all(
+            torch.allclose(one.float(), own.cpu().float(), rtol=2**-7, atol=1e-6)
+            for one, own in pairs
+        ):
+            raise self.refusal(f"has the tensor {key}, which is not the model's own weight")
+        self._unused.discard(key)
 
     def stacked(
         self, names: Sequence[str], which: str, shape: tuple[int, int, int], *, transposed: bool
@@ -75,8 +98,8 @@ class SavedAdapter:
         swapped = self._is_swapped(experts, module, outputs, inputs, transposed=transposed)
         if swapped:
             outputs, inputs = inputs, outputs
-        a = self._take(module, "A", count * rank, inputs).view(count, rank, inputs)
-        b = self._take(module, "B", outputs, rank * count).view(outputs, rank, count)
+        a = self._take(f"{module}.lora_A.weight", count * rank, inputs).view(count, rank, inputs)
+        b = self._take(f"{module}.lora_B.weight", outputs, rank * count).view(outputs, rank, count)
         b = b.permute(2, 0, 1) * scale
         return Update(b.mT, a.mT) if swapped else Update(a, b)
 
@@ -106,9 +129,9 @@ class SavedAdapter:
         except (OSError, SafetensorError) as error:
             raise UserError(f"Cannot read {file} ({error}). Download or copy it again.") from error
 
-    def _find(self, names: Sequence[str]) -> str | None:
-        modules = (one for name in names for one in spellings(name))
-        return next((one for one in modules if f"{one}.lora_A.weight" in self._tensors), None)
+    def _find(self, names: Sequence[str], tensor: str = "lora_A.weight") -> str | None:
+        keys = (key for name in names for key in spellings(f"{name}.{tensor}"))
+        return next((key.removesuffix(f".{tensor}") for key in keys if key in self._tensors), None)
 
     def _targets(self, parameter: str) -> bool:
         targets = self._config.get("target_parameters") or ()
@@ -170,8 +193,7 @@ class SavedAdapter:
             raise self.refusal(f"has a {patterns} that cannot be read ({error})") from error
         return self._config.get(default, 8)  # PEFT's default for both.
 
-    def _take(self, module: str, factor: str, *shape: int) -> Tensor:
-        name = f"{module}.lora_{factor}.weight"
+    def _take(self, name: str, *shape: int) -> Tensor:
         if (tensor := self._tensors.get(name)) is None:
             raise self.refusal(f"lacks the tensor {name}")
         if tensor.shape != shape or not tensor.is_floating_point():

@@ -1,6 +1,7 @@
 """Keeps adapters in host memory, swaps them onto the device, and tiles each batch by adapter."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from itertools import accumulate
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tgi_trtllm._contract import Adapter
+from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.lora.operands import (
     MAX_SMALL_ROWS,
     NONE,
@@ -43,6 +45,9 @@ class AdapterStore:
         self._of_sequence = np.full(slots, NONE, np.int32)
         """The adapter slot of each sequence's slot."""
         self._on_experts = np.zeros(bank.slots, bool)
+        self._on_head = np.zeros(bank.slots, bool)
+        self._heads: list[int] = []
+        """The last step's adapter slots that change the head."""
         size = max(self._starts(tokens)[-1] for tokens in (max_tokens, MAX_SMALL_ROWS))
         self._packed = torch.full((size,), NONE, dtype=torch.int32, device=bank.values.device)
         """Every graph reads its tiles from here."""
@@ -59,7 +64,8 @@ class AdapterStore:
 
     def apply(self, step: StepInput) -> None:
         for slot, id in step.adapter_swaps:
-            values, self._on_experts[slot] = self._host[id]
+            values, kinds = self._host[id]
+            self._on_experts[slot], self._on_head[slot] = "experts" in kinds, "head" in kinds
             self._bank.values[slot].copy_(values, non_blocking=True)
         for setup in step.admitted:
             self._of_sequence[setup.slot] = NONE if setup.adapter is None else setup.adapter
@@ -74,6 +80,7 @@ class AdapterStore:
         )
         adapters = self._of_sequence[slots]
         counts = np.bincount(adapters - NONE, minlength=1 + self._bank.slots)
+        self._heads = (self._on_head & (counts[1:] > 0)).nonzero()[0].tolist()
         if counts[0] == len(adapters):
             return None
         size, packed = tile_size(tokens), np.full(self._starts(tokens)[-1], NONE, np.int32)
@@ -92,6 +99,14 @@ class AdapterStore:
         token_slots, tile_slots, rows = self._unpack(self._packed, tokens)
         tiles = Tiles(tile_slots, rows.view(len(tile_slots), -1))
         return BatchAdapters(tiles, token_slots, on_experts=reach == "experts")
+
+    def for_head(self, batch: Batch, rows: slice | Tensor) -> Batch:
+        """The last step's batch, for the logits of these of its tokens."""
+        if not (self._heads and batch.adapters):
+            return batch
+        slots = batch.adapters.slots[rows]
+        head_rows = {slot: slots == slot for slot in self._heads}
+        return replace(batch, adapters=replace(batch.adapters, head_rows=head_rows))
 
     def _sizes(self, tokens: int) -> tuple[int, int, int]:
         tiles = most_tiles(tokens, 1 + self._bank.slots, tile_size(tokens))

@@ -59,7 +59,9 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     saved = read_json(folder / "config.json")
     bank = None
     if config.max_loras:
-        bank = LoraBank(config.max_loras, config.max_lora_rank, config.device, config.dtype)
+        bank = LoraBank(
+            config.max_loras, config.max_lora_rank, config.device, config.dtype, config.lora_targets
+        )
     model = _load_model(folder, saved, config, parallel, bank)
     if config.device.type == "cuda":
         torch.cuda.empty_cache()

@@ -18,17 +18,18 @@ def top_logprobs(logits: Tensor, normalizers: Tensor, count: int) -> TopLogprobs
 def score_chunk(
     index: int,
     chunk: PrefillChunk,
-    hidden: Tensor,
-    logits_of: Callable[[Tensor], Tensor],
+    first: int,
+    logits_of: Callable[[slice], Tensor],
     top_n: int,
 ) -> Iterator[PromptScores]:
-    """`hidden` starts at the chunk's first token."""
+    """The chunk starts at row `first` of the batch, whose rows `logits_of` takes."""
     following = chunk.tokens[1:]
     if chunk.next_token is not None:
         following = np.append(following, chunk.next_token)
     for start in range(0, len(following), UPCAST_ROWS):
-        ids = upload(following[start : start + UPCAST_ROWS], hidden.device)
-        logits = logits_of(hidden[start : start + len(ids)]).float()
+        end = min(start + UPCAST_ROWS, len(following))
+        logits = logits_of(slice(first + start, first + end)).float()
+        ids = upload(following[start:end], logits.device)
         normalizers = logits.logsumexp(dim=-1)
         logprobs = logits.gather(1, ids[:, None])[:, 0] - normalizers
         top = top_logprobs(logits, normalizers, top_n)

@@ -147,12 +147,11 @@ class Worker:
         del self._launched  # Its memory is needed for the next step.
         sampled = self._sample(launched, sample, output)
         self._update_draft_cache(launched, sampled)
-        hidden, aux_states = launched.forward
-        logits_of = partial(self.model.logits, batch=launched.batch)
+        aux_states, logits_of = launched.forward.aux_states, partial(self._logits, launched)
         for index, (chunk, where) in enumerate(launched.chunks()):
             if chunk.scores:
                 top_n = int(self._top_n[chunk.slot])
-                output.prompt_scores += score_chunk(index, chunk, hidden[where], logits_of, top_n)
+                output.prompt_scores += score_chunk(index, chunk, where.start, logits_of, top_n)
             if self._collector and aux_states is not None:
                 states = self._collector.take(chunk, aux_states[where])
                 if states is not None:
@@ -210,16 +209,20 @@ class Worker:
             batch.images = self.images.for_batch(batch)
         return batch, self.model.forward(batch, self._aux_layers)
 
+    def _logits(self, launched: _Launched, rows: slice | Tensor) -> Tensor:
+        batch = self._adapters.for_head(launched.batch, rows) if self._adapters else launched.batch
+        return self.model.logits(launched.forward.hidden[rows], batch)
+
     def _sample(
         self, launched: _Launched, sample: SampleInput, output: StepOutput
     ) -> _Sampled | None:
-        step, batch, forward = launched
+        step, batch, _ = launched
         indexes, rows = _sampled_rows(launched, sample)
         if not (count := len(indexes)):
             return None
         chosen = slice(count) if indexes[-1] == count - 1 else upload(indexes, self._device)
         slots, positions = batch.slots[chosen], batch.positions[chosen]
-        logits = self.model.logits(forward.hidden[chosen], batch)
+        logits = self._logits(launched, chosen)
         sampled = None
         if self._parallel.rank == 0:
             sampled = self._sampler.sample(logits, rows, slots, positions, sample.masks)

@@ -72,6 +72,8 @@ class BatchAdapters:
     """Each token's adapter slot."""
     on_experts: bool
     """Whether any of these adapters changes experts."""
+    head_rows: dict[int, Tensor] = field(default_factory=dict)
+    """For each adapter slot that changes the head: which of the head's input rows are its own."""
     _derived: dict[tuple[str, int], Tiles] = field(default_factory=dict)
 
     def by_head(self, heads: int) -> Tiles:
