@@ -234,6 +234,20 @@ def test_fetching_follows_redirects_among_listed_hosts(seeing, listed_host, expe
     assert answer["prompt_token_ids"] == expected([user(FIRST)])[0]
 
 
+@pytest.mark.parametrize("secure_host", ["good"], indirect=True)
+def test_fetching_over_https(seeing, listed_host, secure_host, expected):
+    url = f"{secure_host.url}/picture"
+    parts = part(url), part(f"{listed_host.url}/redirect?to={url}")
+    answer = chat(seeing, *parts, return_token_ids=True).json()
+    assert answer["prompt_token_ids"] == expected([user(FIRST, FIRST)])[0]
+
+
+@pytest.mark.parametrize("secure_host", ["other", "unknown"], indirect=True)
+def test_a_certificate_must_be_trusted_and_the_hosts_own(seeing, secure_host):
+    assert "its host's certificate" in refusal(chat(seeing, part(f"{secure_host.url}/picture")))
+    assert secure_host.paths == []
+
+
 @pytest.mark.parametrize(
     ("url", "reason"),
     [

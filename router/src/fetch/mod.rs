@@ -13,6 +13,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use reqwest::dns::{Addrs, Name, Resolve, Resolving};
 use reqwest::redirect::{Attempt, Policy};
 use reqwest::{Client, Url};
+use rustls::Error::InvalidCertificate;
 
 use self::hosts::Hosts;
 use crate::{Error, ErrorKind};
@@ -48,6 +49,11 @@ pub(crate) enum Fault {
     Status(u16),
     #[error("could not be fetched within {} seconds", TIMEOUT.as_secs())]
     Slow,
+    #[error(
+        "could not be fetched, as its host's certificate is not valid or not trusted; the server \
+         takes a private authority from SSL_CERT_FILE"
+    )]
+    Certificate,
     #[error("could not be fetched, as the connection to its host failed")]
     Unreachable,
 }
@@ -136,11 +142,23 @@ impl Fetcher {
 impl From<reqwest::Error> for Fault {
     fn from(error: reqwest::Error) -> Self {
         let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
-        match causes.find_map(<dyn StdError>::downcast_ref::<Self>) {
+        match causes
+            .clone()
+            .find_map(<dyn StdError>::downcast_ref::<Self>)
+        {
             Some(ours) => ours.clone(),
             None if error.is_timeout() => Self::Slow,
+            None if causes.any(is_about_certificate) => Self::Certificate,
             None => Self::Unreachable,
         }
+    }
+}
+
+/// An I/O error's `source` skips the error that it wraps.
+fn is_about_certificate(error: &(dyn StdError + 'static)) -> bool {
+    match error.downcast_ref().and_then(std::io::Error::get_ref) {
+        Some(inner) => is_about_certificate(inner),
+        None => matches!(error.downcast_ref(), Some(InvalidCertificate(_))),
     }
 }
 
