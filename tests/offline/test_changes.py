@@ -71,6 +71,9 @@ EDITS = {
         "tokenizer.json", normalizer={"type": "Lowercase"}
     ),
     "the chat template": lambda scene: scene.template.write_text("say {{ messages[0].content }}"),
+    "the image processor's files": lambda scene: (
+        scene.model / "preprocessor_config.json"
+    ).write_text('{"max_pixels": 4096}'),
     "--dtype": lambda scene: scene.options.update(dtype="bfloat16"),
     "--kv-cache-dtype": lambda scene: scene.options.update(kv_cache_dtype="fp8"),
     "--quantize": lambda scene: scene.options.update(quantize="fp8"),

@@ -16,6 +16,7 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.adapters import CONFIG_FILE, WEIGHTS_FILE, resolve_adapters
 from tgi_trtllm._model.description import describe
 from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.processor import PROCESSOR_FILES
 from tgi_trtllm._options import RuntimeOptions
 from tgi_trtllm._runtime import find_model
 from tgi_trtllm._scratch import digest
@@ -24,6 +25,7 @@ Settings = Mapping[str, Any]
 
 _WEIGHT_FILES = ("*.safetensors", "*.bin", "*.engine", "*.index.json", "*quant*config.json")
 _LONGEST_VALUE_SHOWN = 60
+_PROCESSOR = "the image processor's files"
 
 
 class ModelSettings:
@@ -47,12 +49,15 @@ class ModelSettings:
         backend = options.backend_options
         model, description = describe_model(options)
         tokenizer = ("tokenizer_json", "special_tokens", "eos_token_ids")
+        paths = (model.folder / name for name in PROCESSOR_FILES)
+        processor = {path.name: self._digest(path) for path in paths if path.exists()}
         return {
             "the weights": self._weights(model, options),
             "config.json": digest(model.config),
             "generation_config.json": description["sampling_defaults"],
             "the tokenizer": digest([description[key] for key in tokenizer]),
             "the chat template": digest(description["chat_templates"]),
+            _PROCESSOR: digest(processor) if processor else None,
             "--dtype": backend.dtype,
             "--quantize": backend.quantize,
             "--kv-cache-dtype": backend.kv_cache_dtype,
@@ -118,6 +123,8 @@ def file_digest(path: Path) -> str:
 def difference(stored: Settings, now: Settings) -> str | None:
     """Such as `differs in the tokenizer, --dtype (it had --dtype "float16")`."""
     as_stored = json.loads(json.dumps(now, default=str))
+    if _PROCESSOR not in stored:  # The job was begun by a release that read no images.
+        as_stored.pop(_PROCESSOR, None)
     changed = [name for name, value in as_stored.items() if stored.get(name) != value]
     if not changed:
         return None
