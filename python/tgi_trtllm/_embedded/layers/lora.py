@@ -11,7 +11,9 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.lora import add_low_rank
-from tgi_trtllm._embedded.kernels.lora.operands import Factors
+from tgi_trtllm._embedded.kernels.lora.operands import BatchAdapters, Factors
+from tgi_trtllm._embedded.kernels.norm_act import materialize
+from tgi_trtllm._embedded.kernels.operands import Activations
 from tgi_trtllm._embedded.weights.experts import ExpertNames
 from tgi_trtllm._embedded.weights.linear import Linear
 from tgi_trtllm._embedded.weights.lora import LoraBank
