@@ -24,6 +24,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch.nn.functional import max_pool2d
 
 GROUP = 32
 _PROJECTION = re.compile(r"(_proj\w*|\.w[123]|lm_head)\.weight$")
@@ -85,10 +86,14 @@ def compressed(weight, preset):
     overall = None
     if hasattr(linear, "weight_global_scale"):
         overall = linear.weight_global_scale.copy_(generate_gparam(weight.min(), weight.max()))
-    groups = weight.unflatten(1, (linear.weight_scale.shape[1], -1))
-    scales, zeros = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights, overall)
-    linear.weight_scale.copy_(scales)
-    linear.weight_zero_point.copy_(zeros)
+    down, across = (1, *linear.weight_scale.shape)[-2:]
+    block = scheme.weights.block_structure or (len(weight) // down, weight.shape[1] // across)
+    least, most = (
+        sign * max_pool2d(sign * weight[None], block, ceil_mode=True)[0] for sign in (-1, 1)
+    )
+    scales, zeros = calculate_qparams(least, most, scheme.weights, overall)
+    linear.weight_scale.copy_(scales.view_as(linear.weight_scale))
+    linear.weight_zero_point.copy_(zeros.view_as(linear.weight_scale))
     compress_module(linear)
     tensors = {name: tensor.clone() for name, tensor in linear.state_dict().items()}
     decompress_module(linear)

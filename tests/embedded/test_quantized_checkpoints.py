@@ -28,6 +28,7 @@ FORMATS = [
     "gptq_v2",
     "W4A16+W4A16_ASYM",
     "W8A8+FP8_DYNAMIC+W8A16",
+    "FP8_BLOCK+FP8",
     "MXFP4",
     "NVFP4",
     "modelopt",
