@@ -81,6 +81,19 @@ void score_prompt(TgiExecutor& self, tle::Response const& response, TgiOutput& o
   }
 }
 
+// Adds the scores that we work out ourselves, and forgets the requests that have ended.
+void follow_up(TgiExecutor& self) {
+  for (size_t index = 0; index < self.outputs.size(); ++index) {
+    auto& output = self.outputs[index];
+    auto rule = self.rules.any_top_n() ? self.rules.find(output.client_id) : nullptr;
+    if (rule && rule->options.top_n > 0) {
+      tgi::add_scores(output, rule->distributions, self.scores.emplace_back());
+    }
+    if (self.prompts.any()) score_prompt(self, self.responses[index], output);
+    if (output.finish != TgiFinish::kNotFinished) self.rules.remove(output.client_id);
+  }
+}
+
 }  // namespace
 
 uint32_t tgi_abi_version() noexcept { return TGI_ABI_VERSION; }
@@ -130,15 +143,8 @@ char const* tgi_await(TgiExecutor* self, uint32_t timeout_ms, TgiStep* step) noe
     self->scores.clear();
     self->prompt_scores.clear();
     self->responses = self->executor.awaitResponses(std::chrono::milliseconds(timeout_ms));
-    for (auto const& response : self->responses) {
-      auto& output = self->outputs.emplace_back(tgi::to_output(response));
-      auto rule = self->rules.any_top_n() ? self->rules.find(output.client_id) : nullptr;
-      if (rule && rule->options.top_n > 0) {
-        tgi::add_scores(output, rule->distributions, self->scores.emplace_back());
-      }
-      if (self->prompts.any()) score_prompt(*self, response, output);
-      if (output.finish != TgiFinish::kNotFinished) self->rules.remove(output.client_id);
-    }
+    for (auto const& response : self->responses) self->outputs.push_back(tgi::to_output(response));
+    if (self->rules.any() || self->prompts.any()) follow_up(*self);
     tgi::update_stats(self->stats, self->executor.getLatestIterationStats());
     *step = {{self->outputs.data(), self->outputs.size()}, self->stats};
   });

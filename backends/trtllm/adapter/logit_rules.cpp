@@ -77,11 +77,13 @@ void LogitRules::add(TgiRequest const& request) {
   std::scoped_lock lock(mutex_);
   with_top_n_ += request.top_n > 0;
   rules_[request.client_id] = std::move(rule);
+  any_ = true;
 }
 
 void LogitRules::remove(uint64_t client_id) {
   std::unique_lock lock(mutex_);
   auto entry = rules_.extract(client_id);
+  any_ = !rules_.empty();
   lock.unlock();
   if (!entry) return;
   with_top_n_ -= entry.mapped()->options.top_n > 0;

@@ -54,7 +54,8 @@ class LogitRules {
   void remove(uint64_t client_id);
   // Null once the request has ended.
   std::shared_ptr<LogitRule> find(uint64_t client_id) const;
-  // Takes no lock.
+  // These take no lock.
+  bool any() const { return any_; }
   bool any_top_n() const { return with_top_n_ > 0; }
 
  private:
@@ -63,6 +64,7 @@ class LogitRules {
   std::filesystem::path const folder_;
   mutable std::mutex mutex_;
   std::unordered_map<uint64_t, std::shared_ptr<LogitRule>> rules_;
+  std::atomic<bool> any_ = false;
   std::atomic<int32_t> with_top_n_ = 0;
 };
 

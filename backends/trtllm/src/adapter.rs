@@ -235,23 +235,13 @@ impl Responses {
 }
 
 fn copy_output(output: &abi::Output) -> Output {
-    let mut logprobs = output.logprobs.get().iter().copied();
-    let tokens = output.tokens.get().iter();
-    let mut tokens: SmallVec<[Token; 1]> =
-        tokens.map(|&id| Token::new(id, logprobs.next())).collect();
-    let top = output.top.get();
-    if !top.is_empty() {
-        let positions = top.chunks(top.len() / tokens.len());
-        for (token, scores) in tokens.iter_mut().zip(positions) {
-            token.top = scores
-                .iter()
-                .map(|score| (score.token, score.logprob))
-                .collect();
-        }
-    }
     Output {
         id: output.client_id,
-        tokens,
+        tokens: match (output.tokens.get(), output.top.get()) {
+            // Nearly every output. Collecting one token costs several times as much.
+            (&[id], []) => [Token::new(id, output.logprobs.get().first().copied())].into(),
+            _ => copy_tokens(output),
+        },
         prompt: output.prompt.get().to_vec(),
         progress: output.progress,
         finish: output.finish,
@@ -260,4 +250,17 @@ fn copy_output(output: &abi::Output) -> Output {
             message => summary(message),
         },
     }
+}
+
+fn copy_tokens(output: &abi::Output) -> SmallVec<[Token; 1]> {
+    let (ids, top) = (output.tokens.get(), output.top.get());
+    let mut logprobs = output.logprobs.get().iter().copied();
+    let mut positions = top.chunks((top.len() / ids.len().max(1)).max(1));
+    let copy = |&id| Token {
+        top: (positions.next().into_iter().flatten())
+            .map(|score| (score.token, score.logprob))
+            .collect(),
+        ..Token::new(id, logprobs.next())
+    };
+    ids.iter().map(copy).collect()
 }
