@@ -2,14 +2,20 @@ import contextlib
 
 import pytest
 
-from tests.support.models import model_folder
+from tests.support.models import DEFAULT_MODEL, model_folder
 from tests.support.server import Server
 
 
 def pytest_addoption(parser):
     group = parser.getgroup("the conformance suite on a real GPU")
     group.addoption("--conformance", metavar="FLAGS", help="test the server that these flags start")
-    group.addoption("--conformance-model", metavar="ID", help="a small chat model on the Hub")
+    group.addoption(
+        "--conformance-model",
+        metavar="ID",
+        default=DEFAULT_MODEL,
+        help="a small chat model on the Hub",
+    )
+    group.addoption("--conformance-vision-model", metavar="ID", help="a small Qwen3-VL on the Hub")
 
 
 @pytest.hookimpl(tryfirst=True)

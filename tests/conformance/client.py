@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
+API_KEY = "conformance"
+
 
 class Answer(NamedTuple):
     ids: list[int]
@@ -18,9 +20,11 @@ class Answer(NamedTuple):
 
 
 class Backend:
-    def __init__(self, server):
-        self.server = server
+    def __init__(self, server, setup):
+        self.server, self.setup = server, setup
         self.http = server.http
+        if API_KEY in setup.flags:
+            self.http.headers["Authorization"] = f"Bearer {API_KEY}"
         self.info = self.http.get("/info").json()
         self.can = self.info["capabilities"]
 
@@ -46,6 +50,10 @@ class Backend:
         options = {"temperature": 0, **options}
         return self.post("/v1/completions", prompt=prompt, max_tokens=max_tokens, **options)
 
+    def cached_tokens(self, prompt, **options):
+        usage = self.complete(prompt, 1, **options)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
     def chat(self, text, max_tokens, **options):
         messages = [{"role": "user", "content": text}]
         options = {"temperature": 0, "max_tokens": max_tokens, **options}
@@ -62,6 +70,7 @@ class Backend:
         """Sends a request and reads nothing. Closing the socket abandons it."""
         content = json.dumps(body)
         head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Type: application/json\r\n"
+        head += f"Authorization: Bearer {API_KEY}\r\n"
         connection = socket.create_connection(("127.0.0.1", self.server.port))
         connection.sendall(f"{head}Content-Length: {len(content)}\r\n\r\n{content}".encode())
         return connection

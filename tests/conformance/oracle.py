@@ -11,10 +11,21 @@ import pytest
 
 
 class Oracle:
-    def __init__(self, reference, tolerance):
-        self.tokenizer = reference.tokenizer
-        self.tolerance = tolerance
-        self._logits = cache(lambda ids, start: self._run(reference.model, ids)[start:].clone())
+    def __init__(self, model, tokenizer, tolerance):
+        self.model, self.tokenizer, self.tolerance = model, tokenizer, tolerance
+        self._logits = cache(lambda ids, start: self._run(model, ids)[start:].clone())
+
+    @staticmethod
+    def load(folder, tolerance):
+        from tests.support.reference import Reference
+
+        reference = Reference(folder)
+        return Oracle(reference.model, reference.tokenizer, tolerance)
+
+    def adapted(self, factors):
+        from tests.embedded.adapters import merged
+
+        return Oracle(merged(self.model, factors), self.tokenizer, self.tolerance)
 
     @staticmethod
     def _run(model, ids):
@@ -51,3 +62,37 @@ class Oracle:
             (row / temperature).softmax(-1)[row > row[token] + self.tolerance]
             for row, token in zip(rows, ids, strict=True)
         ]
+
+
+class ImageOracle:
+    def __init__(self, folder, processor, tolerance):
+        import torch
+        from transformers import AutoModelForImageTextToText, AutoProcessor
+
+        self.model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+        self.processor = processor or AutoProcessor.from_pretrained(folder)
+        self.tolerance = tolerance
+
+    def assert_answer(self, messages, answer):
+        """`answer` is a greedy chat completion, with its token ids and log probabilities."""
+        import torch
+
+        from tests.images.checkpoints import inputs_of
+
+        inputs, [choice] = inputs_of(self.processor, messages), answer["choices"]
+        prompt, ids = inputs["input_ids"][0].tolist(), choice["token_ids"]
+        assert answer["prompt_token_ids"] == prompt
+        output = self.model.generate(
+            **inputs,
+            do_sample=False,
+            max_new_tokens=len(ids),
+            prefix_allowed_tokens_fn=lambda _, so_far: [ids[len(so_far) - len(prompt)]],
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        rows = torch.cat(output.logits).log_softmax(-1)
+        own = rows[range(len(ids)), ids]
+        assert (rows.amax(-1) - own).max() <= self.tolerance
+        given = [token["logprob"] for token in choice["logprobs"]["content"]]
+        assert given == pytest.approx(own[: len(given)].tolist(), abs=self.tolerance)
+        assert len(given) >= len(ids) - 1  # A chat may leave out the EOS token's.

@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.conformance.setups import Default, ScoringEngine, with_setups
+
 FERRY = "The ferry leaves at"
 
 
@@ -79,7 +81,9 @@ def test_alternatives_are_right_or_refused(backend, oracle):
             assert [token["logprob"] for token in top] == expected
 
 
+@with_setups(Default, ScoringEngine)
 def test_prompt_log_probabilities_are_right_or_refused(backend, oracle):
+    assert backend.can["prompt_logprobs"] or not isinstance(backend.setup, ScoringEngine)
     body = {"inputs": FERRY, "parameters": {"decoder_input_details": True}}
     if backend.honours("prompt_logprobs", "/generate", "decoder_input_details", **body):
         prefill = backend.generate(FERRY, 1, decoder_input_details=True).details["prefill"]
@@ -89,23 +93,20 @@ def test_prompt_log_probabilities_are_right_or_refused(backend, oracle):
         oracle.assert_logprobs("The", ids, logprobs)
 
 
-def test_a_reused_prefix_gives_the_same_answer_and_is_counted(backend, oracle):
-    prompt = "Log of the night ferry. " + " ".join(f"Bell {n} rang." for n in range(12)) + " Bell"
-    for _ in range(2):
-        answer = backend.generate(prompt, 3)
-        oracle.assert_greedy(prompt, answer.ids)
-        oracle.assert_logprobs(prompt, answer.ids, answer.logprobs)
-    usage = backend.complete(prompt, 1)["usage"]
-    assert 0 < usage["prompt_tokens_details"]["cached_tokens"] < usage["prompt_tokens"]
-
-
-def test_a_salt_names_a_cache_of_its_own(backend):
-    prompt = "Code of the salt store. " + " ".join(f"Door {n} is shut." for n in range(12))
-
-    def reuses(salt):
-        usage = backend.complete(prompt, 1, cache_salt=salt)["usage"]
-        return usage["prompt_tokens_details"]["cached_tokens"] > 0
-
-    salts = ["ours", "theirs", None, ""]
-    assert [reuses(salt) for salt in salts] == [False, False, False, False]
-    assert [reuses(salt) for salt in salts] == [True, True, True, False]
+@with_setups(Default, ScoringEngine)
+def test_a_prompts_alternatives_are_right_or_refused(backend, oracle):
+    # With a minimum and two stop tokens, TensorRT-LLM's answer has two segments.
+    options = {"min_tokens": 1, "stop_token_ids": [7], "prompt_logprobs": 2}
+    body = {"prompt": FERRY, **options}
+    if backend.honours("prompt_logprobs", "/v1/completions", "prompt_logprobs", **body):
+        given = backend.complete(FERRY, 3, **options)["choices"][0]["prompt_logprobs"]
+        known = len(oracle.encode("The"))
+        ids = oracle.encode(FERRY)[known:]
+        assert given[0] is None
+        rows = oracle.logits("The", ids).log_softmax(-1)
+        for row, own, entry in zip(rows, ids, given[known:], strict=True):
+            scores = {int(id): one["logprob"] for id, one in entry.items()}
+            expected = {id: float(row[id]) for id in {own, *scores}}
+            assert scores == pytest.approx(expected, abs=oracle.tolerance)
+            likeliest = sorted(scores.values(), reverse=True)[:2]
+            assert likeliest == pytest.approx(row.topk(2).values.tolist(), abs=oracle.tolerance)

@@ -2,18 +2,14 @@
 
 import json
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer
-from tokenizers.models import WordLevel
 
 from tests.embedded.adapters import linear_shapes, merged, save_adapter
 from tests.embedded.block_fp8 import save_block_fp8
@@ -28,10 +24,8 @@ from tests.embedded.driving import (
     crowd,
     load,
     random_prompt,
-    reference_logits,
 )
 from tests.embedded.peft_writer import STYLES, TOKENS
-from tests.support.server import Server
 from tgi_trtllm._contract import Adapter, Request
 from tgi_trtllm._embedded.weights.peft import SavedAdapter
 from tgi_trtllm._errors import UserError
@@ -245,30 +239,6 @@ def test_a_request_outlasts_the_unloading_of_its_adapter(tiny, adapters):
     # An idle engine takes no step, and must free it all the same.
     engine.unload_adapter(3)
     assert sorted(engine.worker._adapters._host) == [1, 4]
-
-
-def test_a_server_applies_the_adapter_that_a_request_names(tiny, adapters, tmp_path):
-    folders, models = adapters
-    model = shutil.copytree(tiny.folder, tmp_path / "model")
-    words = Tokenizer(WordLevel({f"w{id}": id for id in range(211)}, "w0"))
-    words.save(str(model / "tokenizer.json"))
-    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
-    flags = ["--model-id", model, "--backend", "embedded", "--device", "cpu", "--api-key", "k"]
-    flags += ["--lora-adapters", f"b={folders[1]}", "--allow-runtime-lora-updating"]
-    with Server(*flags) as server:
-        post = partial(server.http.post, headers={"Authorization": "Bearer k"})
-        info = server.http.get("/info", headers={"Authorization": "Bearer k"}).json()
-        assert info["capabilities"]["adapter"]
-        dora = rewrite(folders[0], tmp_path / "dora", use_dora=True)
-        refusal = post("/v1/load_lora_adapter", json={"lora_name": "a", "lora_path": str(dora)})
-        assert refusal.status_code == 500 and "use_dora" in refusal.text
-        body = {"lora_name": "a", "lora_path": str(folders[0])}
-        post("/v1/load_lora_adapter", json=body).raise_for_status()
-        for name, reference in zip(("tgi", "a", "b"), models, strict=False):
-            body = {"model": name, "prompt": TOKENS, "max_tokens": 1, "temperature": 0}
-            (choice,) = post("/v1/completions", json=body | {"logprobs": 0}).json()["choices"]
-            best = reference_logits(reference, TOKENS)[-1].log_softmax(-1).max().item()
-            assert choice["logprobs"]["token_logprobs"] == pytest.approx([best], abs=2e-4)
 
 
 def test_experts_get_room_only_if_an_adapter_may_change_them(written, default_model):

@@ -42,12 +42,12 @@ def stand_in_environment():
     }
 
 
-def model_engine(folder, ranks=1, **build_config):
-    """An engine that gives the default model's real tokens."""
+def model_engine(folder, ranks=1, checkpoint=None, **build_config):
+    """An engine that gives the real tokens of the default model, or of one with its tokenizer."""
     if ranks > 1:
         require_program("mpicxx")
     limits = {"max_batch_size": 16, "max_seq_len": 1024, **build_config}
-    engine = write_engine(folder, model_folder(), tp_size=ranks, **limits)
+    engine = write_engine(folder, checkpoint or model_folder(), tp_size=ranks, **limits)
     copy_tokenizer(engine)
     shutil.copyfile(model_folder() / "generation_config.json", engine / "generation_config.json")
     return engine

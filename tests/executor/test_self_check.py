@@ -44,7 +44,7 @@ def test_the_executor_passes(checkpoint, tmp_path, start_server, machine, monkey
     of_requests = run.of_requests()
     with pytest.raises(Refused, match="prompt_logprobs"):
         of_requests.pop("prompt logprobs")()
-    del of_requests["priority"]  # It races many requests. The Rust tests step through the same.
+    del of_requests["priority"]  # It races many requests. The conformance suite has the same.
     for check in of_requests.values():
         check()
 
@@ -60,33 +60,12 @@ def test_a_backend_that_repeats_the_prompt_is_wrong(checkpoint, capsys):
 
 
 @pytest.mark.slow
-def test_an_engine_that_gathers_logits_scores_prompts(checkpoint, tmp_path, start_server, machine):
-    options = ModelOptions(str(checkpoint))
-    reference = Reference(resolve_checkpoint(options, weights=True, trust_remote_code=False))
-    engine = write_engine(tmp_path, checkpoint, max_batch_size=4, gather_context_logits=True)
-    server = Server(start_server("--model-id", copy_tokenizer(engine), env=machine).port, "")
-
-    first, *rest = prompt = reference.encode("The ferry leaves at noon")
-    rows = reference.logits([first], rest).log_softmax(-1)
-    # With a minimum and two stop tokens, the answer has two segments.
-    options = {"min_tokens": 1, "stop_token_ids": [7], "prompt_logprobs": 2}
-    given = server.complete(prompt, 3, **options)["prompt_logprobs"]
-    assert given[0] is None
-    for row, own, entry in zip(rows, rest, given[1:], strict=True):
-        expected = {str(id): float(row[id]) for id in (own, *row.topk(2).indices.tolist())}
-        assert {id: one["logprob"] for id, one in entry.items()} == pytest.approx(
-            expected, abs=1e-3
-        )
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("backend", ["embedded", "llmapi"])
-def test_speculation_passes(checkpoint, tmp_path, start_server, monkeypatch, backend):
+def test_speculation_passes(checkpoint, tmp_path, start_server, monkeypatch):
     monkeypatch.setattr(checks, "TOLERANCE", 0.01)
     options = ModelOptions(str(checkpoint))
     reference = Reference(resolve_checkpoint(options, weights=True, trust_remote_code=False))
-    library = stand_in_environment(tmp_path) if backend == "llmapi" else {}
-    flags = ["--model-id", checkpoint, "--backend", backend, "--speculate", 3]
+    library = stand_in_environment(tmp_path)
+    flags = ["--model-id", checkpoint, "--backend", "llmapi", "--speculate", 3]
     checks.Checks(Server(start_server(*flags, env=library).port, ""), reference).speculation()
 
 

@@ -3,6 +3,7 @@
 import inspect
 import io
 import json
+from base64 import b64encode
 
 import numpy as np
 import torch
@@ -122,6 +123,17 @@ def user(*parts):
     kinds = ["text" if isinstance(part, str) else "image" for part in parts]
     content = [{"type": kind, kind: part} for kind, part in zip(kinds, parts, strict=True)]
     return {"role": "user", "content": content}
+
+
+def with_urls(messages):
+    """Messages in transformers' form, as a server takes them."""
+
+    def part(one):
+        if "image" not in one:
+            return one
+        return {"type": "image", "url": f"data:;base64,{b64encode(saved(one['image'])).decode()}"}
+
+    return [one | {"content": list(map(part, one["content"]))} for one in messages]
 
 
 def inputs_of(processor, messages, **options):

@@ -22,8 +22,8 @@ def column(heading):
 
 def assert_documented(heading, declared):
     documented = column(heading)
-    if documented["images"] != "no":  # These are text models. test_images.py has the others.
-        del documented["images"]
+    # These are text models. The conformance suite has the others.
+    assert (documented.pop("images") == "no") == (heading == "executor")
     assert documented.pop("max_top_k") == (
         f"{declared.max_top_k:,}" if declared.max_top_k else "any"
     )

@@ -50,7 +50,7 @@ async fn more_requests_than_the_window_are_all_answered() {
 }
 
 #[tokio::test]
-async fn an_urgent_request_passes_our_line_and_the_executors_queue() {
+async fn an_urgent_request_passes_the_spare_ones_inside_the_executor() {
     // With a batch of 16, two spare requests wait inside the Executor.
     let backend = paced(16).start();
     let submit = |priority| {
@@ -79,7 +79,7 @@ async fn an_urgent_request_passes_our_line_and_the_executors_queue() {
 }
 
 #[tokio::test]
-async fn more_loras_than_the_executor_has_room_for_take_turns() {
+async fn a_request_whose_adapter_has_been_unloaded_fails_and_gives_up_its_turn() {
     let mut setup = paced(8);
     setup.config.lora = Some(LoraLimits {
         max_loras: 1,
@@ -87,38 +87,19 @@ async fn more_loras_than_the_executor_has_room_for_take_turns() {
         modules: 1,
     });
     let backend = setup.start();
-    for id in 1..=6 {
+    for id in [1, 2] {
         backend.loras.load(id, &[1, 0, 1], &[0; 4], true).unwrap();
     }
-    backend.loras.unload(6).unwrap();
-    let submit = |adapter| {
+    backend.loras.unload(1).unwrap();
+    let [gone, kept] = [1, 2].map(|adapter| {
         backend.client.submit(Request {
             adapter,
             ..Request::greedy([1], 20)
         })
-    };
-    let ids = [1, 2, 0, 3, 6, 4, 5, 1];
-    for (id, updates) in ids.into_iter().zip(ids.map(submit)) {
-        let answer = Answer::read(updates).await;
-        match id {
-            6 => assert_eq!(answer.error(), "the request's adapter is not loaded"),
-            _ => assert_eq!(answer.end, End::Length),
-        }
-    }
-}
-
-#[tokio::test]
-async fn the_host_tier_counts_neither_as_room_nor_as_use() {
-    let mut setup = paced(1);
-    setup.config.host_cache_bytes = 6400 << 10;
-    let backend = setup.start();
-    let _running = backend.client.submit(Request::greedy([1], 89_599));
-    let stats = backend.stats_when(|stats| stats.running == 1).await;
-    assert_eq!(
-        (stats.kv_tokens_total, stats.host_tokens_total),
-        (100_000, 6400)
-    );
-    assert_eq!((stats.kv_tokens_used, stats.kv_block_size), (89_600, 32));
+    });
+    let gone = Answer::read(gone).await;
+    assert_eq!(gone.error(), "the request's adapter is not loaded");
+    assert_eq!(Answer::read(kept).await.end, End::Length);
 }
 
 #[tokio::test]
