@@ -1,5 +1,7 @@
 """`--backend auto` leaves to the embedded engine what the installed library cannot serve."""
 
+import json
+
 import pytest
 
 from tests.llmapi.environment import STAND_IN, calls, stand_in_environment
@@ -11,6 +13,7 @@ from tgi_trtllm._options import BackendOptions, ModelOptions, RuntimeOptions
 
 LLAMA = {"architectures": ["LlamaForCausalLM"], "max_position_embeddings": 8192}
 MISTRAL = {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 4096}
+HOST_TIER = {"host_cache_gib": 1.0}
 
 
 def seeing(name, kind):
@@ -34,18 +37,28 @@ def seeing(name, kind):
         (seeing("Qwen3VL", "qwen3_vl"), "9.0", {}, None),
         (seeing("Gemma3", "gemma3"), "9.0", {}, "does not serve this model's images"),
         (seeing("Gemma3", "gemma3"), "9.0", {"language_model_only": True}, None),
+        ({}, "9.0", HOST_TIER, None),
+        ({"linear_num_key_heads": 16}, "9.0", HOST_TIER, "no prefix cache"),
+        ({}, "9.0", {**HOST_TIER, "release": "1.3.0rc3"}, "no prefix cache"),
+        ({}, "9.0", {"release": "1.1.0"}, "1.1.0 is too old"),
+        ({}, "9.0", {"speculate": 2, "draft": {"draft_vocab_size": 9}}, None),
+        ({}, "9.0", {"speculate": 2, "draft": {"speculators_model_type": "eagle3"}}, "speculators"),
         ({}, "7.5", {}, "no kernels for"),
         ({}, "9.0", {"quantize": "fp8"}, "does not take --quantize"),
         ({}, "9.0", {"dtype": "float32"}, "--dtype float32"),
     ],
 )
 def test_what_auto_picks(tmp_path, monkeypatch, config, gpu, options, reason):
-    library = stand_in_environment(tmp_path, gpus=[gpu])
+    options, source = dict(options), ModelOptions("m")
+    if draft := options.pop("draft", None):
+        (tmp_path / "config.json").write_text(json.dumps(draft))
+        source = ModelOptions("m", draft_model_id=str(tmp_path))
+    library = stand_in_environment(tmp_path, options.pop("release", "1.2.1"), [gpu])
     enter_machine(monkeypatch, library)
     for path in (STAND_IN, library["STAND_IN_FOLDER"]):
         monkeypatch.syspath_prepend(path)
     model = Model("m", "checkpoint", tmp_path, LLAMA | config, tmp_path, {})
-    asked = RuntimeOptions(ModelOptions("m"), "auto", BackendOptions(**options))
+    asked = RuntimeOptions(source, "auto", BackendOptions(**options))
     choice = choose_backend(asked, is_engine=False, read_model=lambda: model)
     assert choice.backend.name == ("embedded" if reason else "llmapi")
     assert (reason or "a GPU are present") in choice.reason

@@ -205,6 +205,22 @@ def test_grammars_are_checked_and_enforced(start, monkeypatch, engine):
     assert "cannot be combined" in answer.error
 
 
+@pytest.mark.parametrize(("release", "file"), SAMPLERS)
+def test_a_grammar_holds_across_segments(start, greedy, monkeypatch, release, file):
+    """Its place decides what may come, so a matcher that began again would show."""
+    places = ["abcdefgh"] * 4 + ["-"] + ["0123456789"] * 6 + ["XYZ"] * 3
+    grammar = Grammar("regex", "[a-h]{4}-[0-9]{6}[X-Z]{3}")
+
+    def restrict(logits, drawn):
+        logits[[ord(one) - 33 for one in places[len(drawn)]]] += 1000
+
+    monkeypatch.setattr("tgi_trtllm._backends.llmapi.generation.SEGMENT_TOKENS", 7)
+    backend, expected = start(release, file=file), [*greedy(14, restrict)[0], END_OF_TURN]
+    options = {"grammar": grammar, "logit_bias": [(MARKER, 90.0)]}
+    answer = backend.generate(PROMPT, 30, stop_token_ids=EOS, **options)
+    assert (answer.ids, answer.end) == (expected, "stop_token")
+
+
 @pytest.fixture
 def draft(tmp_path):
     layers = {"eagle_aux_hidden_state_layer_ids": [1, 15, 28]}

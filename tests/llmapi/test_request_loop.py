@@ -2,6 +2,10 @@
 
 import time
 
+import pytest
+
+from tgi_trtllm._contract import Grammar
+
 LONG = {"prompt": [1, 2, 3], "max_new_tokens": 1000}
 SHORT = {"prompt": [1, 2, 3], "max_new_tokens": 4}
 
@@ -68,15 +72,25 @@ def test_a_failed_step_ends_the_librarys_loop_and_so_the_backend(start, monkeypa
     assert "stopped answering after: CUDA error" in backend.fatal
 
 
-def test_requests_with_no_limit_run_side_by_side(start, monkeypatch):
+@pytest.mark.parametrize(
+    ("file", "fields"),
+    [
+        (None, {}),
+        ("{enable_chunked_prefill: false, max_num_tokens: 40}", {}),
+        (None, {"grammar": Grammar("regex", "[a-z]{200}")}),
+    ],
+    ids=["plain", "unchunked", "grammar"],
+)
+def test_requests_with_no_limit_run_side_by_side(start, monkeypatch, file, fields):
     monkeypatch.setattr("tgi_trtllm._backends.llmapi.generation.SEGMENT_TOKENS", 16)
-    backend = start("1.2.1", max_total_tokens=128, max_batch_total_tokens=192)
+    backend = start("1.2.1", file=file, max_total_tokens=128, max_batch_total_tokens=192)
     backend.set_fault("hang")
-    answers = backend.submit(*[{"prompt": [1, 2, 3], "max_new_tokens": 125}] * 3)
+    answers = backend.submit(*[{"prompt": [1, 2, 3], "max_new_tokens": 125, **fields}] * 3)
     backend.wait(lambda: len(backend.calls("generate_async")) == 4)
     backend.set_fault(None)
     backend.wait(lambda: all(answer.updates for answer in answers))
     assert any({1, 2, 3} <= set(batch) for batch in backend.batches)
+    assert [len(backend.finished(answer).ids) for answer in answers] == [125] * 3
 
 
 def test_requests_that_the_library_refuses_do_not_end_the_server(start):

@@ -32,8 +32,7 @@ pub struct Config {
     pub chunked_context: bool,
     pub block_reuse: bool,
     pub cuda_graphs: bool,
-    /// The most new tokens to ask of the Executor at a time, if a long answer can be resumed
-    /// cheaply from the cache.
+    /// The most new tokens to ask of the Executor at a time.
     pub max_segment_tokens: Option<u32>,
     pub guided_decoding: Option<GuidedDecoding>,
 }

@@ -28,6 +28,7 @@ pub(crate) struct Sequence {
     received: Instant,
     tokens_per_block: u32,
     max_segment_tokens: u32,
+    max_input_tokens: u32,
     generated: u32,
     /// The prompt and the answer so far, kept only if another segment may need them.
     history: Vec<TokenId>,
@@ -78,6 +79,7 @@ impl Sequence {
             received: Instant::now(),
             tokens_per_block: config.tokens_per_block,
             max_segment_tokens,
+            max_input_tokens: config.max_input_tokens,
             generated: 0,
             history: Vec::new(),
             segment_end: 0,
@@ -103,7 +105,13 @@ impl Sequence {
 
     fn plan_segment(&self) -> (u32, Stops) {
         let request = &self.request;
-        let length = (request.max_new_tokens - self.generated).min(self.max_segment_tokens);
+        let left = request.max_new_tokens - self.generated;
+        // A segment takes all the rest if the next would have too long a prompt.
+        let room = (self.max_input_tokens).saturating_sub(self.prompt_length() + self.generated);
+        let length = match self.max_segment_tokens {
+            most if most <= room => left.min(most),
+            _ => left,
+        };
         let short_by = request.min_new_tokens.saturating_sub(self.generated);
         // The logits processor knows nothing of `endId`.
         let processed = request.top_n > 0 || request.sampling.typical_p < 1.0;

@@ -125,6 +125,32 @@ async fn a_long_answer_goes_in_segments_that_each_continue_the_last() {
 }
 
 #[tokio::test]
+async fn drafts_past_the_end_of_a_segment_are_neither_kept_nor_the_answers_end() {
+    let mut setup = Setup {
+        draft_tokens: 2,
+        ..Setup::default()
+    };
+    setup.config.max_segment_tokens = Some(4);
+    let answer = setup.start().generate(request(&[1, 2, 3], 10, &[])).await;
+    assert_eq!(answer.tokens, [1, 2, 3, 1, 1, 2, 3, 1, 1, 2]);
+}
+
+#[tokio::test]
+async fn a_segment_takes_the_rest_if_the_next_prompt_would_be_too_long() {
+    let mut setup = Setup::default();
+    setup.config.chunked_context = false;
+    (setup.config.max_num_tokens, setup.config.max_input_tokens) = (10, 10);
+    setup.config.max_segment_tokens = Some(4);
+    let answer = setup.start().generate(request(&[1, 2, 3], 13, &[])).await;
+    // The second segment echoes a prompt of seven tokens, to the end.
+    let expected = [1, 2, 3, 1, 1, 2, 3, 1, 2, 3, 1, 1, 2];
+    assert_eq!(
+        (&answer.tokens[..], &answer.end),
+        (&expected[..], &End::Length)
+    );
+}
+
+#[tokio::test]
 async fn drafts_bring_several_tokens_at_once_and_none_after_a_stop() {
     let backend = Setup {
         draft_tokens: 2,

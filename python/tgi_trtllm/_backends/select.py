@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple, get_args
 
@@ -91,7 +92,14 @@ def _auto(
     for name in asked.backend_flags_set():
         if name in get_backend("embedded").supported_flags and name not in llmapi.supported_flags:
             return "embedded", f"TensorRT-LLM does not take {flag_name(name)}"
-    if obstacle := llmapi.obstacle(asked.backend_options, gpus[0], read_model):
+    options = asked.backend_options
+    if draft_id := asked.model.draft_model_id:
+        from tgi_trtllm._model.resolve import resolve_draft_model
+
+        trust = options.trust_remote_code
+        draft = resolve_draft_model(draft_id, weights=False, trust_remote_code=trust)
+        options = replace(options, draft_model=draft)
+    if obstacle := llmapi.obstacle(options, gpus[0], read_model):
         return "embedded", obstacle
     return "llmapi", f"TensorRT-LLM {version} and a GPU are present"
 

@@ -71,6 +71,8 @@ def _facts(engine: "TrtEngine", tokenizer: Path | None) -> dict[str, object]:
         "chunked prompts": engine.paged_context,
         "prefix reuse": engine.block_reuse,
         f"{engine.max_draft_tokens} draft tokens": engine.max_draft_tokens > 0,
+        f"LoRA adapters up to rank {engine.max_lora_rank}": engine.max_lora_rank > 0,
+        "prompt log probabilities": engine.gather_context_logits,
     }
     return {
         "Folder": f"{engine.folder} ({size / 1e9:.1f} GB)",

@@ -84,7 +84,7 @@ def executor_config(engine: TrtEngine, limits: Limits, options: BackendOptions) 
         "chunked_context": engine.paged_context,
         "block_reuse": block_reuse,
         "cuda_graphs": options.cuda_graphs and not speculates(engine),
-        "max_segment_tokens": SEGMENT_TOKENS if block_reuse and not speculates(engine) else None,
+        "max_segment_tokens": SEGMENT_TOKENS,
     }
 
 

@@ -84,6 +84,7 @@ class Compiler:
                 tokenizer["eos_token_ids"],
                 metadata["add_prefix_space"],
             )
+        self.vocab_size: int = info.vocab_size
         self._compiler = core.GrammarCompiler(info, _THREADS if tokenizer else 1, False, -1)
 
     def compile(self, kind: str, source: str) -> Any:

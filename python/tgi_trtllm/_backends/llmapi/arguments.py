@@ -7,13 +7,13 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._backends.llmapi.library import Library
+from tgi_trtllm._backends.llmapi.library import Library, caches_unread_prompts
 from tgi_trtllm._backends.llmapi.options_file import parse_options_file
 from tgi_trtllm._backends.llmapi.speculation import Speculation
-from tgi_trtllm._backends.llmapi.support import GEMMA_3, ignored_window
+from tgi_trtllm._backends.llmapi.support import GEMMA_3, ignored_window, is_recurrent
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length
-from tgi_trtllm._model.model import Model, setting
+from tgi_trtllm._model.model import Model
 from tgi_trtllm._options import LORA_FLAGS, BackendOptions
 from tgi_trtllm._options.backend import DEFAULT_LORA_RANK
 from tgi_trtllm._trt_engines.lora import lora_arguments
@@ -120,9 +120,9 @@ def merge_arguments(
 
     cache = arguments["kv_cache_config"]
     chunked = arguments["enable_chunked_prefill"]
-    if _is_recurrent(model):
+    if is_recurrent(model):
         cache.setdefault("enable_block_reuse", False)  # The library asserts it.
-    if library.caches_unread_prompts and chunked and "enable_block_reuse" not in cache:
+    if caches_unread_prompts(library.version) and chunked and "enable_block_reuse" not in cache:
         logger.warning(
             "Prefix caching is off: on TensorRT-LLM %s, a request that is cancelled while its "
             "prompt is read would spoil later answers. Use a newer release.",
@@ -222,11 +222,6 @@ def _fixed(
         if library.has_two_samplers:
             # The C++ sampler takes one token a step.
             yield "sampler_type", "auto", "--speculate"
-
-
-def _is_recurrent(model: Model) -> bool:
-    linear = "linear_attention" in (setting(model, "layer_types") or ())
-    return linear or bool(setting(model, "hybrid_override_pattern", "linear_num_key_heads"))
 
 
 def _graph_sizes(batch: int) -> list[int]:

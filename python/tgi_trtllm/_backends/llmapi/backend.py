@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tgi_trtllm import _native
-from tgi_trtllm._backends.link import GrammarCheck, Link
+from tgi_trtllm._backends.link import Link
 from tgi_trtllm._backends.llmapi.adapters import Adapters
 from tgi_trtllm._backends.llmapi.arguments import (
     Arguments,
@@ -96,13 +96,11 @@ def run(port: _native.Port, model: Model, options: BackendOptions) -> None:
                 + (f"\nTry --backend embedded, since {obstacle}." if obstacle else "")
             ) from error
         stack.callback(llm.shutdown)
-        chunked = arguments["enable_chunked_prefill"]
         loader = loader if loader and loader.start() else None
         texts = TextPrompts(model, port.tokenizer_json, loader) if loader else None
-        generator = Generator(
-            llm, sampler, grammars.special_token_ids, options.speculate, chunked, adapters, texts
-        )
-        asyncio.run(_serve(port, generator, options, arguments, grammars.check, loader))
+        longest = _longest_prompt(arguments, arguments["max_seq_len"])
+        generator = Generator(llm, sampler, grammars, options.speculate, longest, adapters, texts)
+        asyncio.run(_serve(port, generator, options, arguments, loader))
 
 
 def _open_images(
@@ -150,7 +148,6 @@ async def _serve(
     generator: Generator,
     options: BackendOptions,
     arguments: Arguments,
-    check: GrammarCheck | None,
     images: ImageLoader | None,
 ) -> None:
     """The first request binds the library to its event loop, so that one runs here too."""
@@ -168,7 +165,7 @@ async def _serve(
         can = replace(can, options=can.options - {"prompt_logprobs"})
         images = images if texts.tells_images_apart(generator.llm) else None
     load, unload = (adapters.load, adapters.unload) if adapters else (None, None)
-    with Link(port, limits, can, check, load, unload, images) as link:
+    with Link(port, limits, can, generator.grammars.check, load, unload, images) as link:
         statistics.stats.kv_tokens_used = 0
         link.report(statistics.stats)
         await RequestLoop(link, generator, statistics).serve()
@@ -178,6 +175,11 @@ def sixteen_bit_dtype(model: Model, options: BackendOptions) -> str | None:
     """The library's attention kernels need 16 bits."""
     own = setting(model, "dtype", "torch_dtype")
     return options.dtype or ("bfloat16" if own == "float32" else None)
+
+
+def _longest_prompt(arguments: Arguments, total: int) -> int:
+    step: int = total if arguments["enable_chunked_prefill"] else arguments["max_num_tokens"]
+    return min(total - 1, step)
 
 
 def _limits(
@@ -197,9 +199,7 @@ def _limits(
             )
         total = max(2, cache - tokens_per_block - 2 * options.speculate)
         logger.warning("The KV cache limits a sequence to %d tokens", total)
-    longest = total - 1
-    if not arguments["enable_chunked_prefill"]:
-        longest = min(longest, arguments["max_num_tokens"])
+    longest = _longest_prompt(arguments, total)
     if options.max_input_tokens and options.max_input_tokens > longest:
         raise UserError(
             f"--max-input-tokens is {options.max_input_tokens}, and a prompt can have {longest} "

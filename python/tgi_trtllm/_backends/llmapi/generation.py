@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from tgi_trtllm._backends.llmapi.adapters import Adapters
+from tgi_trtllm._backends.llmapi.grammars import GuidedDecoding
 from tgi_trtllm._backends.llmapi.logits import is_typical
+from tgi_trtllm._backends.llmapi.resumed_grammar import ResumedGrammar
 from tgi_trtllm._backends.llmapi.sampler import LibrarySampler
 from tgi_trtllm._backends.segments import SEGMENT_TOKENS
 from tgi_trtllm._contract import Image, Prefill, Request, Token, Update
@@ -17,17 +19,17 @@ if TYPE_CHECKING:
 
 _OTHER_SEED = 0x9E3779B97F4A7C15
 _TOKENS_TO_END_A_CHARACTER = 8
+_RESPELLING_TOKENS = 64
+"""By how much a prompt may grow when it goes as text, and is tokenized again."""
 
 
 @dataclass(frozen=True)
 class Generator:
     llm: Any
     sampler: LibrarySampler
-    special_token_ids: Sequence[int]
-    """Tokens to keep out of a grammar's answer."""
+    grammars: GuidedDecoding
     draft_tokens: int
-    chunks_prompts: bool
-    """If not, a later segment might be too long a prompt."""
+    longest_prompt: int
     adapters: Adapters | None = None
     text_prompts: "TextPrompts | None" = None
 
@@ -54,24 +56,26 @@ class Generator:
         keywords["cache_salt"] = _cache_salt(namespace, request.images)
         generation = _Generation(self, request, keywords, deliver, [])
         guarded = request.grammar and "logit_bias" in self.sampler.capabilities.options
-        # Another segment would start a grammar again.
-        longest = (
-            SEGMENT_TOKENS
-            if self.chunks_prompts and not request.grammar
-            else request.max_new_tokens
-        )
         while not generation.ended:
             done = len(generation.sampled)
-            count = min(request.max_new_tokens - done, longest)
+            count = self._segment_tokens(request, done)
             seed = request.sampling.seed + done * _OTHER_SEED
             if stops and done < request.min_new_tokens:
                 # Its `min_tokens` holds back one stop token of several, and one sampler counts the
                 # prompt. So the opening is a segment of its own, with every stop token banned.
                 await generation.sample(min(count, request.min_new_tokens - done), [], stops, seed)
             else:
-                await generation.sample(
-                    count, stops, self.special_token_ids if guarded else [], seed
-                )
+                banned = self.grammars.special_token_ids if guarded else []
+                await generation.sample(count, stops, banned, seed)
+
+    def _segment_tokens(self, request: Request, done: int) -> int:
+        """A segment takes all the rest if no other could follow it."""
+        left = request.max_new_tokens - done
+        if request.grammar and not (self.grammars.vocabulary and self.sampler.sees_every_token):
+            return left
+        spare = _RESPELLING_TOKENS if self.text_prompts else 0
+        fits = len(request.prompt) + done + SEGMENT_TOKENS + spare <= self.longest_prompt
+        return min(left, SEGMENT_TOKENS) if fits else left
 
 
 @dataclass
@@ -93,7 +97,10 @@ class _Generation:
         texts = texts if texts and texts.is_needed(request) else None
         left = request.max_new_tokens - len(self.sampled)
         most = min(count + _TOKENS_TO_END_A_CHARACTER, left) if texts else count
-        parameters = generator.sampler.parameters(request, most, stops, banned, seed)
+        resumed, vocabulary = None, generator.grammars.vocabulary
+        if request.grammar and vocabulary and self.sampled:
+            resumed = ResumedGrammar(vocabulary, request.grammar, self.sampled)
+        parameters = generator.sampler.parameters(request, most, stops, banned, seed, resumed)
         inputs = [*request.prompt, *self.sampled]
         if texts:
             inputs = await texts.inputs(generator.llm, inputs, request, parameters)

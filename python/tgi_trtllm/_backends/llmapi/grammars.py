@@ -8,6 +8,7 @@ from typing import Any
 from tgi_trtllm import _llguidance as llguidance
 from tgi_trtllm._backends.grammar import XGrammarCheck, xgrammar
 from tgi_trtllm._backends.link import GrammarCheck
+from tgi_trtllm._backends.llmapi.resumed_grammar import pack_vocabulary
 from tgi_trtllm._model.files import read_json_if_present
 from tgi_trtllm._model.model import Model
 
@@ -20,6 +21,9 @@ class GuidedDecoding:
     check: GrammarCheck | None = None
     special_token_ids: Sequence[int] = ()
     """Special tokens, which the engine would take for their text although the answer omits it."""
+    vocabulary: str | None = None
+    """For a `ResumedGrammar`. llguidance has none: it may give up within an answer, and a logits
+    processor has no way to fail a single request."""
 
 
 @contextmanager
@@ -48,4 +52,5 @@ def open_grammars(
         added = core.get_added_tokens_decoder().items()
         special = {id for id, token in added if token.special and id < vocab_size}
         with XGrammarCheck(tokenizer_json, [eos_ids[end]], vocab_size) as helper:
-            yield GuidedDecoding(tokenizer, "xgrammar", helper, sorted(special - {eos_ids[end]}))
+            banned, vocabulary = sorted(special - {eos_ids[end]}), pack_vocabulary(helper.tokenizer)
+            yield GuidedDecoding(tokenizer, "xgrammar", helper, banned, vocabulary)

@@ -54,17 +54,21 @@ class Library:
         """Earlier releases give each position's likeliest tokens, and not the prompt's own."""
         return not self.has_two_samplers and self.samples_with("prompt_logprobs_simple_format")
 
-    @property
-    def caches_unread_prompts(self) -> bool:
-        """Whether a request that is aborted between two chunks leaves all of its prompt's blocks
-        for reuse, also those never written. Only the version tells."""
-        return bool(_SPOILS_CACHE.match(self.version))
+
+def caches_unread_prompts(version: str) -> bool:
+    """Whether a request that is aborted between two chunks leaves all of its prompt's blocks for
+    reuse, also those never written. Only the version tells."""
+    return bool(_SPOILS_CACHE.match(version))
+
+
+def is_too_old(version: str) -> bool:
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_RELEASE
 
 
 def require_release() -> str:
     version = installed_version()
     oldest = ".".join(map(str, OLDEST_RELEASE))
-    if version is None or tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST_RELEASE:
+    if version is None or is_too_old(version):
         found = f"{version} is installed" if version else "it is not installed"
         raise UserError(
             f"--backend llmapi needs TensorRT-LLM {oldest} or later, but {found}. Use the "

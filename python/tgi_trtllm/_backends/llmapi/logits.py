@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from math import inf, log
 from typing import TYPE_CHECKING, Any
 
+from tgi_trtllm._backends.llmapi.resumed_grammar import ResumedGrammar
 from tgi_trtllm._contract import Request, Sampling
 
 if TYPE_CHECKING:
@@ -26,15 +27,21 @@ def is_typical(sampling: Sampling) -> bool:
 
 
 class LogitsProcessor:
-    """Applies one request's bias, penalties, bans and typical-p, without waiting for the GPU.
+    """Applies a request's bias, penalties, bans, grammar and typical-p. It never awaits the GPU.
 
     The C++ sampler keeps token counts by position in the batch, so under load it penalises a
-    request for another's tokens. Penalties and bad words need the overlap scheduler off: with it,
-    the library passes the tokens without the newest one.
+    request for another's tokens. Penalties, bad words and a grammar need the overlap scheduler off:
+    with it, the library passes the tokens without the newest one.
     """
 
-    def __init__(self, request: Request, bias: Mapping[int, float], max_tokens: int) -> None:
-        self._sampling, self._bias = request.sampling, bias
+    def __init__(
+        self,
+        request: Request,
+        bias: Mapping[int, float],
+        max_tokens: int,
+        grammar: ResumedGrammar | None = None,
+    ) -> None:
+        self._sampling, self._bias, self._grammar = request.sampling, bias, grammar
         self._prompt_length, self._max_tokens = len(request.prompt), max_tokens
         self._allowed = list(request.allowed_token_ids)
         self._endings = defaultdict[tuple[int, ...], list[int]](list)
@@ -51,10 +58,11 @@ class LogitsProcessor:
         self, _id: int, logits: "Tensor", token_ids: list[list[int]], _stream: Any, _client: Any
     ) -> None:
         tokens, row = token_ids[0], logits.view(-1)
+        new = tokens[self._read :] if self._read else []
         if not self._read:
             self._start(tokens, row)
         elif has_penalties(self._sampling):
-            for token in tokens[self._read :]:
+            for token in new:
                 self._count(token)
         self._read = len(tokens)
 
@@ -64,6 +72,8 @@ class LogitsProcessor:
         values = (values * repetition).where(values < 0, values / repetition)
         row[ids] = values.sub_(penalty).clamp_(-_EXTREME, _EXTREME).to(row.dtype)
         self._ban(tokens, row)
+        if self._grammar:
+            _keep_grammatical(row, self._grammar, new)
         if is_typical(self._sampling):
             _keep_typical(row, self._sampling)
 
@@ -115,6 +125,14 @@ def _upload(values: list[Any], beside: "Tensor") -> "Tensor":
 
     dtype = torch.float32 if values and isinstance(values[0], list) else torch.int64
     return torch.tensor(values, dtype=dtype).to(beside.device, non_blocking=True)
+
+
+def _keep_grammatical(row: "Tensor", grammar: ResumedGrammar, new_tokens: list[int]) -> None:
+    import torch
+
+    grammar.accept(new_tokens)
+    if (forbidden := grammar.forbidden(len(row))) is not None:
+        row.masked_fill_(torch.from_numpy(forbidden).to(row.device, non_blocking=True), -inf)
 
 
 def _keep_typical(row: "Tensor", sampling: Sampling) -> None:

@@ -10,6 +10,7 @@ from typing import Any
 
 from tgi_trtllm._backends.llmapi.library import Library
 from tgi_trtllm._backends.llmapi.logits import LogitsProcessor, has_penalties, is_typical
+from tgi_trtllm._backends.llmapi.resumed_grammar import ResumedGrammar
 from tgi_trtllm._backends.llmapi.speculation import Speculation
 from tgi_trtllm._contract import Capabilities, Request, Sampling
 
@@ -28,6 +29,8 @@ class LibrarySampler:
     vocab_size: int
     fails_on_bias: bool
     """The C++ sampler does, for the whole batch, if it pads the vocabulary for the ranks."""
+    sees_every_token: bool
+    """Whether our logits processor does."""
 
     @staticmethod
     def of(
@@ -77,10 +80,18 @@ class LibrarySampler:
             "pipeline_parallel_size", 1
         )
         padded = vocab_size % ranks != 0
-        return LibrarySampler(library, is_cpp, capabilities, vocab_size, is_cpp and padded)
+        return LibrarySampler(
+            library, is_cpp, capabilities, vocab_size, is_cpp and padded, sees_every_token
+        )
 
     def parameters(
-        self, request: Request, count: int, stops: Sequence[int], banned: Sequence[int], seed: int
+        self,
+        request: Request,
+        count: int,
+        stops: Sequence[int],
+        banned: Sequence[int],
+        seed: int,
+        resumed: ResumedGrammar | None,
     ) -> Any:
         """To sample up to `count` tokens, none of them `banned`, and end at one of `stops`."""
         api = self.library.api
@@ -95,14 +106,14 @@ class LibrarySampler:
             "include_stop_str_in_output": True,
             "detokenize": False,
             **self._sampling(request.sampling, seed),
-            **self._edits(request, count, banned),
+            **self._edits(request, count, banned, resumed),
         }
         if request.logprobs or request.top_n:
             # Not 0, which some releases take for "none" and others for "the sampled token".
             keywords["logprobs"] = max(1, request.top_n)
         if request.prompt_logprobs:
             keywords["prompt_logprobs"] = request.top_n
-        if grammar := request.grammar:
+        if (grammar := request.grammar) and not resumed:
             kind = {"json_schema": "json", "regex": "regex", "ebnf": "grammar"}[grammar.kind]
             keywords["guided_decoding"] = api.GuidedDecodingParams(**{kind: grammar.source})
         return api.SamplingParams(**keywords)
@@ -124,7 +135,9 @@ class LibrarySampler:
             }
         return keywords
 
-    def _edits(self, request: Request, count: int, banned: Sequence[int]) -> dict[str, Any]:
+    def _edits(
+        self, request: Request, count: int, banned: Sequence[int], resumed: ResumedGrammar | None
+    ) -> dict[str, Any]:
         """What changes the logits: by the library where it gets that right, else by us."""
         sampling, prompt_length = request.sampling, len(request.prompt)
         bias = defaultdict[int, float](float)
@@ -132,9 +145,9 @@ class LibrarySampler:
             bias[id] += value
         bias.update(dict.fromkeys(banned, _NEVER))
         biased = bias or request.allowed_token_ids
-        ours = has_penalties(sampling) or is_typical(sampling) or request.bad_words
+        ours = has_penalties(sampling) or is_typical(sampling) or request.bad_words or resumed
         if self.is_cpp and (ours or (biased and self.fails_on_bias)):
-            return {"logits_processor": LogitsProcessor(request, bias, count)}
+            return {"logits_processor": LogitsProcessor(request, bias, count, resumed)}
         keywords: dict[str, Any] = {"repetition_penalty": sampling.repetition_penalty}
         if sampling.frequency_penalty or sampling.presence_penalty:
             keywords["frequency_penalty"] = sampling.frequency_penalty

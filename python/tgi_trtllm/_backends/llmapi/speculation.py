@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from tgi_trtllm._backends.llmapi.library import Library
+from tgi_trtllm._backends.llmapi.support import draft_obstacle
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._model.model import Model, setting
@@ -46,17 +47,11 @@ def choose_speculation(
 
 
 def _eagle3(library: Library, folder: Path, count: int) -> Speculation:
+    if obstacle := draft_obstacle(folder):
+        raise UserError(
+            f"--draft-model-id {folder} {obstacle}. Use another draft, or --backend embedded."
+        )
     config = read_json(folder / "config.json")
-    if "speculators_model_type" in config:
-        raise UserError(
-            f"--draft-model-id {folder} is in the speculators format, which --backend llmapi "
-            "cannot load. Use a plain EAGLE-3 checkpoint, or --backend embedded."
-        )
-    if "draft_vocab_size" not in config:
-        raise UserError(
-            f"--draft-model-id {folder} has no draft_vocab_size in its config.json, by which "
-            "TensorRT-LLM knows an EAGLE-3 draft. If it is one, set that to its vocab_size."
-        )
     name = "Eagle3DecodingConfig"
     if not hasattr(library.api, name):
         name = "EagleDecodingConfig"

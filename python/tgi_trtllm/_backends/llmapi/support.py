@@ -6,10 +6,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from tgi_trtllm._backends.llmapi.library import caches_unread_prompts, is_too_old
 from tgi_trtllm._gpus import GpuInfo
 from tgi_trtllm._images.families import family_of
 from tgi_trtllm._model.context import context_length
-from tgi_trtllm._model.model import Model
+from tgi_trtllm._model.files import read_json
+from tgi_trtllm._model.model import Model, setting
 from tgi_trtllm._options import BackendOptions
 from tgi_trtllm._trt_engines.release import installed_version
 from tgi_trtllm._trt_engines.weight_format import LEAST_CAPABILITY, weight_format
@@ -24,12 +26,20 @@ GEMMA_3 = "gemma3"
 def find_obstacle(
     options: BackendOptions, gpu: GpuInfo, read_model: Callable[[], Model]
 ) -> str | None:
+    if is_too_old(version := installed_version() or ""):
+        return f"TensorRT-LLM {version} is too old"
     if options.dtype == "float32":
         return "TensorRT-LLM cannot run --dtype float32"
     if obstacle := gpu_obstacle(gpu) or model_obstacle(model := read_model(), gpu):
         return obstacle
     if obstacle := adapter_obstacle(model, options):
         return obstacle
+    if options.draft_model and (obstacle := draft_obstacle(options.draft_model)):
+        return f"the draft model {obstacle}"
+    is_gemma_3 = model.config.get("model_type") == GEMMA_3
+    reuses_prefixes = not (caches_unread_prompts(version) or is_recurrent(model) or is_gemma_3)
+    if options.host_cache_gib and not (reuses_prefixes or options.llmapi_options):
+        return f"TensorRT-LLM {version} has no prefix cache here, for --host-cache-gib to extend"
     wants_images = family_of(model) and not (options.language_model_only or options.llmapi_options)
     if wants_images and model.config["model_type"] not in M_ROPE_MODELS:
         return "TensorRT-LLM does not serve this model's images with a prefix cache"
@@ -68,6 +78,19 @@ def adapter_obstacle(model: Model, options: BackendOptions) -> str | None:
     return f"this TensorRT-LLM is known to apply whole adapters only to {', '.join(able)}"
 
 
+def draft_obstacle(folder: Path) -> str | None:
+    """What is said of an EAGLE-3 checkpoint that the library cannot load."""
+    config = read_json(folder / "config.json")
+    if "speculators_model_type" in config:
+        return "is in the speculators format, and TensorRT-LLM loads only the plain one"
+    if "draft_vocab_size" not in config:
+        return (
+            "has no draft_vocab_size in its config.json, by which TensorRT-LLM knows an EAGLE-3 "
+            "draft (it may equal vocab_size)"
+        )
+    return None
+
+
 def image_obstacle(model: Model, arguments: Mapping[str, Any]) -> str | None:
     """Takes a model that has images, and the arguments of `LLM`."""
     kind = model.config["model_type"]
@@ -77,6 +100,11 @@ def image_obstacle(model: Model, arguments: Mapping[str, Any]) -> str | None:
     if arguments["enable_chunked_prefill"] or arguments["kv_cache_config"]["enable_block_reuse"]:
         return "Gemma 3's images need enable_chunked_prefill and enable_block_reuse off"
     return None
+
+
+def is_recurrent(model: Model) -> bool:
+    linear = "linear_attention" in (setting(model, "layer_types") or ())
+    return linear or bool(setting(model, "hybrid_override_pattern", "linear_num_key_heads"))
 
 
 def ignored_window(model: Model) -> int | None:
