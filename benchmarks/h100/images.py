@@ -80,6 +80,8 @@ def measure_images(llama: Path) -> Iterator[Figure]:
     added = first_ms["image"] - first_ms["text"]
     note = f"{added / (processing + tower):.2f} times those two"
     yield Figure("What the image adds to the first token", added, "ms", note)
+    encoding = _median_ms(lambda part: httpx.Request("POST", "/", json=part), images)
+    yield Figure("Of that, the client's own encoding of the JSON", encoding, "ms")
 
 
 def _ask(http: httpx.Client, part: dict[str, Any], new_tokens: int) -> int:

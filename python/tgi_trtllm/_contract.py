@@ -69,7 +69,7 @@ class Image:
     inputs: Mapping[str, Any]
     """numpy arrays, named and shaped as transformers' processor returns them for this image.
     With `normalization`, `pixel_values` is yet to be multiplied by its first entry, and to have its
-    second added."""
+    second added. Qwen's patches may have one frame, which stands for all."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -29,7 +29,7 @@ from tgi_trtllm._errors import UserError
 
 TOLERANCE = 5e-4
 PADDED = LIKE_A_GPU | {"graph_sizes": (*LIKE_A_GPU["graph_sizes"], 48, 256)}
-"""With the least sizes that have a graph for images: causal ones, and any."""
+"""With sizes that have a graph for causal images, and the least that has one for any."""
 SMALL_STEPS = {"max_batch_prefill_tokens": 48, "max_batch_size": 8}
 
 

@@ -22,4 +22,6 @@ def test_normalized_later_they_equal_transformers(tmp_path, name, changes):
     if (positions := inputs.get("image_position_ids")) is not None:
         real = (positions != -1).any(axis=-1)
         ours, theirs = ours[real], theirs[real]
+    if "image_grid_thw" in inputs:  # The tower repeats the one frame.
+        ours = ours.reshape(len(ours), 3, 1, -1).repeat(2, axis=2).reshape(len(ours), -1)
     np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-6)

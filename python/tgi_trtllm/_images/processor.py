@@ -19,6 +19,8 @@ from tgi_trtllm._model.files import read_json_if_present
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _AS_BYTES = {"do_rescale": False, "do_normalize": False}
 """The tower's device does these. Until then, an image is a quarter as much to copy and to keep."""
+_ONE_FRAME = {"temporal_patch_size": 1}
+"""Qwen's tower takes a picture as two equal frames of a video, and repeats it itself."""
 
 
 def load_processor(
@@ -48,6 +50,8 @@ class Processor:
         """Some of `changes` count only as the processor is made, and others only in a call."""
         self._processor = load_processor(family, folder, tokenizer_folder, changes)
         self._family, self._changes = family, changes | _AS_BYTES
+        if family.channels == "first in a patch":
+            self._changes |= _ONE_FRAME
 
     def __call__(self, image: Image.Image) -> tuple[list[int], str, dict[str, Any]]:
         """What takes the placeholder's place, as ids and as text, and the vision tower's inputs."""

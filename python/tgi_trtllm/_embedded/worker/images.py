@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 _ACTIVATION_MARGIN = 1.25
 """Images of many sizes fragment the allocator's memory."""
-_SMALL_GRAPHS = (48, PREFILL_TILE)
+_SMALL_GRAPHS = (16, 24, 48, PREFILL_TILE)
 """For a small image, or the end of one that an earlier chunk began."""
 
 

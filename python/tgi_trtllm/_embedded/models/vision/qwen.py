@@ -54,11 +54,7 @@ class QwenTower(Tower):
 
     def embed(self, inputs: ImageInputs) -> Iterator[Tensor | None]:
         _, height, width = np.ravel(inputs["image_grid_thw"]).tolist()
-        # Each patch is as large as the kernel, so this convolution is one matmul.
-        patches = self.visual.patch_embed.proj
-        hidden = functional.linear(
-            self._pixels(inputs).to(self.dtype), patches.weight.flatten(1), patches.bias
-        )
+        hidden = self._project_patches(self._pixels(inputs).to(self.dtype))
         hidden += self._learned_positions(height, width)
         rotation, deeper = self._rotation(height, width), []
         for index, block in enumerate(self.visual.blocks):
@@ -71,9 +67,21 @@ class QwenTower(Tower):
     def example(self, *, typical: bool) -> tuple[ImageInputs, int]:
         vision, tokens = self.config.vision_config, 32 if typical else 2
         side = tokens * self._merged
-        values = vision.in_channels * vision.temporal_patch_size * vision.patch_size**2
+        values = vision.in_channels * vision.patch_size**2
         grid = {"image_grid_thw": np.array([[1, side, side]])}
         return blank_pixels(side**2, values) | grid, tokens**2
+
+    def _project_patches(self, pixels: Tensor) -> Tensor:
+        """Each is as large as the convolution's kernel, so this is one matmul. A single frame
+        stands for all."""
+        convolution = self.visual.patch_embed.proj
+        _, channels, frames, rows, columns = convolution.weight.shape
+        patches = pixels.view(len(pixels), channels, -1, rows, columns).expand(
+            -1, -1, frames, -1, -1
+        )
+        return functional.linear(
+            patches.flatten(1), convolution.weight.flatten(1), convolution.bias
+        )
 
     def _learned_positions(self, height: int, width: int) -> Tensor:
         """The table is a square, which is stretched over the image."""
