@@ -15,15 +15,15 @@ use crate::{Config, Error};
 /// The Executor's own name for a request, which only a cancel needs.
 pub(crate) type ExecutorId = u64;
 
-/// One response.
+/// One response. Each crosses from one core to another, so it is kept small.
 #[derive(Default)]
 pub(crate) struct Output {
     pub(crate) id: RequestId,
     pub(crate) tokens: SmallVec<[Token; 1]>,
-    pub(crate) prompt: Vec<abi::Score>,
+    pub(crate) prompt: Box<[abi::Score]>,
     pub(crate) progress: abi::Progress,
     pub(crate) finish: Finish,
-    pub(crate) error: String,
+    pub(crate) error: Box<str>,
 }
 
 /// All that the Executor has produced since the last one.
@@ -242,12 +242,12 @@ fn copy_output(output: &abi::Output) -> Output {
             (&[id], []) => [Token::new(id, output.logprobs.get().first().copied())].into(),
             _ => copy_tokens(output),
         },
-        prompt: output.prompt.get().to_vec(),
+        prompt: output.prompt.get().into(),
         progress: output.progress,
         finish: output.finish,
         error: match output.error.get() {
-            [] => String::new(),
-            message => summary(message),
+            [] => Box::default(),
+            message => summary(message).into(),
         },
     }
 }

@@ -97,7 +97,7 @@ impl Executor {
             };
             match step.outputs.last() {
                 Some(last) if !last.error.is_empty() => {
-                    return Err(Error::Executor(last.error.clone()));
+                    return Err(Error::Executor(last.error.to_string()));
                 }
                 Some(last) if last.finish != Finish::NotFinished => {
                     return Ok(self.cache.kv_tokens_total);

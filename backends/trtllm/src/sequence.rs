@@ -210,7 +210,7 @@ impl Sequence {
                 Finish::NotFinished => None,
                 Finish::EndId | Finish::StopToken | Finish::Length => self.end(tokens.last()),
                 Finish::Cancelled => Some(End::Failed("the Executor cancelled the request".into())),
-                Finish::Failed | Finish::ForwardFailed => Some(End::Failed(output.error.into())),
+                Finish::Failed | Finish::ForwardFailed => Some(End::Failed(output.error)),
             },
             tokens,
         }
