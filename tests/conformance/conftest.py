@@ -30,7 +30,9 @@ def pytest_generate_tests(metafunc):
     servers = []
     for kind in mark.args if mark else [Default]:
         if option("--conformance"):
-            marks = {GIVEN: ()} if kind.model_option and option(kind.model_option) else {}
+            needs_model = pytest.mark.skip(f"needs {kind.model_option}")
+            is_named = kind.model_option and option(kind.model_option)
+            marks = {GIVEN: () if is_named else needs_model} if kind.model_option else {}
         else:
             marks = dict.fromkeys(kind.backends, ())
             marks |= dict.fromkeys(kind.slow_backends, pytest.mark.slow)

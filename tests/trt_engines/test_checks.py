@@ -340,6 +340,7 @@ def test_adapters_need_an_engine_that_was_built_for_them(built, command, checkpo
     command(*rebuild)
     engine = Path(rebuild[-1])
     assert check(engine, enable_lora=True) == check(built)
+    assert "LoRA adapters up to rank 16" in command("inspect", engine)[1]
     assert "engine allows 16" in refusal(engine, enable_lora=True, max_lora_rank=32)
     assert calls(library, "build")[-1]["arguments"]["peft_cache_config"]["max_adapter_size"] == 16
 

@@ -57,7 +57,11 @@ pub(super) fn shared_request(
     let required = options.logprobs == Logprobs::Required;
     needs("logprobs", required, can.has("logprobs"))?;
     needs("best_of", fanout.is_best_of(), can.has("logprobs"))?;
-    needs("top_n", options.top_n > 0, can.max_top_n > 0)?;
+    if options.top_n > 0 && can.max_top_n == 0 {
+        // Not "leave it out": a completion's `logprobs` of 0 still scores the chosen tokens.
+        let problem = "must be 0, as the backend that this server runs gives no top tokens";
+        return Err(Error::invalid("top_n", problem));
+    }
     needs(
         "prompt_logprobs",
         options.prompt_logprobs,
