@@ -76,6 +76,8 @@ inline u32 permute(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+inline u32 both_halves(u32 pair, int index) { return u16(pair >> 16 * index) * 0x10001u; }
+
 inline u32 and_or(u32 bits, u32 mask, u32 set) { return bits & mask | set; }
 
 template <Type TYPE>
@@ -110,8 +112,8 @@ inline float fp8_value(u8 code) {
   return code & 128 ? -size : size;
 }
 
-inline u32 fp8_to_float16_pair(u16 codes) {
-  return pack<float16>(fp8_value(codes), fp8_value(codes >> 8));
+inline u32 fp8_to_float16_pair(u32 codes, int index = 0) {
+  return pack<float16>(fp8_value(codes >> 16 * index), fp8_value(codes >> 16 * index + 8));
 }
 
 inline u16 pack_fp8(float first, float second) {
@@ -195,6 +197,10 @@ void wait_for_copies() {
   current->copies.wait(PENDING);
 }
 
+inline u32 atomicInc(u32* counter, u32 last) {
+  return std::exchange(*counter, *counter >= last ? 0 : *counter + 1);
+}
+
 inline bool arrives_last(int* counter, int expected) {
   return (*counter = (*counter + 1) % expected) == 0;
 }
@@ -216,6 +222,11 @@ inline void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
 inline void mbarrier_arrive(u32 barrier) { mbarrier_arrive_expecting(barrier, 0); }
 inline void mbarrier_arrive_in(int rank, u32 barrier) {
   cluster.at(rank).mbarriers.at(barrier).add(1, 0);
+}
+
+inline void send_word(int rank, u32 target, u32 word, u32 barrier) {
+  memcpy(cluster.at(rank).shared + target, &word, 4);
+  cluster.at(rank).mbarriers.at(barrier).add(0, -4);
 }
 
 // Calls `visit` with each element's swizzled place, and with its address or null if it is outside.

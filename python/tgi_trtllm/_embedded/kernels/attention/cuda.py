@@ -23,10 +23,10 @@ _FEW_TILES = PREFILL_TILE
 where batches change their shape too, so start-up takes both kernels."""
 _TILE_QUERIES = 16
 _MAX_GRID_HEIGHT = 65_535
-_DECODE_WARPS = 8
-"""On each multiprocessor."""
+_DECODE_BLOCKS, _DECODE_WARPS = 2, 4
+"""On each multiprocessor, and in each block."""
 _RING_BYTES = 8192
-"""For each of those."""
+"""For each warp."""
 
 
 def suits_prefill(gpu: Gpu, qkv: Tensor, layer: AttentionParams) -> bool:
@@ -44,11 +44,13 @@ def prefill_attention(
     gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch, tiles: Tensor, output: Tensor
 ) -> None:
     constants = _constants(qkv, layer, batch) | {"ROUNDED_FROM": layer.rounded_from}
-    constants["CLUSTER"] = gcd(layer.heads // layer.kv_heads, _CLUSTER)
+    constants["CLUSTER"] = cluster = gcd(layer.heads // layer.kv_heads, _CLUSTER)
     kernel = _prefill_kernel(gpu, layer.head_dim, **constants)
     entries = batch.layer_cache(layer.layer).entries.view(torch.uint8)
     pages = TensorMap.of(entries.flatten(0, 1), (1, PAGE_SIZE, 128))
-    kernel((layer.heads, len(tiles)), *_arguments(qkv, layer, batch, tiles, output), pages)
+    blocks = min(layer.heads * len(tiles), gpu.processors // cluster * cluster)
+    arguments = _arguments(qkv, layer, batch, tiles, output)
+    kernel((blocks, 1), *arguments, len(tiles), _arrivals(qkv.device, 1), pages)
 
 
 def decode_attention(
@@ -58,18 +60,18 @@ def decode_attention(
     heads, splits = layer.kv_heads, min(batch.kv_splits, _MAX_GRID_HEIGHT // len(tiles))
     arrivals: Tensor | None
     if len(tiles) <= _FEW_TILES:
-        warps, arrivals = 4, _arrivals(qkv.device, heads)
-        shares = -(-gpu.processors * _DECODE_WARPS // warps // heads)
+        arrivals = _arrivals(qkv.device, heads)
+        shares = -(-gpu.processors * _DECODE_BLOCKS // heads)
         height = len(tiles) + shares
         partial_rows = height * heads * _TILE_QUERIES
     else:
-        warps, shares, height, arrivals, partial_rows = 2, 0, len(tiles) * splits, None, 0
+        shares, height, arrivals, partial_rows = 0, len(tiles) * splits, None, 0
         if splits > 1:
             arrivals = qkv.new_zeros(len(tiles), heads, dtype=torch.int32)
             partial_rows = batch.decode_tiled_tokens * layer.heads * splits
     parts = qkv.new_empty(partial_rows, layer.head_dim, dtype=torch.float32)
     constants = _constants(qkv, layer, batch) | {"SHARES": shares}
-    _decode_kernel(gpu, layer.head_dim, entries.itemsize, warps, **constants)(
+    _decode_kernel(gpu, layer.head_dim, entries.itemsize, **constants)(
         (heads, height), *_arguments(qkv, layer, batch, tiles, output), len(tiles), splits,
         batch.split_size, parts, parts.new_empty(partial_rows), arrivals,
     )  # fmt: skip
@@ -106,23 +108,22 @@ def _prefill_kernel(gpu: Gpu, head_dim: int, **constants: Constant) -> Kernel:
     constants |= {"KEYS": keys, "SLOTS": slots}
     # The TMA pads a row to 128 bytes. FP8 values are there twice, as they came and widened.
     key_bytes = 2 * max(head_dim, 128) + 2 * head_dim if constants["FP8_CACHE"] else 4 * head_dim
-    shared_bytes = (2 * head_dim + 4) * PREFILL_TILE + slots * (keys * key_bytes + 48)
+    shared_bytes = (2 * head_dim + 4) * PREFILL_TILE + slots * (keys * key_bytes + 48) + 40
     widths = tuple({keys, head_dim})
     return Kernel(gpu, "attention/wgmma_prefill.cu", constants, 3 * 128, shared_bytes, widths)
 
 
 @cache
-def _decode_kernel(
-    gpu: Gpu, head_dim: int, itemsize: int, warps: int, **constants: Constant
-) -> Kernel:
+def _decode_kernel(gpu: Gpu, head_dim: int, itemsize: int, **constants: Constant) -> Kernel:
     page_bytes = PAGE_SIZE * head_dim * itemsize
     slots = 2 * max(_RING_BYTES // (2 * page_bytes), 1)
-    constants |= {"SLOTS": slots, "RESIDENT": _DECODE_WARPS // warps, "MAX_TILES": _FEW_TILES}
+    constants |= {"SLOTS": slots, "RESIDENT": _DECODE_BLOCKS, "MAX_TILES": _FEW_TILES}
     warp_bytes = max(slots * page_bytes, 4 * _TILE_QUERIES * head_dim) + 4 * _TILE_QUERIES
-    return Kernel(gpu, "attention/mma_decode.cu", constants, 32 * warps, warps * warp_bytes + 16)
+    shared_bytes = _DECODE_WARPS * warp_bytes + 16
+    return Kernel(gpu, "attention/mma_decode.cu", constants, 32 * _DECODE_WARPS, shared_bytes)
 
 
 @cache
 def _arrivals(device: torch.device, kv_heads: int) -> Tensor:
-    """Counts each tile's finished splits. The kernel leaves it zero."""
+    """Counts each decode tile's finished splits, or prefill's jobs. Kernels leave it zero."""
     return torch.zeros(_FEW_TILES, kv_heads, dtype=torch.int32, device=device)

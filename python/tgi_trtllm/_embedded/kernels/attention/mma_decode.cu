@@ -17,6 +17,8 @@ constexpr int COPIES = PAGE_SIZE * ROW_CHUNKS / 32, FOURS = HEAD_DIM / 4;
 // With fewer pages for a warp, a split costs more than it saves. With more splits, so does their
 // merge.
 constexpr int LEAST_PAGES = 4 * WARPS, MAX_SPLITS = 64;
+// The splits whose loads are in flight together.
+constexpr int MERGED = 17;
 static_assert(PAGE_SIZE == 16 && ROW_CHUNKS % 8 == 0 && SLOTS % 2 == 0);
 
 struct Shared {
@@ -103,8 +105,8 @@ DEVICE u32 place(u32 key, u32 chunk, bool is_values) {
 DEVICE u32 value_pair(Chunk const& even, Chunk const& odd, int index) {
   if constexpr (FP8_CACHE) {
     return fp8_to_float16_pair(
-        permute(even.word[index / 4], odd.word[index / 4], index % 4 < 2 ? 0x5140 : 0x7362) >>
-        index % 2 * 16);
+        permute(even.word[index / 4], odd.word[index / 4], index % 4 < 2 ? 0x5140 : 0x7362),
+        index % 2);
   }
   return permute(even.word[index / 2], odd.word[index / 2], index % 2 ? 0x7632 : 0x5410);
 }
@@ -114,7 +116,7 @@ DEVICE u32 query_pair(u32 pair) {
 }
 
 DEVICE u32 key_pair(Chunk const& chunk, int pair) {
-  return FP8_CACHE ? fp8_to_float16_pair(chunk.word[pair / 2] >> pair % 2 * 16) : chunk.word[pair];
+  return FP8_CACHE ? fp8_to_float16_pair(chunk.word[pair / 2], pair % 2) : chunk.word[pair];
 }
 
 // A tile's queries for one KV head. A row is one head of one token.
@@ -363,9 +365,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   for (int item = threadIdx.x; item < rows.count * FOURS; item += THREADS) {
     int row = item / FOURS, four = item % FOURS;
     Mean mean;
-#pragma unroll 16
-    for (int split = 0; split < work.splits; split++)
-      mean.add(part_weights[part_of(split, row)], parts[part_of(split, row) * FOURS + four]);
+#pragma unroll 1
+    for (int first = 0; first < work.splits; first += MERGED) {
+      float weights[MERGED];
+      Four values[MERGED];
+#pragma unroll
+      for (int index = 0; index < MERGED; index++) {
+        int const part = part_of(smaller(first + index, work.splits - 1), row);
+        weights[index] = part_weights[part], values[index] = parts[part * FOURS + four];
+      }
+#pragma unroll
+      for (int index = 0; index < MERGED; index++)
+        if (first + index < work.splits) mean.add(weights[index], values[index]);
+    }
     finish(rows, row, four, mean, sinks, outputs);
   }
 }

@@ -1,9 +1,9 @@
 // Prefill attention for Hopper, over the paged cache, in the manner of FlashAttention-3.
 //
-// A block takes one head of a prefill tile. One warpgroup has the TMA copy keys and values into
-// rings in shared memory, and widens FP8 values. Two more have 64 queries each, and take turns on
-// the tensor cores, so that one's softmax runs under the other's matmuls. The blocks of a cluster
-// have the same KV head, and share its copies.
+// Blocks are persistent, and a job is one head of a prefill tile. One warpgroup has the TMA copy
+// keys and values into rings in shared memory, and widens FP8 values. Two more have 64 queries
+// each, and take turns on the tensor cores, so that one's softmax runs under the other's matmuls.
+// The blocks of a cluster have the same KV head, and share its copies.
 //
 // FP8 keys are multiplied as they are, by a query that is the sum of two FP8 terms. From position
 // ROUNDED_FROM it comes rounded to the first, which halves that matmul.
@@ -18,7 +18,7 @@
 
 constexpr int CONSUMERS = 2, QUERIES = 64, OCTETS = HEAD_DIM / 8;
 // The queries that a warpgroup moves at once, with an octet for each thread.
-constexpr int COPIED_ROWS = WARPGROUP / OCTETS;
+constexpr int COPIED_ROWS = WARPGROUP / OCTETS, QUERY_COPIES = QUERIES / COPIED_ROWS;
 constexpr Type CACHED = FP8_CACHE ? float8_e4m3fn : DTYPE;
 constexpr int ROW_CHUNKS = FP8_CACHE ? OCTETS / 2 : OCTETS, KEY_STEPS = ROW_CHUNKS / 2;
 constexpr int PAGES = KEYS / PAGE_SIZE, SLABS = ceil_div(ROW_CHUNKS, 8);
@@ -37,6 +37,8 @@ struct Shared {
   float query_scales[CONSUMERS][QUERIES];
   Ring<SLOTS, CLUSTER> rings[2];
   Ring<SLOTS> widened_ring;
+  Ring<2, CLUSTER> job_ring;
+  int job_numbers[2];
 
 #if FP8_CACHE
   DEVICE auto& value_ring() { return widened_ring; }
@@ -48,12 +50,60 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES && THREADS == (1 + CONSUMERS) * WARPGROUP);
 
-// The positions that some query of the tile sees.
-struct Context {
-  int oldest, end;
+struct Job {
+  int first_token, count, first_position, head;
+  u32 first_item;  // In the rings, where the passes of a block's jobs follow each other.
 
-  DEVICE int start(int pass) const { return (oldest / KEYS + pass) * KEYS; }
-  DEVICE int passes() const { return ceil_div(end - start(0), KEYS); }
+  // The positions that some query sees.
+  DEVICE int oldest() const { return WINDOW ? larger(first_position + 1 - WINDOW, 0) : 0; }
+  DEVICE int end() const { return first_position + count; }
+  DEVICE int start(int pass) const { return (oldest() / KEYS + pass) * KEYS; }
+  DEVICE int passes() const { return ceil_div(end() - start(0), KEYS); }
+};
+
+// Jobs differ in length, so a cluster takes the next whenever it has copied its last keys.
+struct Jobs {
+  static constexpr int PER_TILE = HEADS / CLUSTER;
+  Shared& shared;
+  i64 const *tiles, *positions;
+  u32* tickets;
+  int count;
+
+  // Past the last, it has no tokens.
+  DEVICE Job at(u32 number, u32 first_item) const {
+    if (number >= count) return {};
+    i64 const* tile = tiles + 3 * (number / PER_TILE);
+    int const first_token = tile[0] + tile[2];
+    return {first_token, smaller(tile[1] - tile[2], CONSUMERS * QUERIES),
+            int(positions[first_token]), int(number % PER_TILE * CLUSTER + blockIdx.x % CLUSTER),
+            first_item};
+  }
+
+  DEVICE Job first() const { return at(blockIdx.x / CLUSTER, 0); }
+
+  // By one warp of each block, once for each job. So the last draw leaves `tickets` at zero.
+  DEVICE void draw(u32 round) const {
+    auto& ring = shared.job_ring;
+    int* const slot = &shared.job_numbers[ring.claim(round)];
+    if (lane()) return;
+    int const number =
+        blockIdx.x % CLUSTER ? 0 : gridDim.x / CLUSTER + atomicInc(tickets, count - 1);
+    if constexpr (CLUSTER == 1) {
+      *slot = number;
+      ring.publish(round);
+    } else {
+      ring.publish(round, sizeof(number));
+#pragma unroll
+      for (int rank = 0; rank < CLUSTER && blockIdx.x % CLUSTER == 0; rank++)
+        send_word(rank, shared_address(slot), number, ring.full(round));
+    }
+  }
+
+  DEVICE Job after(Job job, u32 round) const {
+    int const number = __shfl_sync(ALL_LANES, shared.job_numbers[shared.job_ring.read(round)], 0);
+    shared.job_ring.release(round);
+    return at(number, job.first_item + job.passes());
+  }
 };
 
 // One KV head of a sequence, in the paged cache.
@@ -65,24 +115,25 @@ struct Cache {
 
   // Each lane knows one of a pass's pages. One that no query sees lies outside the map, and so
   // reads as zeros: it may have been freed, and a mask would not hide a NaN.
-  DEVICE int own_page(Context context, int pass) const {
-    int position = context.start(pass) + lane() % PAGES * PAGE_SIZE;
-    bool is_seen = position < context.end && position + PAGE_SIZE > context.oldest;
+  DEVICE int own_page(Job job, int pass) const {
+    int position = job.start(pass) + lane() % PAGES * PAGE_SIZE;
+    bool is_seen = position < job.end() && position + PAGE_SIZE > job.oldest();
     return is_seen ? load_early<4>(table + position / PAGE_SIZE) : -1;
   }
 
   // By one warp, with a lane for each page of each slab.
-  DEVICE void fetch(Shared& shared, Context context, int pass, int page, bool is_values) const {
+  DEVICE void fetch(Shared& shared, Job job, int pass, int page, bool is_values) const {
     auto& ring = shared.rings[is_values];
-    u32 const slot = shared_address(shared.entries[is_values][ring.claim(pass)]);
+    u32 const item = job.first_item + pass;
+    u32 const slot = shared_address(shared.entries[is_values][ring.claim(item)]);
     // The rest of the last page may be NaN too, so its values are copied row by row.
-    int const rows = context.end - context.start(pass), last = rows / PAGE_SIZE;
+    int const rows = job.end() - job.start(pass), last = rows / PAGE_SIZE;
     bool const is_cut = is_values && !FP8_CACHE && last < PAGES && rows % PAGE_SIZE;
     int const index = lane() % PAGES, slab = lane() / PAGES;
     if (slab < SLABS && index % CLUSTER == blockIdx.x % CLUSTER && !(is_cut && index == last)) {
       copy_box<CLUSTER>(slot + Entries::offset(index * PAGE_SIZE, slab * 8), map,
                         {slab * 128, page * PAGE_SIZE, is_values * KV_HEADS + head, 0},
-                        ring.full(pass));
+                        ring.full(item));
     }
     if (is_cut) {
       Chunk const* source = values + i64(__shfl_sync(ALL_LANES, page, last)) * PAGE_SIZE * OCTETS;
@@ -95,17 +146,18 @@ struct Cache {
       fence_shared_stores();
     }
     __syncwarp();
-    if (lane() == 0) ring.publish(pass, (PAGES - is_cut) * SLABS * PAGE_SIZE * 128);
+    if (lane() == 0) ring.publish(item, (PAGES - is_cut) * SLABS * PAGE_SIZE * 128);
   }
 };
 
-DEVICE void widen_values(Shared& shared, Context context, int pass) {
+DEVICE void widen_values(Shared& shared, Job job, int pass) {
   constexpr int ROWS = WARPGROUP / ROW_CHUNKS;
+  u32 const item = job.first_item + pass;
   // Eight neighbouring threads have eight rows, and so different banks.
   u32 const first_row = threadIdx.x / 8 / ROW_CHUNKS * 8 + threadIdx.x % 8,
             chunk = threadIdx.x / 8 % ROW_CHUNKS;
-  u8 const* source = shared.entries[1][shared.rings[1].read(pass)];
-  int const rows = context.end - context.start(pass) - first_row;
+  u8 const* source = shared.entries[1][shared.rings[1].read(item)];
+  int const rows = job.end() - job.start(pass) - first_row;
   Chunk codes[KEYS / ROWS] = {};
 #pragma unroll
   for (int row = 0; row < KEYS; row += ROWS) {
@@ -114,7 +166,7 @@ DEVICE void widen_values(Shared& shared, Context context, int pass) {
           *reinterpret_cast<Chunk const*>(source + Entries::offset(first_row, chunk) + row * 128);
     }
   }
-  u8* target = shared.values(shared.widened_ring.claim(pass));
+  u8* target = shared.values(shared.widened_ring.claim(item));
 #pragma unroll
   for (int row = 0; row < KEYS; row += ROWS) {
 #pragma unroll
@@ -123,7 +175,7 @@ DEVICE void widen_values(Shared& shared, Context context, int pass) {
 #pragma unroll
       for (int pair = 0; pair < 4; pair++) {
         wide.word[pair] =
-            fp8_to_float16_pair(codes[row / ROWS].word[2 * half + pair / 2] >> pair % 2 * 16);
+            fp8_to_float16_pair(codes[row / ROWS].word[2 * half + pair / 2], pair % 2);
       }
       *reinterpret_cast<Chunk*>(target + Entries::offset(first_row, 2 * chunk + half) + row * 128) =
           wide;
@@ -131,25 +183,27 @@ DEVICE void widen_values(Shared& shared, Context context, int pass) {
   }
   fence_shared_stores();
   __syncwarp();
-  if (lane() == 0) shared.widened_ring.publish(pass);
-  shared.rings[1].release(pass);
+  if (lane() == 0) shared.widened_ring.publish(item);
+  shared.rings[1].release(item);
 }
 
 // Copies run a pass ahead of the widening.
-DEVICE void produce(Shared& shared, Context context, Cache cache) {
+DEVICE void produce(Jobs jobs, Job job, u32 round, Cache cache) {
   bool const fetches = threadIdx.x < 32;
-  if (!fetches && !FP8_CACHE) return;
-  int page = cache.own_page(context, 0);
-  wait_for_inputs();
+  int page = cache.own_page(job, 0);
+  if (round == 0) wait_for_inputs();
 #pragma unroll 1
-  for (int pass = 0; pass <= context.passes(); pass++) {
-    if (fetches && pass < context.passes()) {
-      int const next_page = cache.own_page(context, pass + 1);
-      cache.fetch(shared, context, pass, page, false);
-      cache.fetch(shared, context, pass, page, true);
+  for (int pass = 0; pass <= job.passes(); pass++) {
+    if (fetches && pass < job.passes()) {
+      int const next_page = cache.own_page(job, pass + 1);
+      cache.fetch(jobs.shared, job, pass, page, false);
+      cache.fetch(jobs.shared, job, pass, page, true);
       page = next_page;
+    } else if (fetches) {
+      jobs.draw(round);
+      __syncwarp();
     }
-    if (FP8_CACHE && pass) widen_values(shared, context, pass - 1);
+    if (FP8_CACHE && pass) widen_values(jobs.shared, job, pass - 1);
   }
 }
 
@@ -186,10 +240,75 @@ DEVICE float split_query(Chunk query, u8* tile, int row, int octet) {
   return __uint_as_float(exponent) * 0x1p-7f;
 }
 
-// Leaves the normalized result for 64 queries, from `first_position`, where they were.
-template <int TERMS>
-DEVICE void consume(Shared& shared, Context context, int consumer, int first_position,
-                    float const* sink, float scale, float value_scale) {
+// A consumer's 64 rows of a job, on their way into and out of its shared memory.
+struct Rows {
+  Shared& shared;
+  u16 const* qkv;
+  int consumer;
+
+  static DEVICE int own(int copy) { return threadIdx.x % WARPGROUP / OCTETS + copy * COPIED_ROWS; }
+  static DEVICE int octet() { return threadIdx.x % OCTETS; }
+  DEVICE bool has(Job job, int row) const { return consumer * QUERIES + row < job.count; }
+  DEVICE i64 token(Job job, int row) const { return job.first_token + consumer * QUERIES + row; }
+  DEVICE Chunk& staged(int row) const {
+    return *reinterpret_cast<Chunk*>(shared.queries[consumer] + Queries::offset(row, octet()));
+  }
+  DEVICE Chunk const* query(Job job, int row) const {
+    return reinterpret_cast<Chunk const*>(qkv + token(job, row) * STRIDE +
+                                          job.head * QUERY_STEP * HEAD_DIM) +
+           octet();
+  }
+
+  DEVICE void load(Job job, Chunk (&queries)[QUERY_COPIES]) const {
+#pragma unroll
+    for (int copy = 0; copy < QUERY_COPIES; copy++)
+      queries[copy] = has(job, own(copy)) ? *query(job, own(copy)) : Chunk{};
+  }
+
+  DEVICE void stage(Chunk const (&queries)[QUERY_COPIES]) const {
+    __syncwarp();  // A row's results were read by the warp that now overwrites it.
+#pragma unroll
+    for (int copy = 0; copy < QUERY_COPIES; copy++) {
+      if constexpr (FP8_CACHE) {
+        shared.query_scales[consumer][own(copy)] =
+            split_query(queries[copy], shared.queries[consumer], own(copy), octet());
+      } else {
+        staged(own(copy)) = queries[copy];
+      }
+    }
+    fence_shared_stores();
+    barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
+  }
+
+  DEVICE void store(Job job, u16* outputs) const {
+    barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
+#pragma unroll 4
+    for (int copy = 0; copy < QUERY_COPIES; copy++) {
+      int const row = own(copy);
+      if (!has(job, row)) continue;
+      Chunk result = staged(row);
+      if constexpr (QUERY_STEP == 2) {
+        Chunk gates = query(job, row)[OCTETS];
+#pragma unroll
+        for (int pair = 0; pair < 4; pair++) {
+          auto gated = [&](int index) {
+            return unpack<DTYPE>(result.word[pair], index) *
+                   sigmoid(unpack<DTYPE>(gates.word[pair], index));
+          };
+          result.word[pair] = pack<DTYPE>(gated(0), gated(1));
+        }
+      }
+      u16* const head = outputs + (token(job, row) * HEADS + job.head) * HEAD_DIM;
+      reinterpret_cast<Chunk*>(head)[octet()] = result;
+    }
+  }
+};
+
+// Leaves the normalized result where the queries were. `meanwhile` runs under the last matmul.
+template <int TERMS, class Meanwhile>
+DEVICE void consume(Shared& shared, Job job, int consumer, float const* sink, float scale,
+                    float value_scale, Meanwhile meanwhile) {
+  int const first_position = job.first_position + consumer * QUERIES;
   u8* own = shared.queries[consumer];
   u32 const queries = shared_address(own);
   int const first_row = threadIdx.x % WARPGROUP / 32 * 16 + quad();
@@ -211,7 +330,7 @@ DEVICE void consume(Shared& shared, Context context, int consumer, int first_pos
   }
 
   auto start_scores = [&](int pass) {
-    u32 keys = shared_address(shared.entries[0][shared.rings[0].read(pass)]);
+    u32 keys = shared_address(shared.entries[0][shared.rings[0].read(job.first_item + pass)]);
     wgmma_begin();
     // FP8 sums have few bits, so the small terms come first.
 #pragma unroll
@@ -234,14 +353,14 @@ DEVICE void consume(Shared& shared, Context context, int consumer, int first_pos
   };
   auto weigh = [&](int pass) {
     pin(scores);
-    shared.rings[0].release(pass);
-    int behind = first_position - context.start(pass), ahead = behind + first_row - 2 * member();
+    shared.rings[0].release(job.first_item + pass);
+    int behind = first_position - job.start(pass), ahead = behind + first_row - 2 * member();
     softmax.update(scores, behind < KEYS - 1 || (WINDOW && behind + QUERIES > WINDOW),
                    {ahead, ahead + 8});
     pin(scores);
     // This wait is a branch, which keeps the assembler from moving the softmax past a wgmma's
     // wait.
-    values = shared_address(shared.values(shared.value_ring().read(pass)));
+    values = shared_address(shared.values(shared.value_ring().read(job.first_item + pass)));
   };
   auto round_weights = [&] {
 #pragma unroll
@@ -251,12 +370,11 @@ DEVICE void consume(Shared& shared, Context context, int consumer, int first_pos
     for (auto& step : weights) pin(step);
   };
 
-  if (consumer) barrier_arrive(TURN_BARRIER, CONSUMERS * WARPGROUP);
   start_scores(0);
   wgmma_wait<0>();
   weigh(0);
   round_weights();
-  int const passes = context.passes();
+  int const passes = job.passes();
 #pragma unroll 1
   for (int pass = 1; pass < passes; pass++) {
     barrier_sync(TURN_BARRIER + consumer, CONSUMERS * WARPGROUP);
@@ -267,17 +385,19 @@ DEVICE void consume(Shared& shared, Context context, int consumer, int first_pos
     weigh(pass);
     wgmma_wait<0>();
     pin(output);
-    shared.value_ring().release(pass - 1);
+    shared.value_ring().release(job.first_item + pass - 1);
     round_weights();
     softmax.correct(output);
     pin(output);
   }
   start_output();
+  meanwhile();
   softmax.sum_totals();
   float const sizes[2] = {__fdividef(value_scale, softmax.total[0]),
                           __fdividef(value_scale, softmax.total[1])};
   wgmma_wait<0>();
   pin(output);
+  shared.value_ring().release(job.first_item + passes - 1);
 #pragma unroll
   for (int index = 0; index < HEAD_DIM / 2; index += 2) {
     float size = sizes[row_of(index)];
@@ -294,87 +414,53 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
         wgmma_prefill(u16 const* qkv, Chunk const* cache, float const* sinks, u16* outputs,
                       int const* block_table, i64 const* tiles, i64 const* slots,
                       i64 const* positions, int capacity, int block_table_stride, float scale,
-                      float value_scale, __grid_constant__ TensorMap const map) {
+                      float value_scale, int tile_count, u32* tickets,
+                      __grid_constant__ TensorMap const map) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
-  int const head = blockIdx.x, group = __shfl_sync(ALL_LANES, threadIdx.x / WARPGROUP, 0);
-  i64 const* tile = tiles + 3 * blockIdx.y;
-  i64 const first_token = tile[0] + tile[2];
-  int const count = smaller(tile[1] - tile[2], CONSUMERS * QUERIES);
-  if (count <= 0) return wait_for_inputs();
-  int const first_position = positions[first_token];
-  int const* const table =
-      block_table + load_early<4>(slots + first_token) * i64(block_table_stride);
+  int const warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
+  int real_tiles = 0;  // Padding comes last.
+  for (int tile = lane(); tile < tile_count; tile += 32) real_tiles += tiles[3 * tile + 1] > 0;
+  Jobs const jobs{shared, tiles, positions, tickets,
+                  int(__reduce_add_sync(ALL_LANES, real_tiles)) * Jobs::PER_TILE};
+  Job job = jobs.first();
+  if (!job.count) return wait_for_inputs();
   if (threadIdx.x == 0) prefetch_map(map);
-  Context const context{WINDOW ? larger(first_position + 1 - WINDOW, 0) : 0,
-                        first_position + count};
-  constexpr int WARPS = WARPGROUP / 32;
+  constexpr int WARPS = WARPGROUP / 32, PRODUCING_WARPS = FP8_CACHE ? WARPS : 1;
   shared.rings[0].init(1, CONSUMERS * WARPS);
   shared.rings[1].init(1, FP8_CACHE ? WARPS : CONSUMERS * WARPS);
   shared.widened_ring.init(WARPS, CONSUMERS * WARPS);
+  shared.job_ring.init(1, PRODUCING_WARPS + CONSUMERS * WARPS);
   CLUSTER == 1 ? __syncthreads() : cluster_sync();
 
-  if (group == 0) {
+  if (warp < WARPS) {
     give_up_registers<FP8_CACHE ? 72 : 56>();
-    int const kv_head = head / (HEADS / KV_HEADS);
-    produce(shared, context,
-            {map, cache + i64(KV_HEADS + kv_head) * capacity * ROW_CHUNKS, table, kv_head});
+#pragma unroll 1
+    for (u32 round = 0; job.count && warp < PRODUCING_WARPS; job = jobs.after(job, round++)) {
+      int const kv_head = job.head / (HEADS / KV_HEADS);
+      Chunk const* values = cache + i64(KV_HEADS + kv_head) * capacity * ROW_CHUNKS;
+      int const* table =
+          block_table + load_early<4>(slots + job.first_token) * i64(block_table_stride);
+      produce(jobs, job, round, {map, values, table, kv_head});
+    }
   } else {
     take_registers<FP8_CACHE ? 216 : 224>();
-    int const consumer = group - 1, first_row = threadIdx.x % WARPGROUP / OCTETS,
-              octet = threadIdx.x % OCTETS;
-    int const rows = count - consumer * QUERIES, position = first_position + consumer * QUERIES;
-    i64 const token = first_token + consumer * QUERIES;
-    auto staged = [&](int row) {
-      return reinterpret_cast<Chunk*>(shared.queries[consumer] + Queries::offset(row, octet));
-    };
-    auto query = [&](int row) {
-      return reinterpret_cast<Chunk const*>(qkv + (token + row) * STRIDE +
-                                            head * QUERY_STEP * HEAD_DIM) +
-             octet;
-    };
-
+    Rows const rows{shared, qkv, warp / WARPS - 1};
+    if (rows.consumer) barrier_arrive(TURN_BARRIER, CONSUMERS * WARPGROUP);
+    Chunk queries[QUERY_COPIES];
     wait_for_inputs();
-    Chunk chunks[QUERIES / COPIED_ROWS];
-#pragma unroll
-    for (int copy = 0; copy < QUERIES / COPIED_ROWS; copy++) {
-      int row = first_row + copy * COPIED_ROWS;
-      chunks[copy] = row < rows ? *query(row) : Chunk{};
-    }
-#pragma unroll
-    for (int copy = 0; copy < QUERIES / COPIED_ROWS; copy++) {
-      int const row = first_row + copy * COPIED_ROWS;
-      if constexpr (FP8_CACHE) {
-        shared.query_scales[consumer][row] =
-            split_query(chunks[copy], shared.queries[consumer], row, octet);
-      } else {
-        *staged(row) = chunks[copy];
-      }
-    }
-    fence_shared_stores();
-    barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
-
-    float const* sink = sinks ? sinks + head : nullptr;
-    if (FP8_CACHE && first_position < ROUNDED_FROM)
-      consume<1 + FP8_CACHE>(shared, context, consumer, position, sink, scale, value_scale);
-    else
-      consume<1>(shared, context, consumer, position, sink, scale, value_scale);
-
-    barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
-#pragma unroll 4
-    for (int row = first_row; row < smaller(rows, QUERIES); row += COPIED_ROWS) {
-      Chunk result = *staged(row);
-      if constexpr (QUERY_STEP == 2) {
-        Chunk gates = query(row)[OCTETS];
-#pragma unroll
-        for (int pair = 0; pair < 4; pair++) {
-          auto gated = [&](int index) {
-            return unpack<DTYPE>(result.word[pair], index) *
-                   sigmoid(unpack<DTYPE>(gates.word[pair], index));
-          };
-          result.word[pair] = pack<DTYPE>(gated(0), gated(1));
-        }
-      }
-      reinterpret_cast<Chunk*>(outputs + ((token + row) * HEADS + head) * HEAD_DIM)[octet] = result;
+    rows.load(job, queries);
+#pragma unroll 1
+    for (u32 round = 0; job.count; round++) {
+      rows.stage(queries);
+      Job next;
+      auto load_next = [&] { rows.load(next = jobs.after(job, round), queries); };
+      float const* sink = sinks ? sinks + job.head : nullptr;
+      if (FP8_CACHE && job.first_position < ROUNDED_FROM)
+        consume<1 + FP8_CACHE>(shared, job, rows.consumer, sink, scale, value_scale, load_next);
+      else
+        consume<1>(shared, job, rows.consumer, sink, scale, value_scale, load_next);
+      rows.store(job, outputs);
+      job = next;
     }
   }
   // No block may leave while another can still signal its barriers.

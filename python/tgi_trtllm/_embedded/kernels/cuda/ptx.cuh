@@ -27,6 +27,12 @@ DEVICE u32 permute(u32 low, u32 high, u32 selector) {
   return result;
 }
 
+// The assembler folds this into the instruction that reads it.
+DEVICE u32 both_halves(u32 pair, int index) {
+  asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(u16(pair >> 16 * index)));
+  return pair;
+}
+
 // The compiler makes two instructions of this if both operands are constants.
 DEVICE u32 and_or(u32 bits, u32 mask, u32 set) {
   u32 result;
@@ -62,10 +68,18 @@ DEVICE float unpack(u32 pair, int index) {
   return value;
 }
 
-DEVICE u32 fp8_to_float16_pair(u16 codes) {
-  u32 pair;
-  asm volatile("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(codes));
-  return pair;
+// From the word's low or high half. Named so, it takes no shift.
+DEVICE u32 fp8_to_float16_pair(u32 codes, int index = 0) {
+#define WIDEN(HALF)                                                                            \
+  asm volatile("{ .reg .b16 low, high; mov.b32 {low, high}, %0; cvt.rn.f16x2.e4m3x2 %0, " HALF \
+               "; }"                                                                           \
+               : "+r"(codes))
+  if (index)
+    WIDEN("high");
+  else
+    WIDEN("low");
+#undef WIDEN
+  return codes;
 }
 
 DEVICE u16 pack_fp8(float first, float second) {
@@ -129,7 +143,8 @@ DEVICE u32 load_early(void const* source) {
 
 DEVICE void prefetch(void const* source) { asm volatile("prefetch.global.L2 [%0];" ::"l"(source)); }
 
-// Copies a chunk to shared memory, or writes zeros if it is not `wanted`.
+// Copies a chunk to shared memory, or writes zeros if it is not `wanted`. It has no eviction hint,
+// since ptxas 13.0 then emits illegal instructions for some addresses.
 DEVICE void copy_async(u32 target, void const* source, bool wanted = true) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
                "r"(wanted ? 16 : 0)
@@ -192,6 +207,17 @@ DEVICE void mbarrier_arrive_in(int rank, u32 barrier) {
       "{ .reg .b32 theirs; mapa.shared::cluster.u32 theirs, %0, %1;"
       "mbarrier.arrive.shared::cluster.b64 _, [theirs]; }" ::"r"(barrier),
       "r"(rank)
+      : "memory");
+}
+
+// Writes to a block of the cluster, whose barrier counts the four bytes.
+DEVICE void send_word(int rank, u32 target, u32 word, u32 barrier) {
+  asm volatile(
+      "{ .reg .b32 target, barrier; mapa.shared::cluster.u32 target, %1, %0;"
+      "mapa.shared::cluster.u32 barrier, %3, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [target], %2, [barrier]; }" ::
+          "r"(rank),
+      "r"(target), "r"(word), "r"(barrier)
       : "memory");
 }
 
