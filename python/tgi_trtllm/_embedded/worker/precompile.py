@@ -13,6 +13,7 @@ from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.sample import sample
 from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput
 from tgi_trtllm._embedded.models.base import CausalModel
+from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
 from tgi_trtllm._embedded.worker.batch import ATTENTION_SIZES, Shape
 from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import upload
@@ -45,7 +46,7 @@ def precompile(model: CausalModel, state: DeviceState, most_tokens: int) -> None
     jobs: list[Callable[[], None]] = []
     sizes = sorted(ATTENTION_SIZES | model.kernel_sizes)
     jobs += [partial(forward, tokens) for tokens in sizes if tokens <= most_tokens]
-    jobs += [partial(head, tokens) for tokens in (1, 2)]
+    jobs += [partial(head, tokens) for tokens in DenseLinear.kernel_sizes]
     jobs += [partial(sampler, dtype) for dtype in {model.dtype, torch.float32}]
     with launchers_kept_apart(), ThreadPoolExecutor(len(jobs)) as threads:
         list(threads.map(run, jobs))

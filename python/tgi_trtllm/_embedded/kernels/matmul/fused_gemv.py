@@ -36,6 +36,10 @@ class Tiling(NamedTuple):
     warps: int
 
 
+SMALL = Tiling(4, 2048, 4)
+"""See `SMALL_MATMUL_TOKENS`."""
+
+
 def _tiling(tokens: int, weight: Weight) -> Tiling:
     """Measured on Hopper GPUs."""
     outputs, inputs = weight.shape
@@ -50,6 +54,8 @@ def _tiling(tokens: int, weight: Weight) -> Tiling:
         return Tiling(4, 1024 if inputs > 8192 else 2048, 4)
     if outputs > 16_384:
         return Tiling(2, 2048, 4)
+    if outputs > inputs == 4096:
+        return Tiling(4, 4096, 8)
     return Tiling(4, 1024, 2) if inputs > 8192 else Tiling(8, 1024, 4)
 
 

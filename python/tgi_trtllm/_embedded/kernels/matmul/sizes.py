@@ -5,8 +5,9 @@ GEMV_SIZES = (1, 2, MAX_GEMV_TOKENS + 1)
 MIXED_TILE_TOKENS = (16, 32, 64)
 """A GEMM that widens its weight in registers is tiled for up to each of these. Past the last,
 arithmetic is the limit. Only Hopper still widens in registers then, and others once into memory."""
-DENSE_GLU_FROM = 1537
-"""From here, fusing the GLU gains more than cuBLAS's choice of tiles does."""
+SMALL_MATMUL_TOKENS = MIXED_TILE_TOKENS[-1]
+"""With a weight as small as a router's, a matmul is all latency. Up to here, GEMVs side by side
+have less of it than cuBLAS."""
 ROW_SCALED_FROM = 257
 """Below this, an unscaled FP8 GEMM and a pass that scales it beat the GEMM that applies row and
 column scales itself."""

@@ -192,14 +192,16 @@ struct Block {
       shared.is_last[consumer] = arrives_last(arguments.arrivals + owner, splits);
     barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
     if (!shared.is_last[consumer]) return false;
+    // Addition commutes, so either of the first two may stay in its registers.
+    int const kept = job.split < 2 ? job.split : -1;
 #pragma unroll
-    for (float& sum : sums) sum = 0;
+    for (float& sum : sums) sum = kept < 0 ? 0 : sum;
 #pragma unroll 1
     for (int first = 0; first < splits; first += AT_ONCE) {
 #pragma unroll
       for (int index = 0; index < AT_ONCE * FOURS; index++) {
         int const split = first + index / FOURS;
-        Four const terms = split < splits ? part(split, index % FOURS) : Four{};
+        Four const terms = split < splits && split != kept ? part(split, index % FOURS) : Four{};
 #pragma unroll
         for (int at = 0; at < 4; at++) sums[index % FOURS * 4 + at] += terms.value[at];
       }

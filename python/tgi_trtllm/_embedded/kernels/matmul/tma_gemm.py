@@ -9,13 +9,14 @@ from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
 from tgi_trtllm._embedded.kernels.cuda.tensor_map import TensorMap
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.matmul import tma_tiling
-from tgi_trtllm._embedded.kernels.matmul.sizes import DENSE_GLU_FROM, MIXED_TILE_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS
 from tgi_trtllm._embedded.kernels.matmul.tma_tiling import CLUSTER, ROWS, WIDTHS, Jobs
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout, tensors_of
 from tgi_trtllm._embedded.kernels.operands import Residual, Weight
 
-_LARGE_WEIGHT = 2**24
+_LARGE_WEIGHT = 2**25
 """For a few tokens, a smaller one does not repay this kernel's longer start."""
+_HEAD_ROWS = 2**16
 _BAND_BYTES = 16 * 2**20
 
 
@@ -23,8 +24,9 @@ def is_fastest(gpu: Gpu, layout: Layout, tokens: int) -> bool:
     # The TMA needs rows of whole chunks.
     if not (gpu.has_wgmma and layout.suits(gpu) and layout.outputs % 8 == 0):
         return False
-    if layout.encoding == "dense":
-        return layout.glu is not None and tokens >= DENSE_GLU_FROM
+    # With nothing to widen and no GLU to fuse, cuBLAS is as fast.
+    if layout.encoding == "dense" and not layout.glu:
+        return layout.rows > _HEAD_ROWS and tokens <= WIDTHS[1][-1]
     is_large = layout.encoding != "w8a8" and layout.rows * layout.inputs >= _LARGE_WEIGHT
     return is_large or tokens > MIXED_TILE_TOKENS[-1]
 

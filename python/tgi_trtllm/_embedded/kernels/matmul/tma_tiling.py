@@ -7,7 +7,7 @@ from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 
 ROWS, CLUSTER = 128, 2
-WIDTHS = {2: (32, 64), 1: (64, 96, 128, 160, 192, 256)}
+WIDTHS = {2: (32, 64), 1: (64, 96, 128, 160, 192, 224, 256)}
 """Of a tile, in tokens, by the blocks on each multiprocessor."""
 _MAX_SPLITS = 8
 

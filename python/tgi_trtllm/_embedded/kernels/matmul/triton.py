@@ -10,7 +10,11 @@ from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.matmul import block_scaled, fused_gemv, tma_gemm
 from tgi_trtllm._embedded.kernels.matmul.mma_gemv import mma_gemv
 from tgi_trtllm._embedded.kernels.matmul.reference import defer_epilogue
-from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS, ROW_SCALED_FROM
+from tgi_trtllm._embedded.kernels.matmul.sizes import (
+    MIXED_TILE_TOKENS,
+    ROW_SCALED_FROM,
+    SMALL_MATMUL_TOKENS,
+)
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 from tgi_trtllm._embedded.kernels.matmul.wgmma_gemm import wgmma_gemm
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize, quantize, rescale
@@ -23,6 +27,8 @@ from tgi_trtllm._embedded.kernels.operands import (
     Weight,
     source_of,
 )
+
+_FEW_ROWS = 256
 
 
 def gemv(
@@ -50,6 +56,10 @@ def gemm(
     add_to: Residual | None = None,
 ) -> Tensor | Gated:
     x = materialize(gpu, x)
+    if isinstance(weight, Tensor) and len(weight) <= _FEW_ROWS and len(x) <= SMALL_MATMUL_TOKENS:
+        return fused_gemv.gemv(
+            gpu, x, weight, bias, glu, add_to.settle() if add_to else None, fused_gemv.SMALL
+        )
     layout = Layout.of(weight, x.dtype, glu)
     if tma_gemm.is_fastest(gpu, layout, len(x)):
         return tma_gemm.gemm(gpu, x, weight, bias, layout, add_to)

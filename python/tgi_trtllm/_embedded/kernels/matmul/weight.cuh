@@ -41,7 +41,13 @@ constexpr u32 NIBBLE_BASE = IS_BF16 ? INTEGER_BASE : 0x54006400,
               NIBBLES = IS_BF16 ? 0x000f000f : 0x00f0000f;
 constexpr u32 ONES = IS_BF16 ? 0x3f803f80 : 0x3c003c00, SIGNS = 0x80008000;
 
+DEVICE u32 same_pair(float value) { return pack<DTYPE>(value, value); }
 DEVICE u32 multiply(u32 a, u32 b) { return pair_fma<DTYPE>(a, b, SIGNS); }
+
+// Each half has an FP8 code, sign-extended. See GAIN for their size.
+DEVICE u32 place_fp8(u32 bytes) {
+  return IS_BF16 ? bytes << 4 & 0x87f087f0 : bytes << 7 & 0xbf80bf80;
+}
 
 DEVICE float scale_value(u32 bits) {
   if constexpr (SCALE_TYPE == float16) return unpack<float16>(bits, 0);
@@ -98,12 +104,17 @@ struct Scales {
 
   // Past the row's end, they repeat.
   DEVICE void load(Weight const& weight, int row, u32 column) {
+    constexpr bool IS_CHUNK = COUNT * SCALE_BYTES == sizeof(Chunk) && ROW_BLOCKS % COUNT == 0;
+    Chunk chunk;
 #pragma unroll
     for (int run = 0; run < COUNT / RUN; run++) {
       u32 block = u32(row) / BLOCK_ROWS * ROW_BLOCKS +
-                  smaller(column / BLOCK_COLUMNS + run * RUN, ROW_BLOCKS - RUN);
+                  smaller(column / BLOCK_COLUMNS + run * RUN,
+                          ROW_BLOCKS - (IS_CHUNK ? COUNT - run * RUN : RUN));
+      u8 const* const saved = weight.scales + u64(block) * SCALE_BYTES;
+      if (IS_CHUNK && run == 0) chunk = load_streaming(saved);
       if constexpr (SCALES_VALUES)
-        scales[run] = load_early<RUN * SCALE_BYTES>(weight.scales + u64(block) * SCALE_BYTES);
+        scales[run] = IS_CHUNK ? chunk.word[run] : load_early<RUN * SCALE_BYTES>(saved);
       if constexpr (ENCODING == int4_with_zeros) zeros[run] = load_early<RUN>(weight.zeros + block);
     }
   }
@@ -123,7 +134,15 @@ struct Scales {
     int block = column / BLOCK_COLUMNS, run = block / RUN, place = block % RUN;
     float scale = SCALE_GAIN;
     if constexpr (SCALES_VALUES) scale *= scale_value(scales[run] >> place * SCALE_BYTES * 8);
-    Factors factors{pack<DTYPE>(scale, scale), 0};
+    Factors factors{same_pair(scale), 0};
+    // Small blocks have so many scales that it pays to widen two at once.
+    if constexpr (SCALES_VALUES && (ENCODING == nvfp4 || (ENCODING == mxfp4 && IS_BF16))) {
+      u32 two = permute(scales[run], 0, 0x9180 + place / 2 * 0x2222);
+      two = ENCODING == mxfp4 ? permute(scales[run], 0, 0x4140 + place / 2 * 0x0202) << 7
+                              : multiply(place_fp8(two), same_pair(IS_BF16 ? 0x1p120f : 0x1p8f));
+      if constexpr (SCALE_GAIN != 1) two = multiply(two, same_pair(SCALE_GAIN));
+      factors.scale = both_halves(two, place % 2);
+    }
     if constexpr (ENCODING == int4_with_zeros) {
       u32 const zero = zeros[run] >> 8 * place & 255;
       factors.zero = zero * (IS_BF16 ? 0x00010001 : 0x00100001) + (SIGNS | NIBBLE_BASE);
@@ -145,10 +164,10 @@ DEVICE u32 widen(Chunk const& chunk, int octet, int pair, Factors factors) {
     bytes = permute(word, IS_BF16 ? word >> 4 : word, 0xc480 + pair * 0x1111);
 
   if constexpr (ENCODING == fp8) {
-    values = IS_BF16 ? bytes << 4 & 0x87f087f0 : bytes << 7 & 0xbf80bf80;
+    values = place_fp8(bytes);
   } else if constexpr (IS_FP4) {
-    values = IS_BF16 ? bytes << 2 & 0x81c081c0
-                     : multiply(bytes << 5 & 0x8e008e00, pack<DTYPE>(0x1p14f, 0x1p14f));
+    values =
+        IS_BF16 ? bytes << 2 & 0x81c081c0 : multiply(bytes << 5 & 0x8e008e00, same_pair(0x1p14f));
   } else if constexpr (ENCODING == int8) {
     values = pair_fma<DTYPE>(and_or(bytes, 0x007f007f, INTEGER_BASE), ONES,
                              and_or(bytes, 0x00800080, SIGNS | INTEGER_BASE));

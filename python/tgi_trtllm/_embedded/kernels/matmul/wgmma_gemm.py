@@ -50,10 +50,11 @@ def _dense_tiling(gpu: Gpu, layout: Layout, tokens: int) -> Tiling:
 
 def _grouped_tiling(layout: Layout, level: int) -> Tiling:
     step = 256 if layout.bits == 8 and layout.inputs >= 1024 else 128
+    is_4 = layout.bits == 4
     return (
         Tiling(16, 1, step, 2, resident=4, widths=2),
-        Tiling(32, 2, 128, 2, resident=2),
-        Tiling(64, 2, 128, 2, resident=2, widths=2),
+        Tiling(32, 1, 128, 2, resident=4, widths=2) if is_4 else Tiling(32, 2, 128, 2, resident=2),
+        Tiling(64, 2, 128, 2, resident=2, widths=4 if is_4 else 2),
         Tiling(128, 2, 64, 2, resident=2, widths=4),
     )[level]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.matmul.sizes import DENSE_GLU_FROM, GEMV_SIZES
+from tgi_trtllm._embedded.kernels.matmul.sizes import GEMV_SIZES, MIXED_TILE_TOKENS
 from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, stack
 
@@ -16,7 +16,7 @@ class DenseLinear(FusedLinear):
     """[outputs, inputs]"""
     bias: Tensor | None = None
 
-    kernel_sizes = (*GEMV_SIZES, DENSE_GLU_FROM)
+    kernel_sizes = (*GEMV_SIZES, MIXED_TILE_TOKENS[-1] + 1)
 
 
 class DenseFormat:
