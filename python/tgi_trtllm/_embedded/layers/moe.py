@@ -10,7 +10,7 @@ from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.lora import add_low_rank, project_experts
 from tgi_trtllm._embedded.kernels.lora.operands import Factors, projection_sizes
 from tgi_trtllm._embedded.kernels.moe import route, router_logits, run_experts
-from tgi_trtllm._embedded.kernels.moe.reference import Experts, Gating, Routing
+from tgi_trtllm._embedded.kernels.moe.reference import SHARED_LOGITS, Experts, Gating, Routing
 from tgi_trtllm._embedded.kernels.moe.sizes import kernel_sizes
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Glu, Residual, Weight
@@ -39,7 +39,7 @@ class Router:
     def with_shared(self, gate: Tensor | None) -> "Router":
         if gate is None:
             return replace(self, gating=replace(self.gating, shared="plain"))
-        weight = torch.cat([self.weight, gate])
+        weight = torch.cat([self.weight, gate.expand(SHARED_LOGITS, -1)])
         return replace(self, weight=weight, gating=replace(self.gating, shared="gated"))
 
 

@@ -1,7 +1,8 @@
 """The delta rule in blocks of tokens, on the tensor cores, for prefill tiles.
 
-Within a block, each token's update depends on the earlier ones through a triangular system. One
-kernel inverts those of all blocks side by side. A second carries the state from block to block.
+Within a block, each token's update depends on the earlier ones through a triangular system. After
+the convolution, one kernel inverts those of all blocks side by side, and another carries the state
+from block to block.
 """
 
 import torch
@@ -16,6 +17,8 @@ from tgi_trtllm._embedded.kernels.delta_net.params import DeltaNetParams
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
+_CONVOLVED = 16
+"""Tokens for each program."""
 _ROWS = 32
 """Of a head's state, for each program."""
 
@@ -38,11 +41,14 @@ def scan(
     log_decays = qkvz.new_empty(tokens, heads, dtype=torch.float32)
     key_block = max(power_of_two(layer.key_dim), 16)
     sizes = layer.key_heads, heads, layer.key_dim, layer.value_dim, block, key_block
-    _prepare[heads, PREFILL_TILE // block, len(tiles)](
-        qkvz, gates, layer.convolution, layer.decay_rate, layer.decay_bias, rings, mixed, squares,
-        log_decays, tiles, batch.positions, runs, *sizes, power_of_two(layer.value_dim),
-        len(layer.convolution), *rings.shape[1:], block.bit_length() - 1, precision,
-        num_warps=8, **gpu.pdl,
+    _convolve[2 * layer.key_heads + heads, PREFILL_TILE // _CONVOLVED, len(tiles)](
+        qkvz, layer.convolution, rings, mixed, tiles, batch.positions, runs, *sizes[:4],
+        _CONVOLVED, power_of_two(max(layer.key_dim, layer.value_dim)), len(layer.convolution),
+        *rings.shape[1:], **gpu.pdl,
+    )  # fmt: skip
+    _invert[heads, PREFILL_TILE // block, len(tiles)](
+        mixed, gates, layer.decay_rate, layer.decay_bias, squares, log_decays, tiles, *sizes,
+        block.bit_length() - 1, precision, **gpu.pdl,
     )  # fmt: skip
     _scan[-(-layer.value_dim // _ROWS), heads, len(tiles)](
         mixed, squares, log_decays, pool, output, tiles, batch.positions, runs, *sizes, _ROWS,
@@ -51,51 +57,66 @@ def scan(
 
 
 @triton.jit
-def _prepare(
-    qkvz, gates, convolution, decay_rate, decay_bias, rings, mixed, squares, log_decays, tiles,
-    positions, runs,
+def _convolve(
+    qkvz, convolution, rings, mixed, tiles, positions, runs,
     KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
-    BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, BLOCK_V: tl.constexpr, TAPS: tl.constexpr,
-    RING: tl.constexpr, WIDTH: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr,
-    PDL: tl.constexpr,
+    TOKENS: tl.constexpr, LANES: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
+    WIDTH: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Writes Q, K and V after the convolution; the log of the decay since the block's start; and
-    two squares: from prediction errors to updates, and from updates to outputs."""
+    """A program takes one head of Q, K or V."""
     KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
     CHANNELS: tl.constexpr = 2 * KEYS + HEADS * VALUE_DIM
     STRIDE: tl.constexpr = CHANNELS + HEADS * VALUE_DIM
     head, tile = tl.program_id(0), tiles + 3 * tl.program_id(2)
     first, length = tl.load(tile), tl.load(tile + 1).to(tl.int32)
-    offset = tl.load(tile + 2).to(tl.int32) + tl.program_id(1) * BLOCK
+    offset = tl.load(tile + 2).to(tl.int32) + tl.program_id(1) * TOKENS
     first_position = tl.load(positions + first).to(tl.int32)
     own, ring = qkvz + first * STRIDE, rings + tl.load(runs + first) * RING * WIDTH
     wait_for_inputs(PDL)
     if offset >= length:
         return
 
-    dtype = qkvz.dtype.element_ty
-    index = tl.arange(0, BLOCK)
+    is_value, index = head >= 2 * KEY_HEADS, offset + tl.arange(0, TOKENS)[:, None]
+    lane = tl.arange(0, LANES)[None, :]
+    start = tl.where(is_value, 2 * KEYS + (head - 2 * KEY_HEADS) * VALUE_DIM, head * KEY_DIM)
+    in_head = tl.where(is_value, lane < VALUE_DIM, lane < KEY_DIM)
+    channels, inside = start + lane, in_head & (index < length)
+    total = tl.zeros([TOKENS, LANES], tl.float32)
+    for tap in tl.static_range(TAPS):
+        read = first_position + index + tap - (TAPS - 1)
+        rows = locate(own, ring, read, first_position, STRIDE, RING, WIDTH)
+        weight = tl.load(convolution + tap * CHANNELS + channels, in_head, 0.0)
+        total += tl.load(rows + channels, inside & (read >= 0), 0.0).to(tl.float32) * weight
+    x = silu(total)
+    if not is_value:
+        x = unit_length(x) * tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
+    tl.store(mixed + (first + index) * CHANNELS + channels, x.to(mixed.dtype.element_ty), inside)
+
+
+@triton.jit
+def _invert(
+    mixed, gates, decay_rate, decay_bias, squares, log_decays, tiles,
+    KEY_HEADS: tl.constexpr, HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr,
+    BLOCK: tl.constexpr, BLOCK_K: tl.constexpr, LEVELS: tl.constexpr, PRECISION: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    """Writes the log of the decay since the block's start, and two squares: from prediction errors
+    to updates, and from updates to outputs."""
+    KEYS: tl.constexpr = KEY_HEADS * KEY_DIM
+    head, tile = tl.program_id(0), tiles + 3 * tl.program_id(2)
+    first, length = tl.load(tile), tl.load(tile + 1).to(tl.int32)
+    offset = tl.load(tile + 2).to(tl.int32) + tl.program_id(1) * BLOCK
+    wait_for_inputs(PDL)
+    if offset >= length:
+        return
+
+    dtype = mixed.dtype.element_ty
+    index, lane = tl.arange(0, BLOCK), tl.arange(0, BLOCK_K)[None, :]
     is_real, token = offset + index < length, first + offset + index
-    position, targets = (
-        (first_position + offset + index)[:, None],
-        mixed + token[:, None] * CHANNELS,
-    )
-    sources = own, ring, convolution, position, first_position
-
-    lane = tl.arange(0, BLOCK_V)[None, :]
-    channels, inside = 2 * KEYS + head * VALUE_DIM + lane, is_real[:, None] & (lane < VALUE_DIM)
-    v = _convolve(*sources, channels, inside, CHANNELS, STRIDE, TAPS, RING, WIDTH)
-    tl.store(targets + channels, v.to(dtype), inside)
-
-    key_lane = tl.arange(0, BLOCK_K)[None, :]
-    queries = head // (HEADS // KEY_HEADS) * KEY_DIM + key_lane
-    in_key = is_real[:, None] & (key_lane < KEY_DIM)
-    q = _convolve(*sources, queries, in_key, CHANNELS, STRIDE, TAPS, RING, WIDTH)
-    k = _convolve(*sources, KEYS + queries, in_key, CHANNELS, STRIDE, TAPS, RING, WIDTH)
-    q, k = (unit_length(q) * KEY_DIM**-0.5).to(dtype), unit_length(k).to(dtype)
-    if head % (HEADS // KEY_HEADS) == 0:
-        tl.store(targets + queries, q, in_key)
-        tl.store(targets + KEYS + queries, k, in_key)
+    queries = mixed + token[:, None] * (2 * KEYS + HEADS * VALUE_DIM) + lane
+    queries += head // (HEADS // KEY_HEADS) * KEY_DIM
+    in_key = is_real[:, None] & (lane < KEY_DIM)
+    q, k = tl.load(queries, in_key, 0.0), tl.load(queries + KEYS, in_key, 0.0)
 
     logits = gates + token * 2 * HEADS + head
     strength = tl.sigmoid(tl.load(logits, is_real, 0.0).to(tl.float32))
@@ -118,21 +139,6 @@ def _prepare(
         joins = tl.dot(inverse, joins, input_precision=PRECISION)
         inverse -= tl.dot(joins, inverse, input_precision=PRECISION)
     tl.store(square, (inverse * strength[None, :]).to(dtype), is_real[:, None])
-
-
-@triton.jit
-def _convolve(
-    own, ring, convolution, position, first_position, channels, inside,
-    CHANNELS: tl.constexpr, STRIDE: tl.constexpr, TAPS: tl.constexpr, RING: tl.constexpr,
-    WIDTH: tl.constexpr,
-):  # fmt: skip
-    total = tl.zeros(inside.shape, tl.float32)
-    for tap in tl.static_range(TAPS):
-        read = position + tap - (TAPS - 1)
-        rows = locate(own, ring, read, first_position, STRIDE, RING, WIDTH)
-        weight = tl.load(convolution + tap * CHANNELS + channels, channels < CHANNELS, 0.0)
-        total += tl.load(rows + channels, inside & (read >= 0), 0.0).to(tl.float32) * weight
-    return silu(total)
 
 
 @triton.jit

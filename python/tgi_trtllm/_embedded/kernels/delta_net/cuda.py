@@ -33,10 +33,11 @@ def delta_decode(
         TAPS=len(layer.convolution),
         RING=rings.shape[1],
     )
+    tiles = batch.decode_tiles
     kernel(
-        (layer.value_heads, len(batch.decode_tiles)), qkvz, gates, layer.convolution,
-        layer.decay_rate, layer.decay_bias, layer.norm.weight, pool, rings, output,
-        batch.decode_tiles, batch.slots, batch.positions, runs, len(qkvz), float(layer.norm.eps),
+        (layer.value_heads, min(len(tiles), gpu.processors)), qkvz, gates, layer.convolution,
+        layer.decay_rate, layer.decay_bias, layer.norm.weight, pool, rings, output, tiles,
+        batch.slots, batch.positions, runs, len(qkvz), len(tiles), float(layer.norm.eps),
     )  # fmt: skip
 
 

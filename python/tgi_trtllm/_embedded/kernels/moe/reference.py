@@ -11,6 +11,9 @@ from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
 from tgi_trtllm._embedded.kernels.norm_act.reference import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, Gated, Glu, Weight
 
+SHARED_LOGITS = 8
+"""Copies of a shared expert's. cuBLAS is several times slower on rows that are not aligned."""
+
 
 @dataclass(frozen=True, slots=True)
 class Experts:
@@ -39,8 +42,8 @@ class Gating:
     top_groups: int = 1
     """Sigmoids choose only within this many groups: those whose two best experts are best."""
     shared: Literal["plain", "gated"] | None = None
-    """Whether every token also gets the last expert, after its `top_k`. If gated, the last logit is
-    that expert's, and its sigmoid the weight. If plain, it has no logit and a weight of one."""
+    """Whether every token also gets the last expert, after its `top_k`. If gated, the last
+    `SHARED_LOGITS` are that expert's, and their sigmoid the weight. If plain, the weight is one."""
 
 
 class Routing(NamedTuple):
@@ -60,7 +63,7 @@ def route(logits: Tensor, slots: Tensor, padding_slot: int, gating: Gating) -> R
     """Of equal scores, the first wins."""
     shares = torch.ones_like(logits[:, :1], dtype=torch.float32)
     if gating.shared == "gated":
-        logits, shares = logits[:, :-1], logits[:, -1:].float().sigmoid()
+        logits, shares = logits[:, :-SHARED_LOGITS], logits[:, -1:].float().sigmoid()
     if gating.choice_bias is None:
         scores, weights = logits, logits.float().softmax(dim=-1)
     else:

@@ -10,14 +10,11 @@ from torch.nn import functional
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
-from tgi_trtllm._embedded.kernels.matmul.fused_gemv import Tiling, gemv
-from tgi_trtllm._embedded.kernels.moe.reference import Gating, Routing
+from tgi_trtllm._embedded.kernels.matmul.fused_gemv import SMALL, gemv
+from tgi_trtllm._embedded.kernels.matmul.sizes import SMALL_MATMUL_TOKENS
+from tgi_trtllm._embedded.kernels.moe.reference import SHARED_LOGITS, Gating, Routing
 from tgi_trtllm._embedded.kernels.norm_act.triton import materialize
 from tgi_trtllm._embedded.kernels.operands import Activations, source_of
-
-# Measured on Hopper GPUs.
-_MAX_ROUTER_TOKENS = 64
-_ROUTER = Tiling(4, 2048, 4)
 
 
 class Groups(NamedTuple):
@@ -28,15 +25,14 @@ class Groups(NamedTuple):
 
 
 def router_logits(gpu: Gpu, x: Activations, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """So small a matmul is all latency, and GEMVs side by side have less of it than cuBLAS."""
-    if (tokens := len(source_of(x))) > _MAX_ROUTER_TOKENS:
+    if (tokens := len(source_of(x))) > SMALL_MATMUL_TOKENS:
         return functional.linear(materialize(gpu, x), weight, bias)
-    return gemv(gpu, x, weight, bias, tiling=_ROUTER if tokens > 1 else None)
+    return gemv(gpu, x, weight, bias, tiling=SMALL if tokens > 1 else None)
 
 
 def route(gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, gating: Gating) -> Routing:
     tokens, top_k, chosen = len(logits), gating.top_k, gating.top_k + bool(gating.shared)
-    experts = logits.shape[1] - (gating.shared == "gated")
+    experts = logits.shape[1] - SHARED_LOGITS * (gating.shared == "gated")
     routing = Routing(
         logits.new_empty(tokens, chosen, dtype=torch.int32),
         logits.new_empty(tokens, chosen, dtype=torch.float32),
@@ -44,8 +40,8 @@ def route(gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, gating: Ga
     # Within one warp, the maximum of 32-bit integers is a single instruction.
     _route[(tokens,)](
         logits, gating.choice_bias, gating.scales, slots, *routing, padding_slot,
-        experts, power_of_two(experts), top_k, power_of_two(chosen), gating.renormalize,
-        gating.groups, gating.top_groups, gating.shared, num_warps=1, **gpu.pdl,
+        logits.shape[1], experts, power_of_two(experts), top_k, power_of_two(chosen),
+        gating.renormalize, gating.groups, gating.top_groups, gating.shared, num_warps=1, **gpu.pdl,
     )  # fmt: skip
     return routing
 
@@ -53,12 +49,12 @@ def route(gpu: Gpu, logits: Tensor, slots: Tensor, padding_slot: int, gating: Ga
 @triton.jit(do_not_specialize=["padding_slot"])
 def _route(
     logits, choice_bias, scales, slots, experts, weights, padding_slot,
-    EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr, RANKS: tl.constexpr,
-    RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
+    LOGITS: tl.constexpr, EXPERTS: tl.constexpr, BLOCK: tl.constexpr, TOP_K: tl.constexpr,
+    RANKS: tl.constexpr, RENORMALIZE: tl.constexpr, GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SHARED: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     token = tl.program_id(0)
-    logits += token * (EXPERTS + 1 if SHARED == "gated" else EXPERTS)
+    logits += token * LOGITS
     lanes, ranks = tl.arange(0, BLOCK), tl.arange(0, RANKS)
     is_padding = tl.load(slots + token) == padding_slot
     wait_for_inputs(PDL)
@@ -96,7 +92,8 @@ def _route(
     if scales is not None:
         shares *= tl.load(scales + chosen)
     if SHARED is not None:
-        share = tl.sigmoid(tl.load(logits + EXPERTS).to(tl.float32)) if SHARED == "gated" else 1.0
+        last = tl.load(logits + LOGITS - 1).to(tl.float32)
+        share = tl.sigmoid(last) if SHARED == "gated" else 1.0
         chosen = tl.where(ranks == TOP_K, EXPERTS, chosen)
         shares = tl.where(ranks == TOP_K, share, shares)
     CHOSEN: tl.constexpr = TOP_K if SHARED is None else TOP_K + 1
