@@ -1,10 +1,13 @@
-"""Sampling and n-gram drafting must give exactly their references' tokens."""
+"""Sampling, a step's inputs and n-gram drafting must give exactly their references' tokens."""
 
 import pytest
 import torch
 
 from tests.gpu.compare import INTERPRETED, needs_kernels, sizes
+from tgi_trtllm._embedded.kernels.batch import KvCache
 from tgi_trtllm._embedded.kernels.ngram import draft_ngrams
+from tgi_trtllm._embedded.kernels.prepare_inputs import prepare_inputs
+from tgi_trtllm._embedded.kernels.prepare_inputs.reference import Tables
 from tgi_trtllm._embedded.kernels.sample import sample
 from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput
 
@@ -48,6 +51,36 @@ def test_sample(bench, vocab_size, wide):
     torch.testing.assert_close(actual.logprobs, expected.logprobs, atol=1e-4, rtol=0)
     chosen = logits.gather(1, actual.tokens[:, None])[:, 0].float()
     assert torch.equal(actual.logprobs, chosen - actual.normalizers)
+
+
+def test_greedy_takes_the_first_of_equal_logits_in_any_pass(bench):
+    logits = bench.random(3, 20_011).clamp_(max=3)
+    logits[0, [17_000, 9000, 8199]] = logits[1, -1] = logits[2, [16_390, 16_384]] = 5
+    logits[2, :16_384] = -torch.inf
+    how = sampler_input(bench, 3)
+    sampled = sample(bench.gpu, logits, how._replace(options=0 * how.options))
+    assert sampled.tokens.tolist() == [8199, 20_010, 16_384]
+    torch.testing.assert_close(sampled.normalizers, logits.float().logsumexp(1), atol=1e-4, rtol=0)
+
+
+def test_prepare_inputs(bench):
+    def tables():
+        torch.manual_seed(1)
+        block_tables = torch.randint(999, (2, 140, 4), dtype=torch.int32, device=bench.device)
+        cache = KvCache.__new__(KvCache)
+        cache.block_tables = block_tables
+        return Tables(ids(50, 140), ids(99, 140, 3), ids(99, 140, 61).int(), cache)
+
+    def ids(limit, *shape):
+        return torch.randint(limit, shape, device=bench.device)
+
+    count = 131
+    decodes = ids(2, count).bool()
+    given, offsets = ids(99, count).masked_fill(decodes, -1), ids(3, count) + 58 * ~decodes
+    step = given, torch.randperm(140, device=bench.device)[:count], offsets
+    ours, theirs = tables(), tables()
+    actual, expected = prepare_inputs(bench.gpu, *step, ours), prepare_inputs(None, *step, theirs)
+    torch.testing.assert_close((*actual, ours.history), (*expected, theirs.history), rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

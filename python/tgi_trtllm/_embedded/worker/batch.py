@@ -14,11 +14,10 @@ from tgi_trtllm._embedded.kernels.attention.params import (
     PREFILL_TILE,
     AttentionParams,
 )
+from tgi_trtllm._embedded.kernels.prepare_inputs.reference import PLACEHOLDER_ID
 from tgi_trtllm._embedded.parallel import Parallel
 from tgi_trtllm._embedded.step import PrefillChunk, StepInput
 
-PLACEHOLDER_ID = -1
-"""In place of a token that only the device has. Its offset counts from the slot's last position."""
 ATTENTION_SIZES = frozenset({1, 33, PREFILL_TILE + 1})
 """The batch sizes from which `Shape.padded` leads to another attention kernel."""
 
@@ -45,11 +44,13 @@ class Shape:
     kv_splits: int
 
     @staticmethod
-    def padded(tokens: int) -> "Shape":
+    def padded(tokens: int, *, mostly_prefill: bool = False) -> "Shape":
         """A small batch splits contexts to fill the GPU; a large one has room for long chunks.
         None does both, because merging the splits would overwrite the prefill tiles' output."""
         if tokens > PREFILL_TILE:
-            return Shape(tokens, tokens, tokens, 2 * tokens // PREFILL_TILE + 2, kv_splits=1)
+            # Even an empty decode tile costs time.
+            decode_tiles = PREFILL_TILE if mostly_prefill else tokens
+            return Shape(tokens, tokens, decode_tiles, 2 * tokens // PREFILL_TILE + 2, kv_splits=1)
         kv_splits = MAX_KV_SPLITS if tokens <= 8 else 16 if tokens <= 32 else 4
         return Shape(tokens, tokens, tokens, 0, kv_splits)
 
@@ -100,10 +101,12 @@ class BatchPacker:
         """The context length that gives every processor an equal share."""
         return max(_MIN_SPLIT_SIZE, sum(contexts) // self._parallel_tiles)
 
-    def pack(self, step: StepInput, graph_sizes: Sequence[int]) -> Packed:
+    def pack(
+        self, step: StepInput, graph_sizes: Sequence[int], *, mostly_prefill: bool = False
+    ) -> Packed:
         """Pads to the first of `graph_sizes` that suits the step, if one does."""
         decoding = self.contexts(step.decode_lengths)
-        shapes = map(Shape.padded, graph_sizes)
+        shapes = (Shape.padded(size, mostly_prefill=mostly_prefill) for size in graph_sizes)
         padded = next(shapes, None)
         if padded and not padded.prefill_tiles:
             reads = self._tile_contexts(step.chunks)
@@ -120,7 +123,9 @@ class BatchPacker:
         tiles = self._decode_tiles(step, short)
         tiled = step.decode_tokens + sum(len(chunk.tokens) for chunk in short)
         prefill = _prefill_tiles(tiled, step.chunks[len(short) :])
-        has_room = padded is not None and len(prefill) <= padded.prefill_tiles
+        has_room = (
+            padded and len(prefill) <= padded.prefill_tiles and len(tiles) <= padded.decode_tiles
+        )
         if padded and has_room and _is_balanced(contexts, split_size, padded):
             return Packed(self._fill(step, padded, split_size, tiles, prefill), padded, True)
         kv_splits = min(MAX_KV_SPLITS, -(-max(contexts, default=1) // split_size))

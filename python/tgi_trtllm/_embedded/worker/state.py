@@ -12,9 +12,11 @@ from tgi_trtllm._contract import Sampling
 from tgi_trtllm._embedded.cache.specs import CacheLayout, pages_for
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.kernels.batch import Batch, KvCache
+from tgi_trtllm._embedded.kernels.prepare_inputs import prepare_inputs
+from tgi_trtllm._embedded.kernels.prepare_inputs.reference import PLACEHOLDER_ID, Tables
 from tgi_trtllm._embedded.kernels.states import RecurrentStates
 from tgi_trtllm._embedded.step import Capacity, StepInput
-from tgi_trtllm._embedded.worker.batch import PLACEHOLDER_ID, Shape
+from tgi_trtllm._embedded.worker.batch import Shape
 from tgi_trtllm._embedded.worker.transfer import upload
 
 _TEMPERATURES = (1e-6, 1e6)
@@ -77,19 +79,19 @@ class DeviceState:
     def batch(self, packed: Tensor, shape: Shape, *, round_activations: bool = False) -> Batch:
         """Completes what the host packed with what only the device knows."""
         split_size, given, slots, offsets, decode_tiles, prefill_tiles = shape.unpack(packed)
-        decodes = given == PLACEHOLDER_ID
-        last_position = self.last_position[slots]
-        positions = torch.addcmul(offsets, last_position, decodes)
-        tokens = torch.where(decodes, self.next_tokens[slots, offsets * decodes], given)
-        self.history[slots, positions] = tokens.int()
-        states = self.recurrent
+        tables = Tables(self.last_position, self.next_tokens, self.history, self.cache)
+        tokens, positions, slot_mappings = prepare_inputs(self.gpu, given, slots, offsets, tables)
+        recurrent = None
+        if states := self.recurrent:
+            decodes = given == PLACEHOLDER_ID
+            recurrent = states, states.begin(slots, decodes, self.last_position[slots])
         return Batch(
             gpu=self.gpu,
             cache=self.cache,
             tokens=tokens,
             slots=slots,
             positions=positions,
-            slot_mappings=self.cache.locate(slots, positions),
+            slot_mappings=slot_mappings,
             padding_slot=self.padding_slot,
             decode_tiles=decode_tiles.view(-1, 2),
             decode_tiled_tokens=shape.decode_tiled_tokens,
@@ -97,7 +99,7 @@ class DeviceState:
             split_size=split_size,
             prefill_tiles=prefill_tiles.view(-1, 3) if shape.prefill_tiles else None,
             round_activations=round_activations,
-            recurrent=(states, states.begin(slots, decodes, last_position)) if states else None,
+            recurrent=recurrent,
         )
 
     def advance(self, slots: Tensor, positions: Tensor, tokens: Tensor) -> None:

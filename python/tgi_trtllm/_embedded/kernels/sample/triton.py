@@ -37,8 +37,7 @@ def _sample(
 ):  # fmt: skip
     row = tl.program_id(0).to(tl.int64)
     logits += row * stride
-    token, max_logit = _gumbel_max(logits, _NEG_INF, _NEG_INF, 0.0, 1.0, None, None, SIZE, BLOCK)
-    normalizer = max_logit + tl.log(_mass(logits, _NEG_INF, _NEG_INF, max_logit, 1.0, SIZE, BLOCK))
+    token, max_logit, normalizer = _greedy(logits, SIZE, BLOCK)
 
     temperature = tl.load(filters + 4 * row)
     if temperature > 0:
@@ -64,7 +63,7 @@ def _sample(
         beaten = tl.full([], _NEG_INF, tl.float32)
         rejected = temperature > 0
         while rejected:
-            token, _ = _gumbel_max(
+            token = _gumbel_max(
                 logits, floor, beaten, max_logit, inverse_temperature, first, second, SIZE, BLOCK
             )
             rejected = top_p < 1
@@ -79,6 +78,29 @@ def _sample(
 
 
 @triton.jit
+def _greedy(logits, SIZE: tl.constexpr, BLOCK: tl.constexpr):
+    """The first highest token, its logit and the log-sum-exp, in one pass."""
+    OWN: tl.constexpr = min(BLOCK, 8)
+    ids = tl.arange(0, BLOCK // OWN)[:, None] * OWN + tl.arange(0, OWN)[None, :]
+    # It is finite, so that a stretch of -inf adds nothing.
+    best = tl.full([BLOCK // OWN], -3.4028234e38, tl.float32)
+    sums, best_starts = tl.zeros(best.shape, tl.float32), tl.zeros(best.shape, tl.int32)
+    for start in tl.range(0, SIZE, BLOCK, loop_unroll_factor=4):
+        x = tl.load(logits + start + ids, start + ids < SIZE, _NEG_INF).to(tl.float32)
+        highest = tl.maximum(best, tl.max(x, axis=1))
+        sums = sums * tl.exp(best - highest) + tl.sum(tl.exp(x - highest[:, None]), axis=1)
+        best, best_starts = highest, tl.where(highest > best, start, best_starts)
+    top = tl.max(best)
+    ids += tl.multiple_of(tl.min(tl.where(best == top, best_starts, SIZE // BLOCK * BLOCK)), BLOCK)
+    is_top = tl.load(logits + ids, ids < SIZE, _NEG_INF).to(tl.float32) == top
+    return (
+        tl.min(tl.where(is_top, ids, SIZE - 1)),
+        top,
+        top + tl.log(tl.sum(sums * tl.exp(best - top))),
+    )
+
+
+@triton.jit
 def _load(logits, ids, floor, beaten, SIZE: tl.constexpr):
     """The logits that are at least `floor` and above `beaten`; -inf for the others."""
     x = tl.load(logits + ids, ids < SIZE, _NEG_INF).to(tl.float32)
@@ -90,18 +112,15 @@ def _gumbel_max(
     logits, floor, beaten, max_logit, inverse_temperature, first, second,
     SIZE: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """The token with the highest score, and that score. With no keys there is no noise."""
     best = tl.full([BLOCK], _NEG_INF, tl.float32)
     best_ids = tl.zeros([BLOCK], tl.int32)
     for start in range(0, SIZE, BLOCK):
         ids = start + tl.arange(0, BLOCK)
         scores = (_load(logits, ids, floor, beaten, SIZE) - max_logit) * inverse_temperature
-        if first is not None:
-            scores += _gumbel(ids, first, second)
+        scores += _gumbel(ids, first, second)
         best_ids = tl.where(scores > best, ids, best_ids)
         best = tl.where(scores > best, scores, best)
-    top = tl.max(best)
-    return tl.min(tl.where(best == top, best_ids, SIZE - 1)), top
+    return tl.min(tl.where(best == tl.max(best), best_ids, SIZE - 1))
 
 
 @triton.jit
