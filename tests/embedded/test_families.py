@@ -1,6 +1,7 @@
 """Every family has all that Llama has, and loads as it is published."""
 
 from string import ascii_lowercase
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ from tests.embedded.driving import (
     reference_logits,
 )
 from tgi_trtllm._contract import Grammar, Request, Sampling
+from tgi_trtllm._embedded.layers.delta_net import DeltaNet
 from tgi_trtllm._embedded.models.decoder import Decoder
 
 CRAMPED = {"max_batch_total_tokens": 208, "max_batch_prefill_tokens": 24, "max_batch_size": 6}
@@ -78,6 +80,28 @@ def test_windows_free_their_pages_so_a_sequence_outgrows_the_cache(tmp_path, var
     engine = load(tmp_path, max_batch_total_tokens=128, max_batch_prefill_tokens=32)
     assert engine.limits.max_total_tokens >= 160
     assert_greedy(reference, request, answer_all(engine, [request])[0], TOLERANCE)
+
+
+def test_the_last_block_computes_only_what_a_long_prompt_samples(family):
+    check_long_prompt(*family)
+
+
+def test_the_same_after_recurrent_layers(tmp_path):
+    layer_types = ["linear_attention", "linear_attention", "full_attention"]
+    check_long_prompt(tmp_path, save_random(tmp_path, "qwen3.5", layer_types=layer_types))
+
+
+def check_long_prompt(folder, reference):
+    """Two full steps that take a graph, and one without, beside a stream."""
+    settings = LIKE_A_GPU | {"graph_sizes": (1, 2, 80)}
+    engine = load(folder, settings, max_batch_prefill_tokens=160, prefix_caching=False)
+    last = (blocks := engine.worker.model.blocks)[-1]
+    blocks[-1] = Mock(wraps=last, mixer=last.mixer, mixer_norm=last.mixer_norm)
+    requests = [Request(1, random_prompt(2), 8), Request(2, random_prompt(420), 3)]
+    for request, answered in zip(requests, answer_all(engine, requests, 1), strict=True):
+        assert_greedy(reference, request, answered, TOLERANCE)
+    most = max(len(call.args[0].value) for call in blocks[-1].call_args_list)
+    assert most == (160 if isinstance(last.mixer, DeltaNet) else 2)
 
 
 def test_prompt_scores_and_captured_states(family):

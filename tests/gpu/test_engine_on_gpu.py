@@ -119,6 +119,17 @@ def test_float32_agrees_closely(tmp_path, draft):
         assert_greedy(model, request, answered, tolerance=1e-3)
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-3), ("float16", 0.03)])
+def test_full_steps_of_prefill_agree(tmp_path, dtype, tolerance):
+    """They have a graph of their own, which leaves the last block to the sampled tokens."""
+    model = save_random(tmp_path, "llama", **SMALL).cuda()
+    options = {"max_batch_prefill_tokens": 4096, "max_batch_total_tokens": 32_768}
+    engine = load(tmp_path, device="cuda", dtype=dtype, **options)
+    asked = [Request(id, random_prompt(1900 - 130 * id, id), 6) for id in range(14)]
+    for request, answered in zip(asked, answer_all(engine, asked), strict=True):
+        assert_greedy(model, request, answered, tolerance)
+
+
 def test_sampling_options_give_the_tokens_of_the_cpu(tmp_path):
     save_random(tmp_path, "llama", **SMALL)
     samplings = [

@@ -53,7 +53,7 @@ _GRAPH_SIZES = (
     *range(256, 1024, 64),
     *range(1024, 2049, 128),
 )
-"""Above these, the GPU takes longer over a step than the host takes to launch it."""
+"""Above these, the GPU takes about as long over a step as the host takes to launch it."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +102,13 @@ class EngineConfig:
     @property
     def ranks(self) -> int:
         return 1 + len(self.follower_devices)
+
+    @property
+    def full_graph_size(self) -> int:
+        """A full step of prefill has a graph too, unless it is so long that launches do not matter.
+        0 if it has none of its own."""
+        largest = max(self.graph_sizes, default=0)
+        return self.max_batched_tokens if largest < self.max_batched_tokens <= 2 * largest else 0
 
     @cached_property
     def gpu(self) -> Gpu | None:

@@ -129,6 +129,11 @@ class PrefillChunk(NamedTuple):
     """[tokens, 3]: the same for its own tokens, in time, row and column, if it has `images`."""
 
 
+def attention_pairs(start: int, end: int) -> float:
+    """Of a query and a key, in a chunk with these positions."""
+    return (end**2 - start**2) / 2
+
+
 HostKind = Literal["page", "state"]
 
 
@@ -187,6 +192,10 @@ class StepInput:
     @property
     def tokens(self) -> int:
         return self.decode_tokens + sum(len(chunk.tokens) for chunk in self.chunks)
+
+    @property
+    def attention_pairs(self) -> float:
+        return sum(attention_pairs(one.start, one.start + len(one.tokens)) for one in self.chunks)
 
     @property
     def has_images(self) -> bool:

@@ -120,6 +120,9 @@ class Batch:
     """[tokens, layers, size], in a model with per-layer embeddings."""
     adapters: BatchAdapters | None = None
     images: BatchImages | None = None
+    stops_early: bool = False
+    """Most tokens need only their keys and values, so a model may stop after its last cache write.
+    See `Forward.finish`."""
 
     def rotation(self, table: Tensor | None, axes: Tensor | None) -> Rotation:
         """Takes a layer's `rope` and `rope_axes`."""

@@ -34,20 +34,24 @@ class Mla:
     lora: LatentLora | None = None
 
     def __call__(self, x: Activations, stream: Residual, batch: Batch) -> None:
+        queries = self.store(x, batch)
+        key_lora, value_lora = self.lora or (None, None)
+        by_head = queries[..., : self.to_keys.shape[1]].transpose(0, 1)
+        absorbed = multiply_heads(by_head, self.to_keys, key_lora, batch)
+        mixed = attend_latent(batch.gpu, absorbed, queries, self.params, batch)
+        values = multiply_heads(mixed.transpose(0, 1), self.to_values, value_lora, batch)
+        self.output.add_to(stream, values.transpose(0, 1).flatten(1).contiguous(), batch)
+
+    def store(self, x: Activations, batch: Batch) -> Tensor:
+        """Caches the tokens' latents, and returns their queries."""
         x = for_several_readers(x, batch)
         latent = self.latent(x, batch)
         if self.query_latent:
             compress, norm = self.query_latent
             x = Normed(Residual(compress(x, batch)), norm)
-        heads, unrotated, _ = self.to_keys.shape
-        queries = self.query(x, batch).unflatten(1, (heads, -1))
+        queries: Tensor = self.query(x, batch).unflatten(1, (len(self.to_keys), -1))
         store_latent(batch.gpu, queries, latent, self.params, batch)
-        key_lora, value_lora = self.lora or (None, None)
-        by_head = queries[..., :unrotated].transpose(0, 1)
-        absorbed = multiply_heads(by_head, self.to_keys, key_lora, batch)
-        mixed = attend_latent(batch.gpu, absorbed, queries, self.params, batch)
-        values = multiply_heads(mixed.transpose(0, 1), self.to_values, value_lora, batch)
-        self.output.add_to(stream, values.transpose(0, 1).flatten(1).contiguous(), batch)
+        return queries
 
 
 @dataclass(frozen=True)

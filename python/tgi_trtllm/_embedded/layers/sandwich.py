@@ -26,7 +26,7 @@ class ExpertBranch:
 
 @dataclass(frozen=True, slots=True)
 class SandwichBlock:
-    before_mixer: Norm
+    mixer_norm: Norm
     mixer: Attention
     after_mixer: Norm
     before_mlp: Norm
@@ -39,7 +39,7 @@ class SandwichBlock:
 
     def __call__(self, stream: Residual, batch: Batch) -> None:
         gpu, value, experts = batch.gpu, stream.settle(), self.experts
-        mixed = self.mixer.result(Normed(stream, self.before_mixer), batch)
+        mixed = self.mixer.result(Normed(stream, self.mixer_norm), batch)
         add_normed(gpu, value, [(mixed, None)], self.after_mixer)
         dense = self.mlp.result(Normed(stream, self.before_mlp), batch)
         branches = [(dense, experts.after_mlp if experts else None)]

@@ -1,6 +1,6 @@
 """What the worker needs of a model."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from typing import NamedTuple, Protocol
 
 import torch
@@ -17,6 +17,8 @@ class Forward(NamedTuple):
     aux_states: Tensor | None
     """[tokens, auxiliary layers, hidden size]: the residual stream entering each layer asked for.
     The layer count names the stream after the last layer, and one more the final norm's result."""
+    finish: Callable[[Tensor, Batch], None] | None = None
+    """Set if the pass stopped early. It completes these rows of `hidden`, given a batch of them."""
 
 
 class CausalModel(Protocol):

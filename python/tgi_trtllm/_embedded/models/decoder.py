@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -11,9 +12,11 @@ from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.norm_act import materialize
 from tgi_trtllm._embedded.kernels.operands import Norm, Normed, Residual
+from tgi_trtllm._embedded.layers.attention import Attention
 from tgi_trtllm._embedded.layers.base import LoadContext, Sublayer, SublayerSpec
 from tgi_trtllm._embedded.layers.layer_inputs import LayerEmbeddingSpec
 from tgi_trtllm._embedded.layers.lora import EmbeddingLora, HeadLora
+from tgi_trtllm._embedded.layers.mla import Mla
 from tgi_trtllm._embedded.layers.moe import MoeSpec
 from tgi_trtllm._embedded.layers.sandwich import SandwichSpec
 from tgi_trtllm._embedded.models.base import Forward
@@ -105,6 +108,11 @@ class Decoder:
             block.load(context, f"model.layers.{index}")
             for index, block in enumerate(track(spec.blocks, "Loading weights"))
         ]
+        self._last_write = max(
+            index
+            for index, block in enumerate(self.blocks)
+            if not isinstance(block.mixer, Attention) or block.mixer.params.stores
+        )
         self._norm = context.norm("model.norm")
         size, self._embedding_lora = spec.hidden_size, None
         outputs = weights.embedding(tables[1], vocabulary, size) if tables[1:] else self.embedding
@@ -136,6 +144,11 @@ class Decoder:
         for index, block in enumerate(self.blocks):
             if index in aux_layers:
                 states[index] = stream.settle() * self.spec.residual_scale
+            stops = batch.stops_early and index == self._last_write
+            if stops and isinstance(block.mixer, Attention | Mla):
+                block.mixer.store(Normed(stream, block.mixer_norm), batch)
+                hidden = stream.settle()
+                return Forward(hidden, None, partial(self._finish, hidden, batch.layer_inputs))
             block(stream, batch)
             if images and index + 1 < len(images.embeddings):
                 stream.settle().add_(images.embeddings[index + 1])
@@ -146,6 +159,17 @@ class Decoder:
             states[self.depth + 1] = materialize(batch.gpu, Normed(stream, self._norm))
         aux_states = [states[layer] for layer in aux_layers]
         return Forward(hidden, torch.stack(aux_states, dim=1) if aux_states else None)
+
+    def _finish(
+        self, hidden: Tensor, layer_inputs: Tensor | None, rows: Tensor, batch: Batch
+    ) -> None:
+        """The first of these blocks writes the rows' cache entries again."""
+        if layer_inputs is not None:
+            batch = replace(batch, layer_inputs=layer_inputs[rows])
+        stream = Residual(hidden[rows])
+        for block in self.blocks[self._last_write :]:
+            block(stream, batch)
+        hidden.index_copy_(0, rows, stream.settle())
 
     def logits(self, hidden: Tensor, batch: Batch) -> Tensor:
         logits, cap = (

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import sqrt
 
 from tgi_trtllm._embedded.scheduling.schedule import ScheduledChunk
-from tgi_trtllm._embedded.step import Capacity
+from tgi_trtllm._embedded.step import Capacity, attention_pairs
 
 _UNITS_PER_STEP = 4
 """Attention cuts a chunk only to whole quarters of a full step. Less would leave processors idle,
@@ -30,21 +30,17 @@ class Budget:
 
     def room(self, start: int) -> int:
         """The most tokens of a chunk that starts at this position."""
-        if self.pairs >= _pairs(start, start + self.tokens):
+        if self.pairs >= attention_pairs(start, start + self.tokens):
             return self.tokens
         affordable = int(sqrt(start**2 + 2 * max(self.pairs, 0))) - start
         return min(self.tokens, max(affordable // self.unit, 1) * self.unit)
 
     def spend(self, chunk: ScheduledChunk) -> None:
         filled = chunk.size >= self.room(chunk.start)
-        self.pairs -= _pairs(chunk.start, chunk.end)
+        self.pairs -= attention_pairs(chunk.start, chunk.end)
         self.tokens = 0 if filled or self.pairs <= 0 else self.tokens - chunk.size
 
     def reserve(self, chunk: ScheduledChunk) -> None:
         """As `spend`, but the next chunk still gets its least size."""
-        self.pairs -= _pairs(chunk.start, chunk.end)
+        self.pairs -= attention_pairs(chunk.start, chunk.end)
         self.tokens -= chunk.size
-
-
-def _pairs(start: int, end: int) -> float:
-    return (end**2 - start**2) / 2

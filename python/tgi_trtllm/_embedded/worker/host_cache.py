@@ -1,11 +1,15 @@
 """Host memory for the prefix cache, and the copies to and from it, beside the model's stream."""
 
+import time
 from collections import deque
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,18 +23,40 @@ from tgi_trtllm._embedded.worker.transfer import upload
 STAGING_BYTES = 2**26
 """On the device, unless one entry is larger."""
 _SLAB_BYTES = 2**30
-"""PyTorch rounds pinned memory up to a power of two, so it is asked for in these."""
+_PINNING_THREADS = 8
+_CLOSING_SECONDS = 3
+
+
+_pinned: dict[int, Tensor] = {}
+"""By address. Memory must not be freed while CUDA has it registered."""
+
+
+def _slab(device: torch.device, shape: tuple[int, int]) -> Tensor:
+    """PyTorch's own pinned memory is rounded up to a power of two, and cleared by one thread in
+    small pages. NumPy asks for huge ones."""
+    slab = torch.from_numpy(memory := np.empty(shape, np.uint8))
+    if device.type == "cuda":
+        memory.fill(0)
+        with torch.cuda.device(device):
+            status = torch.cuda.cudart().cudaHostRegister(slab.data_ptr(), memory.nbytes, 0)
+        torch.cuda.check_error(status)
+        _pinned[slab.data_ptr()] = slab
+    return slab
 
 
 class _HostPool:
     def __init__(self, pools: Sequence[Tensor], entries: int) -> None:
         self.pieces = Pieces(pools)
-        size, pinned = self.pieces.entry_bytes, pools[0].is_cuda
+        size, device = self.pieces.entry_bytes, pools[0].device
         self._per_slab = each = max(_SLAB_BYTES // size, 1)
-        self._slabs = [
-            torch.empty(min(each, entries - first), size, dtype=torch.uint8, pin_memory=pinned)
-            for first in range(0, entries, each)
-        ]
+        shapes = [(min(each, entries - first), size) for first in range(0, entries, each)]
+        with ThreadPoolExecutor(_PINNING_THREADS) as threads:
+            self._slabs = list(threads.map(partial(_slab, device), shapes))
+
+    def unpin(self) -> None:
+        for slab in self._slabs:
+            if _pinned.pop(slab.data_ptr(), None) is not None:
+                torch.cuda.cudart().cudaHostUnregister(slab.data_ptr())
 
     def runs(self, entries: Sequence[int]) -> Iterator[Tensor]:
         """The memory of these, with neighbours joined."""
@@ -87,6 +113,18 @@ class HostCache:
         while self._unfinished and self._unfinished[0][1].query():
             self._unfinished.popleft()
         return self._unfinished[0][0] - 1 if self._unfinished else self._started
+
+    def close(self) -> None:
+        """If a step is stuck, as on a dead rank, the memory stays pinned until the process ends."""
+        if not self._stream:
+            return
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        while not (self._stream.query() and torch.cuda.default_stream(self._device).query()):
+            if time.monotonic() > deadline:
+                return
+            time.sleep(0.005)
+        for pool in self._pools.values():
+            pool.unpin()
 
     def _copy(self, pool: _HostPool, copies: list[HostCopy], *, to_host: bool) -> None:
         # The sort is stable, so of two stores to one place the later still wins.

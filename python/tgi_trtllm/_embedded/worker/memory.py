@@ -205,11 +205,12 @@ def _step_bytes(
     token_activations: int,
     graph_sets: int,
 ) -> int:
-    graph_sizes, itemsize = config.graph_sizes, config.dtype.itemsize
+    full = 0 if aux_layers or config.max_loras else config.full_graph_size
+    graph_sizes, itemsize = (*config.graph_sizes, full), config.dtype.itemsize
     logit_rows = min(config.max_batched_tokens, config.slots * (1 + config.drafts))
     return (
         # The graphs share one step's memory, and each keeps its result.
-        (config.max_batched_tokens + max(graph_sizes, default=0)) * token_activations
+        (config.max_batched_tokens + max(graph_sizes)) * token_activations
         + graph_sets * sum(graph_sizes) * (1 + len(aux_layers)) * model.hidden_size * itemsize
         # Several ranks' logits are gathered, and then joined.
         + logit_rows * model.vocab_size * itemsize * (3 if config.ranks > 1 else 1)

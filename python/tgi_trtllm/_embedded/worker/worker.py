@@ -1,6 +1,7 @@
 """Queues a step on the device in two halves: the forward pass, then sampling from it."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from tgi_trtllm._contract import Adapter
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
+from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import CausalModel, Forward
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
@@ -30,24 +32,24 @@ from tgi_trtllm._embedded.worker.state import DeviceState
 from tgi_trtllm._embedded.worker.transfer import Event, download, upload
 from tgi_trtllm._errors import UserError
 
+_LONG_STEP = 0.25
+"""With this share of the most attention that a step may have, the GPU takes longer over it than the
+host takes to launch it."""
+_NEARLY_FULL = 15 / 16
+
 
 class _Launched(NamedTuple):
     step: StepInput
     batch: Batch
     forward: Forward
 
-    def chunks(self) -> Iterator[tuple[PrefillChunk, slice]]:
-        """Each, and where it lies in the batch."""
-        end = self.step.decode_tokens
-        for chunk in self.step.chunks:
-            yield chunk, slice(end, end := end + len(chunk.tokens))
-
 
 class _Extras(NamedTuple):
-    """What a step has besides plain text. Each has graphs of its own, so that text pays nothing."""
+    """How a step differs from plain text. Each has graphs of its own, so that text pays nothing."""
 
     reach: Reach | None = None
     images: bool = False
+    stops_early: bool = False
 
 
 class _Sampled(NamedTuple):
@@ -79,22 +81,28 @@ class Worker:
         self._packer = packer = BatchPacker(model.attention, config.processors, state.padding_slot)
         packer.agree(parallel)
         self._parallel = parallel
+        self._long_step = parallel.least(int(min(capacity.max_attention_pairs * _LONG_STEP, 2**53)))
         self._sampler = Sampler(state)
         self._top_n = np.zeros(capacity.slots, np.int64)
         self._collector = (
             StateCollector(device) if config.aux_layers and not parallel.rank else None
         )
         graph_sizes = config.graph_sizes
-        self._host_cache = HostCache(state, capacity) if capacity.host_pages else None
         self._adapters, self.images = adapters, images
         self._failed_images: Mapping[bytes, str] = {}
         self._graphs: dict[_Extras, Graphs[tuple[Batch, Forward]]] = {}
+        is_plain = capacity.model_implementation == "native" and not (self._aux_layers or adapters)
+        if is_plain:
+            full = config.full_graph_size
+            self._record([full] if full > PREFILL_TILE else (), _Extras(stops_early=True))
         for reach in (None, *(adapters.reaches if adapters else ())):
             self._record(graph_sizes, _Extras(reach))
             if images:
                 self._record(images.graph_sizes, _Extras(reach, images=True))
         self._drafts = drafter and DraftRunner(drafter, state, packer, graph_sizes, capacity)
         self._draft_cache = DeferredUpdates(drafter) if drafter else None
+        # It comes last, since only `close` frees its memory.
+        self._host_cache = HostCache(state, capacity) if capacity.host_pages else None
         self._launched: _Launched
         self._output: tuple[StepOutput, Event]
 
@@ -126,19 +134,25 @@ class Worker:
         has_images = step.has_images
         graphs = self._graphs[_Extras(images=has_images)]
         graph_sizes = graphs.sizes_for(max(step.tokens, unrounded + 1))
-        values, shape, fits_graph = self._packer.pack(step, graph_sizes)
+        # These graphs take every token through the last block, which a long step need not.
+        is_long = not graph_sizes or step.attention_pairs >= self._long_step
+        if stops := is_long and self._may_stop_early(step):
+            full = self._graphs[_Extras(stops_early=True)].sizes_for(step.tokens)
+            graph_sizes = [size for size in full if step.tokens >= _NEARLY_FULL * size]
+        values, shape, fits_graph = self._packer.pack(step, graph_sizes, mostly_prefill=stops)
         reach = self._adapters.pack(step, shape.tokens) if self._adapters else None
         if self.images and has_images:
             self._failed_images = self.images.pack(step, shape.tokens)
         if self.images and step.tower_slice:
             self.images.advance(step.tower_slice)
-        extras = _Extras(reach, has_images)
+        extras = _Extras(reach, has_images, stops)
         if fits_graph:
-            self._launched = _Launched(step, *self._graphs[extras].replay(values, shape.tokens))
+            batch, forward = self._graphs[extras].replay(values, shape.tokens)
         else:
-            packed = upload(values, self._device)
-            batch = self._state.batch(packed, shape, round_activations=bool(unrounded))
-            self._launched = _Launched(step, *self._run(batch, extras))
+            batch, forward = self._run(self._upload(step, values, shape), extras)
+        if forward.finish:
+            self._finish(step, forward.finish)
+        self._launched = _Launched(step, batch, forward)
 
     @torch.inference_mode()
     def sample(self, sample: SampleInput) -> None:
@@ -148,7 +162,7 @@ class Worker:
         sampled = self._sample(launched, sample, output)
         self._update_draft_cache(launched, sampled)
         aux_states, logits_of = launched.forward.aux_states, partial(self._logits, launched)
-        for index, (chunk, where) in enumerate(launched.chunks()):
+        for index, (chunk, where) in enumerate(_chunks(launched.step)):
             if chunk.scores:
                 top_n = int(self._top_n[chunk.slot])
                 output.prompt_scores += score_chunk(index, chunk, where.start, logits_of, top_n)
@@ -185,13 +199,39 @@ class Worker:
     def close(self) -> None:
         """NCCL cannot shut down while a graph has its kernels."""
         self._graphs, self._drafts = {}, None
+        if self._host_cache:
+            self._host_cache.close()
+
+    def _may_stop_early(self, step: StepInput) -> bool:
+        """Whether most of its tokens have no use past the model's last cache write."""
+        needs_all = any(chunk.scores or chunk.images for chunk in step.chunks)
+        samples_few = 2 * (step.decode_tokens + len(step.chunks)) < step.tokens
+        return _Extras(stops_early=True) in self._graphs and samples_few and not needs_all
+
+    def _finish(self, step: StepInput, finish: Callable[[Tensor, Batch], None]) -> None:
+        """Takes the tokens that are sampled from through the rest of the model."""
+        rows, _ = _sampled_rows(step, SampleInput())
+        last_tokens = [
+            PrefillChunk(chunk.slot, chunk.start + len(chunk.tokens) - 1, chunk.tokens[-1:])
+            for chunk in step.chunks
+            if chunk.next_token is None
+        ]
+        if len(rows):
+            values, shape, _ = self._packer.pack(replace(step, chunks=last_tokens), ())
+            finish(upload(rows, self._device), self._upload(step, values, shape))
+
+    def _upload(self, step: StepInput, values: NDArray[np.int64], shape: Shape) -> Batch:
+        rounds = bool(self.model.unrounded_tokens and step.chunks)
+        return self._state.batch(upload(values, self._device), shape, round_activations=rounds)
 
     def _record(self, sizes: Sequence[int], extras: _Extras) -> None:
+        padded = partial(Shape.padded, mostly_prefill=extras.stops_early)
+
         def run(packed: Tensor, size: int) -> tuple[Batch, Forward]:
-            return self._run(self._state.batch(packed, Shape.padded(size)), extras)
+            return self._run(self._state.batch(packed, padded(size)), extras)
 
         def blank(size: int) -> NDArray[np.int64]:
-            return Shape.padded(size).blank(self._state.padding_slot)
+            return padded(size).blank(self._state.padding_slot)
 
         if extras.reach and not (sizes or extras.images) and self._device.type == "cuda":
             # Warm-up has no adapter, so without graphs nothing else would compile these kernels.
@@ -199,7 +239,7 @@ class Worker:
                 if size <= self.capacity.max_batched_tokens:
                     run(upload(blank(size), self._device), size)
         may_wait = self.capacity.model_implementation != "native"
-        beside = self._graphs.get(_Extras())
+        beside = next(iter(self._graphs.values()), None)
         self._graphs[extras] = Graphs(run, blank, sizes, self._device, beside, may_wait=may_wait)
 
     def _run(self, batch: Batch, extras: _Extras) -> tuple[Batch, Forward]:
@@ -207,6 +247,7 @@ class Worker:
             batch.adapters = self._adapters.for_batch(len(batch.tokens), extras.reach)
         if self.images and extras.images:
             batch.images = self.images.for_batch(batch)
+        batch.stops_early = extras.stops_early
         return batch, self.model.forward(batch, self._aux_layers)
 
     def _logits(self, launched: _Launched, rows: slice | Tensor) -> Tensor:
@@ -217,7 +258,7 @@ class Worker:
         self, launched: _Launched, sample: SampleInput, output: StepOutput
     ) -> _Sampled | None:
         step, batch, _ = launched
-        indexes, rows = _sampled_rows(launched, sample)
+        indexes, rows = _sampled_rows(step, sample)
         if not (count := len(indexes)):
             return None
         chosen = slice(count) if indexes[-1] == count - 1 else upload(indexes, self._device)
@@ -245,13 +286,13 @@ class Worker:
 
     def _update_draft_cache(self, launched: _Launched, sampled: _Sampled | None) -> None:
         """Shows a draft model each token's auxiliary states, and the token that follows it."""
-        step, batch, (_, states) = launched
+        step, batch, (_, states, _) = launched
         if self._draft_cache is None or states is None or not (sampled or step.chunks):
             return
         if sampled and self._draft_cache.defer(step, batch, states, sampled.tokens):
             return
         following = batch.tokens.roll(-1)
-        for chunk, where in launched.chunks():
+        for chunk, where in _chunks(step):
             if chunk.next_token is not None:
                 following[where.stop - 1].fill_(chunk.next_token)
         newest = None
@@ -262,18 +303,22 @@ class Worker:
         self._draft_cache.observe(batch, states, following, newest)
 
 
-def _sampled_rows(
-    launched: _Launched, sample: SampleInput
-) -> tuple[NDArray[np.int64], SampledRows]:
+def _chunks(step: StepInput) -> Iterator[tuple[PrefillChunk, slice]]:
+    """Each, and where it lies in the batch."""
+    end = step.decode_tokens
+    for chunk in step.chunks:
+        yield chunk, slice(end, end := end + len(chunk.tokens))
+
+
+def _sampled_rows(step: StepInput, sample: SampleInput) -> tuple[NDArray[np.int64], SampledRows]:
     """Which of the batch's tokens are sampled from, and whose they are."""
-    step = launched.step
     table = np.empty((3, step.decode_tokens), np.int64)
     table[0] = np.arange(step.decode_tokens)
     table[1] = step.for_each_decode_token(step.decode_slots)
     table[2] = step.for_each_decode_token(step.decode_lengths)
     last_tokens = [
         (where.stop - 1, chunk.slot, chunk.start + len(chunk.tokens))
-        for chunk, where in launched.chunks()
+        for chunk, where in _chunks(step)
         if chunk.next_token is None
     ]
     if last_tokens:
