@@ -2,7 +2,7 @@
 
     .venv/bin/python -m benchmarks.h100 [PART ...] [--output FOLDER]
 
-A part takes up to two minutes on an H100. Nothing is downloaded.
+A part takes up to three minutes on an H100. Nothing is downloaded.
 """
 
 import argparse
@@ -43,7 +43,6 @@ PARTS: dict[str, Callable[..., Iterator[Figure]]] = {
     "transformers": baseline.measure_transformers,
     "bf16": served.measure_bf16,
     "fp8": served.measure_fp8,
-    "fp8-long": served.measure_fp8_long,
     "bf16-loads": partial(loads.measure_loads, "bf16"),
     "fp8-loads": partial(loads.measure_loads, "FP8"),
     "conversations": loads.measure_conversations,

@@ -66,17 +66,6 @@ def measure_fp8(model: Path) -> Iterator[Figure]:
         yield throughput("FP8, top-p", run(server.url, (128, 128), 4096, **TOP_P))
 
 
-def measure_fp8_long(model: Path) -> Iterator[Figure]:
-    with serve(model, *FP8) as (server, seconds):
-        yield Figure("FP8, start to first token, kernels of the fp8 part", seconds, "s")
-        yield from saturated("FP8", server.url)
-
-
-def saturated(name: str, url: str) -> Iterator[Figure]:
-    yield throughput(name, run(url, (2048, 128), 400))
-    yield throughput(name, run(url, (1000, 1000), 768))
-
-
 def measure_curve(model: Path, plot_file: Path) -> Iterator[Figure]:
     from tgi_trtllm._bench.report import plot
 
