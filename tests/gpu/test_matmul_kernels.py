@@ -8,6 +8,7 @@ import torch
 
 from tests.gpu.compare import INTERPRETED, assert_near, block_scaled, needs_kernels, sizes
 from tgi_trtllm._embedded.kernels.matmul import tma_gemm, tma_tiling
+from tgi_trtllm._embedded.kernels.matmul.tma_tiling import NARROW, TALL, WIDE
 from tgi_trtllm._embedded.kernels.norm_act import add_normed, materialize
 from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
 from tgi_trtllm._embedded.kernels.operands import Gated, Norm, Normed, Residual
@@ -178,12 +179,14 @@ def test_tma_gemm_at_each_tile_width(cuda_bench, monkeypatch, rows, dtype, encod
         gated = materialize(gpu, gate_up[side].gated(x.to(dtype), "swiglu", batch))
         return gated, down[side](inner.to(dtype), batch), stream.settle()
 
-    expected, widths = run(None, 1, torch.float32), tma_tiling.WIDTHS
+    expected, blocks = run(None, 1, torch.float32), (NARROW, TALL, WIDE)
     splits = 2 if min(sides) > 256 else 1  # Each needs a slab of the weight.
-    tilings = [(resident, width, splits) for resident in widths for width in widths[resident]]
+    tilings = [(one, width, splits) for one in blocks for width in one.widths]
     if INTERPRETED:
-        tilings = [(2, 32, 2) if block else (1, 160, 1)]
-        monkeypatch.setattr(tma_gemm, "WIDTHS", {tilings[0][0]: tilings[0][1:2]})
+        narrow, tall = NARROW._replace(widths=(32,)), TALL._replace(widths=(64,))
+        tilings = (
+            [(narrow, 32, 2), (tall, 64, 2)] if block else [(WIDE._replace(widths=(160,)), 160, 1)]
+        )
     monkeypatch.setattr(tma_gemm, "is_fastest", lambda *_: True)
     for tiling in tilings:
         monkeypatch.setattr(tma_tiling, "choose", lambda *_, at=tiling: tma_tiling.Tiling(*at))

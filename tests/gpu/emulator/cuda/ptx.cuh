@@ -205,6 +205,13 @@ inline bool arrives_last(int* counter, int expected) {
   return (*counter = (*counter + 1) % expected) == 0;
 }
 
+inline void count_up(int* counter) { ++*counter; }
+
+inline void wait_for_count(int* counter, int expected) {
+  while (*counter != expected) yield();
+  *counter = 0;
+}
+
 inline void barrier_sync(int id, int threads) { current->own->barriers[id].sync(threads); }
 inline void barrier_arrive(int id, int threads) { current->own->barriers[id].arrive(threads); }
 inline void __syncthreads() { barrier_sync(0, THREADS); }

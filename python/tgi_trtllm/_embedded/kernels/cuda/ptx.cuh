@@ -177,6 +177,18 @@ DEVICE bool arrives_last(int* counter, int expected) {
   return earlier == expected - 1;
 }
 
+// Whoever waits for the count sees what this thread's block wrote before.
+DEVICE void count_up(int* counter) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+// It leaves the counter at zero.
+DEVICE void wait_for_count(int* counter, int expected) {
+  for (int count = 0; count != expected;)
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(count) : "l"(counter) : "memory");
+  *counter = 0;
+}
+
 // Hopper's barriers and clusters.
 
 DEVICE void barrier_sync(int id, int threads) {

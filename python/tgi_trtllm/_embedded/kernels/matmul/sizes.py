@@ -5,6 +5,8 @@ GEMV_SIZES = (1, 2, MAX_GEMV_TOKENS + 1)
 MIXED_TILE_TOKENS = (16, 32, 64)
 """A GEMM that widens its weight in registers is tiled for up to each of these. Past the last,
 arithmetic is the limit. Only Hopper still widens in registers then, and others once into memory."""
+TALL_TILE_TOKENS = 640
+"""Up to here, tiles of 192 rows fill the GPU better with a weight that they divide."""
 SMALL_MATMUL_TOKENS = MIXED_TILE_TOKENS[-1]
 """With a weight as small as a router's, a matmul is all latency. Up to here, GEMVs side by side
 have less of it than cuBLAS."""

@@ -1,10 +1,10 @@
 // GEMM for Hopper, with the GLU or the residual addition after it.
 //
-// Blocks are persistent. Two warps have the TMA fill rings of weights and of inputs, and two
-// warpgroups multiply 64 rows of the weight each. The weight is wgmma's left operand, so that it
-// can be widened in registers, and so that a tile can be as wide as suits the batch. The two blocks
-// of a cluster have the same tokens, and share their copies. A last wave of tiles that would not
-// fill the GPU has its inputs split (split-K), and whoever ends last adds up the parts.
+// Blocks are persistent. Two warps have the TMA fill rings of weights and of inputs, and two or
+// three warpgroups multiply 64 rows of the weight each. The weight is wgmma's left operand, so that
+// it can be widened in registers, and so that a tile can be as wide as suits the batch. The two
+// blocks of a cluster have the same tokens, and share their copies. A last wave of tiles that would
+// not fill the GPU has its inputs split (split-K), and the last split adds up the parts.
 //
 // Constants: those of weight.cuh; the CLUSTER's size; the WIDTHS of a tile, in tokens; and the
 // blocks that are RESIDENT on a multiprocessor.
@@ -14,12 +14,13 @@
 #include "cuda/wgmma.cuh"
 #include "matmul/weight.cuh"
 
-constexpr int CONSUMERS = 2, ROWS = 64 * CONSUMERS, OWN_COLUMNS = 64 / HALVES;
+constexpr int CONSUMERS = THREADS / WARPGROUP - 1, ROWS = 64 * CONSUMERS, OWN_COLUMNS = 64 / HALVES;
 constexpr int CLUSTER_TILES = ceil_div(OUTPUTS * HALVES, ROWS* CLUSTER);
 constexpr Type OPERAND = ENCODING == w8a8 ? float8_e4m3fn : DTYPE;
 // A slab is 128 bytes of each row. One of narrower weights lasts for several of the inputs.
 constexpr int SLAB_INPUTS = 8 * CHUNK_VALUES, SLABS = ceil_div(INPUTS, SLAB_INPUTS);
 constexpr int STAGES = IS_WIDENED ? 16 / BITS : 1;
+constexpr bool HAS_ROOM = RESIDENT * CONSUMERS == 2;
 constexpr int OWN_BARRIER = 1;
 using Weights = Tile<ROWS>;
 
@@ -35,7 +36,6 @@ struct Shared {
   u8 inputs[INPUT_SLOTS][WIDTH * 128];
   u8 results[CONSUMERS][STAGED_BYTES];
   float token_scales[CONSUMERS][WIDTH];
-  bool is_last[CONSUMERS];
   Ring<WEIGHT_SLOTS> weight_ring;
   Ring<INPUT_SLOTS, CLUSTER> input_ring;
 };
@@ -138,7 +138,7 @@ struct Block {
       }
     };
     // If there are registers for it, they are read a stage ahead.
-    constexpr bool AHEAD = RESIDENT == 1 && WIDTH < 256;
+    constexpr bool AHEAD = HAS_ROOM && WIDTH < 256;
 #pragma unroll
     for (int stage = 0; stage < STAGES; stage++) {
       u32 left[4][4];
@@ -175,33 +175,33 @@ struct Block {
     IS_WIDENED ? shared.weight_ring.release(item) : shared.weight_ring.release(item - 1, adds);
   }
 
-  // Returns whether this split was the last, and so has the whole sums. Their order is fixed.
+  // Returns whether this split is the last, and so has the whole sums. The others are in earlier
+  // blocks, which the GPU starts first, so waiting for them is safe.
   DEVICE bool add_up(float (&sums)[WIDTH / 2], int consumer, Job job) const {
-    constexpr int FOURS = WIDTH / 8, AT_ONCE = larger(128 / WIDTH / RESIDENT, 1);
-    int const owner = job.split_tile * CONSUMERS + consumer, splits = arguments.splits;
+    constexpr int FOURS = WIDTH / 8, AT_ONCE = larger((HAS_ROOM ? 128 : 64) / WIDTH, 1);
+    int const owner = job.split_tile * CONSUMERS + consumer, others = arguments.splits - 1;
     Four* const parts =
-        arguments.parts + (owner * splits * FOURS * WARPGROUP + threadIdx.x % WARPGROUP);
+        arguments.parts + (owner * others * FOURS * WARPGROUP + threadIdx.x % WARPGROUP);
     auto part = [&](int split, int four) -> Four& {
       return (parts + split * FOURS * WARPGROUP)[four * WARPGROUP];
     };
+    bool const counts = threadIdx.x % WARPGROUP == 0;
+    if (job.split < others) {
 #pragma unroll
-    for (int at = 0; at < WIDTH / 2; at += 4)
-      part(job.split, at / 4) = {sums[at], sums[at + 1], sums[at + 2], sums[at + 3]};
+      for (int at = 0; at < WIDTH / 2; at += 4)
+        part(job.split, at / 4) = {sums[at], sums[at + 1], sums[at + 2], sums[at + 3]};
+      barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
+      if (counts) count_up(arguments.arrivals + owner);
+      return false;
+    }
+    if (counts) wait_for_count(arguments.arrivals + owner, others);
     barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
-    if (threadIdx.x % WARPGROUP == 0)
-      shared.is_last[consumer] = arrives_last(arguments.arrivals + owner, splits);
-    barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
-    if (!shared.is_last[consumer]) return false;
-    // Addition commutes, so either of the first two may stay in its registers.
-    int const kept = job.split < 2 ? job.split : -1;
-#pragma unroll
-    for (float& sum : sums) sum = kept < 0 ? 0 : sum;
 #pragma unroll 1
-    for (int first = 0; first < splits; first += AT_ONCE) {
+    for (int first = 0; first < others; first += AT_ONCE) {
 #pragma unroll
       for (int index = 0; index < AT_ONCE * FOURS; index++) {
         int const split = first + index / FOURS;
-        Four const terms = split < splits && split != kept ? part(split, index % FOURS) : Four{};
+        Four const terms = split < others ? part(split, index % FOURS) : Four{};
 #pragma unroll
         for (int at = 0; at < 4; at++) sums[index % FOURS * 4 + at] += terms.value[at];
       }
@@ -310,11 +310,11 @@ struct Block {
     cluster_sync();
     int const warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), group = warp / (WARPGROUP / 32);
     if (group == 0) {
-      give_up_registers<RESIDENT == 1 ? 40 : 32>();
+      give_up_registers<HAS_ROOM ? 40 : 32>();
       if (warp == 0) copy_weights();
       if (warp == 1) copy_inputs();
     } else {
-      take_registers<RESIDENT == 1 ? 232 : 104>();
+      take_registers<HAS_ROOM ? 232 : RESIDENT == 1 ? 160 : 104>();
       consume(group - 1);
     }
     // No block may leave while the other can still signal its barriers.

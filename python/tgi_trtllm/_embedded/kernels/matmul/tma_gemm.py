@@ -10,13 +10,14 @@ from tgi_trtllm._embedded.kernels.cuda.tensor_map import TensorMap
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.matmul import tma_tiling
 from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS
-from tgi_trtllm._embedded.kernels.matmul.tma_tiling import CLUSTER, ROWS, WIDTHS, Jobs
+from tgi_trtllm._embedded.kernels.matmul.tma_tiling import CLUSTER, Block, Jobs
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout, tensors_of
 from tgi_trtllm._embedded.kernels.operands import Residual, Weight
 
 _LARGE_WEIGHT = 2**25
 """For a few tokens, a smaller one does not repay this kernel's longer start."""
-_HEAD_ROWS = 2**16
+_HEAD_ROWS, _HEAD_TOKENS = 2**16, 256
+"""It reads a vocabulary's weight faster than cuBLAS, while that is the limit."""
 _BAND_BYTES = 16 * 2**20
 
 
@@ -24,9 +25,8 @@ def is_fastest(gpu: Gpu, layout: Layout, tokens: int) -> bool:
     # The TMA needs rows of whole chunks.
     if not (gpu.has_wgmma and layout.suits(gpu) and layout.outputs % 8 == 0):
         return False
-    # With nothing to widen and no GLU to fuse, cuBLAS is as fast.
     if layout.encoding == "dense" and not layout.glu:
-        return layout.rows > _HEAD_ROWS and tokens <= WIDTHS[1][-1]
+        return layout.rows > _HEAD_ROWS and tokens <= _HEAD_TOKENS
     is_large = layout.encoding != "w8a8" and layout.rows * layout.inputs >= _LARGE_WEIGHT
     return is_large or tokens > MIXED_TILE_TOKENS[-1]
 
@@ -43,19 +43,19 @@ def gemm(
     """`fp8_scales` are those of the tokens and of the weight's rows, if both are FP8."""
     tokens, halves = len(x), layout.rows // layout.outputs
     output = add_to.settle() if add_to else x.new_empty(tokens, layout.outputs, dtype=layout.dtype)
-    resident, width, splits = tma_tiling.choose(gpu.processors, layout, tokens)
-    blocks, whole, rest = Jobs.of(gpu.processors, layout, tokens, resident, width)
-    parts = x.new_empty(rest * splits, ROWS, width, dtype=torch.float32) if splits > 1 else None
+    block, width, splits = tma_tiling.choose(gpu.processors, layout, tokens)
+    blocks, whole, rest = Jobs.of(gpu.processors, layout, tokens, block, width)
+    parts = x.new_empty(rest * (splits - 1), block.rows, width, dtype=torch.float32)
     values, scales, zeros, row_scales = tensors_of(weight)
     token_scales, row_scales = fp8_scales or (None, row_scales)
     eights = values.view(torch.uint8).view(halves, -1, 8, layout.row_bytes).transpose(0, 1)
     # A warpgroup stages up to 16 KiB of results at once.
     staged = width if width <= 128 * halves else width // 2
     band = max(_BAND_BYTES // (width * layout.inputs * x.itemsize), 4)
-    _kernel(gpu, layout, resident)(
+    _kernel(gpu, layout, block)(
         (min(whole + rest * splits, blocks), 1),
         TensorMap.of(x.view(torch.uint8), (width // CLUSTER, 128)),
-        TensorMap.of(eights, (ROWS // 8 // halves, halves, 8, 128)),
+        TensorMap.of(eights, (block.rows // 8 // halves, halves, 8, 128)),
         TensorMap.of(output, (staged, 64 // halves)),
         scales, zeros, row_scales, bias, token_scales, parts, _arrivals(x.device, gpu.processors),
         tokens, width, band, whole // CLUSTER, splits, add_to is not None,
@@ -64,15 +64,15 @@ def gemm(
 
 
 @cache
-def _kernel(gpu: Gpu, layout: Layout, resident: int) -> Kernel:
-    constants = layout.constants | {"CLUSTER": CLUSTER, "RESIDENT": resident}
-    constants["WIDTHS"] = ", ".join(map(str, WIDTHS[resident]))
+def _kernel(gpu: Gpu, layout: Layout, block: Block) -> Kernel:
+    constants = layout.constants | {"CLUSTER": CLUSTER, "RESIDENT": block.resident}
+    constants["WIDTHS"] = ", ".join(map(str, block.widths))
     # Each block costs a multiprocessor one more of its 228 KiB.
-    shared_bytes = (228 // resident - 1) * 1024
-    return Kernel(gpu, "matmul/tma_gemm.cu", constants, 3 * 128, shared_bytes, WIDTHS[resident])
+    shared_bytes, threads = (228 // block.resident - 1) * 1024, 128 + 2 * block.rows
+    return Kernel(gpu, "matmul/tma_gemm.cu", constants, threads, shared_bytes, block.widths)
 
 
 @cache
 def _arrivals(device: torch.device, processors: int) -> Tensor:
-    """Counts the finished splits of each half of a wave's tiles. The kernel leaves it zero."""
-    return torch.zeros(max(WIDTHS) * processors, 2, dtype=torch.int32, device=device)
+    """Counts the finished splits for each warpgroup of a wave. The kernel leaves it zero."""
+    return torch.zeros(processors, 4, dtype=torch.int32, device=device)

@@ -1,19 +1,34 @@
-"""Cuts a matmul into jobs for `tma_gemm.cu`. The costs were measured on an H200."""
+"""Cuts a matmul into jobs for `tma_gemm.cu`. The costs were measured on Hopper GPUs."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
-from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.sizes import MIXED_TILE_TOKENS, TALL_TILE_TOKENS
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 
-ROWS, CLUSTER = 128, 2
-WIDTHS = {2: (32, 64), 1: (64, 96, 128, 160, 192, 224, 256)}
-"""Of a tile, in tokens, by the blocks on each multiprocessor."""
+CLUSTER = 2
 _MAX_SPLITS = 8
+_MOST_TALL_ROWS = 8192
+
+
+class Block(NamedTuple):
+    """What a kernel is compiled for."""
+
+    rows: int
+    """Of a tile: 64 for each warpgroup that multiplies."""
+    resident: int
+    """The blocks on each multiprocessor."""
+    widths: tuple[int, ...]
+    """Of a tile, in tokens."""
+
+
+NARROW = Block(128, 2, (32, 64))
+TALL = Block(192, 1, (64, 96, 128, 160))
+WIDE = Block(128, 1, (64, 96, 128, 160, 192, 224, 256))
 
 
 class Tiling(NamedTuple):
-    resident: int
+    block: Block
     width: int
     splits: int
     """Of each tile in the last wave, which would leave multiprocessors idle."""
@@ -27,9 +42,9 @@ class Jobs(NamedTuple):
     rest: int
 
     @staticmethod
-    def of(processors: int, layout: Layout, tokens: int, resident: int, width: int) -> "Jobs":
-        blocks = processors * resident // CLUSTER * CLUSTER
-        tiles = -(-tokens // width) * -(-layout.rows // (ROWS * CLUSTER)) * CLUSTER
+    def of(processors: int, layout: Layout, tokens: int, block: Block, width: int) -> "Jobs":
+        blocks = processors * block.resident // CLUSTER * CLUSTER
+        tiles = -(-tokens // width) * -(-layout.rows // (block.rows * CLUSTER)) * CLUSTER
         return Jobs(blocks, tiles - tiles % blocks, tiles % blocks)
 
     def most_splits(self, layout: Layout) -> int:
@@ -42,16 +57,20 @@ class Jobs(NamedTuple):
 def choose(processors: int, layout: Layout, tokens: int) -> Tiling:
     if tokens <= MIXED_TILE_TOKENS[-1]:
         # Reading the weight is the limit, and that takes all the blocks that there is room for.
-        width = next(width for width in WIDTHS[2] if width >= tokens)
-        return Tiling(2, width, Jobs.of(processors, layout, tokens, 2, width).most_splits(layout))
+        width = next(width for width in NARROW.widths if width >= tokens)
+        jobs = Jobs.of(processors, layout, tokens, NARROW, width)
+        return Tiling(NARROW, width, jobs.most_splits(layout))
+    is_widened = layout.encoding not in ("dense", "w8a8")
+    divides = layout.rows % (TALL.rows * CLUSTER) == 0 and layout.rows <= _MOST_TALL_ROWS
+    block = TALL if is_widened and divides and tokens <= TALL_TILE_TOKENS else WIDE
     stages = layout.inputs / (128 if layout.encoding == "w8a8" else 64)
     cycles = {}
-    for width in WIDTHS[1]:
-        jobs = Jobs.of(processors, layout, tokens, 1, width)
-        tile = stages * (280 + 3.2 * width) + 500
+    for width in block.widths:
+        jobs, area = Jobs.of(processors, layout, tokens, block, width), width * block.rows / 128
+        tile = stages * (280 + 3.2 * area) + 500
         for splits in range(1, jobs.most_splits(layout) + 1):
-            last = tile / splits + (splits > 1) * (2000 + width * (15 + 12 * splits))
-            cycles[Tiling(1, width, splits)] = (
+            last = tile / splits + (splits > 1) * (2000 + area * (6 + 12 * splits))
+            cycles[Tiling(block, width, splits)] = (
                 jobs.whole / jobs.blocks * tile + bool(jobs.rest) * last
             )
     return min(cycles, key=cycles.__getitem__)

@@ -9,7 +9,11 @@ import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.matmul.reference import dequantize
-from tgi_trtllm._embedded.kernels.matmul.sizes import GEMV_SIZES, MIXED_TILE_TOKENS
+from tgi_trtllm._embedded.kernels.matmul.sizes import (
+    GEMV_SIZES,
+    MIXED_TILE_TOKENS,
+    TALL_TILE_TOKENS,
+)
 from tgi_trtllm._embedded.kernels.operands import FP8, BlockScaled
 from tgi_trtllm._embedded.weights.blocks import NARROWEST_BLOCK, cut, join
 from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear
@@ -23,7 +27,7 @@ class BlockScaledLinear(FusedLinear):
     weight: BlockScaled
     bias: Tensor | None
 
-    kernel_sizes = (*GEMV_SIZES, *(size + 1 for size in MIXED_TILE_TOKENS))
+    kernel_sizes = (*GEMV_SIZES, *(size + 1 for size in (*MIXED_TILE_TOKENS, TALL_TILE_TOKENS)))
 
 
 @dataclass(frozen=True)
