@@ -1,7 +1,7 @@
 """Compiles the GPU kernels side by side, where first use would compile them one after another."""
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 from threading import Lock
@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import torch
 
 from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel, defer_launches
 from tgi_trtllm._embedded.kernels.sample import sample
 from tgi_trtllm._embedded.kernels.sample.reference import SamplerInput
 from tgi_trtllm._embedded.models.base import CausalModel
@@ -48,8 +49,31 @@ def precompile(model: CausalModel, state: DeviceState, most_tokens: int) -> None
     jobs += [partial(forward, tokens) for tokens in sizes if tokens <= most_tokens]
     jobs += [partial(head, tokens) for tokens in DenseLinear.kernel_sizes]
     jobs += [partial(sampler, dtype) for dtype in {model.dtype, torch.float32}]
-    with launchers_kept_apart(), ThreadPoolExecutor(len(jobs)) as threads:
-        list(threads.map(run, jobs))
+    with launchers_kept_apart():
+        run_side_by_side([partial(run, job) for job in jobs])
+
+
+def run_side_by_side(jobs: Sequence[Callable[[], None]]) -> None:
+    """Their CUDA kernels are compiled and loaded, but not launched, so that no job waits for one
+    before it reaches the next. That leaves activations unset, as those of padding may be."""
+    kernels: dict[int, Kernel] = {}
+    builds: dict[str, Future[bytes]] = {}
+    lock = Lock()
+
+    def start(kernel: Kernel) -> None:
+        with lock:
+            kernels[id(kernel)] = kernel
+            if kernel.source not in builds:
+                builds[kernel.source] = compilers.submit(kernel.compile)
+
+    with (
+        ThreadPoolExecutor() as compilers,
+        ThreadPoolExecutor(len(jobs), initializer=defer_launches.set, initargs=(start,)) as threads,
+    ):
+        list(threads.map(lambda job: job(), jobs))
+    for kernel in kernels.values():
+        builds[kernel.source].result()
+        kernel.load()
 
 
 @contextmanager

@@ -1,7 +1,8 @@
 """A CUDA kernel that NVRTC compiles on first use, for the constants that it is given."""
 
 import ctypes
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, cached_property
 from hashlib import sha256
@@ -23,6 +24,9 @@ Constant = bool | int | float | str | torch.dtype
 """A string or a type is the name of an enumerator."""
 Argument = Tensor | None | int | float | TensorMap
 """A tensor or None is a pointer."""
+
+defer_launches: ContextVar[Callable[["Kernel"], None] | None] = ContextVar("defer", default=None)
+"""If a thread has set it, it gets that thread's kernels, which are not launched."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Kernel:
     def __call__(self, grid: tuple[int, int], *arguments: Argument) -> None:
         from cuda.bindings import driver
 
+        if deferring := defer_launches.get():
+            return deferring(self)
         config = driver.CUlaunchConfig()
         config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
         config.blockDimX, config.blockDimY, config.blockDimZ = self.threads, 1, 1
@@ -53,11 +59,16 @@ class Kernel:
         config.hStream = driver.CUstream(torch.cuda.current_stream(self.gpu.device).cuda_stream)
         if self.gpu.is_hopper:
             config.attrs, config.numAttrs = [_dependent_launch()], 1
+        function, values = self.load(), list(map(c_value, arguments))
+        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        _check(driver.cuLaunchKernelEx(config, function, ctypes.addressof(pointers), 0))
+
+    def load(self) -> Any:
+        from cuda.bindings import driver
+
         # A thread that has only allocated from PyTorch's cache has no context yet.
         _check(driver.cuCtxSetCurrent(_context(self.gpu.device.index)))
-        values = list(map(c_value, arguments))
-        pointers = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        _check(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
+        return self._function
 
     def compile(self) -> bytes:
         """A cubin. It is kept in Triton's cache, so that one setting places all kernels."""
