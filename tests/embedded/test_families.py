@@ -82,19 +82,15 @@ def test_windows_free_their_pages_so_a_sequence_outgrows_the_cache(tmp_path, var
     assert_greedy(reference, request, answer_all(engine, [request])[0], TOLERANCE)
 
 
-def test_the_last_block_computes_only_what_a_long_prompt_samples(family):
-    check_long_prompt(*family)
-
-
-def test_the_same_after_recurrent_layers(tmp_path):
+@pytest.mark.parametrize("variant", BEYOND_LLAMA)
+def test_the_last_block_computes_only_what_a_long_prompt_samples(tmp_path, variant):
+    """Two full steps that take a graph, and one without, beside a stream. One hybrid ends in
+    attention, as the published ones do, and the other in a recurrent layer, which takes all."""
     layer_types = ["linear_attention", "linear_attention", "full_attention"]
-    check_long_prompt(tmp_path, save_random(tmp_path, "qwen3.5", layer_types=layer_types))
-
-
-def check_long_prompt(folder, reference):
-    """Two full steps that take a graph, and one without, beside a stream."""
+    overrides = {"layer_types": layer_types} if variant == "qwen3.5" else {}
+    reference = save_random(tmp_path, variant, **overrides)
     settings = LIKE_A_GPU | {"graph_sizes": (1, 2, 80)}
-    engine = load(folder, settings, max_batch_prefill_tokens=160, prefix_caching=False)
+    engine = load(tmp_path, settings, max_batch_prefill_tokens=160, prefix_caching=False)
     last = (blocks := engine.worker.model.blocks)[-1]
     blocks[-1] = Mock(wraps=last, mixer=last.mixer, mixer_norm=last.mixer_norm)
     requests = [Request(1, random_prompt(2), 8), Request(2, random_prompt(420), 3)]
