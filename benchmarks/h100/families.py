@@ -17,9 +17,9 @@ from benchmarks.h100.shapes import SHAPES, config_of
 from tgi_trtllm._bench.workload import Workload
 
 # Streams, tokens in and out, and requests.
-_LOADS = (1, (128, 128), 4), (8, (1024, 256), 8), (32, (1024, 256), 32), (256, (1024, 256), 256)
+LOADS = (1, (128, 128), 4), (8, (1024, 256), 8), (32, (1024, 256), 32), (256, (1024, 256), 256)
 _SATURATED = 1000, (1000, 1000), 1000
-_COUNTED_PROMPT_TOKENS = 32_000
+COUNTED_PROMPT_TOKENS = 32_000
 """Of all streams together. Many streams get shorter prompts, so that all decode in one step."""
 
 
@@ -30,7 +30,7 @@ def measure_family(name: str, llama: Path) -> Iterator[Figure]:
     try:
         with serve(model) as (server, seconds):
             yield Figure(f"{name}, start to first token, cold kernel cache", seconds, "s")
-            for streams, lengths, requests in (*_LOADS, *[_SATURATED] * (name == "gpt-oss-20b")):
+            for streams, lengths, requests in (*LOADS, *[_SATURATED] * (name == "gpt-oss-20b")):
                 figure = throughput(name, run(server.url, lengths, requests, concurrency=streams))
                 if experts and streams > 1:
                     batched[streams] = figure
@@ -73,7 +73,7 @@ def _distinct_experts(
     engine = Engine.load(model, options)
     for streams in batches:
         counts.clear()
-        length = min(_COUNTED_PROMPT_TOKENS // streams, 1024)
+        length = min(COUNTED_PROMPT_TOKENS // streams, 1024)
         for id, prompt in enumerate(Workload(length, requests=streams).prompts(0)):
             engine.add(Request(id, prompt, 24))
         with patch("tgi_trtllm._embedded.layers.moe.route", counting):
