@@ -1,5 +1,8 @@
 """Sliding windows give back the pages behind them, and every answer stays transformers' own."""
 
+from math import prod
+
+import numpy as np
 import pytest
 import torch
 from transformers import RepetitionPenaltyLogitsProcessor
@@ -17,6 +20,7 @@ from tests.embedded.driving import (
 )
 from tgi_trtllm._contract import Request, Sampling
 from tgi_trtllm._embedded.cache.specs import CacheLayout, Paged
+from tgi_trtllm._embedded.kernels.batch import KvCache
 
 both_loops = pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["in-turn", "overlapped"])
 
@@ -89,12 +93,56 @@ def test_ngrams_are_found_behind_the_window(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("full", "sliding", "groups", "buffers"),
-    [(32, 0, 1, 32), (0, 32, 1, 32), (12, 12, 2, 12), (8, 40, 6, 8), (10, 52, 5, 13)],
+    ("full", "sliding", "groups", "each"),
+    [(32, 0, 1, 32), (0, 32, 1, 32), (12, 12, 2, 12), (8, 40, 6, 8), (10, 52, 7, 10)],
 )
-def test_layers_fall_into_groups_of_one_size(full, sliding, groups, buffers):
-    specs = [Paged((2, 8, 64))] * full + [Paged((2, 8, 64), 128)] * sliding
+def test_layers_fall_into_groups_of_one_size(full, sliding, groups, each):
+    layout = CacheLayout.of([Paged((2, 8, 64))] * full + [Paged((2, 8, 64), 128)] * sliding)
+    assert (len(layout.windows), layout.token_values) == (groups, each * 2 * 8 * 64)
+
+
+def gemma4(periods, full_heads, sliding_heads, window=1024, between=5):
+    sliding = [Paged((2, sliding_heads, 256), window)] * between
+    return [*sliding, Paged((2, full_heads, 512))] * periods
+
+
+GEMMA_4 = {
+    "26B-A4B": (gemma4(5, 2, 8), 24, 216),
+    "26B-A4B and a draft": ([*gemma4(5, 2, 8), Paged((2, 8, 128))], 24, 216),
+    "26B-A4B on 4 ranks": (gemma4(5, 1, 2), 10, 50),
+    "31B": (gemma4(10, 4, 16), 80, 800),
+    "E4B": (gemma4(4, 2, 2, 512), 16, 40),
+    "E2B": (gemma4(3, 1, 1, 512, between=4), 6, 12),
+}
+
+
+@pytest.mark.parametrize(("specs", "full", "sliding"), GEMMA_4.values(), ids=GEMMA_4)
+def test_heads_of_different_sizes_share_pages(specs, full, sliding):
+    """The KiB that a token takes in 16 bits, in the full and in the sliding layers."""
     layout = CacheLayout.of(specs)
-    assert (len(layout.windows), len(layout.buffers)) == (groups, buffers)
-    assert len(set(layout.layers)) == len(specs)
-    assert [layout.windows[group] for group, _ in layout.layers] == [one.window for one in specs]
+    groups = layout.windows.count(None), len(layout.windows) - layout.windows.count(None)
+    assert [count * layout.token_values / 512 for count in groups] == [full, sliding]
+
+
+@pytest.mark.parametrize(
+    "specs",
+    [
+        *(specs for specs, _, _ in GEMMA_4.values()),
+        [Paged((2, 3, 16)), Paged((2, 1, 16), 20), Paged((2, 2, 16), 20), Paged((2, 1, 16))],
+        [Paged((1, 1, 48)), Paged((2, 2, 20))],
+    ],
+)
+def test_no_two_layers_or_pages_share_a_value(specs):
+    layout = CacheLayout.of(specs)
+    groups, pages = len(layout.windows), 2 * len(layout.windows)
+    cache = KvCache(layout, pages, (1, 2), torch.int32, torch.device("cpu"))
+    cache.pool.zero_()
+    taken = np.array([(page % groups, 0, page // groups, 1 + page) for page in range(pages)])
+    *where, numbers = torch.tensor(cache.table_entries(taken)).T
+    cache.block_tables[tuple(where)] = numbers.int()
+    rows = cache.locate(torch.zeros(32, dtype=torch.int64), torch.arange(32))
+    for spec, (entries, _, table) in zip(specs, cache.layers, strict=True):
+        assert layout.windows[layout.tables[table].group] == spec.window
+        entries[:, :, rows[table]] += 1
+    assert cache.pool.count_nonzero() == 32 * sum(prod(spec.entry) for spec in specs)
+    assert not cache.pool[:, 0].any()

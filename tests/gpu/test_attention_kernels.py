@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.gpu.compare import assert_near, needs_kernels, sizes
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, Paged, pages_for
 from tgi_trtllm._embedded.kernels.attention import attend, store_kv
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.batch import BatchImages
@@ -56,16 +56,15 @@ BATCHES = sizes(
 )
 
 
-def make_batch(bench, layer, chunks, padded_rows, cache_dtype):
+def make_batch(bench, layer, chunks, padded_rows, cache_dtype, neighbours=()):
     """The pages behind a window are the last one, which is full of NaN."""
     pages = 1 + sum(pages_for(sum(chunk)) for chunk in chunks)
     config = SimpleNamespace(device=bench.device, gpu=bench.gpu, cache_dtype=cache_dtype)
-    layout = CacheLayout.of([layer.cache_spec])
+    layout = CacheLayout.of([layer.cache_spec, *neighbours])
     state = DeviceState(layout, Capacity(len(chunks), 4096, pages, 8192), config)
-    entries = state.cache.layers[0][0]
-    values = bench.random(*entries.shape)
-    values[:, :, -PAGE_SIZE:] = torch.nan
-    entries.copy_(values)
+    values = bench.random(*state.cache.pool.shape)
+    values[:, -1] = torch.nan
+    state.cache.pool.copy_(values)
     free, prefills, new_pages = iter((1 + torch.randperm(pages - 1)).tolist()), [], []
     for slot, (cached, new) in enumerate(sorted(chunks, key=lambda chunk: chunk[1])):
         prefills.append(PrefillChunk(slot, cached, np.zeros(new, np.int32)))
@@ -124,6 +123,24 @@ def test_late_queries_are_rounded_beside_an_fp8_cache(cuda_bench, monkeypatch, h
     assert torch.equal(has_three_bits, positions >= 100)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    sizes(
+        [{"heads": 2, "kv_heads": 2, "head_dim": 64, "window": 37}],
+        [
+            {"heads": 16, "kv_heads": 8, "head_dim": 256, "window": 1024},
+            {"heads": 16, "kv_heads": 8, "head_dim": 256, "window": 1024, "fp8": True},
+            {"heads": 16, "kv_heads": 2, "head_dim": 512},
+        ],
+    ),
+    ids=lambda settings: "-".join(map(str, settings.values())),
+)
+def test_pages_that_also_hold_heads_of_another_size(cuda_bench, settings):
+    chunks = sizes([(70, 1), (45, 40)], [(5000, 1), (300, 3), (3000, 700)])
+    neighbour = Paged((2, 1, 128), settings.get("window"))
+    check_attention(cuda_bench, settings, chunks, None, neighbours=[neighbour])
+
+
 def test_attention_of_other_machines(other_bench):
     settings = sizes([LAYERS[0]], [{"heads": 32, "kv_heads": 8, "head_dim": 128}])[-1]
     check_attention(
@@ -161,7 +178,7 @@ def test_mrope_shifts_each_sequences_positions(bench):
     check_attention(bench, settings, [(70, 1), (17, 7)], 16, with_shifts)
 
 
-def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: None):
+def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: None, neighbours=()):
     settings = dict(settings)
     normed, fp8, size = settings.pop("normed", 0), settings.pop("fp8", 0), settings["head_dim"]
     rotated = settings.pop("rotated", size)
@@ -180,7 +197,8 @@ def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: N
         value_scale=0.3,
         **settings,
     )
-    batch, rows = make_batch(bench, layer, chunks, padded_rows, FP8 if fp8 else bench.dtype)
+    cache_dtype = FP8 if fp8 else bench.dtype
+    batch, rows = make_batch(bench, layer, chunks, padded_rows, cache_dtype, neighbours)
     change(batch)
     reference_batch = replace(batch, cache=deepcopy(batch.cache))
     query_heads = layer.heads * layer.query_step
@@ -192,7 +210,11 @@ def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: N
     queries = slice(query_heads * size)
     assert_near(qkv[:, queries], reference_qkv[:, queries], 0.01)
     entries = (
-        side.layer_cache(0).entries.float()[:, :, PAGE_SIZE:-PAGE_SIZE].permute(2, 0, 1, 3)
+        side.cache.pool[:, 1:-1]
+        .float()
+        .unflatten(2, (PAGE_SIZE, -1))
+        .permute(1, 2, 0, 3)
+        .flatten(0, 1)
         for side in (batch, reference_batch)
     )
     assert_near(*entries, 0.06 if fp8 else 0.01)

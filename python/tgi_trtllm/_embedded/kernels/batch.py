@@ -4,17 +4,19 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout
+from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, Place
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.lora.operands import BatchAdapters
 from tgi_trtllm._embedded.kernels.states import LayerStates, RecurrentStates
 
 
 class KvCache:
-    """Every layer's entries, and every group's block table."""
+    """Every layer's entries, and the block tables."""
 
     def __init__(
         self,
@@ -25,34 +27,55 @@ class KvCache:
         device: torch.device,
     ) -> None:
         """`table_shape` is the slots, and the pages that each may have. Page 0 is extra."""
-        length = (pages + 1) * PAGE_SIZE
-        buffers = [
-            torch.empty(*entry[:-1], length, entry[-1], dtype=dtype, device=device)
-            for entry in layout.buffers
-        ]
+        self._layout = layout
+        piece = layout.token_values if layout.is_page_major else layout.layers[0].entry[-1]
+        pieces = layout.token_values // piece, pages + 1, PAGE_SIZE * piece
+        self.pool = torch.empty(pieces, dtype=dtype, device=device)
+        """[a page's pieces, pages, values]"""
         slots, width = table_shape
         # Each table starts on 16 bytes, or Triton would compile again for each alignment.
-        shape = (len(layout.windows), slots, width + -width % 4)
+        shape = (len(layout.tables), slots, width + -width % 4)
         self.block_tables = torch.zeros(shape, dtype=torch.int32, device=device)
         self.layers = [
-            (buffers[buffer], self.block_tables[group], group) for group, buffer in layout.layers
+            (self._entries(one), self.block_tables[one.table], one.table) for one in layout.layers
         ]
         self.rope_shifts: Tensor | None = None
         """[slots], if images are served with M-RoPE: what it adds to the positions of text."""
 
+    def _entries(self, place: Place) -> Tensor:
+        """In a page-major pool the heads overlap, and the block table skips the others' rows."""
+        (kinds, heads, size), pages = place.entry, self.pool.shape[1]
+        rows = ((pages - 1) * self._layout.tables[place.table].step + 1) * PAGE_SIZE
+        apart = PAGE_SIZE if self._layout.is_page_major else rows
+        strides = heads * apart * size, apart * size, size, 1
+        return self.pool.as_strided((kinds, heads, rows, size), strides, place.offset * apart)
+
+    def table_entries(self, pages: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Turns rows of group, slot, index and page into rows of table, slot, index and value."""
+        if not self._layout.is_page_major:
+            return pages
+        groups, steps = np.transpose(self._layout.tables)
+        rows, tables = (pages[:, :1] == groups).nonzero()
+        return np.column_stack([tables, pages[rows, 1:3], pages[rows, 3] * steps[tables]])
+
     def locate(self, slots: Tensor, positions: Tensor) -> Tensor:
-        """The slot mappings, [groups, ...]: where these positions of these sequences lie."""
+        """The slot mappings, [tables, ...]: where these positions of these sequences lie."""
         pages = self.block_tables[:, slots, positions // PAGE_SIZE]
         return torch.add(positions % PAGE_SIZE, pages, alpha=PAGE_SIZE)
 
 
 class LayerCache(NamedTuple):
     entries: Tensor
-    """[keys and values, KV heads, pages * PAGE_SIZE, head size]"""
+    """[keys and values, KV heads, pages * PAGE_SIZE, head size]. See `rows_between_heads`."""
     block_table: Tensor
     """int32 [slots, pages]. Pages behind a window may be another sequence's by now."""
     slot_mapping: Tensor
     """Where in `entries` each token's key and value go."""
+
+
+def rows_between_heads(entries: Tensor) -> int:
+    """It is not their length in a page-major pool."""
+    return entries.stride(1) // entries.shape[-1]
 
 
 class Run(NamedTuple):
@@ -100,7 +123,7 @@ class Batch:
     slots: Tensor
     positions: Tensor
     slot_mappings: Tensor
-    """[cache groups, tokens]"""
+    """[block tables, tokens]"""
     padding_slot: int
     """The slot of the tokens that only fill a CUDA graph. Their activations may be NaN."""
     decode_tiles: Tensor
@@ -138,8 +161,8 @@ class Batch:
         return self.images.ahead if self.images else None
 
     def layer_cache(self, layer: int) -> LayerCache:
-        entries, block_table, group = self.cache.layers[layer]
-        return LayerCache(entries, block_table, self.slot_mappings[group])
+        entries, block_table, number = self.cache.layers[layer]
+        return LayerCache(entries, block_table, self.slot_mappings[number])
 
     def layer_states(self, layer: int) -> LayerStates:
         pool, runs = cast(tuple[RecurrentStates, Tensor], self.recurrent)

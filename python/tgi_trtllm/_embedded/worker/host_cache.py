@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.kernels.staging import stage
 from tgi_trtllm._embedded.kernels.staging.reference import Pieces
 from tgi_trtllm._embedded.step import Capacity, HostCopy, HostKind, Transfer
@@ -71,9 +70,8 @@ class _HostPool:
 class HostCache:
     def __init__(self, state: DeviceState, capacity: Capacity) -> None:
         self._gpu, self._device = state.gpu, state.device
-        buffers = {entries.data_ptr(): entries for entries, _, _ in state.cache.layers}.values()
-        pages = [one.view(-1, capacity.pages + 1, PAGE_SIZE * one.shape[-1]) for one in buffers]
-        self._pools: dict[HostKind, _HostPool] = {"page": _HostPool(pages, capacity.host_pages)}
+        pages = _HostPool([state.cache.pool], capacity.host_pages)
+        self._pools: dict[HostKind, _HostPool] = {"page": pages}
         if recurrent := state.recurrent:
             states = [one.flatten(2) for one in (recurrent.states, recurrent.rings)]
             self._pools["state"] = _HostPool(states, capacity.host_states)

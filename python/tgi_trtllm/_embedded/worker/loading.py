@@ -85,7 +85,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     # A draft's cache is updated some steps late, when a window's pages may be another's.
     draft_layers = drafter.attention if drafter else ()
     specs += [replace(layer.cache_spec, window=None) for layer in draft_layers]
-    layout = CacheLayout.of(specs, model.recurrent)
+    layout = CacheLayout.of(specs, model.recurrent, parallel.most)
     aux_layers = drafter.aux_layers if drafter else config.aux_layers
     pages, max_length, states = size_cache(
         folder, model, layout, aux_layers, config, parallel, adapters, images

@@ -74,7 +74,7 @@ def size_cache(
     # An image that cannot be cut needs all its pages at once, beside those of the window.
     image = images.support.bidirectional_tokens if images else 0
     groups = [group_for(window and window + image, config.drafts) for window in layout.windows]
-    token_bytes = len(groups) * layout.page_values * config.cache_dtype.itemsize // PAGE_SIZE
+    token_bytes = len(groups) * layout.token_values * config.cache_dtype.itemsize
     # All ranks have the same pages, so the one with the largest share decides how many.
     token_bytes = parallel.most(token_bytes)
     asked, state_bytes = config.cache_tokens, parallel.most(_state_bytes(layout, config))
@@ -90,7 +90,7 @@ def size_cache(
         spare = free = parallel.least(spare_bytes(config))
         # Some buffers grow with the longest sequence, which even the whole of that memory limits.
         reach = longest_sequence(groups, pages_for(spare // token_bytes) * len(groups), length)
-        tables = config.slots * (reach + len(groups) * pages_for(reach)) * 4
+        tables = config.slots * (reach + len(layout.tables) * pages_for(reach)) * 4
         graph_sets = (1 + len(adapters.reaches if adapters else ())) * (2 if images else 1)
         spare -= tables + _step_bytes(model, aux_layers, config, reach, activations, graph_sets)
         # The tower has finished before a step outside the graphs needs its memory.
@@ -114,6 +114,7 @@ def size_cache(
         states = states_within(budget := _CPU_CACHE_BYTES // parallel.size)
         affordable = max(budget // token_bytes, config.max_total_tokens or 0)
     pages_each = pages_for(asked or min(affordable, config.slots * length))
+    pages_each = min(pages_each, parallel.least(layout.max_pages) // len(groups))
     longest = longest_sequence(groups, pages_each * len(groups), length)
     if longest < (config.max_total_tokens or 0):
         raise UserError(

@@ -56,8 +56,9 @@ class DeviceState:
         """Takes in the step's new pages and sequences."""
         device = self.device
         if len(step.new_pages):
-            groups, slots, indexes, pages = upload(step.new_pages, device).unbind(dim=1)
-            self.cache.block_tables[groups, slots, indexes] = pages.int()
+            entries = upload(self.cache.table_entries(step.new_pages), device)
+            tables, slots, indexes, pages = entries.unbind(dim=1)
+            self.cache.block_tables[tables, slots, indexes] = pages.int()
         if self.recurrent:
             _apply_to_states(self.recurrent, step, device)
         if (shifts := self.cache.rope_shifts) is not None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE
 from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE, AttentionParams
-from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.batch import Batch, rows_between_heads
 from tgi_trtllm._embedded.kernels.cuda.kernel import Argument, Constant, Kernel
 from tgi_trtllm._embedded.kernels.cuda.tensor_map import TensorMap
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
@@ -99,7 +99,7 @@ def _arguments(
     key_scale, value_scale = layer.cache_scales(entries)
     tensors = qkv, entries, layer.sinks, output, block_table, tiles, batch.slots, batch.positions
     scales = float(layer.scale * key_scale), float(value_scale)
-    return *tensors, entries.shape[2], block_table.shape[1], *scales
+    return *tensors, rows_between_heads(entries), block_table.shape[1], *scales
 
 
 @cache

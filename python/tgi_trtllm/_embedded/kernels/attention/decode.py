@@ -17,7 +17,7 @@ from tgi_trtllm._embedded.kernels.attention.online_softmax import (
     start_softmax,
 )
 from tgi_trtllm._embedded.kernels.attention.params import MAX_KV_SPLITS, AttentionParams
-from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.batch import Batch, rows_between_heads
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
@@ -45,7 +45,7 @@ def decode_attention(
     keys_per_pass, warps, stages = _tiling(gpu, size * entries.itemsize, splits)
     _attend[len(batch.decode_tiles) * layer.kv_heads, splits](
         qkv, entries, layer.sinks, parts, weights, block_table, batch.decode_tiles, batch.slots,
-        batch.positions, batch.split_size, entries.shape[2], block_table.shape[1],
+        batch.positions, batch.split_size, rows_between_heads(entries), block_table.shape[1],
         layer.scale * key_scale, value_scale, layer.heads, layer.kv_heads, qkv.shape[1] // size,
         layer.query_step, size, size_block, layer.decode_tile_queries, keys_per_pass,
         layer.window or 0, layer.softcap,

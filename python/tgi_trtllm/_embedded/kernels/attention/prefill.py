@@ -12,7 +12,7 @@ from tgi_trtllm._embedded.kernels.attention.online_softmax import (
     start_softmax,
 )
 from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE, AttentionParams
-from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.batch import Batch, rows_between_heads
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
@@ -36,7 +36,7 @@ def prefill_attention(
     _attend[layer.heads * (PREFILL_TILE // queries), len(tiles)](
         qkv, entries, layer.sinks, output, block_table, tiles, batch.slots, batch.positions,
         batch.ahead if layer.bidirectional else None,
-        entries.shape[2], block_table.shape[1], layer.scale * key_scale, value_scale,
+        rows_between_heads(entries), block_table.shape[1], layer.scale * key_scale, value_scale,
         layer.heads, layer.kv_heads, qkv.shape[1], layer.query_step, layer.stores, layer.head_dim,
         size_block, queries, keys, layer.window or 0, layer.softcap,
         num_warps=warps, num_stages=stages, **gpu.pdl,

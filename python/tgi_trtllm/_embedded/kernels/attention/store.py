@@ -7,7 +7,7 @@ from triton.language.extra.cuda import gdc_launch_dependents
 
 from tgi_trtllm._embedded.kernels import operands
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
-from tgi_trtllm._embedded.kernels.batch import Batch
+from tgi_trtllm._embedded.kernels.batch import Batch, rows_between_heads
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
 
@@ -26,7 +26,7 @@ def store_kv(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Non
     _store[len(qkv), -(-heads // _HEADS_PER_PROGRAM)](
         qkv, entries, rope, rope_rows, shifts, None if shifts is None else batch.slots,
         layer.query_scales, query_norm and query_norm.weight, key_norm and key_norm.weight,
-        batch.positions, slot_mapping, entries.shape[2],
+        batch.positions, slot_mapping, rows_between_heads(entries),
         query_norm.eps if query_norm else 0.0, key_scale, value_scale,
         layer.heads, layer.new_kv_heads, layer.query_step, layer.head_dim // 2,
         power_of_two(layer.head_dim // 2), _HEADS_PER_PROGRAM, *layer.rope_pairs, layer.value_norm,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -75,7 +76,9 @@ def _run(
     layout = CacheLayout.of([layer.cache_spec for layer in layers])
     pages = sequences * len(layout.windows)
     cache = KvCache(layout, pages, (sequences, 1), dtype, device)
-    cache.block_tables[:, :, 0] = torch.arange(pages).view(-1, sequences)
+    first_pages = [(*divmod(page, sequences), 0, page) for page in range(pages)]
+    *where, numbers = torch.tensor(cache.table_entries(np.array(first_pages)), device=device).T
+    cache.block_tables[tuple(where)] = numbers.int()
     logits: dict[tuple[int, int], Tensor] = {}
     for chunks in steps:
         places = [
