@@ -1,6 +1,8 @@
 //! Counts the values in JSON text before it is parsed. A value can take two bytes as text, and
 //! hundreds once it is parsed and copied into a chat template, so a limit on bytes is not enough.
 
+use memchr::memchr2;
+
 /// A context of a million tokens holds about 200,000 values as tools, and fewer as messages.
 const MAX_VALUES: usize = 1 << 18;
 
@@ -89,11 +91,15 @@ impl JsonValues {
 /// The inside of a string that has just opened, and what follows it.
 fn split_string(json: &[u8]) -> (&[u8], &[u8]) {
     let mut index = 0;
-    while let Some(&byte) = json.get(index) {
-        if byte == b'"' {
+    while let Some(plain) = json
+        .get(index..)
+        .and_then(|rest| memchr2(b'"', b'\\', rest))
+    {
+        index += plain;
+        if json[index] == b'"' {
             return (&json[..index], &json[index + 1..]);
         }
-        index += if byte == b'\\' { 2 } else { 1 };
+        index += 2;
     }
     (json, &[])
 }

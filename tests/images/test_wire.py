@@ -1,4 +1,5 @@
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -22,3 +23,14 @@ def test_arrays_cross_in_the_window_if_they_fit_and_outlive_it(expected_bytes):
     window[:] = 255
     assert value == {"tokens": 3}
     np.testing.assert_equal(received, arrays)
+
+
+def test_large_arrays_are_read_while_they_are_written():
+    sizes = {"a": 700_001, "empty": 0, "b": 3, "c": 2_500_000}
+    window, (ours, theirs) = np.zeros(4 << 20, np.uint8), socket.socketpair()
+    with ours, theirs, ThreadPoolExecutor(1) as thread:
+        for random in map(np.random.default_rng, range(2)):
+            arrays = {name: random.integers(256, size=n, dtype="u1") for name, n in sizes.items()}
+            received = thread.submit(receive, ours, window)
+            send(theirs, None, arrays, window)
+            np.testing.assert_equal(received.result()[1], arrays)

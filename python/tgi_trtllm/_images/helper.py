@@ -22,6 +22,8 @@ from tgi_trtllm._images.wire import Arrays, Window, map_window, receive, send
 from tgi_trtllm._images.workers import IMAGE_SECONDS, Settings
 
 _Process = Callable[[Image.Image], tuple[dict[str, Any], Arrays]]
+_THREADS = min(os.cpu_count() or 1, 4)
+"""Of one worker, for a processor that works in PyTorch."""
 
 
 def _load(settings: Settings) -> _Process:
@@ -48,9 +50,12 @@ def _load(settings: Settings) -> _Process:
 
 
 def _work(connection: socket.socket, window: Window, process: _Process, max_pixels: int) -> None:
+    import torch
+
     os.nice(5)  # Running streams come first.
+    torch.set_num_threads(_THREADS)
     while True:
-        _, arrays = receive(connection)
+        _, arrays = receive(connection, window)
         signal.alarm(IMAGE_SECONDS)
         try:
             answer = process(decode(arrays["file"].tobytes(), max_pixels))

@@ -25,6 +25,7 @@ _WINDOW_BYTES = 128 << 20
 _ALIGNMENT = 64
 _SLACK_BYTES = 8 * _ALIGNMENT
 _TOUCHED_AT_ONCE = 2 << 20
+_PIECES, _LEAST_PIECE_BYTES = 4, 512 << 10
 
 
 @contextmanager
@@ -47,18 +48,24 @@ def send(
     arrays: Arrays | None = None,
     window: Window | None = None,
 ) -> None:
-    layout, streamed, used = [], [], 0
+    layout, shared, streamed, used = [], [], [], 0
     for name, array in (arrays or {}).items():
         data, offset = _bytes_of(np.ascontiguousarray(array)), None
         start = used + -used % _ALIGNMENT
         if window is not None and start + len(data) <= len(window):
             offset, used = start, start + len(data)
-            window[offset:used] = data
+            shared.append((offset, used, data))
         else:
             streamed.append(data)
         layout.append((name, array.dtype.str, array.shape, offset))
     header = json.dumps([value, layout, used]).encode()
     connection.sendall(len(header).to_bytes(4, "little") + header)
+    if window is not None:
+        for piece in _pieces(used):
+            for start, end, data in shared:
+                if (low := max(start, piece.start)) < (high := min(end, piece.stop)):
+                    window[low:high] = data[low - start : high - start]
+            connection.sendall(b".")
     for data in streamed:
         connection.sendall(data)
 
@@ -74,13 +81,21 @@ def receive(
         room = np.empty(used, np.uint8)
     room.resize(used, refcheck=False)
     if window is not None:
-        room[:] = window[:used]
+        for piece in _pieces(used):
+            _read(connection, "u1", [1])
+            room[piece] = window[piece]
     return value, {
         name: _read(connection, dtype, shape)
         if offset is None
         else np.ndarray(shape, dtype, room, offset)
         for name, dtype, shape, offset in layout
     }
+
+
+def _pieces(size: int) -> list[slice]:
+    """One end copies a piece out while the other copies the next one in."""
+    step = max(-(-size // _PIECES), _LEAST_PIECE_BYTES)
+    return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
 def _room_while_waiting(connection: socket.socket, size: int) -> NDArray[np.uint8]:

@@ -23,6 +23,8 @@ _ENVIRONMENT = {
     # Thread pools do not survive a fork.
     "OMP_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
+    # The threads that a worker starts later would otherwise spin between tasks.
+    "OMP_WAIT_POLICY": "passive",
     # glibc then keeps one image's memory for the next, which would fault in each page again.
     "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
@@ -84,7 +86,7 @@ class Workers:
         for connect in (self._idle_or_new, self._fork):
             connection, window = worker = connect()
             try:
-                send(connection, None, {"file": np.frombuffer(file, np.uint8)})
+                send(connection, None, {"file": np.frombuffer(file, np.uint8)}, window)
                 facts, inputs = receive(connection, window, self._last_bytes)
             except ConnectionError:
                 connection.close()

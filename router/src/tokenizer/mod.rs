@@ -2,6 +2,7 @@
 
 mod decoder;
 mod pieces;
+mod runs;
 mod slices;
 mod window;
 

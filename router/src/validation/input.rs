@@ -248,7 +248,11 @@ impl Encoder {
             let added = add_special_tokens.then(|| tokenizer.added_around());
             added.map_or((0, 0), |(before, after)| (before.len(), after.len()))
         };
-        self.fit(tokenizer.encode(text, add_special_tokens)?, images, added)
+        let ids = match self.image_tokens.as_ref().filter(|_| !images.is_empty()) {
+            Some(tokens) => tokenizer.encode_with_runs(text, add_special_tokens, tokens.id),
+            None => tokenizer.encode(text, add_special_tokens),
+        };
+        self.fit(ids?, images, added)
     }
 
     /// An end of the text that is sure to hold too many tokens. Finding one costs what the context

@@ -41,6 +41,7 @@ class ImageEncoder:
         """In tokens."""
         self._results: OrderedDict[bytes, Tensor] = OrderedDict()
         self._under_way: tuple[bytes, TowerRun] | None = None
+        self._encoded: Tensor
         # Those take decode tiles, which are causal.
         small = () if tower.bidirectional else _SMALL_GRAPHS
         self.graph_sizes = [
@@ -81,9 +82,24 @@ class ImageEncoder:
         )
         return kept, run
 
-    def pack(self, step: StepInput, tokens: int) -> dict[bytes, str]:
-        """Prepares `for_batch`, for the step padded to `tokens`. Returns why the tower failed on
-        any image."""
+    def encode(self, step: StepInput) -> dict[bytes, str]:
+        """Makes the embeddings of the step's image tokens. Returns why the tower failed on any
+        image. Such an image gets zeros, so that the step can run for the other sequences."""
+        pieces, failed = [], dict[bytes, str]()
+        for part in (part for chunk in step.chunks for part in chunk.images):
+            if not (self._parallel.rank or part.key in self._results or part.key in failed):
+                failed |= self._run(part)
+            if part.key in self._results:
+                self._results.move_to_end(part.key)
+                pieces.append(self._results[part.key].narrow(1, part.first, len(part.offsets)))
+            else:
+                shape = self.tower.levels, len(part.offsets), self.tower.width
+                pieces.append(torch.zeros(shape, dtype=self._dtype, device=self._device))
+        self._encoded = self._parallel.broadcast(torch.cat(pieces, dim=1))
+        return failed
+
+    def pack(self, step: StepInput, tokens: int) -> None:
+        """After `encode`, prepares `for_batch` for the step padded to `tokens`."""
         end, rows = step.decode_tokens, []
         shifts, ahead = np.zeros((tokens, 3), np.int64), np.zeros(tokens, np.int64)
         for chunk in step.chunks:
@@ -93,13 +109,12 @@ class ImageEncoder:
             for part in chunk.images:
                 rows.append(own := where.start + part.offsets)
                 ahead[own] = _left_in_run(own)
-        embeddings, failed = self._encode(step)
         indexes = upload(np.concatenate(rows), self._device)
-        self._embeddings[:, :tokens].zero_().index_copy_(1, indexes, embeddings)
+        self._embeddings[:, :tokens].zero_().index_copy_(1, indexes, self._encoded)
+        del self._encoded
         self._mask.zero_().index_fill_(0, indexes, True)
         self._shifts[:tokens] = upload(shifts, self._device)
         self._ahead[:tokens] = upload(ahead, self._device, np.int32)
-        return failed
 
     def advance(self, work: TowerSlice) -> None:
         """Drops any other image that is under way. A chunk that has the image does what is left."""
@@ -127,21 +142,6 @@ class ImageEncoder:
             rotation,
             self._ahead[:tokens] if self.tower.bidirectional else None,
         )
-
-    def _encode(self, step: StepInput) -> tuple[Tensor, dict[bytes, str]]:
-        """The embeddings of the step's image tokens, and why the tower failed on any image. Such
-        an image gets zeros, so that the step can run for the other sequences."""
-        pieces, failed = [], dict[bytes, str]()
-        for part in (part for chunk in step.chunks for part in chunk.images):
-            if not (self._parallel.rank or part.key in self._results or part.key in failed):
-                failed |= self._run(part)
-            if part.key in self._results:
-                self._results.move_to_end(part.key)
-                pieces.append(self._results[part.key].narrow(1, part.first, len(part.offsets)))
-            else:
-                shape = self.tower.levels, len(part.offsets), self.tower.width
-                pieces.append(torch.zeros(shape, dtype=self._dtype, device=self._device))
-        return self._parallel.broadcast(torch.cat(pieces, dim=1)), failed
 
     def _take_run(self, key: bytes) -> TowerRun | None:
         if self._under_way is None or self._under_way[0] != key:

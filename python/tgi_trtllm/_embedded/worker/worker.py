@@ -108,6 +108,9 @@ class Worker:
 
     @torch.inference_mode()
     def forward(self, step: StepInput) -> None:
+        if self.images and step.has_images:
+            # The tower needs nothing of what follows, and runs while the host prepares it.
+            self._failed_images = self.images.encode(step)
         if self._draft_cache:
             self._draft_cache.apply(step)
         if self._host_cache and (transfer := step.transfer):
@@ -142,7 +145,7 @@ class Worker:
         values, shape, fits_graph = self._packer.pack(step, graph_sizes, mostly_prefill=stops)
         reach = self._adapters.pack(step, shape.tokens) if self._adapters else None
         if self.images and has_images:
-            self._failed_images = self.images.pack(step, shape.tokens)
+            self.images.pack(step, shape.tokens)
         if self.images and step.tower_slice:
             self.images.advance(step.tower_slice)
         extras = _Extras(reach, has_images, stops)
