@@ -1,6 +1,9 @@
 """Pictures as people save them give the pixels that a viewer shows."""
 
 import io
+import struct
+import zlib
+from base64 import b64decode
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from PIL import Image
 from tests.images.checkpoints import saved
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._images.decoding import decode
+from tgi_trtllm._offline.pictures import with_data_urls
 
 COLOURS = np.array([[(200, 0, 0), (0, 200, 0), (0, 0, 200)], [(90,) * 3, (0,) * 3, (200, 200, 0)]])
 PIXELS = COLOURS.astype(np.uint8).repeat(16, axis=0).repeat(16, axis=1)
@@ -41,12 +45,13 @@ def assert_shows(file, expected):
         saved(RGB, "WEBP", quality=95),
         saved(PALETTE),
         saved(RGB) + b"trailing bytes",
+        saved(RGB, icc_profile=bytes(3 << 20)),
         *(
             saved(RGB, format, save_all=True, append_images=[RGB.rotate(180)], lossless=True)
             for format in ("GIF", "WEBP", "PNG")
         ),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_colour(file):
     assert_shows(file, PIXELS)
@@ -81,6 +86,40 @@ def test_transparency_lies_on_white():
     assert_shows(saved(RGB, transparency=(0, 0, 0)), without_black)
     for format in ("PNG", "GIF"):
         assert_shows(saved(PALETTE, format, transparency=PALETTE.getpixel((24, 24))), without_black)
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "row", "clear", "other"),
+    [
+        (1, 0, b"\x80", b"\0\1", 0),
+        (2, 0, b"\x60", b"\0\1", 170),
+        (4, 0, b"\x51", b"\0\5", 17),
+        (8, 0, b"\5\1", b"\0\5", 1),
+        (16, 2, b"\x12\x34" * 3 + b"\x34\0" * 3, b"\x12\x34" * 3, 0x34),
+    ],
+)
+def test_a_pngs_transparent_colour_has_its_own_depth(bits, colour_type, row, clear, other):
+    """Two pixels, of which the first is transparent. Pillow cannot write these."""
+    header = struct.pack(">IIBB3x", 2, 1, bits, colour_type)
+    file = b"\x89PNG\r\n\x1a\n"
+    for chunk in (b"IHDR" + header, b"tRNS" + clear, b"IDAT" + zlib.compress(b"\0" + row), b"IEND"):
+        file += struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    assert np.asarray(decode(file, 2)).tolist() == [[[255] * 3, [other] * 3]]
+
+
+def test_python_objects_keep_their_depth_and_transparency_or_are_refused():
+    def file_of(image):
+        [message] = with_data_urls([{"content": [{"type": "image", "image": image}]}])
+        return b64decode(message["content"][0]["image_url"].partition(",")[2])
+
+    for dtype in ("<u2", ">u2"):
+        assert_shows(file_of((GREY.astype(int) * 257).astype(dtype)), GREY)
+    clear = Image.new("L", RGB.size)
+    for image in (Image.merge("PA", [PALETTE, clear]), Image.new("RGBa", RGB.size)):
+        assert_shows(file_of(image), np.full_like(GREY, 255))
+    for pixels in (GREY / 255, GREY.astype(np.int32) * 257):
+        with pytest.raises(UserError, match="Scale them to 8 bits"):
+            file_of(pixels)
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")

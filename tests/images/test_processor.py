@@ -1,5 +1,8 @@
 """Pixels stay bytes until the tower normalizes them, and then are what transformers makes."""
 
+import json
+from math import inf, nan
+
 import numpy as np
 import pytest
 
@@ -25,3 +28,27 @@ def test_normalized_later_they_equal_transformers(tmp_path, name, changes):
     if "image_grid_thw" in inputs:  # The tower repeats the one frame.
         ours = ours.reshape(len(ours), 3, 1, -1).repeat(2, axis=2).reshape(len(ours), -1)
     np.testing.assert_allclose(ours, theirs, rtol=1e-6, atol=1e-6)
+
+
+@pytest.mark.parametrize("in_file", [True, False])
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"image_mean": [0.5, nan, 0.5]},
+        {"image_mean": 1e39},
+        {"image_std": [0.5, 0.5, 0]},
+        {"image_std": inf},
+        {"rescale_factor": nan},
+        {"rescale_factor": 0},
+        {"rescale_factor": 1e37},
+        {"size": {"shortest_edge": 256, "longest_edge": nan}},
+    ],
+    ids=str,
+)
+def test_numbers_that_would_blind_the_model_are_refused_by_name(tmp_path, setting, in_file):
+    save_processor(tmp_path, "qwen3-vl")
+    if in_file:
+        file = tmp_path / "preprocessor_config.json"
+        file.write_text(json.dumps(json.loads(file.read_text()) | setting))
+    with pytest.raises(ValueError, match=next(iter(setting))):
+        Processor(FAMILIES["qwen3_vl"], tmp_path, tmp_path, {} if in_file else setting)

@@ -1,6 +1,7 @@
 """transformers' processor of a checkpoint, for one image at a time."""
 
 import inspect
+import json
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._images.families import Family
 from tgi_trtllm._model.files import read_json_if_present
+from tgi_trtllm._model.processor import image_settings
 
 _OF_TEXT = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 _AS_BYTES = {"do_rescale": False, "do_normalize": False}
@@ -48,8 +50,10 @@ class Processor:
         self, family: Family, folder: Path, tokenizer_folder: Path, changes: dict[str, Any]
     ) -> None:
         """Some of `changes` count only as the processor is made, and others only in a call."""
+        _check_finite(image_settings(folder) | changes)
         self._processor = load_processor(family, folder, tokenizer_folder, changes)
         self._family, self._changes = family, changes | _AS_BYTES
+        self._by_channel = _normalization(self._processor.image_processor)
         if family.channels == "first in a patch":
             self._changes |= _ONE_FRAME
 
@@ -80,20 +84,39 @@ class Processor:
         }
         # Some processors give the same whole numbers as floats.
         pixels = inputs["pixel_values"] = inputs["pixel_values"].astype(np.uint8, copy=False)
-        return ids, text, inputs | {"normalization": self._normalization(pixels)}
+        return ids, text, inputs | {"normalization": self._normalization_of(pixels)}
 
-    def _normalization(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
-        """What to multiply them by, and what to add."""
-        settings = self._processor.image_processor
-        factor = settings.rescale_factor if settings.do_rescale else 1
-        mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
-        mean, std = np.broadcast_to(mean, 3), np.broadcast_to(std, 3)
-        by_channel = np.array([factor / std, -mean / std], np.float32)
+    def _normalization_of(self, pixels: NDArray[Any]) -> NDArray[np.float32]:
         if self._family.channels == "planes":
-            return by_channel[:, :, None, None]
+            return self._by_channel[:, :, None, None]
         if self._family.channels == "first in a patch":
-            return by_channel.repeat(pixels.shape[-1] // 3, axis=1)
-        return np.tile(by_channel, pixels.shape[-1] // 3)
+            return self._by_channel.repeat(pixels.shape[-1] // 3, axis=1)
+        return np.tile(self._by_channel, pixels.shape[-1] // 3)
+
+
+def _check_finite(settings: dict[str, Any]) -> None:
+    """Python's JSON reads NaN and Infinity, and a processor would compute with them."""
+    for name, value in settings.items():
+        try:
+            json.dumps(value, allow_nan=False)
+        except ValueError:
+            raise ValueError(f"its {name} is {value}, and must be finite") from None
+
+
+def _normalization(settings: Any) -> NDArray[np.float32]:
+    """[2, channels]: what to multiply a pixel's bytes by, and what to add."""
+    factor = settings.rescale_factor if settings.do_rescale else 1
+    mean, std = (settings.image_mean, settings.image_std) if settings.do_normalize else (0, 1)
+    with np.errstate(all="ignore"):
+        stds = np.broadcast_to(std, 3)
+        scale, shift = by_channel = np.array([factor / stds, -np.divide(mean, stds)], np.float32)
+        black, white = shift, 255 * scale + shift
+    if not (np.isfinite([black, white]).all() and (black != white).all()):
+        raise ValueError(
+            f"its rescale_factor ({factor}), image_mean ({mean}) and image_std ({std}) must keep "
+            "black and white finite, and apart"
+        )
+    return by_channel
 
 
 def _load(auto: Any, folder: Path, **changes: Any) -> Any:

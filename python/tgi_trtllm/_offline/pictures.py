@@ -5,14 +5,17 @@ import io
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tgi_trtllm._errors import UserError
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 _KEYS = ("image", "image_pil", "image_url", "url", "path")
 """Where OpenAI, vLLM and transformers put the image in its part."""
 _KINDS = ("image", "image_pil", "image_url", "input_image")
-_MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+_MODES_OF_PNG = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16", "I;16B")
 
 
 def with_data_urls(messages: Any) -> Any:
@@ -50,8 +53,7 @@ def _file(image: Any) -> bytes | bytearray:
         if not isinstance(image, Image.Image):
             image = Image.fromarray(image)
         file, exif = io.BytesIO(), image.getexif()
-        plain = image if image.mode in _MODES_OF_PNG else image.convert("RGB")
-        plain.save(file, "PNG", exif=exif, compress_level=1)
+        _for_png(image).save(file, "PNG", exif=exif, compress_level=1)
     except OSError as error:
         raise UserError(f"Cannot read an image: {error}.") from None
     except (AttributeError, TypeError, ValueError):
@@ -60,3 +62,14 @@ def _file(image: Any) -> bytes | bytearray:
             f"8-bit pixels, and this {type(image).__name__} is none."
         ) from None
     return file.getvalue()
+
+
+def _for_png(image: "Image.Image") -> "Image.Image":
+    if image.mode in _MODES_OF_PNG:
+        return image
+    if image.mode.startswith(("F", "I")):  # Pillow would clip them to 0 and 255.
+        raise UserError(
+            f"An image has pixels of Pillow's mode {image.mode}, which does not say what is white. "
+            "Scale them to 8 bits."
+        )
+    return image.convert("RGBA" if image.has_transparency_data else "RGB")
