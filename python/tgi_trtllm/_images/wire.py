@@ -102,6 +102,7 @@ def _room_while_waiting(connection: socket.socket, size: int) -> NDArray[np.uint
     """In a virtual machine, the first touch of new memory can take as long as making the image."""
     room, arrival = np.empty(size, np.uint8), select.poll()
     arrival.register(connection, select.POLLIN)
+    arrival.poll(1)  # Linux often wakes the other end on this core, which it must get first.
     for start in range(0, size, _TOUCHED_AT_ONCE):
         if arrival.poll(0):
             break
