@@ -42,7 +42,7 @@ def check_restoring(engine, model, tolerance=2e-4):
     assert_greedy(model, turn, second, tolerance)
 
 
-@pytest.mark.parametrize("variant", KINDS)
+@pytest.mark.parametrize("variant", [*KINDS, *{"gemma4-e"} & VARIANTS.keys()])
 def test_every_kind_of_cache_is_restored(tmp_path, variant):
     model = save_random(tmp_path, variant)
     check_restoring(load(tmp_path, LIKE_A_GPU, **SMALL), model)

@@ -102,3 +102,40 @@ def test_random_weights_are_in_the_declared_format(tmp_path, variant, declared, 
     engine = load(tmp_path, {"has_fp8": True}, random_weights=True)
     assert experts_of(engine).gate_up.values.dtype == dtype
     assert answer(engine, random_prompt(9), 3).end == "length"
+
+
+_LAYER = "model.language_model.layers"
+_NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4"}
+_MIXED = {
+    f"{_LAYER}.0.self_attn.o_proj": {"quant_algo": "FP8"},
+    f"{_LAYER}.0.mlp.experts": {"quant_algo": "W4A16_NVFP4", "group_size": 16},
+}
+
+
+@pytest.mark.parametrize(
+    ("declared", "bits"),
+    [
+        (BLOCK_FP8 | {"modules_to_not_convert": ["mlp.gate", "layers.*.self_attn"]}, [32, 8, 8]),
+        (_NVFP4 | {"ignore": [f"{_LAYER}.0.self_attn*", "*.mlp.down_proj"]}, [32, 4, 32]),
+        (_NVFP4 | {"exclude_modules": ["model.layers.0*"]}, [32, 32, 4]),
+        (_NVFP4 | {"ignore": ["re:.*experts", "own_proj"]}, [4, 32, 4]),
+        ({"quant_method": "gptq", "group_size": 32, "dynamic": {"-:.*attn.*": {}}}, [32, 4, 4]),
+        (_NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": _MIXED}, [8, 4, 32]),
+    ],
+)
+def test_random_weights_follow_the_settings_for_each_module(tmp_path, declared, bits):
+    """Of the first layer's attention and experts, and the second's MLP."""
+    save_random(tmp_path, "qwen3-moe", head_dim=16)
+    edit_config(tmp_path, quantization_config=declared)
+    engine = load(tmp_path, {"has_fp8": True}, random_weights=True)
+    first, second, _ = engine.worker.model.blocks
+    weights = (
+        first.mixer.output.weight,
+        first.feed_forward.experts.down,
+        second.feed_forward.down.weight,
+    )
+    values = [one if isinstance(one, torch.Tensor) else one.values for one in weights]
+    assert [
+        8 * one.nbytes // (96 * size) for one, size in zip(values, (96, 6 * 32, 160), strict=True)
+    ] == bits
+    assert answer(engine, random_prompt(9), 3).end == "length"

@@ -144,6 +144,17 @@ def test_eagle_drafts_survive_preemption_and_prefix_reuse(tmp_path, monkeypatch,
     assert any(answered.prefill.cached_tokens for answered in answers)
 
 
+@pytest.mark.parametrize("variant", ["gpt-oss", "deepseek-v3"])
+def test_a_draft_shares_pages_with_heads_of_another_size(tmp_path, monkeypatch, variant):
+    shape = {"head_dim": 24} if variant == "gpt-oss" else {}
+    target = save_random(tmp_path, variant, initializer_range=0.05, **shape)
+    draft = save_draft(tmp_path / "draft", target.config, aux_layers=[0, 1, 2])
+    settings = LIKE_A_GPU | {"draft_schedule": (False, True)}
+    engine = load(tmp_path, settings, speculate=3, draft_model=draft.folder, **CRAMPED)
+    requests = [Request(id, random_prompt(length, id), 12) for id, length in enumerate((45, 17))]
+    assert_reference_drafts(monkeypatch, engine, draft, target, requests)
+
+
 def assert_reference_drafts(monkeypatch, engine, draft, target, requests):
     proposed, propose = [], EagleDrafter.propose
 

@@ -103,13 +103,6 @@ class EngineConfig:
     def ranks(self) -> int:
         return 1 + len(self.follower_devices)
 
-    @property
-    def full_graph_size(self) -> int:
-        """A full step of prefill has a graph too, unless it is so long that launches do not matter.
-        0 if it has none of its own."""
-        largest = max(self.graph_sizes, default=0)
-        return self.max_batched_tokens if largest < self.max_batched_tokens <= 2 * largest else 0
-
     @cached_property
     def gpu(self) -> Gpu | None:
         """None runs the reference kernels."""

@@ -7,10 +7,10 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tgi_trtllm._backends.llmapi.library import Library, caches_unread_prompts
+from tgi_trtllm._backends.llmapi.library import Library
 from tgi_trtllm._backends.llmapi.options_file import parse_options_file
 from tgi_trtllm._backends.llmapi.speculation import Speculation
-from tgi_trtllm._backends.llmapi.support import GEMMA_3, ignored_window, is_recurrent
+from tgi_trtllm._backends.llmapi.support import GEMMA_3, ignored_window, prefix_cache_obstacle
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.context import context_length
 from tgi_trtllm._model.model import Model
@@ -120,14 +120,9 @@ def merge_arguments(
 
     cache = arguments["kv_cache_config"]
     chunked = arguments["enable_chunked_prefill"]
-    if is_recurrent(model):
-        cache.setdefault("enable_block_reuse", False)  # The library asserts it.
-    if caches_unread_prompts(library.version) and chunked and "enable_block_reuse" not in cache:
-        logger.warning(
-            "Prefix caching is off: on TensorRT-LLM %s, a request that is cancelled while its "
-            "prompt is read would spoil later answers. Use a newer release.",
-            library.version,
-        )
+    no_reuse = prefix_cache_obstacle(model, library.version, chunked=chunked)
+    if no_reuse and "enable_block_reuse" not in cache:
+        logger.warning("Prefix caching is off, as %s.", no_reuse)
         cache["enable_block_reuse"] = False
     if options.host_cache_gib and not cache.get("enable_block_reuse", True):
         raise UserError(
@@ -176,7 +171,6 @@ def _defaults(
     if model.config.get("model_type") == GEMMA_3:
         # Its layers use FlashInfer whatever this says, and fail on another backend's metadata.
         defaults["attn_backend"] = "FLASHINFER"
-        defaults["kv_cache_config"]["enable_block_reuse"] = False
         defaults["enable_chunked_prefill"] = options.language_model_only
     if library.has_priorities:
         defaults["scheduler_config"] = {"waiting_queue_policy": "priority"}

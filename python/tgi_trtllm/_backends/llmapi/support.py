@@ -36,10 +36,9 @@ def find_obstacle(
         return obstacle
     if options.draft_model and (obstacle := draft_obstacle(options.draft_model)):
         return f"the draft model {obstacle}"
-    is_gemma_3 = model.config.get("model_type") == GEMMA_3
-    reuses_prefixes = not (caches_unread_prompts(version) or is_recurrent(model) or is_gemma_3)
-    if options.host_cache_gib and not (reuses_prefixes or options.llmapi_options):
-        return f"TensorRT-LLM {version} has no prefix cache here, for --host-cache-gib to extend"
+    no_reuse = prefix_cache_obstacle(model, version)
+    if options.host_cache_gib and no_reuse and not options.llmapi_options:
+        return f"--host-cache-gib has no prefix cache to extend, as {no_reuse}"
     wants_images = family_of(model) and not (options.language_model_only or options.llmapi_options)
     if wants_images and model.config["model_type"] not in M_ROPE_MODELS:
         return "TensorRT-LLM does not serve this model's images with a prefix cache"
@@ -102,9 +101,19 @@ def image_obstacle(model: Model, arguments: Mapping[str, Any]) -> str | None:
     return None
 
 
-def is_recurrent(model: Model) -> bool:
+def prefix_cache_obstacle(model: Model, version: str, *, chunked: bool = True) -> str | None:
+    """Why prefix caching is off, unless an options file turns it on."""
     linear = "linear_attention" in (setting(model, "layer_types") or ())
-    return linear or bool(setting(model, "hybrid_override_pattern", "linear_num_key_heads"))
+    if linear or setting(model, "hybrid_override_pattern", "linear_num_key_heads"):
+        return "TensorRT-LLM refuses it for recurrent layers"
+    if model.config.get("model_type") == GEMMA_3:
+        return "TensorRT-LLM runs Gemma 3 on FlashInfer"
+    if chunked and caches_unread_prompts(version):
+        return (
+            f"on TensorRT-LLM {version}, unlike newer releases, a request that is cancelled while "
+            "its prompt is read would spoil later answers"
+        )
+    return None
 
 
 def ignored_window(model: Model) -> int | None:

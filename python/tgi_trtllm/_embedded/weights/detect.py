@@ -13,7 +13,7 @@ from tgi_trtllm._embedded.weights.formats.int4 import (
     Packing,
     QweightFormat,
 )
-from tgi_trtllm._embedded.weights.formats.random import RandomFormat
+from tgi_trtllm._embedded.weights.formats.random import RandomFormat, modules_pattern
 from tgi_trtllm._embedded.weights.linear import LinearFormat, Quantizer
 from tgi_trtllm._embedded.weights.tensors import Unreadable
 from tgi_trtllm._errors import UserError
@@ -74,6 +74,7 @@ _OLDER_FILES = {
     "quant_config.json": "awq",
 }
 """Older releases of these tools write only a file of their own."""
+_IGNORE_LISTS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 _ROTATES = "rotates its activations as it runs ({})"
 
 
@@ -92,6 +93,10 @@ class Declared(NamedTuple):
     """As gpt-oss has them."""
     symmetric: bool = False
     """Of `qweight` tensors."""
+    ignored: tuple[str, ...] = ()
+    """The modules that are not quantized. Only random weights need this, and the next."""
+    by_module: tuple[tuple[str, Encoding], ...] = ()
+    """If ModelOpt lists every quantized module."""
 
     def formats(self, *, keeps: bool, has_fp8: bool, random: bool) -> list[LinearFormat]:
         """Those that the checkpoint's weights may be in, each set up for this device."""
@@ -104,7 +109,10 @@ class Declared(NamedTuple):
             formats.append(QweightFormat(keeps, self.packing, self.group_sizes, self.symmetric))
         if random and self.encoding:
             block = (1, max(self.group_sizes)) if self.group_sizes else self.block
-            formats.append(RandomFormat(keeps, has_fp8, block, self.encoding))
+            ignored = modules_pattern(self.ignored)
+            for encoding in {its for _, its in self.by_module} or {self.encoding}:
+                targets = modules_pattern(one for one, its in self.by_module if its == encoding)
+                formats.append(RandomFormat(keeps, has_fp8, block, encoding, targets, ignored))
         return [*formats, DenseFormat()]
 
 
@@ -134,6 +142,10 @@ def _settings(folder: Path, config: dict[str, Any]) -> Any:
     return {}
 
 
+def _ignored(saved: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(module for key in _IGNORE_LISTS for module in saved.get(key) or ())
+
+
 def _read_qweight(saved: dict[str, Any], method: str) -> Declared:
     """AWQ and GPTQ, which auto-round writes too."""
     overrides = (saved.get("dynamic") or {}) | (saved.get("extra_config") or {})
@@ -157,7 +169,17 @@ def _read_qweight(saved: dict[str, Any], method: str) -> Declared:
     sizes = (int(one.get("group_size") or one.get("q_group_size") or 0) for one in settings)
     group_sizes = frozenset(size for size in sizes if size > 0)
     symmetric = method != "awq" and bool(saved.get("sym", True))
-    return Declared("int4", None, group_sizes, packing, symmetric=symmetric)
+    # GPTQModel leaves out what follows `-:`, and auto-round what it gives 16 bits.
+    ignored = [f"re:{name[2:]}" for name in overrides if name.startswith("-:")]
+    ignored += [name for name, own in overrides.items() if int((own or {}).get("bits") or 4) > 4]
+    return Declared(
+        "int4",
+        None,
+        group_sizes,
+        packing,
+        symmetric=symmetric,
+        ignored=(*_ignored(saved), *ignored),
+    )
 
 
 def _read_auto_round_fp4(settings: list[dict[str, Any]]) -> Declared:
@@ -175,7 +197,8 @@ def _read(saved: dict[str, Any]) -> Declared:
     if method in ("awq", "gptq", "auto-round"):
         return _read_qweight(saved, method)
     groups = [_group(*named) for named in (saved.get("config_groups") or {}).items()]
-    groups += (saved.get("quantized_layers") or {}).values()
+    layers = saved.get("quantized_layers") or {}
+    groups += layers.values()
     algorithms = [algorithm, *(group.get("quant_algo", "").upper() for group in groups)]
     algorithms = [name for name in algorithms if name not in ("", "MIXED_PRECISION")]
     schemes = [group["weights"] for group in groups if group.get("weights")]
@@ -202,6 +225,12 @@ def _read(saved: dict[str, Any]) -> Declared:
         max(encodings, key=encodings.count, default=None),
         next(iter(sizes), _MODELOPT_BLOCK if by_blocks else None),
         frozenset(size for size in group_sizes if size > 0),
+        ignored=_ignored(saved),
+        by_module=tuple(
+            (module, _algorithm_encoding(name.upper()))
+            for module, own in layers.items()
+            if (name := own.get("quant_algo"))
+        ),
     )
 
 

@@ -12,12 +12,29 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tgi_trtllm._embedded.config import EngineConfig
+from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE
+from tgi_trtllm._embedded.models.base import CausalModel
+from tgi_trtllm._embedded.models.decoder import Decoder
 from tgi_trtllm._embedded.worker.transfer import staged, upload
 from tgi_trtllm._progress import track
 
 _log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+
+
+def early_stop_sizes(
+    model: CausalModel, aux_layers: Sequence[int], config: EngineConfig
+) -> tuple[int, ...] | None:
+    """The graphs of steps that stop after their last cache write, or None if no step may.
+
+    A full step of prefill has one, unless it is so long that launches do not matter.
+    """
+    if not isinstance(model, Decoder) or aux_layers or config.max_loras:
+        return None
+    largest, full = max(config.graph_sizes, default=0), config.max_batched_tokens
+    return (full,) if max(largest, PREFILL_TILE) < full <= 2 * largest else ()
 
 
 class Graphs(Generic[_Result]):

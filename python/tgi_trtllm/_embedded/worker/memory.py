@@ -16,6 +16,7 @@ from tgi_trtllm._embedded.cache.groups import group_for, longest_sequence
 from tgi_trtllm._embedded.cache.specs import PAGE_SIZE, CacheLayout, pages_for
 from tgi_trtllm._embedded.config import EngineConfig
 from tgi_trtllm._embedded.models.base import CausalModel
+from tgi_trtllm._embedded.models.decoder import Decoder
 from tgi_trtllm._embedded.models.registry import is_native
 from tgi_trtllm._embedded.models.vision.load import TOWERS
 from tgi_trtllm._embedded.parallel import Parallel
@@ -23,6 +24,7 @@ from tgi_trtllm._embedded.step import Capacity, PrefillChunk, SlotSetup, StepInp
 from tgi_trtllm._embedded.weights.detect import read_quantization
 from tgi_trtllm._embedded.worker.adapters import AdapterStore
 from tgi_trtllm._embedded.worker.batch import BatchPacker
+from tgi_trtllm._embedded.worker.graphs import early_stop_sizes
 from tgi_trtllm._embedded.worker.host_cache import STAGING_BYTES
 from tgi_trtllm._embedded.worker.images import ImageEncoder
 from tgi_trtllm._embedded.worker.precompile import precompile
@@ -206,13 +208,16 @@ def _step_bytes(
     token_activations: int,
     graph_sets: int,
 ) -> int:
-    full = 0 if aux_layers or config.max_loras else config.full_graph_size
-    graph_sizes, itemsize = (*config.graph_sizes, full), config.dtype.itemsize
+    full = early_stop_sizes(model, aux_layers, config) or ()
+    graph_sizes, itemsize = (*config.graph_sizes, *full), config.dtype.itemsize
+    inputs = model.spec.layer_embedding if isinstance(model, Decoder) else None
     logit_rows = min(config.max_batched_tokens, config.slots * (1 + config.drafts))
     return (
         # The graphs share one step's memory, and each keeps its result.
-        (config.max_batched_tokens + max(graph_sizes)) * token_activations
+        (config.max_batched_tokens + max(graph_sizes, default=0)) * token_activations
         + graph_sets * sum(graph_sizes) * (1 + len(aux_layers)) * model.hidden_size * itemsize
+        # One that stops early also keeps the later layers' inputs.
+        + (sum(full) * inputs.layers * inputs.size * itemsize if inputs else 0)
         # Several ranks' logits are gathered, and then joined.
         + logit_rows * model.vocab_size * itemsize * (3 if config.ranks > 1 else 1)
         + UPCAST_ROWS * max(model.vocab_size, length) * 4 * _UPCAST_COPIES

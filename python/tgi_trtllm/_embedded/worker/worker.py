@@ -13,7 +13,6 @@ from torch import Tensor
 from tgi_trtllm._contract import Adapter
 from tgi_trtllm._embedded.cache.specs import CacheLayout
 from tgi_trtllm._embedded.config import EngineConfig
-from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.models.base import CausalModel, Forward
 from tgi_trtllm._embedded.parallel import ONE_RANK, Parallel
@@ -23,7 +22,7 @@ from tgi_trtllm._embedded.worker.batch import BatchPacker, Shape
 from tgi_trtllm._embedded.worker.capture import StateCollector
 from tgi_trtllm._embedded.worker.drafters.base import Drafter, DraftRunner
 from tgi_trtllm._embedded.worker.drafters.deferred import DeferredUpdates
-from tgi_trtllm._embedded.worker.graphs import Graphs
+from tgi_trtllm._embedded.worker.graphs import Graphs, early_stop_sizes
 from tgi_trtllm._embedded.worker.host_cache import HostCache
 from tgi_trtllm._embedded.worker.images import ImageEncoder
 from tgi_trtllm._embedded.worker.logprobs import score_chunk, top_logprobs
@@ -91,10 +90,8 @@ class Worker:
         self._adapters, self.images = adapters, images
         self._failed_images: Mapping[bytes, str] = {}
         self._graphs: dict[_Extras, Graphs[tuple[Batch, Forward]]] = {}
-        is_plain = capacity.model_implementation == "native" and not (self._aux_layers or adapters)
-        if is_plain:
-            full = config.full_graph_size
-            self._record([full] if full > PREFILL_TILE else (), _Extras(stops_early=True))
+        if (sizes := early_stop_sizes(model, self._aux_layers, config)) is not None:
+            self._record(sizes, _Extras(stops_early=True))
         for reach in (None, *(adapters.reaches if adapters else ())):
             self._record(graph_sizes, _Extras(reach))
             if images:

@@ -1,5 +1,7 @@
 """Random weights in the format that a config declares."""
 
+import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,18 +12,42 @@ from tgi_trtllm._embedded.weights.blocks import whole_row
 from tgi_trtllm._embedded.weights.checkpoint import random_tensor
 from tgi_trtllm._embedded.weights.formats.fp4 import MXFP4_BLOCK, NVFP4_BLOCK
 from tgi_trtllm._embedded.weights.formats.fp8 import EightBitFormat
-from tgi_trtllm._embedded.weights.tensors import Tensors
+from tgi_trtllm._embedded.weights.tensors import Tensors, spellings
+from tgi_trtllm._errors import UserError
 
 
 @dataclass(frozen=True)
 class RandomFormat(EightBitFormat):
     encoding: Encoding = "fp8"
+    targets: re.Pattern[str] | None = None
+    """None is every module."""
+    ignored: re.Pattern[str] | None = None
 
     def stores(self, tensors: Tensors, name: str) -> bool:
-        return self.keeps
+        names = spellings(name.removesuffix(".weight"))
+        is_target = self.targets is None or any(map(self.targets.match, names))
+        is_ignored = self.ignored is not None and any(map(self.ignored.match, names))
+        return self.keeps and is_target and not is_ignored
 
     def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:
         return random_weight(tensors, name, shape, self.encoding, self.block)
+
+
+def modules_pattern(modules: Iterable[str]) -> re.Pattern[str] | None:
+    """Each is a regular expression after `re:`, or else whole parts of a name, with wildcards."""
+    patterns = [
+        one.removeprefix("re:")
+        if one.startswith("re:")
+        else r"(.*\.)?" + re.escape(one).replace(r"\*", ".*") + r"(\.|$)"
+        for one in map(str, modules)
+    ]
+    try:
+        return re.compile("|".join(f"(?:{one})" for one in patterns)) if patterns else None
+    except re.error as error:
+        raise UserError(
+            f"The quantization settings name modules by a malformed expression ({error}). Restore "
+            "the config.json that came with the weights."
+        ) from error
 
 
 def random_weight(
