@@ -6,8 +6,13 @@ import pytest
 from tests.embedded.checkpoints import VARIANTS, save_random
 from tests.embedded.ranks import SharedRanks
 
-# transformers 4 has no Qwen3.5, and the quantizers are installed for 5.
-NEED_TRANSFORMERS_5 = ["test_other_gpus.py", "test_quantized_checkpoints.py", "test_recurrent.py"]
+# transformers 4 has no Qwen3.5 or Gemma 4, and the quantizers are installed for 5.
+NEED_TRANSFORMERS_5 = [
+    "test_mixed_heads.py",
+    "test_other_gpus.py",
+    "test_quantized_checkpoints.py",
+    "test_recurrent.py",
+]
 collect_ignore = [] if "qwen3.5" in VARIANTS else NEED_TRANSFORMERS_5
 
 

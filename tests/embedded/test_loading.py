@@ -275,6 +275,10 @@ FP8_FORMATS = {
     "e8m0": Saved(
         {"quant_method": "fp8", "weight_block_size": [64, 32]}, ((64, 32),), suffix="_scale_inv"
     ),
+    "ministral": Saved(
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        suffix="_scale_inv",
+    ),
     "e5m2": Saved({"quant_method": "fp8"}, dtype=torch.float8_e5m2),
     "cache-only": Saved(compressed(kv_cache_scheme={"type": "float", "num_bits": 8}), ()),
 }
@@ -295,12 +299,14 @@ def save_fp8(folder, kind):
         if kind == "e8m0":
             scale = scale.log2().ceil().exp2()
             spread = spread.log2().ceil().exp2()
-        shapes = {"modelopt": (), "modelopt-blocks": (len(scale), 1, -1, 1)}
+        shapes = {"modelopt": (), "ministral": (), "modelopt-blocks": (len(scale), 1, -1, 1)}
         shapes["modelopt-squeezed"] = scale.squeeze().shape
         tensors[name] = (weight / spread).to(saved.dtype)
         tensors[name + saved.suffix] = scale.reshape(shapes.get(kind, scale.shape))
         if kind == "e8m0":
             tensors[name + saved.suffix] = scale.to(torch.float8_e8m0fnu)
+        if kind == "ministral":
+            tensors[name.removesuffix("weight") + "activation_scale"] = torch.tensor(0.5)
         weight.copy_(tensors[name].float() * spread)
     for layer in range(3):
         for which, scale in {"k": 0.02, "v": 0.03}.items():

@@ -68,7 +68,7 @@ def _start(
         engine = Engine(worker, config, port.tokenizer_json, port.eos_token_ids)
         warm_up(engine)
     _log.info(
-        "The KV cache holds %d tokens; up to %d sequences of %d tokens run at once",
+        "The KV cache holds %d tokens, shared by up to %d sequences of at most %d tokens",
         engine.stats.kv_tokens_total,
         engine.limits.max_batch_size,
         engine.limits.max_total_tokens,
