@@ -9,13 +9,14 @@ from tests.embedded.checkpoints import edit_config, save_random
 from tgi_trtllm._embedded.kernels.operands import FP8
 
 BLOCK_FP8 = {"quant_method": "fp8", "weight_block_size": [32, 16]}
+W8A8 = {"block": [32, 128], "hidden_size": 288, "intermediate_size": 400}
+"""Blocks as wide as these go with rounded activations."""
 
 
-def save_block_fp8(folder, variant, ignored=(), also=()):
+def save_block_fp8(folder, variant, ignored=(), also=(), block=(32, 16), **sizes):
     """Returns a reference that transformers loads from the rounded weights in float32."""
-    save_random(folder, variant)
+    save_random(folder, variant, **sizes)
     tensors, quantized = load_file(folder / "model.safetensors"), {}
-    block = BLOCK_FP8["weight_block_size"]
     for name, weight in tensors.items():
         is_matrix = name.endswith(("proj.weight", "proj", "in_proj_qkv.weight", "in_proj_z.weight"))
         if (
@@ -34,5 +35,5 @@ def save_block_fp8(folder, variant, ignored=(), also=()):
         parameter.data = parameter.data.clone()
     save_file(tensors | quantized, folder / "exact")
     (folder / "exact").replace(folder / "model.safetensors")
-    edit_config(folder, quantization_config=BLOCK_FP8)
+    edit_config(folder, quantization_config=BLOCK_FP8 | {"weight_block_size": block})
     return reference

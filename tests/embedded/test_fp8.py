@@ -1,8 +1,20 @@
 """With FP8 weights, how a prompt is read must not decide whether its activations are rounded."""
 
 import pytest
+import torch
 
-from tests.embedded.driving import LIKE_A_GPU, answer, assert_same, load, random_prompt
+from tests.embedded.block_fp8 import W8A8, save_block_fp8
+from tests.embedded.checkpoints import edit_config
+from tests.embedded.driving import (
+    LIKE_A_GPU,
+    answer,
+    assert_same,
+    greedy_errors,
+    load,
+    random_prompt,
+)
+
+BLOCKS = {"num_bits": 8, "type": "float", "block_structure": W8A8["block"]}
 
 
 @pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["eager", "padded"])
@@ -20,3 +32,57 @@ def test_a_chunked_prompt_gets_the_same_answer(tiny):
         for rows in (64, 20)
     )
     assert_same(chunked, whole)
+
+
+def round_prompt_activations(model, length):
+    def rounded(_, inputs):
+        x = inputs[0].clone()
+        scales = x.abs().amax(-1, keepdim=True) / 448
+        x[:, :length] = ((x / scales).to(torch.float8_e4m3fn).float() * scales)[:, :length]
+        return x
+
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            module.register_forward_pre_hook(rounded)
+
+
+def compressed_tensors(**group):
+    groups = {"group_0": {"targets": ["Linear"], "weights": BLOCKS} | group}
+    return {"quant_method": "compressed-tensors", "config_groups": groups}
+
+
+@pytest.mark.parametrize(
+    ("declared", "rounds"),
+    [
+        ({"quant_method": "fp8", "weight_block_size": W8A8["block"]}, True),
+        (compressed_tensors(input_activations={"num_bits": 8, "type": "float"}), True),
+        (compressed_tensors(input_activations=None), False),
+        (
+            {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO", "weight_block_size": "32x128"},
+            False,
+        ),
+    ],
+)
+def test_block_fp8_rounds_a_prompt_only_if_its_maker_meant_that(tmp_path, declared, rounds):
+    reference = save_block_fp8(tmp_path, "llama", initializer_range=0.05, **W8A8)
+    edit_config(tmp_path, quantization_config=declared)
+    engine, prompts = load(tmp_path, {"has_fp8": True}), [random_prompt(2, n) for n in range(9)]
+    answers = [(prompt, answer(engine, prompt, 4)) for prompt in prompts]
+
+    def error():
+        """The median, since a last bit can change how a value is rounded."""
+        return torch.stack([greedy_errors(reference, *one)[0].max() for one in answers]).median()
+
+    unrounded = error()
+    round_prompt_activations(reference, 2)
+    right, wrong = (error(), unrounded) if rounds else (unrounded, error())
+    assert right < 2e-5 and wrong > 2e-3
+
+
+def test_formats_that_round_from_different_sizes_do_so_in_the_same_steps(tmp_path):
+    save_block_fp8(tmp_path, "llama", ignored=("o_proj.weight",), **W8A8)
+    eager, padded = (
+        answer(load(tmp_path, settings, quantize="fp8"), random_prompt(9), 4)
+        for settings in ({}, LIKE_A_GPU | {"graph_sizes": (1, 48)})
+    )
+    assert_same(padded, eager)

@@ -402,7 +402,7 @@ def test_fp8_weights_stay_as_saved_where_they_can_be_multiplied(tmp_path, monkey
     # With no activation rounded, this is exact.
     monkeypatch.setattr(Fp8Linear, "rounds", lambda *_: False)
     engine, request = load(tmp_path, {"has_fp8": True}), Request(1, random_prompt(6), 6)
-    assert engine.worker.model.blocks[0].mixer.qkv.weight.dtype == FP8
+    assert engine.worker.model.blocks[0].mixer.qkv.weight.values.dtype == FP8
     assert_greedy(reference, request, answer_all(engine, [request])[0])
 
 

@@ -3,9 +3,10 @@
 import pytest
 import torch
 
+from tests.embedded.block_fp8 import W8A8, save_block_fp8
 from tests.embedded.checkpoints import BEYOND_LLAMA, save_random
 from tests.embedded.driving import answer_all, assert_greedy, burst, crowd, greedy_errors, load
-from tests.embedded.test_quantized_experts import save_block_fp8, save_mxfp4
+from tests.embedded.test_quantized_experts import save_mxfp4
 from tests.gpu.compare import record_compiles
 from tests.gpu.test_engine_on_gpu import CRAMPED, both_widths, drift, requests, run_crowded
 from tgi_trtllm._embedded.warm_up import warm_up
@@ -48,3 +49,14 @@ def test_quantized_weights_give_what_they_do_widened(tmp_path, save):
     ]
     # FP8 weights meet activations in float16.
     assert torch.cat(errors).median() < 0.01
+
+
+def test_block_fp8_with_rounded_activations(tmp_path, monkeypatch):
+    model = save_block_fp8(tmp_path, "llama", **W8A8, **SETTINGS | {"initializer_range": 0.03})
+    engine, asked = load(tmp_path, **CRAMPED), requests()
+    warm_up(engine)
+    compiled, model = record_compiles(monkeypatch), model.cuda()
+    answers = zip(asked, answer_all(engine, asked), strict=True)
+    errors = [greedy_errors(model, one.prompt, its)[0] for one, its in answers]
+    assert torch.cat(errors).mean() < 0.02  # The CPU's reference kernels give 0.009.
+    assert compiled == []

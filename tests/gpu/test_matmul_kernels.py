@@ -14,7 +14,7 @@ from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
 from tgi_trtllm._embedded.kernels.operands import Gated, Norm, Normed, Residual
 from tgi_trtllm._embedded.layers.mlp import DenseMlp
 from tgi_trtllm._embedded.weights.formats.dense import DenseLinear
-from tgi_trtllm._embedded.weights.formats.fp8 import Fp8Linear
+from tgi_trtllm._embedded.weights.formats.fp8 import BlockFp8Linear, Fp8Linear, by_channel
 from tgi_trtllm._embedded.weights.formats.scaled import BlockScaledLinear
 from tgi_trtllm._embedded.weights.linear import Linear
 
@@ -40,8 +40,8 @@ def linears(bench, outputs, inputs, fp8, bias):
     offsets = bench.random(outputs) if bias else None
     wide_offsets = offsets.float() if bias else None
     if fp8:
-        values, scale = quantize_rows(weight)
-        linear, wide = Fp8Linear(values, offsets, scale), Fp8Linear(values, wide_offsets, scale)
+        rounded = by_channel(*quantize_rows(weight))
+        linear, wide = Fp8Linear(rounded, offsets), Fp8Linear(rounded, wide_offsets)
     else:
         linear, wide = DenseLinear(weight, offsets), DenseLinear(weight.float(), wide_offsets)
     return linear, Rounded(wide, bench.dtype)
@@ -141,6 +141,7 @@ def test_cuda_matmuls(cuda_bench, rows, dtype, encoding, block, sides):
     sizes(
         [
             (90, torch.float16, "w8a8", None, (16, 144)),
+            (9, torch.float16, "w8a8", (16, 128), (272, 400)),
             (9, torch.float16, "int4", (1, 32), (288, 288)),
         ],
         [
@@ -150,6 +151,8 @@ def test_cuda_matmuls(cuda_bench, rows, dtype, encoding, block, sides):
                 (torch.float16, "dense", None, (904, 1000)),
                 (torch.bfloat16, "w8a8", None, (4096, 14336)),
                 (torch.float16, "w8a8", None, (912, 4880)),
+                (torch.bfloat16, "w8a8", (128, 128), (5120, 17408)),
+                (torch.float16, "w8a8", (16, 256), (912, 4880)),
                 (torch.float16, "int4", (1, 128), (4096, 14336)),
                 (torch.bfloat16, "nvfp4", (1, 16), (1056, 3104)),
                 (torch.bfloat16, "fp8", (128, 128), (5120, 17408)),
@@ -164,11 +167,12 @@ def test_tma_gemm_at_each_tile_width(cuda_bench, monkeypatch, rows, dtype, encod
     def linear(outputs, inputs):
         if not block:
             return linears(bench, outputs, inputs, encoding == "w8a8", bias=True)
-        weight, bias = (
-            block_scaled(bench, (outputs, inputs), encoding, block),
-            bench.random(outputs),
-        )
-        return BlockScaledLinear(weight, bias), BlockScaledLinear(weight, bias.float())
+        rounds, bias = encoding == "w8a8", bench.random(outputs)
+        weight = block_scaled(bench, (outputs, inputs), "fp8" if rounds else encoding, block)
+        if rounds:  # Quantizers give a block of zeros such scales.
+            weight.scales[0, 1], weight.scales[-1, -1], weight.scales[-1, 0] = 0, 0, 1e-30
+        kind = BlockFp8Linear if rounds else BlockScaledLinear
+        return kind(weight, bias), kind(weight, bias.float())
 
     gate_up, down = linear(2 * intermediate_size, width), linear(width, intermediate_size)
     x, inner = bench.random(rows, width), bench.random(rows, intermediate_size)
@@ -184,9 +188,10 @@ def test_tma_gemm_at_each_tile_width(cuda_bench, monkeypatch, rows, dtype, encod
     tilings = [(one, width, splits) for one in blocks for width in one.widths]
     if INTERPRETED:
         narrow, tall = NARROW._replace(widths=(32,)), TALL._replace(widths=(64,))
-        tilings = (
-            [(narrow, 32, 2), (tall, 64, 2)] if block else [(WIDE._replace(widths=(160,)), 160, 1)]
-        )
+        tilings = [(narrow, 32, 2), (tall, 64, 2)]
+        if encoding == "w8a8":
+            width, splits = (64, 2) if block else (160, 1)
+            tilings = [(WIDE._replace(widths=(width,)), width, splits)]
     monkeypatch.setattr(tma_gemm, "is_fastest", lambda *_: True)
     for tiling in tilings:
         monkeypatch.setattr(tma_tiling, "choose", lambda *_, at=tiling: tma_tiling.Tiling(*at))

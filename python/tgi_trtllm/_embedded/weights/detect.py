@@ -97,11 +97,16 @@ class Declared(NamedTuple):
     """The modules that are not quantized. Only random weights need this, and the next."""
     by_module: tuple[tuple[str, Encoding], ...] = ()
     """If ModelOpt lists every quantized module."""
+    fp8_activations: bool = False
+    """Whether its maker meant them to go with its FP8 weights."""
 
-    def formats(self, *, keeps: bool, has_fp8: bool, random: bool) -> list[LinearFormat]:
+    def formats(
+        self, *, keeps: bool, has_fp8: bool, has_block_fp8: bool, random: bool
+    ) -> list[LinearFormat]:
         """Those that the checkpoint's weights may be in, each set up for this device."""
+        rounds = has_block_fp8 and self.fp8_activations
         formats: list[LinearFormat] = [
-            fp8.EightBitFormat(keeps, has_fp8, self.block),
+            fp8.EightBitFormat(keeps, has_fp8, self.block, rounds),
             Fp4Format(keeps),
             PackedFormat(keeps, self.group_sizes),
         ]
@@ -112,7 +117,9 @@ class Declared(NamedTuple):
             ignored = modules_pattern(self.ignored)
             for encoding in {its for _, its in self.by_module} or {self.encoding}:
                 targets = modules_pattern(one for one, its in self.by_module if its == encoding)
-                formats.append(RandomFormat(keeps, has_fp8, block, encoding, targets, ignored))
+                formats.append(
+                    RandomFormat(keeps, has_fp8, block, rounds, encoding, targets, ignored)
+                )
         return [*formats, DenseFormat()]
 
 
@@ -221,6 +228,12 @@ def _read(saved: dict[str, Any]) -> Declared:
     by_blocks = any(name.startswith(("FP8_PB", "FP8_BLOCK")) for name in algorithms)
     group_sizes = {int(one.get("group_size") or 0) for one in schemes if one["type"] == "int"}
     group_sizes |= {_PRESET_GROUP_SIZE for name in algorithms if _PRESETS.get(name) == "int4"}
+    inputs = (group.get("input_activations") or {} for group in groups)
+    fp8_activations = (
+        method in _FP8_METHODS
+        or any(name.startswith("FP8") and not name.endswith("_WO") for name in algorithms)
+        or any((one.get("type"), one.get("num_bits")) == ("float", 8) for one in inputs)
+    )
     return Declared(
         max(encodings, key=encodings.count, default=None),
         next(iter(sizes), _MODELOPT_BLOCK if by_blocks else None),
@@ -231,6 +244,7 @@ def _read(saved: dict[str, Any]) -> Declared:
             for module, own in layers.items()
             if (name := own.get("quant_algo"))
         ),
+        fp8_activations=fp8_activations,
     )
 
 

@@ -221,14 +221,19 @@ class Worker:
             finish(upload(rows, self._device), self._upload(step, values, shape))
 
     def _upload(self, step: StepInput, values: NDArray[np.int64], shape: Shape) -> Batch:
-        rounds = bool(self.model.unrounded_tokens and step.chunks)
-        return self._state.batch(upload(values, self._device), shape, round_activations=rounds)
+        return self._batch(upload(values, self._device), shape, prefills=bool(step.chunks))
+
+    def _batch(self, packed: Tensor, shape: Shape, *, prefills: bool = False) -> Batch:
+        """Where a model has several formats that round, they all do so in the same steps."""
+        limit = self.model.unrounded_tokens
+        rounds = limit is not None and (prefills or shape.tokens > limit)
+        return self._state.batch(packed, shape, round_activations=rounds)
 
     def _record(self, sizes: Sequence[int], extras: _Extras) -> None:
         padded = partial(Shape.padded, mostly_prefill=extras.stops_early)
 
         def run(packed: Tensor, size: int) -> tuple[Batch, Forward]:
-            return self._run(self._state.batch(packed, padded(size)), extras)
+            return self._run(self._batch(packed, padded(size)), extras)
 
         def blank(size: int) -> NDArray[np.int64]:
             return padded(size).blank(self._state.padding_slot)

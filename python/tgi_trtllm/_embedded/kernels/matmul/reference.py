@@ -39,8 +39,7 @@ def gemm(
     """With the activations as they are."""
     x = materialize(x)
     if isinstance(weight, BlockScaled) and weight.channel_scales is not None:
-        sums = functional.linear(x.float(), weight.values.float())
-        y = _add_bias(sums * weight.channel_scales, bias).to(x.dtype)
+        y = _add_bias(_float32_product(x, weight), bias).to(x.dtype)
     else:
         y = functional.linear(x, dequantize(weight, x.dtype), bias)
     return defer_epilogue(y, glu, add_to)
@@ -48,19 +47,17 @@ def gemm(
 
 def w8a8_gemm(
     x: Activations,
-    weight: Tensor,
+    weight: BlockScaled,
     bias: Tensor | None,
-    scale: Tensor,
     glu: Glu | None = None,
     add_to: Residual | None = None,
 ) -> Tensor | Gated:
-    """FP8 weights, and activations rounded to FP8 with a scale for each token. `scale` has
-    one for each output."""
+    """FP8 weights, and activations rounded to FP8 with a scale for each token. A block's inputs are
+    a whole row, or a multiple of `W8A8_BLOCK_INPUTS`."""
     x = materialize(x)
     values, token_scales = quantize_rows(x)
-    sums = functional.linear(values.float(), weight.float())
-    y = _add_bias(sums * token_scales[:, None] * scale, bias).to(x.dtype)
-    return defer_epilogue(y, glu, add_to)
+    sums = _float32_product(values, weight)
+    return defer_epilogue(_add_bias(sums * token_scales[:, None], bias).to(x.dtype), glu, add_to)
 
 
 def defer_epilogue(y: Tensor, glu: Glu | None, add_to: Residual | None) -> Tensor | Gated:
@@ -89,6 +86,12 @@ def dequantize(weight: Weight, dtype: torch.dtype) -> Tensor:
         scales = torch.exp2(scales.float() - 127)
     dense = (values.float() if zeros is None else values - spread(zeros)) * spread(scales)
     return (dense if row_scales is None else dense * row_scales).to(dtype)
+
+
+def _float32_product(x: Tensor, weight: BlockScaled) -> Tensor:
+    if weight.channel_scales is None:
+        return functional.linear(x.float(), dequantize(weight, torch.float32))
+    return functional.linear(x.float(), weight.values.float()) * weight.channel_scales
 
 
 def _add_bias(y: Tensor, bias: Tensor | None) -> Tensor:

@@ -13,6 +13,8 @@ have less of it than cuBLAS."""
 ROW_SCALED_FROM = 257
 """Below this, an unscaled FP8 GEMM and a pass that scales it beat the GEMM that applies row and
 column scales itself."""
+W8A8_BLOCK_INPUTS = 128
+"""Not a batch size: the inputs whose FP8 products are summed before a block's scale is applied."""
 
 
 def most_tiles(rows: int, groups: int, size: int) -> int:

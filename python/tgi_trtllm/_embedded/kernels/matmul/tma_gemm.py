@@ -5,7 +5,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
+from tgi_trtllm._embedded.kernels.cuda.kernel import Constant, Kernel
 from tgi_trtllm._embedded.kernels.cuda.tensor_map import TensorMap
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.matmul import tma_tiling
@@ -21,9 +21,13 @@ _HEAD_ROWS, _HEAD_TOKENS = 2**16, 256
 _BAND_BYTES = 16 * 2**20
 
 
-def is_fastest(gpu: Gpu, layout: Layout, tokens: int) -> bool:
+def suits(gpu: Gpu, layout: Layout) -> bool:
     # The TMA needs rows of whole chunks.
-    if not (gpu.has_wgmma and layout.suits(gpu) and layout.outputs % 8 == 0):
+    return gpu.has_wgmma and layout.suits(gpu) and layout.outputs % 8 == 0
+
+
+def is_fastest(gpu: Gpu, layout: Layout, tokens: int) -> bool:
+    if not suits(gpu, layout):
         return False
     if layout.encoding == "dense" and not layout.glu:
         return layout.rows > _HEAD_ROWS and tokens <= _HEAD_TOKENS
@@ -38,24 +42,22 @@ def gemm(
     bias: Tensor | None,
     layout: Layout,
     add_to: Residual | None = None,
-    fp8_scales: tuple[Tensor, Tensor] | None = None,
+    token_scales: Tensor | None = None,
 ) -> Tensor:
-    """`fp8_scales` are those of the tokens and of the weight's rows, if both are FP8."""
+    """`token_scales` are those of an `x` in FP8."""
     tokens, halves = len(x), layout.rows // layout.outputs
     output = add_to.settle() if add_to else x.new_empty(tokens, layout.outputs, dtype=layout.dtype)
     block, width, splits = tma_tiling.choose(gpu.processors, layout, tokens)
     blocks, whole, rest = Jobs.of(gpu.processors, layout, tokens, block, width)
     parts = x.new_empty(rest * (splits - 1), block.rows, width, dtype=torch.float32)
     values, scales, zeros, row_scales = tensors_of(weight)
-    token_scales, row_scales = fp8_scales or (None, row_scales)
-    eights = values.view(torch.uint8).view(halves, -1, 8, layout.row_bytes).transpose(0, 1)
     # A warpgroup stages up to 16 KiB of results at once.
     staged = width if width <= 128 * halves else width // 2
     band = max(_BAND_BYTES // (width * layout.inputs * x.itemsize), 4)
     _kernel(gpu, layout, block)(
         (min(whole + rest * splits, blocks), 1),
         TensorMap.of(x.view(torch.uint8), (width // CLUSTER, 128)),
-        TensorMap.of(eights, (block.rows // 8 // halves, halves, 8, 128)),
+        slabs_of(values, layout, block),
         TensorMap.of(output, (staged, 64 // halves)),
         scales, zeros, row_scales, bias, token_scales, parts, _arrivals(x.device, gpu.processors),
         tokens, width, band, whole // CLUSTER, splits, add_to is not None,
@@ -63,13 +65,26 @@ def gemm(
     return output
 
 
-@cache
-def _kernel(gpu: Gpu, layout: Layout, block: Block) -> Kernel:
-    constants = layout.constants | {"CLUSTER": CLUSTER, "RESIDENT": block.resident}
-    constants["WIDTHS"] = ", ".join(map(str, block.widths))
+def slabs_of(values: Tensor, layout: Layout, block: Block) -> TensorMap:
+    """For `copy_slab` in `tma_tile.cuh`. Eights of rows count on from one expert to the next."""
+    halves, size, flat = layout.rows // layout.outputs, layout.row_bytes, values.view(torch.uint8)
+    count = (flat.numel() // size - layout.rows + layout.outputs) // 8
+    eights = flat.as_strided((count, halves, 8, size), (8 * size, layout.outputs * size, size, 1))
+    return TensorMap.of(eights, (block.rows // 8 // halves, halves, 8, 128))
+
+
+def block_kernel(gpu: Gpu, file: str, constants: dict[str, Constant], block: Block) -> Kernel:
+    """One that is built on `tma_tile.cuh`."""
+    widths = ", ".join(map(str, block.widths))
+    constants = constants | {"RESIDENT": block.resident, "WIDTHS": widths}
     # Each block costs a multiprocessor one more of its 228 KiB.
     shared_bytes, threads = (228 // block.resident - 1) * 1024, 128 + 2 * block.rows
-    return Kernel(gpu, "matmul/tma_gemm.cu", constants, threads, shared_bytes, block.widths)
+    return Kernel(gpu, file, constants, threads, shared_bytes, block.widths)
+
+
+@cache
+def _kernel(gpu: Gpu, layout: Layout, block: Block) -> Kernel:
+    return block_kernel(gpu, "matmul/tma_gemm.cu", layout.constants | {"CLUSTER": CLUSTER}, block)
 
 
 @cache

@@ -55,7 +55,8 @@ class Jobs(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def choose(processors: int, layout: Layout, tokens: int) -> Tiling:
-    if tokens <= MIXED_TILE_TOKENS[-1]:
+    # W8A8 has so few tokens too seldom to compile a kernel for them.
+    if tokens <= MIXED_TILE_TOKENS[-1] and layout.encoding != "w8a8":
         # Reading the weight is the limit, and that takes all the blocks that there is room for.
         width = next(width for width in NARROW.widths if width >= tokens)
         jobs = Jobs.of(processors, layout, tokens, NARROW, width)

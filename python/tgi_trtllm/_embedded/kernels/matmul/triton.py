@@ -21,6 +21,7 @@ from tgi_trtllm._embedded.kernels.norm_act.triton import materialize, quantize, 
 from tgi_trtllm._embedded.kernels.operands import (
     FP8,
     Activations,
+    BlockScaled,
     Gated,
     Glu,
     Residual,
@@ -73,22 +74,24 @@ def gemm(
 def w8a8_gemm(
     gpu: Gpu,
     x: Activations,
-    weight: Tensor,
+    weight: BlockScaled,
     bias: Tensor | None,
-    scale: Tensor,
     glu: Glu | None = None,
     add_to: Residual | None = None,
 ) -> Tensor | Gated:
-    dtype = source_of(x).dtype
-    values, token_scales = quantize(gpu, x, FP8)
+    dtype, scale = source_of(x).dtype, weight.channel_scales
     layout = Layout.of(weight, dtype, glu)._replace(encoding="w8a8")
-    if tma_gemm.is_fastest(gpu, layout, len(values)):
-        return tma_gemm.gemm(gpu, values, weight, bias, layout, add_to, (token_scales, scale))
+    if scale is None and not tma_gemm.suits(gpu, layout):  # No other kernel takes blocks so.
+        return gemm(gpu, x, weight, bias, glu, add_to)
+    values, token_scales = quantize(gpu, x, FP8)
+    if scale is None or tma_gemm.is_fastest(gpu, layout, len(values)):
+        return tma_gemm.gemm(gpu, values, weight, bias, layout, add_to, token_scales)
     if gpu.is_hopper and dtype == torch.bfloat16 and len(values) >= ROW_SCALED_FROM:
-        scales = token_scales[:, None], scale[None, :]
-        y = torch._scaled_mm(values, weight.T, *scales, bias, out_dtype=dtype, use_fast_accum=True)
+        operands = values, weight.values.T, token_scales[:, None], scale[None, :]
+        y = torch._scaled_mm(*operands, bias, out_dtype=dtype, use_fast_accum=True)
     else:
-        y = rescale(gpu, _unscaled_sums(values, weight)[None], (token_scales, scale), bias, dtype)
+        sums = _unscaled_sums(values, weight.values)
+        y = rescale(gpu, sums[None], (token_scales, scale), bias, dtype)
     return defer_epilogue(y, glu, add_to)
 
 

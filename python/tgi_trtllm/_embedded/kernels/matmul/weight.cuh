@@ -25,7 +25,10 @@ constexpr int SCALE_BYTES = SCALE_TYPE == float32                             ? 
                                                                               : 1;
 constexpr int ROW_BLOCKS = ceil_div(INPUTS, BLOCK_COLUMNS);
 // A row with one scale has it applied to its sum, where it need not be rounded.
+constexpr bool HAS_ONE_SCALE = ENCODING != dense && ROW_BLOCKS == 1;
 constexpr bool SCALES_VALUES = IS_WIDENED && ROW_BLOCKS > 1;
+// Values that are multiplied as they are leave each block's scale to the sums.
+constexpr bool SCALES_SUMS = ENCODING == w8a8 && ROW_BLOCKS > 1;
 
 // Floating-point codes are widened by putting their bits in DTYPE's places, and come out too
 // small by a power of two. The scale makes up for that, all but GAIN, which would let it
@@ -63,8 +66,7 @@ struct RowTerms {
   u32 row_scale, only_scale, saved_bias;
 
   DEVICE float scale() const {
-    return GAIN * __uint_as_float(row_scale) *
-           (!IS_WIDENED || SCALES_VALUES ? 1 : scale_value(only_scale));
+    return GAIN * __uint_as_float(row_scale) * (HAS_ONE_SCALE ? scale_value(only_scale) : 1);
   }
   DEVICE float bias() const { return unpack<DTYPE>(saved_bias, 0); }
 };
@@ -82,7 +84,7 @@ struct Weight {
   DEVICE RowTerms terms(int row) const {
     RowTerms terms{__float_as_uint(1), 0, 0};
     if (row_scales) terms.row_scale = load_early<4>(row_scales + row);
-    if constexpr (IS_WIDENED && !SCALES_VALUES)
+    if constexpr (HAS_ONE_SCALE)
       terms.only_scale = load_early<SCALE_BYTES>(scales + row / BLOCK_ROWS * SCALE_BYTES);
     if (bias) terms.saved_bias = load_early<2>(bias + row);
     return terms;
@@ -113,7 +115,7 @@ struct Scales {
                           ROW_BLOCKS - (IS_CHUNK ? COUNT - run * RUN : RUN));
       u8 const* const saved = weight.scales + u64(block) * SCALE_BYTES;
       if (IS_CHUNK && run == 0) chunk = load_streaming(saved);
-      if constexpr (SCALES_VALUES)
+      if constexpr (SCALES_VALUES || SCALES_SUMS)
         scales[run] = IS_CHUNK ? chunk.word[run] : load_early<RUN * SCALE_BYTES>(saved);
       if constexpr (ENCODING == int4_with_zeros) zeros[run] = load_early<RUN>(weight.zeros + block);
     }

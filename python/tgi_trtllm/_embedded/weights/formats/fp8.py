@@ -1,15 +1,15 @@
-"""Reads 8-bit checkpoints, and multiplies by FP8 weights that have a scale for each channel."""
+"""Reads 8-bit checkpoints, and multiplies by FP8 weights, in large steps with FP8 activations."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.batch import Batch
 from tgi_trtllm._embedded.kernels.matmul import w8a8_gemm
-from tgi_trtllm._embedded.kernels.matmul.sizes import ROW_SCALED_FROM
+from tgi_trtllm._embedded.kernels.matmul.sizes import ROW_SCALED_FROM, W8A8_BLOCK_INPUTS
 from tgi_trtllm._embedded.kernels.norm_act.reference import quantize_rows
 from tgi_trtllm._embedded.kernels.operands import (
     FP8,
@@ -26,61 +26,58 @@ from tgi_trtllm._embedded.weights.formats.scaled import (
     for_each_row,
     scale_name,
 )
-from tgi_trtllm._embedded.weights.linear import FusedLinear, Linear, Quantizer
+from tgi_trtllm._embedded.weights.linear import Linear, Quantizer
 from tgi_trtllm._embedded.weights.tensors import Part, Tensors, Unreadable
 from tgi_trtllm._errors import UserError
 
 _ALIGNMENT = 16
 """cuBLAS needs both sides of an FP8 weight to be multiples of this."""
-_UNROUNDED_TOKENS = 32
-"""Up to here a matmul is bound by reading its weight, so FP8 activations would gain no speed."""
 
 
 @dataclass(frozen=True)
-class Fp8Linear(FusedLinear):
-    weight: Tensor
-    """[outputs, inputs]"""
-    bias: Tensor | None
-    scale: Tensor
-    """float32 [outputs]"""
+class Fp8Linear(BlockScaledLinear):
+    """With a scale for each channel."""
 
-    kernel_sizes = (
-        *BlockScaledLinear.kernel_sizes,
-        _UNROUNDED_TOKENS + 1,
-        ROW_SCALED_FROM,
-    )
-    unrounded_tokens = _UNROUNDED_TOKENS
+    unrounded_tokens: ClassVar[int] = 32
+    """Up to here, reading the weight is the limit, so FP8 activations would gain no speed."""
+    kernel_sizes = (*BlockScaledLinear.kernel_sizes, unrounded_tokens + 1, ROW_SCALED_FROM)
 
     def multiply(
         self, x: Activations, batch: Batch, glu: Glu | None = None, add_to: Residual | None = None
     ) -> Activations:
         if self.rounds(x, batch):
-            return w8a8_gemm(batch.gpu, x, self.weight, self.bias, self.scale, glu, add_to)
-        return self._weights_only.multiply(x, batch, glu, add_to)
+            return w8a8_gemm(batch.gpu, x, self.weight, self.bias, glu, add_to)
+        return super().multiply(x, batch, glu, add_to)
 
     def rounds(self, x: Activations, batch: Batch) -> bool:
         """Whether the activations are rounded to FP8 too."""
-        return batch.round_activations or len(source_of(x)) > _UNROUNDED_TOKENS
+        return batch.round_activations or len(source_of(x)) > self.unrounded_tokens
 
-    @cached_property
-    def _weights_only(self) -> BlockScaledLinear:
-        block = 1, whole_row(self.weight.shape[1])
-        return BlockScaledLinear(BlockScaled(self.weight, self.scale[:, None], block), self.bias)
+
+@dataclass(frozen=True)
+class BlockFp8Linear(Fp8Linear):
+    """Its checkpoints tend to bring an MTP head, and only steps that do not round may speculate."""
+
+    unrounded_tokens = 128
+    kernel_sizes = (*BlockScaledLinear.kernel_sizes, unrounded_tokens + 1)
+
+
+def by_channel(values: Tensor, scales: Tensor) -> BlockScaled:
+    return BlockScaled(values, scales[..., None], (1, whole_row(values.shape[-1])))
 
 
 def _quantize_linear(weight: Tensor, bias: Tensor | None) -> Linear | None:
     """None for a shape that FP8 kernels do not take."""
     if not _is_aligned(weight):
         return None
-    values, scale = quantize_rows(weight)
-    return Fp8Linear(values, bias, scale)
+    return Fp8Linear(by_channel(*quantize_rows(weight)), bias)
 
 
 def _quantize_experts(weight: Tensor) -> BlockScaled:
     # One at a time, since a layer of them in float32 may not fit.
     values, scales = zip(*map(quantize_rows, weight), strict=True)
     stacked = torch.stack([one.view(torch.uint8) for one in values]).view(FP8)
-    return BlockScaled(stacked, torch.stack(scales)[..., None], (1, whole_row(weight.shape[-1])))
+    return by_channel(stacked, torch.stack(scales))
 
 
 QUANTIZER = Quantizer(_quantize_linear, _quantize_experts)
@@ -94,6 +91,8 @@ class EightBitFormat(ScaledFormat):
     """Whether the device multiplies FP8 values."""
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale, in a checkpoint quantized by blocks."""
+    rounds_for_blocks: bool = False
+    """Whether that checkpoint asks for FP8 activations, and the device has the kernel."""
 
     suffixes = ("weight", "weight_scale", "weight_scale_inv", "weight_zero_point", "weight_shape")
 
@@ -106,9 +105,13 @@ class EightBitFormat(ScaledFormat):
         return self.linear(linear.weight, bias) if isinstance(linear, BlockScaledLinear) else None
 
     def linear(self, weight: BlockScaled, bias: Tensor | None) -> Linear:
-        values = weight.values
-        if self.has_fp8 and not self.block and values.dtype == FP8 and _is_aligned(values):
-            return Fp8Linear(values, bias, weight.scales[:, 0].repeat_interleave(weight.block[0]))
+        values, scales = weight.values, weight.scales
+        if self.has_fp8 and values.dtype == FP8 and _is_aligned(values):
+            if not self.block:
+                each = scales[:, 0].repeat_interleave(weight.block[0])
+                return Fp8Linear(by_channel(values, each), bias)
+            if self.rounds_for_blocks and weight.block[1] % W8A8_BLOCK_INPUTS == 0:
+                return BlockFp8Linear(weight, bias)
         return BlockScaledLinear(weight, bias)
 
     def read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> BlockScaled:

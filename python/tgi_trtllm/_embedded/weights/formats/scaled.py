@@ -1,4 +1,4 @@
-"""What quantized formats share: each is read into a `BlockScaled`, and no activation is rounded."""
+"""What quantized formats share: each is read into a `BlockScaled`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
