@@ -190,9 +190,27 @@ def test_all_tokens_may_choose_the_same_experts(bench, shape, tokens):
     check_experts(bench, shape, tokens, skew=1000)
 
 
-@pytest.mark.parametrize("tokens", sizes([1, 7], [60]))
-def test_cuda_experts(cuda_bench, tokens):
-    check_experts(cuda_bench, (3, 2, 96, 32), tokens, kind="mxfp4")
+@pytest.mark.parametrize(
+    ("shape", "kind", "tokens", "skew"),
+    sizes(
+        [
+            ((3, 2, 96, 32), "mxfp4", 1, 0),
+            ((6, 2, 288, 32), ("int4", (1, 32)), 29, 3),
+            ((7, 2, 352, 32), "mxfp4", 130, 3),
+            ((2, 2, 136, 72), "geglu", 260, 0),
+        ],
+        [
+            ((3, 2, 144, 80), ("fp8", (8, 32)), 230, 1),
+            (GPT_OSS, "mxfp4", 80, 3),
+            (GPT_OSS, "mxfp4", 300, 1),
+            (GPT_OSS, "mxfp4", 3000, 1),
+            (GEMMA_4, ("nvfp4", (1, 16)), 150, 3),
+        ],
+    ),
+)
+def test_cuda_experts(cuda_bench, shape, kind, tokens, skew):
+    """With a skew, experts differ in the width and the number of their tiles."""
+    check_experts(cuda_bench, shape, tokens, skew, kind)
 
 
 @pytest.mark.parametrize("tokens", sizes([3], [1, 100, 500]))

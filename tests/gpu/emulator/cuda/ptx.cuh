@@ -227,6 +227,11 @@ inline void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
 }
 
 inline void mbarrier_arrive(u32 barrier) { mbarrier_arrive_expecting(barrier, 0); }
+inline void arrive_after_copies(u32 barrier) {
+  commit_copies();
+  wait_for_copies<0>();
+  mbarrier_arrive(barrier);
+}
 inline void mbarrier_arrive_in(int rank, u32 barrier) {
   cluster.at(rank).mbarriers.at(barrier).add(1, 0);
 }
@@ -307,6 +312,7 @@ inline void prefetch(void const*) {}
 inline void fence_shared_stores() {}
 inline void wgmma_begin() {}
 inline void pin(auto&) {}
+inline auto pinned(auto* pointer) { return pointer; }
 template <int COUNT>
 void give_up_registers() {}
 template <int COUNT>

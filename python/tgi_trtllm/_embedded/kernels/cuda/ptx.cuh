@@ -207,6 +207,11 @@ DEVICE void mbarrier_arrive(u32 barrier) {
   asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
 
+// Arrives once this thread's `copy_async`s are done.
+DEVICE void arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // The phase also waits until `copy_box` has written this many bytes, before or after.
 DEVICE void mbarrier_arrive_expecting(u32 barrier, u32 bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes)
@@ -332,4 +337,11 @@ template <int COUNT>
 DEVICE void pin(u32 (&values)[COUNT]) {
 #pragma unroll
   for (u32& value : values) asm volatile("" : "+r"(value)::"memory");
+}
+
+// Keeps the compiler from computing it again for each use.
+template <class T>
+DEVICE T* pinned(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  return pointer;
 }

@@ -1,26 +1,21 @@
 // GEMV on the tensor cores: a matmul of up to 8 tokens, with the norm before it and the GLU or
 // the residual addition after it.
 //
-// Weights go from memory straight into the registers of an MMA's left operand. A sum may take
-// its terms in any order, so each thread keeps the 16 neighbouring bytes that it loaded, and has
-// the inputs that belong to them. The warps of a block split the inputs. Blocks are persistent:
-// each takes tile after tile of rows, and its loads run on from one into the next.
+// Blocks are persistent: each takes tile after tile of rows, and its loads run on from one into the
+// next.
 //
-// Constants: those of weight.cuh; the ROWS of a tile; DEPTH, the steps by which loads run ahead;
-// HOLDS, whether the inputs stay in registers, which a norm needs; NORM, ADD, ROUTING and TOP_K.
-#include "cuda/helpers.cuh"
-#include "matmul/weight.cuh"
+// Constants: those of mma_step.cuh; DEPTH, the steps by which loads run ahead; HOLDS, whether the
+// inputs stay in registers, which a norm needs; NORM, ADD, ROUTING and TOP_K.
+#include "matmul/mma_step.cuh"
 
 // Each is the chunks of the norm's weight for an octet of inputs.
 enum Norm { no_norm, norm_16_bits, norm_float32 };
 // With experts, a row of the grid is one assignment, or one token whose experts are summed.
 enum Routing { no_experts, each_expert, summed_experts };
 
-constexpr int WARPS = THREADS / 32, SOURCES = ROUTING == summed_experts ? TOP_K : 1;
-constexpr int PARTS = WARPS / SOURCES;  // Of a row.
-constexpr int TOKENS = 8, COLUMNS = ROWS / HALVES, TILES = ceil_div(OUTPUTS, COLUMNS);
-constexpr int OWN_ROWS = ROWS / 8, RESULTS = ceil_div(TOKENS * COLUMNS, THREADS);  // Of a thread.
-constexpr int STEPS = ceil_div(ROW_CHUNKS, 4 * PARTS), OCTETS = CHUNK_VALUES / 8;
+constexpr int SOURCES = ROUTING == summed_experts ? TOP_K : 1;
+constexpr int TOKENS = 8, RESULTS = ceil_div(TOKENS * COLUMNS, THREADS);  // Of a thread.
+static_assert(WARPS == SOURCES * PARTS);
 static_assert(DEPTH <= STEPS && (HOLDS || NORM == no_norm));
 
 struct Shared {
@@ -28,21 +23,6 @@ struct Shared {
   float squares[WARPS][TOKENS];
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// What a thread has of each of its rows for one step.
-struct Stage {
-  Chunk chunks[OWN_ROWS];
-  Scales<CHUNK_VALUES> scales[OWN_ROWS];
-};
-
-// The chunk of a row that a thread has in this step. It may be past the row's end.
-DEVICE int own_chunk(int step) { return (step * PARTS + threadIdx.x / 32 % PARTS) * 4 + member(); }
-DEVICE bool is_inside(int step) {
-  return (step + 1) * 4 * PARTS <= ROW_CHUNKS || own_chunk(step) < ROW_CHUNKS;
-}
-DEVICE Chunk load_octet(Chunk const* row, int step, int octet) {
-  return is_inside(step) ? row[own_chunk(step) * OCTETS + octet] : Chunk{};
-}
 
 // The norm's weight for an octet of inputs.
 struct Gains {
@@ -141,27 +121,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   int const expert = ROUTING == no_experts ? 0 : experts[assignment];
   if (expert < 0) return wait_for_inputs();
 
-  // Past the end, rows of either operand repeat the last one, and their results are not stored.
-  auto weight_row = [&](int tile, int index) {
-    int column = tile * COLUMNS + 8 * index % COLUMNS + quad();
-    return (expert * HALVES + 8 * index / COLUMNS) * OUTPUTS +
-           (OUTPUTS % COLUMNS ? smaller(column, OUTPUTS - 1) : column);
-  };
   Stage stages[DEPTH];
-  auto fetch = [&](int tile, int step) {
-    Stage& stage = stages[step % DEPTH];
-    int chunk = is_inside(step) ? own_chunk(step) : ROW_CHUNKS - 1;
-#pragma unroll
-    for (int index = 0; index < OWN_ROWS; index++) {
-      stage.chunks[index] = load_streaming(weight.row(weight_row(tile, index)) + chunk);
-      stage.scales[index].load(weight, weight_row(tile, index), chunk * CHUNK_VALUES);
-    }
-  };
+  auto fetch = [&](int tile, int step) { stages[step % DEPTH].fetch(weight, expert, tile, step); };
   RowTerms terms[OWN_ROWS];
   auto fetch_terms = [&](int tile) {
 #pragma unroll
     for (int index = 0; index < OWN_ROWS; index++)
-      terms[index] = weight.terms(weight_row(tile, index));
+      terms[index] = weight.terms(weight_row(expert, tile, 8 * index + quad()));
   };
 #pragma unroll
   for (int step = 0; step < DEPTH; step++) fetch(blockIdx.x, step);
@@ -169,6 +135,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
   float const share = ROUTING == summed_experts ? shares[assignment] : 1;
   if constexpr (ROUTING != each_expert) wait_for_inputs();
 
+  // Past the end, tokens repeat the last one, and their results are not stored.
   x += (ROUTING == no_experts    ? smaller(quad(), tokens - 1)
         : ROUTING == each_expert ? assignment / TOP_K
                                  : assignment) *
@@ -203,27 +170,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       if (int result = index * THREADS + threadIdx.x; ADD && is_stored(result))
         residuals[index] = *target(result);
 
-    float sums[OWN_ROWS / 2][4] = {};
+    float sums[1][OWN_ROWS / 2][4] = {};
 #pragma unroll
     for (int step = 0; step < STEPS; step++) {
-      Stage const& stage = stages[step % DEPTH];
 #pragma unroll
       for (int octet = 0; octet < OCTETS; octet++) {
-        Chunk const right = HOLDS ? held[step][octet] : load_octet(x, step, octet);
-#pragma unroll
-        for (int first = 0; first < OWN_ROWS; first += 2) {
-#pragma unroll
-          for (int pair = 0; pair < 4; pair += 2) {
-            u32 left[4];
-#pragma unroll
-            for (int index = 0; index < 4; index++) {
-              int row = first + index % 2;
-              left[index] = widen(stage.chunks[row], octet, pair + index / 2,
-                                  stage.scales[row].at(8 * octet));
-            }
-            mma<DTYPE>(sums[first / 2], left, right.word[pair], right.word[pair + 1]);
-          }
-        }
+        Chunk const right[1] = {HOLDS ? held[step][octet] : load_octet(x, step, octet)};
+        stages[step % DEPTH].multiply(sums, octet, right);
       }
       if (step + DEPTH < STEPS)
         fetch(tile, step + DEPTH);
@@ -234,7 +187,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
     for (int index = 0; index < OWN_ROWS; index++) {
 #pragma unroll
       for (int odd = 0; odd < 2; odd++) {
-        float sum = sums[index / 2][index % 2 * 2 + odd] * terms[index].scale() * token_scales[odd];
+        float sum =
+            sums[0][index / 2][index % 2 * 2 + odd] * terms[index].scale() * token_scales[odd];
         shared.sums[turn][warp][2 * member() + odd][8 * index + quad()] =
             share * (warp % PARTS ? sum : sum + terms[index].bias());
       }

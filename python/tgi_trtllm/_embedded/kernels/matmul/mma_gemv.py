@@ -97,9 +97,11 @@ def _kernel(gpu: Gpu, work: _Work) -> tuple[Kernel, Tiling]:
     # In a step, a warp takes 64 bytes of each row. Fewer warps may need no more steps.
     spans = -(-layout.row_bytes // 64)
     steps = -(-spans // tiling.parts)
-    warps = -(-spans // steps) * (work.top_k if work.routing == "summed_experts" else 1)
+    parts = -(-spans // steps)
+    warps = parts * (work.top_k if work.routing == "summed_experts" else 1)
     constants = layout.constants | {
         "ROWS": tiling.rows,
+        "PARTS": parts,
         "DEPTH": min(tiling.depth, steps),
         "RESIDENT": tiling.resident,
         "HOLDS": steps * 512 // layout.bits <= _HELD_INPUTS,

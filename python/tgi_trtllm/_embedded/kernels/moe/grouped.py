@@ -1,7 +1,7 @@
 """The experts of many tokens: a grouped GEMM, in which each expert multiplies its own tokens.
 
-The grid has room for the worst routing, and each program finds its tile from the experts' counts.
-An expert with no tokens is not read.
+Hopper has CUDA kernels for it. In the Triton one, the grid has room for the worst routing, and each
+program finds its tile from the experts' counts. An expert with no tokens is not read.
 """
 
 from functools import partial
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two, wait_for_inputs
+from tgi_trtllm._embedded.kernels.matmul import grouped_gemm, grouped_gemv, tma_gemm
 from tgi_trtllm._embedded.kernels.matmul.sizes import most_tiles
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout
 from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
@@ -20,7 +21,6 @@ from tgi_trtllm._embedded.kernels.matmul.weight_tiles import (
     load_tile,
     weight_arguments,
 )
-from tgi_trtllm._embedded.kernels.matmul.wgmma_gemm import grouped_wgmma_gemm
 from tgi_trtllm._embedded.kernels.moe.reference import Experts, Routing
 from tgi_trtllm._embedded.kernels.moe.routing import Groups, group
 from tgi_trtllm._embedded.kernels.norm_act.triton import apply_glu
@@ -77,9 +77,12 @@ def _gemm(
 ) -> Tensor:
     """The gated GEMM reads tokens and writes rows that are sorted by expert. The other one reads
     those, and writes a row for each assignment."""
-    suits_wgmma = gpu.has_wgmma and Layout.of(weight, x.dtype, glu).suits(gpu)
-    if suits_wgmma and isinstance(weight, BlockScaled):
-        return grouped_wgmma_gemm(gpu, groups, top_k, level, x, weight, bias, glu)
+    layout = Layout.of(weight, x.dtype, glu)
+    if level == 0 and grouped_gemv.is_fastest(gpu, layout):
+        return grouped_gemv.grouped_gemv(gpu, groups, top_k, x, weight, bias, glu)
+    if tma_gemm.suits(gpu, layout):
+        cut = grouped_gemm.TALL if level == len(_TILINGS) - 1 else grouped_gemm.NARROW
+        return grouped_gemm.grouped_gemm(gpu, groups, top_k, cut, x, weight, bias, glu)
     tensors, constants = weight_arguments(gpu, weight)
     experts, weight_rows, inputs = weight.shape
     tokens = groups.assignments.shape[1]

@@ -1,6 +1,6 @@
 """The batch sizes from which another kernel takes over, as measured on Hopper GPUs."""
 
-_TOKENS_PER_EXPERT = (0.25, 10, 24, 56)
+_TOKENS_PER_EXPERT = (0.25, 10, 24, 44)
 """On average. Up to the first, so few tokens share an expert that GEMVs beat grouping them. Past
 each, the grouped GEMM takes its next tiling."""
 
