@@ -17,7 +17,11 @@ from tests.embedded.driving import (
 BLOCKS = {"num_bits": 8, "type": "float", "block_structure": W8A8["block"]}
 
 
-@pytest.mark.parametrize("settings", [{}, LIKE_A_GPU], ids=["eager", "padded"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, LIKE_A_GPU, LIKE_A_GPU | {"graph_sizes": (1, 16, 32, 48)}],
+    ids=["eager", "padded", "rounded graph"],
+)
 @pytest.mark.parametrize("length", [33, 40, 48, 70, 130])
 def test_a_cached_prompt_gets_the_same_answer(tiny, settings, length):
     engine, prompt = load(tiny.folder, settings, quantize="fp8"), random_prompt(length, length)
@@ -86,3 +90,19 @@ def test_formats_that_round_from_different_sizes_do_so_in_the_same_steps(tmp_pat
         for settings in ({}, LIKE_A_GPU | {"graph_sizes": (1, 48)})
     )
     assert_same(padded, eager)
+
+
+def test_a_short_prompt_takes_a_small_graph_that_rounds(tmp_path, monkeypatch):
+    save_block_fp8(tmp_path, "llama", **W8A8)
+    engine = load(tmp_path, LIKE_A_GPU | {"has_fp8": True, "graph_sizes": (1, 16, 32, 64, 160)})
+    model, steps = engine.worker.model, []
+    forward = model.forward
+
+    def watched(batch, *others):
+        steps.append((len(batch.tokens), batch.round_activations))
+        return forward(batch, *others)
+
+    monkeypatch.setattr(model, "forward", watched)
+    answer(engine, random_prompt(9), 2)
+    answer(engine, random_prompt(70, 1), 1)
+    assert steps == [(32, True), (1, False), (160, True)]

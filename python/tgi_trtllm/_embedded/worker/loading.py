@@ -92,7 +92,7 @@ def load_worker(folder: Path, config: EngineConfig, parallel: Parallel = ONE_RAN
     )
     host_pages, host_states = size_host_cache(layout, config, parallel)
     # Only some ranks' shares may have a shape that is rounded.
-    model.unrounded_tokens = parallel.most(model.unrounded_tokens or 0) or None
+    model.unrounded_tokens = min(parallel.union({model.unrounded_tokens or 0}), default=None)
     # Rounding activations changes answers, and drafts must not. So they go only into steps that
     # do not round: small ones without prefill.
     speculative_tokens = model.unrounded_tokens or MAX_SPECULATIVE_TOKENS

@@ -238,9 +238,8 @@ def _profile(
     places = list(product(range(len(layout.windows)), [0], range(pages_for(tokens))))
     capacity = Capacity(1, tokens, len(places), tokens, images=images.support if images else None)
     state = DeviceState(layout, capacity, config)
-    if config.graph_sizes:
-        with parallel.alone():
-            precompile(model, state, config.max_batched_tokens)
+    with parallel.alone():
+        precompile(model, state, config.max_batched_tokens)
     prompt, nothing = np.arange(tokens, dtype=np.int32) % model.vocab_size, np.empty(0, np.int64)
     step = StepInput(
         admitted=[SlotSetup(0, tokens, prompt[:0], Sampling())],

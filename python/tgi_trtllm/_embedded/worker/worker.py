@@ -35,6 +35,8 @@ _LONG_STEP = 0.25
 """With this share of the most attention that a step may have, the GPU takes longer over it than the
 host takes to launch it."""
 _NEARLY_FULL = 15 / 16
+_ROUNDED_GRAPHS = (32, 64, 128)
+"""They are few, since each lengthens the start."""
 
 
 class _Launched(NamedTuple):
@@ -49,6 +51,8 @@ class _Extras(NamedTuple):
     reach: Reach | None = None
     images: bool = False
     stops_early: bool = False
+    rounds: bool = False
+    """It has prefill, and is so small that its activations would otherwise not be rounded."""
 
 
 class _Sampled(NamedTuple):
@@ -94,6 +98,9 @@ class Worker:
             self._record(sizes, _Extras(stops_early=True))
         for reach in (None, *(adapters.reaches if adapters else ())):
             self._record(graph_sizes, _Extras(reach))
+            if limit := model.unrounded_tokens:
+                small = [size for size in graph_sizes if size in _ROUNDED_GRAPHS and size <= limit]
+                self._record(small, _Extras(reach, rounds=True))
             if images:
                 self._record(images.graph_sizes, _Extras(reach, images=True))
         self._drafts = drafter and DraftRunner(drafter, state, packer, graph_sizes, capacity)
@@ -130,10 +137,12 @@ class Worker:
             self._drafts.propose(step)
         # How much of a prompt was cached must not decide whether the rest is rounded. So prefill
         # always rounds, and takes no graph that was recorded without rounding.
-        unrounded = (self.model.unrounded_tokens or 0) if step.chunks else 0
         has_images = step.has_images
+        unrounded = (self.model.unrounded_tokens or 0) if step.chunks and not has_images else 0
         graphs = self._graphs[_Extras(images=has_images)]
         graph_sizes = graphs.sizes_for(max(step.tokens, unrounded + 1))
+        if unrounded:
+            graph_sizes = [*self._graphs[_Extras(rounds=True)].sizes_for(step.tokens), *graph_sizes]
         # These graphs take every token through the last block, which a long step need not.
         is_long = not graph_sizes or step.attention_pairs >= self._long_step
         if stops := is_long and self._may_stop_early(step):
@@ -145,7 +154,7 @@ class Worker:
             self.images.pack(step, shape.tokens)
         if self.images and step.tower_slice:
             self.images.advance(step.tower_slice)
-        extras = _Extras(reach, has_images, stops)
+        extras = _Extras(reach, has_images, stops, rounds=shape.tokens <= unrounded)
         if fits_graph:
             batch, forward = self._graphs[extras].replay(values, shape.tokens)
         else:
@@ -223,7 +232,7 @@ class Worker:
     def _upload(self, step: StepInput, values: NDArray[np.int64], shape: Shape) -> Batch:
         return self._batch(upload(values, self._device), shape, prefills=bool(step.chunks))
 
-    def _batch(self, packed: Tensor, shape: Shape, *, prefills: bool = False) -> Batch:
+    def _batch(self, packed: Tensor, shape: Shape, *, prefills: bool) -> Batch:
         """Where a model has several formats that round, they all do so in the same steps."""
         limit = self.model.unrounded_tokens
         rounds = limit is not None and (prefills or shape.tokens > limit)
@@ -233,7 +242,8 @@ class Worker:
         padded = partial(Shape.padded, mostly_prefill=extras.stops_early)
 
         def run(packed: Tensor, size: int) -> tuple[Batch, Forward]:
-            return self._run(self._batch(packed, padded(size)), extras)
+            prefills = extras.rounds or extras.images
+            return self._run(self._batch(packed, padded(size), prefills=prefills), extras)
 
         def blank(size: int) -> NDArray[np.int64]:
             return padded(size).blank(self._state.padding_slot)

@@ -1,6 +1,6 @@
 """The experts of many tokens: a grouped GEMM, in which each expert multiplies its own tokens.
 
-Hopper has CUDA kernels for it. In the Triton one, the grid has room for the worst routing, and each
+The Triton kernel takes what the CUDA ones do not. Its grid has room for the worst routing, and each
 program finds its tile from the experts' counts. An expert with no tokens is not read.
 """
 
