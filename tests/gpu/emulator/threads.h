@@ -11,6 +11,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <random>
 #include <utility>
 #include <vector>
 
@@ -129,15 +130,22 @@ inline void run_cluster(unsigned x, unsigned y, unsigned blocks) {
     makecontext(&context, run_fiber, 0);
     if (!_setjmp(scheduler)) setcontext(&context);
   }
+  // Warps sleep at random, some for long, so that others get as far ahead as their barriers allow.
+  static std::minstd_rand random;
+  std::vector<unsigned> asleep(fibers.size() / 32);
   for (bool running = true; running;) {
+    bool const is_stuck = !progressed;
     running = progressed = false;
-    for (Fiber& fiber : fibers) {
-      if (fiber.finished) continue;
+    for (unsigned& rounds : asleep)
+      rounds = is_stuck ? 0 : rounds ? rounds - 1 : random() % 64 ? 0 : random() % 1024;
+    for (unsigned index = 0; index < fibers.size(); index++) {
+      if (fibers[index].finished) continue;
       running = true;
-      current = &fiber;
-      if (!_setjmp(scheduler)) _longjmp(fiber.resume, 1);
+      current = &fibers[index];
+      if (asleep[index / 32]) continue;
+      if (!_setjmp(scheduler)) _longjmp(current->resume, 1);
     }
-    if (running && !progressed)
+    if (running && is_stuck && !progressed)
       fputs("The kernel's threads wait for each other.\n", stderr), abort();
   }
 }
