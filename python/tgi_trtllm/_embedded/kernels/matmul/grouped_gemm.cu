@@ -107,8 +107,6 @@ DEVICE void gather_inputs(Shared& shared, Chunk const* x) {
     __syncwarp();
     shared.job_ring.release(turn);
   }
-  commit_copies();
-  wait_for_copies<0>();
 }
 
 struct Consumer {
@@ -227,4 +225,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
       [&](int consumer) {
         Consumer{shared, {nullptr, scales, zeros, row_scales, bias}, output, consumer}.run();
       });
+  __syncthreads();  // No warp leaves while a copy that it started is still to signal a barrier.
 }
