@@ -254,7 +254,7 @@ def _weights(
     # Asked to, the CPU emulates FP8. Otherwise it widens weights once, not in every step.
     has_fp8 = config.has_fp8 or config.quantize == "fp8"
     keeps = has_fp8 or config.device.type != "cpu"
-    has_block_fp8 = config.gpu is None or (config.gpu.has_wgmma and config.gpu.has_nvrtc)
+    has_block_fp8 = config.gpu is None or config.gpu.has_wgmma
     formats = declared.formats(
         keeps=keeps, has_fp8=has_fp8, has_block_fp8=has_block_fp8, random=config.random_weights
     )

@@ -4,8 +4,7 @@
 // has room for them. So jobs differ in length, and the persistent blocks draw them from a counter.
 // One warp does that and has the TMA copy the weights. Two others gather the tokens' inputs.
 //
-// Constants: those of tma_tile.cuh and expert_groups.cuh; the WIDTHS of a tile, up to TOKENS; and
-// the rings' WEIGHT_SLOTS and INPUT_SLOTS.
+// Constants: those of tma_tile.cuh and expert_groups.cuh, and the WIDTHS of a tile, up to TOKENS.
 #include "matmul/expert_groups.cuh"
 #include "matmul/tma_tile.cuh"
 
@@ -13,7 +12,7 @@ constexpr int ROW_TILES = ceil_div(OUTPUTS * HALVES, ROWS);
 constexpr int ROW_STAGES = ceil_div(INPUTS, 64), LAST_STAGES = ROW_STAGES - (SLABS - 1) * STAGES;
 // A thread gathers one chunk of every eighth token, four at a time.
 constexpr int GATHERERS = 64, GATHERED_TOKENS = 32, INPUT_CHUNKS = INPUTS / 8;
-constexpr int STAGED_TOKENS = 32 * HALVES;
+constexpr int STAGED_TOKENS = 32 * HALVES, WEIGHT_SLOTS = 4, INPUT_SLOTS = 5;
 // If a wgmma with its operand in registers outlived a turn of the loop, the assembler would set
 // those registers aside for every width, and run out. Other warpgroups fill the gap.
 constexpr bool WAITS = IS_WIDENED;
@@ -23,9 +22,10 @@ struct Job {
   int row_tile;
   // One side of a matmul is sorted by expert. This says where the other side's tokens are.
   union {
-    Chunk sources[TOKENS / GATHERED_TOKENS]
-                 [8];     // The gated one's, in chunks, as they are gathered.
-    u32 targets[TOKENS];  // The other's rows.
+    // The gated one's, in chunks, as they are gathered.
+    Chunk sources[TOKENS / GATHERED_TOKENS][8];
+    // The other's rows.
+    u32 targets[TOKENS];
   };
 
   // For a whole warp, which then knows that it branches as one.

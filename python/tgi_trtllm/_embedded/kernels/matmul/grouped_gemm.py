@@ -1,7 +1,6 @@
 """Launches `grouped_gemm.cu`."""
 
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,51 +10,36 @@ from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.matmul.tma_gemm import block_kernel, slabs_of
 from tgi_trtllm._embedded.kernels.matmul.tma_tiling import Block
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout, tensors_of
-from tgi_trtllm._embedded.kernels.operands import Glu, Weight
-
-
-class Tiling(NamedTuple):
-    block: Block
-    weight_slots: int
-    input_slots: int
-
+from tgi_trtllm._embedded.kernels.operands import Weight
 
 # Measured on an H200. Tiles of 128 rows and up to 256 tokens were no faster than the second.
-NARROW = Tiling(Block(128, 2, (16, 32, 48, 64)), 4, 5)
-TALL = Tiling(Block(192, 1, (16, 32, 48, 64, 96, 128, 160)), 4, 5)
+NARROW = Block(128, 2, (16, 32, 48, 64))
+TALL = Block(192, 1, (16, 32, 48, 64, 96, 128, 160))
 
 
 def grouped_gemm(
     gpu: Gpu,
-    groups: tuple[Tensor, Tensor],
-    top_k: int,
-    tiling: Tiling,
+    layout: Layout,
+    block: Block,
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    glu: Glu | None,
-) -> Tensor:
+    groups: tuple[Tensor, Tensor],
+    output: Tensor,
+) -> None:
     """See `_gemm` in `moe/grouped.py`."""
-    layout, (experts, tokens) = Layout.of(weight, x.dtype, glu), groups[0].shape
-    output, (values, *scales) = x.new_empty(tokens * top_k, layout.outputs), tensors_of(weight)
-    _kernel(gpu, layout, tiling, experts, top_k)(
-        (gpu.processors * tiling.block.resident, 1),
-        x, slabs_of(values, layout, tiling.block), *scales, bias, *groups,
-        _counter(x.device, gated=glu is not None), output, tokens,
+    (experts, tokens), (values, *scales) = groups[0].shape, tensors_of(weight)
+    _kernel(gpu, layout, block, experts, len(output) // tokens)(
+        (gpu.processors * block.resident, 1),
+        x, slabs_of(values, layout, block), *scales, bias, *groups,
+        _counter(x.device, gated=layout.glu is not None), output, tokens,
     )  # fmt: skip
-    return output
 
 
 @cache
-def _kernel(gpu: Gpu, layout: Layout, tiling: Tiling, experts: int, top_k: int) -> Kernel:
-    constants = layout.constants | {
-        "EXPERTS": experts,
-        "TOP_K": top_k,
-        "TOKENS": max(tiling.block.widths),
-        "WEIGHT_SLOTS": tiling.weight_slots,
-        "INPUT_SLOTS": tiling.input_slots,
-    }
-    return block_kernel(gpu, "matmul/grouped_gemm.cu", constants, tiling.block)
+def _kernel(gpu: Gpu, layout: Layout, block: Block, experts: int, top_k: int) -> Kernel:
+    constants = layout.constants | {"EXPERTS": experts, "TOP_K": top_k, "TOKENS": max(block.widths)}
+    return block_kernel(gpu, "matmul/grouped_gemm.cu", constants, block)
 
 
 @cache

@@ -8,7 +8,7 @@ from tgi_trtllm._embedded.kernels.cuda.kernel import Kernel
 from tgi_trtllm._embedded.kernels.dispatch import Gpu
 from tgi_trtllm._embedded.kernels.launch import power_of_two
 from tgi_trtllm._embedded.kernels.matmul.weight_layout import Layout, tensors_of
-from tgi_trtllm._embedded.kernels.operands import Glu, Weight
+from tgi_trtllm._embedded.kernels.operands import Weight
 
 _TOKENS, _ROWS = 16, 16
 """Of a group, and of the weight in a tile."""
@@ -29,19 +29,17 @@ def is_fastest(gpu: Gpu, layout: Layout) -> bool:
 
 def grouped_gemv(
     gpu: Gpu,
-    groups: tuple[Tensor, Tensor],
-    top_k: int,
+    layout: Layout,
     x: Tensor,
     weight: Weight,
     bias: Tensor | None,
-    glu: Glu | None,
-) -> Tensor:
+    groups: tuple[Tensor, Tensor],
+    output: Tensor,
+) -> None:
     """See `_gemm` in `moe/grouped.py`."""
-    layout, (experts, tokens) = Layout.of(weight, x.dtype, glu), groups[0].shape
-    kernel, resident = _kernel(gpu, layout, experts, top_k)
-    output = x.new_empty(tokens * top_k, layout.outputs)
+    experts, tokens = groups[0].shape
+    kernel, resident = _kernel(gpu, layout, experts, len(output) // tokens)
     kernel((gpu.processors * resident, 1), x, *tensors_of(weight), bias, *groups, output, tokens)
-    return output
 
 
 @cache

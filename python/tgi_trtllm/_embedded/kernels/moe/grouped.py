@@ -77,27 +77,26 @@ def _gemm(
 ) -> Tensor:
     """The gated GEMM reads tokens and writes rows that are sorted by expert. The other one reads
     those, and writes a row for each assignment."""
-    layout = Layout.of(weight, x.dtype, glu)
+    layout, (experts, tokens) = Layout.of(weight, x.dtype, glu), groups.assignments.shape
+    output = x.new_empty(tokens * top_k, layout.outputs)
     if level == 0 and grouped_gemv.is_fastest(gpu, layout):
-        return grouped_gemv.grouped_gemv(gpu, groups, top_k, x, weight, bias, glu)
+        grouped_gemv.grouped_gemv(gpu, layout, x, weight, bias, groups, output)
+        return output
     if tma_gemm.suits(gpu, layout):
-        cut = grouped_gemm.TALL if level == len(_TILINGS) - 1 else grouped_gemm.NARROW
-        return grouped_gemm.grouped_gemm(gpu, groups, top_k, cut, x, weight, bias, glu)
+        block = grouped_gemm.TALL if level == len(_TILINGS) - 1 else grouped_gemm.NARROW
+        grouped_gemm.grouped_gemm(gpu, layout, block, x, weight, bias, groups, output)
+        return output
     tensors, constants = weight_arguments(gpu, weight)
-    experts, weight_rows, inputs = weight.shape
-    tokens = groups.assignments.shape[1]
-    assignments = tokens * top_k
-    output = x.new_empty(assignments, weight_rows // 2 if glu else weight_rows)
     tiling = _tiling(gpu, x, level, glu is not None)
     if isinstance(weight, BlockScaled):
         # The widened tile takes registers beside the sums.
         tiling = tiling._replace(
             outputs=min(tiling.outputs, 128), input_bytes=min(tiling.input_bytes, 256)
         )
-    tiles = most_tiles(assignments, experts, tiling.tokens)
-    _grouped_gemm[(tiles * -(-weight_rows // tiling.outputs),)](
+    tiles = most_tiles(len(output), experts, tiling.tokens)
+    _grouped_gemm[(tiles * -(-layout.rows // tiling.outputs),)](
         x, *tensors, bias, *groups, output, tokens,
-        experts, power_of_two(experts), top_k, output.shape[1], inputs, glu,
+        experts, power_of_two(experts), top_k, layout.outputs, layout.inputs, glu,
         tiling.tokens, tiling.outputs, tiling.input_bytes // x.itemsize, *constants,
         num_warps=tiling.warps, num_stages=tiling.stages, **gpu.pdl,
     )  # fmt: skip
