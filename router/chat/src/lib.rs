@@ -98,6 +98,7 @@ impl ChatTemplates {
             CallFormat::Marked(syntax) => syntax.name.into(),
             CallFormat::Harmony => "Harmony".into(),
             CallFormat::Llama3 => "Llama 3 JSON".into(),
+            CallFormat::Granite3 => "Granite 3".into(),
             CallFormat::Mistral => "Mistral".into(),
             CallFormat::Generic | CallFormat::Constrained => {
                 "format not recognised, so only required and named tools are reliable".into()

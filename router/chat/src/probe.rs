@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 use crate::history;
 use crate::jinja::Jinja;
 use crate::output::format::{
-    Body, CallFormat, FUNCTIONS, HERMES, JSON_CALL_TAGS, MISTRAL_CALLS, SYNTAXES, Syntax, Tags,
+    Body, CallFormat, FUNCTIONS, GRANITE_CALLS, HERMES, JSON_CALL_TAGS, MISTRAL_CALLS, SYNTAXES,
+    Syntax, Tags,
 };
 use crate::output::reasoning::{REASONING, Reasoning};
 use crate::profile::{CallShape, ContentShape, NoContent, Profile, ROLES};
@@ -232,6 +233,10 @@ fn recognise(listing: &str, with_call: &str) -> CallFormat {
         CallFormat::TaggedJson(tags)
     } else if with_call.contains(&format!(r#""name":"{TOOL}","parameters":{{"key""#)) {
         CallFormat::Llama3
+    } else if shows(&squeezed(&format!(
+        "{GRANITE_CALLS} followed by a JSON list"
+    ))) {
+        CallFormat::Granite3
     } else {
         CallFormat::Generic
     }

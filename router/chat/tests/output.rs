@@ -127,6 +127,23 @@ fn every_json_spelling_gives_the_same_calls() {
     }
 }
 
+/// Its template prints no call, and only describes one.
+#[test]
+fn granite_3_is_known_by_its_instructions() {
+    let told = "{% if tools %}Respond with <|tool_call|> followed by a JSON list.{% endif %}";
+    let parser = parser_for("", told, conversation());
+    let calls = format!(
+        r#"[{{"arguments": {}, "name": "find"}}, {{"name": "now", "arguments": {{}}}}]"#,
+        FIND.1
+    );
+    for marker in ["<|tool_call|>", "<tool_call>"] {
+        let text = format!("Let me look. {marker}{calls}");
+        let expected = answer("", "Let me look.", &[FIND, NOW]);
+        assert_eq!(read(parser.clone(), tokens(&text, 3)), expected, "{text}");
+    }
+    assert_eq!(read(parser, [calls]), answer("", "", &[FIND, NOW]));
+}
+
 #[test]
 fn xml_values_are_typed_by_the_schema() {
     let values = [

@@ -13,6 +13,7 @@ const fn tags(open: &'static str, close: &'static str) -> Tags {
 
 pub(crate) const HERMES: Tags = tags("<tool_call>", "</tool_call>");
 pub(crate) const MISTRAL_CALLS: &str = "[TOOL_CALLS]";
+pub(crate) const GRANITE_CALLS: &str = "<|tool_call|>";
 /// What Harmony and Kimi put before a tool's name.
 pub(crate) const FUNCTIONS: &str = "functions.";
 pub(super) const GEMMA_QUOTE: &str = "<|\"|>";
@@ -36,6 +37,8 @@ pub(crate) enum CallFormat {
     Llama3,
     /// `[TOOL_CALLS][{"name": .., "arguments": ..}]` or `[TOOL_CALLS]NAME[ARGS]{..}`
     Mistral,
+    /// `<|tool_call|>[{"name": .., "arguments": ..}]`. Granite 3.1 writes `<tool_call>` instead.
+    Granite3,
     /// A message with `to=functions.NAME` in its header, and JSON as its body.
     Harmony,
     /// No format was recognised: Hermes' tags, or JSON as the whole answer.
@@ -210,13 +213,17 @@ impl CallFormat {
             Self::Generic => split(&[HERMES]),
             Self::Llama3 => (vec!["<|python_tag|>"], Vec::new()),
             Self::Mistral => (vec![MISTRAL_CALLS], Vec::new()),
+            Self::Granite3 => (vec![GRANITE_CALLS, HERMES.open], vec![HERMES.close]),
             Self::Harmony | Self::Constrained => split(&[]),
         }
     }
 
     /// Whether an answer that starts with JSON may be a call.
     pub(super) fn allows_bare_json(self) -> bool {
-        matches!(self, Self::Llama3 | Self::Generic | Self::Constrained)
+        matches!(
+            self,
+            Self::Llama3 | Self::Granite3 | Self::Generic | Self::Constrained
+        )
     }
 
     pub(crate) fn arguments_key(self) -> &'static str {
