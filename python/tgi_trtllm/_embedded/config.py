@@ -73,6 +73,7 @@ class EngineConfig:
     slots: int
     """The most sequences that run at once."""
     max_batched_tokens: int
+    max_batch_size: int | None
     max_input_tokens: int | None
     max_total_tokens: int | None
     cache_tokens: int | None
@@ -135,6 +136,7 @@ def resolve(options: BackendOptions, config: dict[str, Any]) -> EngineConfig:
         trust_remote_code=options.trust_remote_code,
         slots=slots,
         max_batched_tokens=max_batched_tokens,
+        max_batch_size=options.max_batch_size,
         max_input_tokens=options.max_input_tokens,
         max_total_tokens=options.max_total_tokens,
         cache_tokens=options.max_batch_total_tokens,

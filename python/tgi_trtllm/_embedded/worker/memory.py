@@ -1,5 +1,6 @@
 """Sizes the KV cache from the memory that the weights and the largest step leave."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -35,6 +36,8 @@ from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json
 from tgi_trtllm._model.weights import weight_files
 
+_log = logging.getLogger(__name__)
+
 _GIB = 2**30
 _CPU_CACHE_BYTES = 2 * _GIB
 """The system commits it only as it is used."""
@@ -47,6 +50,10 @@ _PROFILED_TOKENS = 4096
 _ACTIVATION_MARGIN = 1.5
 """Other batch sizes take other kernels, and fragment the allocator's memory."""
 _LEAST_STATES_WANTED = 16
+_TOKENS_PER_SNAPSHOT = 16_384
+"""Cached pages need a snapshot to be reused, so a large cache gets more, even with few slots."""
+_LEAST_TOKENS_PER_SLOT = 1024
+"""With less of the cache for each, further slots would stay empty."""
 
 
 class CacheSize(NamedTuple):
@@ -81,12 +88,7 @@ def size_cache(
     token_bytes = parallel.most(token_bytes)
     asked, state_bytes = config.cache_tokens, parallel.most(_state_bytes(layout, config))
 
-    def states_within(budget: int) -> int:
-        """One for each slot, and as many for snapshots. A sequence can run on two."""
-        wanted = max(2 * config.slots, _LEAST_STATES_WANTED)
-        return min(wanted, max(budget // state_bytes, 2)) if state_bytes else 0
-
-    if config.device.type == "cuda":
+    if on_gpu := config.device.type == "cuda":
         activations = _profile(model, layout, aux_layers, config, parallel, adapters, images)
         kept_images, tower_run = images.profile() if images else (0, 0)
         spare = free = parallel.least(spare_bytes(config))
@@ -99,7 +101,7 @@ def size_cache(
         spare -= kept_images + max(tower_run - config.max_batched_tokens * activations, 0)
         spare -= max(STAGING_BYTES, state_bytes) if config.host_cache_bytes else 0
         spare = parallel.least(spare)
-        states = states_within(min(spare // 2, spare - (asked or 0) * token_bytes - state_bytes))
+        states = _gpu_states(spare, state_bytes, token_bytes, length, config) if state_bytes else 0
         spare -= (states + 1) * state_bytes
         if (affordable := spare // token_bytes) < max(asked or 0, 2 * PAGE_SIZE):
             used = torch.cuda.memory_reserved(config.device)
@@ -113,7 +115,8 @@ def size_cache(
                 f"or --max-batch-prefill-tokens, or use {_smaller(folder, config)}."
             )
     else:
-        states = states_within(budget := _CPU_CACHE_BYTES // parallel.size)
+        budget = _CPU_CACHE_BYTES // parallel.size
+        states = _useful_states(budget // state_bytes, config) if state_bytes else 0
         affordable = max(budget // token_bytes, config.max_total_tokens or 0)
     pages_each = pages_for(asked or min(affordable, config.slots * length))
     pages_each = min(pages_each, parallel.least(layout.max_pages) // len(groups))
@@ -124,7 +127,43 @@ def size_cache(
             "or enlarge the cache with --max-batch-total-tokens, --cuda-memory-fraction or "
             "--kv-cache-dtype fp8."
         )
+    if states:
+        _log.info("%d recurrent states take %.2f GiB", states, states * state_bytes / _GIB)
+        if states <= (config.max_batch_size or 0):
+            _log.warning(
+                "--max-batch-size is %d, but there are recurrent states for only %d sequences%s",
+                config.max_batch_size,
+                states - 1,
+                ". A lower --max-batch-total-tokens leaves them more memory" * on_gpu,
+            )
     return CacheSize(pages_each * len(groups), longest, states)
+
+
+def _gpu_states(
+    spare: int, state_bytes: int, token_bytes: int, length: int, config: EngineConfig
+) -> int:
+    """How many recurrent states to take from the memory that they share with the pages. Half of it,
+    unless a flag says what is needed."""
+    spare -= state_bytes  # Padding has one too.
+    if config.cache_tokens:
+        tokens = config.cache_tokens
+        room = spare - tokens * token_bytes
+    else:
+        tokens = min(spare // token_bytes, config.slots * length)
+        # Short sequences cannot fill the pages' half.
+        slots = spare // (state_bytes + length * token_bytes)
+        if config.max_batch_size:
+            most = spare // (state_bytes + _LEAST_TOKENS_PER_SLOT * token_bytes)
+            slots = max(slots, min(config.max_batch_size + 1, most))
+        room = max(spare // 2, slots * state_bytes)
+        room = min(room, spare - (config.max_total_tokens or 0) * token_bytes)
+    return _useful_states(room // state_bytes, config, tokens // _TOKENS_PER_SNAPSHOT)
+
+
+def _useful_states(affordable: int, config: EngineConfig, snapshots: int = 0) -> int:
+    """One for each slot, and at least as many for snapshots. A sequence can run on two."""
+    wanted = max(config.slots + max(config.slots, snapshots), _LEAST_STATES_WANTED)
+    return min(wanted, max(affordable, 2))
 
 
 def size_host_cache(
