@@ -13,6 +13,14 @@ W8A8 = {"block": [32, 128], "hidden_size": 288, "intermediate_size": 400}
 """Blocks as wide as these go with rounded activations."""
 
 
+def round_blocks(weight, block):
+    """Its FP8 values, each block's scale, and what those stand for."""
+    scales = max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 448
+    spread = torch.kron(scales, torch.ones(block))[..., : weight.shape[-2], : weight.shape[-1]]
+    values = (weight / spread).to(FP8)
+    return values, scales, values.float() * spread
+
+
 def save_block_fp8(folder, variant, ignored=(), also=(), block=(32, 16), **sizes):
     """Returns a reference that transformers loads from the rounded weights in float32."""
     save_random(folder, variant, **sizes)
@@ -24,11 +32,8 @@ def save_block_fp8(folder, variant, ignored=(), also=(), block=(32, 16), **sizes
             and "router" not in name
             and not name.endswith(ignored)
         ):
-            scale = max_pool2d(weight.abs()[None], block, ceil_mode=True)[0] / 448
-            spread = torch.kron(scale, torch.ones(block))[..., : weight.shape[-2], :]
-            spread = spread[..., : weight.shape[-1]]
-            quantized |= {name: (weight / spread).to(FP8), f"{name}_scale_inv": scale}
-            tensors[name] = quantized[name].float() * spread
+            values, scales, tensors[name] = round_blocks(weight, block)
+            quantized |= {name: values, f"{name}_scale_inv": scales}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     reference = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
     for parameter in reference.parameters():
