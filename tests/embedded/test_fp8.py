@@ -4,15 +4,18 @@ import pytest
 import torch
 
 from tests.embedded.block_fp8 import W8A8, save_block_fp8
-from tests.embedded.checkpoints import edit_config
+from tests.embedded.checkpoints import edit_config, save_random
 from tests.embedded.driving import (
     LIKE_A_GPU,
     answer,
+    answer_all,
+    assert_greedy,
     assert_same,
     greedy_errors,
     load,
     random_prompt,
 )
+from tgi_trtllm._contract import Request
 
 BLOCKS = {"num_bits": 8, "type": "float", "block_structure": W8A8["block"]}
 
@@ -81,6 +84,26 @@ def test_block_fp8_rounds_a_prompt_only_if_its_maker_meant_that(tmp_path, declar
     round_prompt_activations(reference, 2)
     right, wrong = (error(), unrounded) if rounds else (unrounded, error())
     assert right < 2e-5 and wrong > 2e-3
+
+
+@pytest.mark.parametrize("saved", ["in blocks", "by channel", "in 16 bits"])
+def test_weight_only_never_rounds_activations_and_speculates_beside_prefill(tmp_path, saved):
+    shape = W8A8 if saved == "in blocks" else W8A8 | {"block": (1, 512)}
+    reference = save_block_fp8(tmp_path, "llama", **shape)
+    if saved == "by channel":
+        edit_config(tmp_path, quantization_config={"quant_method": "fp8"})
+    elif saved == "in 16 bits":
+        save_random(tmp_path, "llama", hidden_size=288, intermediate_size=400)
+    settings = LIKE_A_GPU | {"has_fp8": True}
+    engine = load(
+        tmp_path, settings, quantize="fp8-weight-only", speculate=2, max_batch_prefill_tokens=160
+    )
+    assert engine.worker.model.blocks[0].mixer.qkv.weight.values.dtype == torch.float8_e4m3fn
+    requests = [Request(1, random_prompt(9), 3), Request(2, random_prompt(140, 1), 2)]
+    answers = answer_all(engine, requests, arrivals_per_step=1)
+    assert engine.stats.prefill_steps == 2 and answers[0].drafted == 4
+    for request, answered in zip(requests, answers, strict=True):
+        assert_greedy(reference, request, answered)
 
 
 def test_formats_that_round_from_different_sizes_do_so_in_the_same_steps(tmp_path):

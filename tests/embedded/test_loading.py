@@ -180,6 +180,7 @@ def test_a_gpu_without_fp8_refuses_it(monkeypatch, flag):
     assert resolve(BackendOptions(), {}).dtype == torch.bfloat16
     with pytest.raises(UserError, match=r"8\.9 or more .* A100 has 8\.0"):
         resolve(BackendOptions(**{flag: "fp8"}), {})
+    assert resolve(BackendOptions(quantize="fp8-weight-only"), {}).quantize
 
 
 @pytest.mark.parametrize(("free", "fraction", "spare"), [(20, 1.0, 19), (70, 0.5, 29)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests.embedded.block_fp8 import W8A8, save_block_fp8
 from tests.embedded.checkpoints import save_random
 from tests.embedded.driving import (
     LIKE_A_GPU,
@@ -141,6 +142,26 @@ def test_the_models_own_mtp_head_drafts(
             check_mtp_drafts(monkeypatch, engine, model, head, request)
     else:
         check_mtp_drafts(monkeypatch, load(tmp_path, LIKE_A_GPU, **options), model, head, request)
+
+
+def test_block_fp8_drafts_with_its_mtp_head_between_prefills_and_changes_no_answer(tmp_path):
+    """As Qwen3.5 is published, and as Hopper runs it: prompts round their activations."""
+    model, file = save_block_fp8(tmp_path, "qwen3.5", **W8A8), tmp_path / "model.safetensors"
+    tensors = {name: one.clone() for name, one in load_file(file).items()}
+    save_file(tensors | Mtp(model).state_dict(prefix="mtp."), file)
+    sampling, bias = Sampling(temperature=0.7, seed=5), [(token, 12.0) for token in (3, 4)]
+    requests = [
+        Request(id, random_prompt(20, id), 16, sampling=sampling, logit_bias=bias) for id in (1, 2)
+    ]
+    plain, drafting = (
+        load(tmp_path, LIKE_A_GPU | {"has_fp8": True}, speculate=drafts) for drafts in (0, 3)
+    )
+    assert drafting.worker.model.unrounded_tokens == 128
+    assert drafting.worker.capacity.key_lookahead == MtpDrafter.key_lookahead
+    answers = [answer_all(engine, requests, arrivals_per_step=1) for engine in (drafting, plain)]
+    for actual, expected in zip(*answers, strict=True):
+        assert actual.drafted
+        assert_same(actual, expected)
 
 
 def test_an_mtp_head_is_found_in_any_format(tmp_path):

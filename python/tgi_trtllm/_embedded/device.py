@@ -34,7 +34,7 @@ def choose_hardware(options: BackendOptions, saved: dict[str, Any]) -> Hardware:
     if options.quantize not in (None, *QUANTIZERS):
         raise UserError(
             f"The embedded engine has no --quantize {options.quantize}. Use "
-            f"{', '.join(QUANTIZERS)}, or a TensorRT-LLM backend. A checkpoint that is already "
+            f"{' or '.join(QUANTIZERS)}, or a TensorRT-LLM backend. A checkpoint that is already "
             "quantized needs no flag."
         )
     if options.kv_cache_dtype not in (None, "fp8"):
@@ -51,11 +51,12 @@ def choose_hardware(options: BackendOptions, saved: dict[str, Any]) -> Hardware:
         return Hardware(device, note, *dtypes("float32"))
     gpu = torch.cuda.get_device_properties(device)
     has_fp8 = (gpu.major, gpu.minor) >= FP8_CAPABILITY
-    if not has_fp8 and (options.quantize or options.kv_cache_dtype):
+    rounds = options.quantize and QUANTIZERS[options.quantize].rounds_activations
+    if not has_fp8 and (rounds or options.kv_cache_dtype):
         raise UserError(
             f"FP8 needs a GPU of compute capability 8.9 or more (L4, L40S, H100 and later), "
-            f"and the {gpu.name} has {gpu.major}.{gpu.minor}. Leave out --quantize and "
-            "--kv-cache-dtype."
+            f"and the {gpu.name} has {gpu.major}.{gpu.minor}. Leave out --kv-cache-dtype, and "
+            "use --quantize fp8-weight-only."
         )
     types = dtypes(_gpu_dtype(saved, has_bfloat16=gpu.major >= 8))
     return Hardware(device, note, *types, gpu.multi_processor_count, has_fp8, gpu.total_memory)

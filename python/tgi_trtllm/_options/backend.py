@@ -113,7 +113,7 @@ class BackendOptions:
     quantize: Annotated[
         str | None,
         Flag(
-            "Quantize the weights, such as to `fp8`.",
+            "Quantize the weights, such as to `fp8`, or to `fp8-weight-only` on `embedded`.",
             BACKEND,
             metavar="NAME",
             other_variables=["HF_MODEL_QUANTIZE"],

@@ -19,7 +19,7 @@ from tgi_trtllm._embedded.weights.tensors import Unreadable
 from tgi_trtllm._errors import UserError
 from tgi_trtllm._model.files import read_json_if_present
 
-QUANTIZERS: dict[str, Quantizer] = {"fp8": fp8.QUANTIZER}
+QUANTIZERS: dict[str, Quantizer] = {"fp8": fp8.W8A8, "fp8-weight-only": fp8.W8A16}
 """By the value of --quantize."""
 
 _FP8_METHODS = ("fp8", "fbgemm_fp8")

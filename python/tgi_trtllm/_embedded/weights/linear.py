@@ -76,6 +76,8 @@ class Quantizer(NamedTuple):
     linear: Callable[[Tensor, Tensor | None], Linear | None]
     """Takes a dense weight and its bias. None leaves them dense."""
     experts: Callable[[Tensor], BlockScaled]
+    rounds_activations: bool = False
+    """If not, a checkpoint's own FP8 weights do not round them either."""
 
 
 class LinearFormat(Protocol):

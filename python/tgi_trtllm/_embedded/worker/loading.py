@@ -251,9 +251,10 @@ def _weights(
     folder: Path, saved: dict[str, Any], config: EngineConfig, parallel: Parallel
 ) -> WeightLoader:
     declared = read_quantization(folder, saved)
+    quantizer = QUANTIZERS[config.quantize] if config.quantize else None
     # Asked to, the CPU emulates FP8. Otherwise it widens weights once, not in every step.
-    has_fp8 = config.has_fp8 or config.quantize == "fp8"
-    keeps = has_fp8 or config.device.type != "cpu"
+    keeps = bool(quantizer) or config.has_fp8 or config.device.type != "cpu"
+    has_fp8 = quantizer.rounds_activations if quantizer else config.has_fp8
     has_block_fp8 = config.gpu is None or config.gpu.has_wgmma
     formats = declared.formats(
         keeps=keeps, has_fp8=has_fp8, has_block_fp8=has_block_fp8, random=config.random_weights
@@ -264,7 +265,7 @@ def _weights(
     return WeightLoader(
         Tensors(checkpoint, config.device, config.dtype),
         formats,
-        QUANTIZERS[config.quantize] if config.quantize else None,
+        quantizer,
         parallel,
         scales_cache=config.cache_dtype == FP8,
         mxfp4_experts=declared.mxfp4_experts,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 import torch
@@ -66,11 +67,13 @@ def by_channel(values: Tensor, scales: Tensor) -> BlockScaled:
     return BlockScaled(values, scales[..., None], (1, whole_row(values.shape[-1])))
 
 
-def _quantize_linear(weight: Tensor, bias: Tensor | None) -> Linear | None:
+def _quantize_linear(
+    linear: type[BlockScaledLinear], weight: Tensor, bias: Tensor | None
+) -> Linear | None:
     """None for a shape that FP8 kernels do not take."""
     if not _is_aligned(weight):
         return None
-    return Fp8Linear(by_channel(*quantize_rows(weight)), bias)
+    return linear(by_channel(*quantize_rows(weight)), bias)
 
 
 def _quantize_experts(weight: Tensor) -> BlockScaled:
@@ -80,7 +83,8 @@ def _quantize_experts(weight: Tensor) -> BlockScaled:
     return by_channel(stacked, torch.stack(scales))
 
 
-QUANTIZER = Quantizer(_quantize_linear, _quantize_experts)
+W8A8 = Quantizer(partial(_quantize_linear, Fp8Linear), _quantize_experts, rounds_activations=True)
+W8A16 = Quantizer(partial(_quantize_linear, BlockScaledLinear), _quantize_experts)
 
 
 @dataclass(frozen=True)
@@ -88,7 +92,7 @@ class EightBitFormat(ScaledFormat):
     """Reads INT8 and any FP8 type, scaled by tensor, channel or block."""
 
     has_fp8: bool
-    """Whether the device multiplies FP8 values."""
+    """Whether the device multiplies FP8 values, and may."""
     block: tuple[int, int] | None = None
     """The rows and columns that share a scale, in a checkpoint quantized by blocks."""
     rounds_for_blocks: bool = False
