@@ -309,7 +309,7 @@ void wgmma_wait() {
 inline void wait_for_inputs() {}
 inline void prefetch_map(TensorMap const&) {}
 inline void prefetch(void const*) {}
-inline void fence_shared_stores() {}
+inline void fence_async_proxy() {}
 inline void wgmma_begin() {}
 inline void pin(auto&) {}
 inline auto pinned(auto* pointer) { return pointer; }

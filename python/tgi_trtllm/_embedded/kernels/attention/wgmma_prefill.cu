@@ -101,6 +101,7 @@ struct Jobs {
 
   DEVICE Job after(Job job, u32 round) const {
     int const number = __shfl_sync(ALL_LANES, shared.job_numbers[shared.job_ring.read(round)], 0);
+    if constexpr (CLUSTER > 1) fence_async_proxy();
     shared.job_ring.release(round);
     return at(number, job.first_item + job.passes());
   }
@@ -143,7 +144,7 @@ struct Cache {
       }
       commit_copies();
       wait_for_copies<0>();
-      fence_shared_stores();
+      fence_async_proxy();
     }
     __syncwarp();
     if (lane() == 0) ring.publish(item, (PAGES - is_cut) * SLABS * PAGE_SIZE * 128);
@@ -181,7 +182,7 @@ DEVICE void widen_values(Shared& shared, Job job, int pass) {
           wide;
     }
   }
-  fence_shared_stores();
+  fence_async_proxy();
   __syncwarp();
   if (lane() == 0) shared.widened_ring.publish(item);
   shared.rings[1].release(item);
@@ -276,7 +277,7 @@ struct Rows {
         staged(own(copy)) = queries[copy];
       }
     }
-    fence_shared_stores();
+    fence_async_proxy();
     barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
   }
 

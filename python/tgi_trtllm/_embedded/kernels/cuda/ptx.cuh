@@ -314,8 +314,8 @@ DEVICE void take_registers() {
 
 // Around Hopper's asynchronous warpgroup MMA, which wgmma.py writes out for each size.
 
-// Between ordinary stores to shared memory and a wgmma or the TMA that uses them.
-DEVICE void fence_shared_stores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Between ordinary loads or stores of shared memory and a wgmma, the TMA or `send_word` after them.
+DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -13,12 +13,13 @@ class Ring {
     if (threadIdx.x >= SIZE) return;
     mbarrier_init(full(threadIdx.x), filling_threads);
     mbarrier_init(empty(threadIdx.x), reading_warps * BLOCKS);
-    fence_shared_stores();
+    fence_async_proxy();
   }
 
-  // Waits until the item's slot is free, and returns it.
+  // For a whole warp. Waits until the item's slot is free, and returns it.
   DEVICE u32 claim(u32 item) const {
     mbarrier_wait(empty(item), ~(item / SIZE) & 1);
+    __syncwarp();  // A lane that fell two phases behind would wait for ever.
     return item % SIZE;
   }
 
@@ -32,6 +33,8 @@ class Ring {
     return item % SIZE;
   }
 
+  // With several BLOCKS, the arrival can overtake the warp's own loads of the slot. So ordinary
+  // loads need a `fence_async_proxy` first.
   DEVICE void release(u32 item, bool exists = true) const {
     if (!exists || threadIdx.x % 32 >= BLOCKS) return;
     BLOCKS == 1 ? mbarrier_arrive(empty(item)) : mbarrier_arrive_in(threadIdx.x % 32, empty(item));

@@ -190,7 +190,7 @@ struct Block {
       if (stores) wait_for_stores();
       barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
       stage_results<TOKENS>(staged, round * TOKENS, scaled);
-      fence_shared_stores();
+      fence_async_proxy();
       barrier_sync(OWN_BARRIER + consumer, WARPGROUP);
       if (stores) {
         store_box(staged, arguments.output,
