@@ -82,6 +82,16 @@ def make_batch(bench, layer, chunks, padded_rows, cache_dtype, neighbours=()):
     return state.batch(torch.from_numpy(packed).to(bench.device), shape), step.tokens
 
 
+def poison_past_the_ends(batch):
+    """The rest of a sequence's last page has never been written."""
+    entries, _, slot_mapping = batch.layer_cache(0)
+    rows = slot_mapping.tolist()
+    for run in batch.runs:
+        if run.slot != batch.padding_slot:
+            end = rows[run.tokens.stop - 1] + 1
+            entries[:, :, end : pages_for(end) * PAGE_SIZE] = torch.nan
+
+
 @pytest.mark.parametrize(("chunks", "padded_rows"), BATCHES)
 @pytest.mark.parametrize(
     "settings", LAYERS, ids=lambda settings: "-".join(map(str, settings.values()))
@@ -233,6 +243,7 @@ def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: N
     )
     assert_near(*entries, 0.06 if fp8 else 0.01)
 
+    poison_past_the_ends(batch)
     expected = attend(None, qkv.float(), layer, batch)
     assert_near(attend(bench.gpu, qkv, layer, batch)[:rows], expected[:rows], 0.01)
     return qkv[:rows, queries], batch.positions[:rows]
@@ -247,6 +258,30 @@ def check_attention(bench, settings, chunks, padded_rows, change=lambda batch: N
     ),
 )
 def test_latent_attention(bench, heads, latent, rotated, interleaved, fp8, chunks, padded_rows):
+    check_latent_attention(bench, heads, latent, rotated, interleaved, fp8, chunks, padded_rows)
+
+
+# Contexts that are split, and more decode tiles than every block can look at.
+WIDE_BATCHES = sizes(
+    [([(0, 1), (150, 3), (40, 35)], None)],
+    [([(8000, 19), (5000, 1), (3000, 700)], None), ([(7001, 1)] + [(30, 1)] * 200, None)],
+)
+
+
+@pytest.mark.parametrize(("chunks", "padded_rows"), WIDE_BATCHES)
+@pytest.mark.parametrize("heads", sizes([3], [16, 20, 128]))
+def test_cuda_latent_attention(cuda_bench, heads, chunks, padded_rows):
+    check_latent_attention(cuda_bench, heads, 512, 64, True, False, chunks, padded_rows)
+
+
+@pytest.mark.parametrize(("chunks", "padded_rows"), WIDE_BATCHES)
+@pytest.mark.parametrize(("heads", "kv_heads"), sizes([(2, 2)], [(8, 2), (32, 4)]))
+def test_cuda_attention_with_wide_heads(cuda_bench, heads, kv_heads, chunks, padded_rows):
+    settings = {"heads": heads, "kv_heads": kv_heads, "head_dim": 512}
+    check_attention(cuda_bench, settings, chunks, padded_rows)
+
+
+def check_latent_attention(bench, heads, latent, rotated, interleaved, fp8, chunks, padded_rows):
     rope = Rope.read({"rope_type": "default", "rope_theta": 1e4}, rotated, 8192)
     layer = MlaParams(
         *(0, heads, 1, latent + rotated, latent**-0.5),
@@ -272,6 +307,7 @@ def test_latent_attention(bench, heads, latent, rotated, interleaved, fp8, chunk
     )
     assert_near(*entries, 0.06 if fp8 else 0.01)
 
+    poison_past_the_ends(batch)
     absorbed = bench.random(heads, tokens, latent, scale=1.5)
     expected = attend_latent(None, absorbed.float(), queries.float(), layer, batch)
     actual = attend_latent(bench.gpu, absorbed, queries, layer, batch)

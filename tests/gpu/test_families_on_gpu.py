@@ -14,6 +14,11 @@ from tgi_trtllm._embedded.warm_up import warm_up
 pytestmark = pytest.mark.gpu
 
 SETTINGS = {"initializer_range": 0.08, "max_position_embeddings": 2048}
+WIDE_HEADS = {
+    "deepseek-v3": {"kv_lora_rank": 512, "qk_rope_head_dim": 64},
+    "gemma4-e": {"global_head_dim": 512},
+}
+"""The published sizes, which have a kernel of their own."""
 
 
 @pytest.mark.parametrize("variant", BEYOND_LLAMA)
@@ -24,11 +29,15 @@ def test_float32_agrees_closely(tmp_path, variant):
         assert_greedy(model, request, answered, tolerance=2e-3)
 
 
-@pytest.mark.parametrize("variant", BEYOND_LLAMA)
+@pytest.mark.parametrize(
+    ("variant", "sizes"),
+    [(variant, {}) for variant in BEYOND_LLAMA]
+    + [(variant, sizes) for variant, sizes in WIDE_HEADS.items() if variant in BEYOND_LLAMA],
+)
 def test_bfloat16_is_as_close_as_transformers_and_nothing_compiles_late(
-    tmp_path, monkeypatch, variant
+    tmp_path, monkeypatch, variant, sizes
 ):
-    model, narrow = both_widths(save_random(tmp_path, variant, **SETTINGS))
+    model, narrow = both_widths(save_random(tmp_path, variant, **SETTINGS, **sizes))
     engine = load(tmp_path, **CRAMPED)
     warm_up(engine)
     compiled = record_compiles(monkeypatch)
@@ -51,9 +60,10 @@ def test_quantized_weights_give_what_they_do_widened(tmp_path, save):
     assert torch.cat(errors).median() < 0.01
 
 
-def test_block_fp8_with_rounded_activations(tmp_path, monkeypatch):
+@pytest.mark.parametrize("quantize", [None, "fp8-weight-only"])
+def test_block_fp8_that_declares_rounded_activations(tmp_path, monkeypatch, quantize):
     model = save_block_fp8(tmp_path, "llama", **W8A8, **SETTINGS | {"initializer_range": 0.03})
-    engine, asked = load(tmp_path, **CRAMPED), requests()
+    engine, asked = load(tmp_path, quantize=quantize, **CRAMPED), requests()
     warm_up(engine)
     compiled, model = record_compiles(monkeypatch), model.cuda()
     answers = zip(asked, answer_all(engine, asked), strict=True)

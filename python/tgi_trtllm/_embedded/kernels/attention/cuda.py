@@ -18,11 +18,11 @@ _PREFILL_KEYS = {64: 128, 128: 128, 256: 64}
 """For each pass, by head size."""
 _CLUSTER = 2
 """Heads that share their copies. Clusters of four would leave multiprocessors over."""
-_FEW_TILES = PREFILL_TILE
+FEW_TILES = PREFILL_TILE
 """Up to here, every block looks at all tiles, to find an equal share of their contexts. It is
 where batches change their shape too, so start-up takes both kernels."""
 _TILE_QUERIES = 16
-_MAX_GRID_HEIGHT = 65_535
+MAX_GRID_HEIGHT = 65_535
 _DECODE_BLOCKS, _DECODE_WARPS = 2, 4
 """On each multiprocessor, and in each block."""
 _RING_BYTES = 8192
@@ -37,7 +37,7 @@ def suits_decode(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) ->
     """Only measured on Hopper, though it needs none of its instructions."""
     head_bytes = layer.head_dim * batch.layer_cache(layer.layer).entries.itemsize
     fits = head_bytes >= 128 and layer.decode_tile_queries == _TILE_QUERIES
-    return suits_prefill(gpu, qkv, layer) and fits and len(batch.decode_tiles) <= _MAX_GRID_HEIGHT
+    return suits_prefill(gpu, qkv, layer) and fits and len(batch.decode_tiles) <= MAX_GRID_HEIGHT
 
 
 def prefill_attention(
@@ -46,8 +46,7 @@ def prefill_attention(
     constants = _constants(qkv, layer, batch) | {"ROUNDED_FROM": layer.rounded_from}
     constants["CLUSTER"] = cluster = gcd(layer.heads // layer.kv_heads, _CLUSTER)
     kernel = _prefill_kernel(gpu, layer.head_dim, **constants)
-    entries = batch.layer_cache(layer.layer).entries.view(torch.uint8)
-    pages = TensorMap.of(entries.flatten(0, 1), (1, PAGE_SIZE, 128))
+    pages = pages_of(batch.layer_cache(layer.layer).entries)
     blocks = min(layer.heads * len(tiles), gpu.processors // cluster * cluster)
     arguments = _arguments(qkv, layer, batch, tiles, output)
     kernel((blocks, 1), *arguments, len(tiles), _arrivals(qkv.device, 1), pages)
@@ -57,9 +56,9 @@ def decode_attention(
     gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch, output: Tensor
 ) -> None:
     tiles, entries = batch.decode_tiles, batch.layer_cache(layer.layer).entries
-    heads, splits = layer.kv_heads, min(batch.kv_splits, _MAX_GRID_HEIGHT // len(tiles))
+    heads, splits = layer.kv_heads, min(batch.kv_splits, MAX_GRID_HEIGHT // len(tiles))
     arrivals: Tensor | None
-    if len(tiles) <= _FEW_TILES:
+    if len(tiles) <= FEW_TILES:
         arrivals = _arrivals(qkv.device, heads)
         shares = -(-gpu.processors * _DECODE_BLOCKS // heads)
         height = len(tiles) + shares
@@ -75,6 +74,11 @@ def decode_attention(
         (heads, height), *_arguments(qkv, layer, batch, tiles, output), len(tiles), splits,
         batch.split_size, parts, parts.new_empty(partial_rows), arrivals,
     )  # fmt: skip
+
+
+def pages_of(entries: Tensor) -> TensorMap:
+    """A box is 128 bytes of each row of a page."""
+    return TensorMap.of(entries.view(torch.uint8).flatten(0, 1), (1, PAGE_SIZE, 128))
 
 
 def _constants(qkv: Tensor, layer: AttentionParams, batch: Batch) -> dict[str, Constant]:
@@ -117,7 +121,7 @@ def _prefill_kernel(gpu: Gpu, head_dim: int, **constants: Constant) -> Kernel:
 def _decode_kernel(gpu: Gpu, head_dim: int, itemsize: int, **constants: Constant) -> Kernel:
     page_bytes = PAGE_SIZE * head_dim * itemsize
     slots = 2 * max(_RING_BYTES // (2 * page_bytes), 1)
-    constants |= {"SLOTS": slots, "RESIDENT": _DECODE_BLOCKS, "MAX_TILES": _FEW_TILES}
+    constants |= {"SLOTS": slots, "RESIDENT": _DECODE_BLOCKS, "MAX_TILES": FEW_TILES}
     warp_bytes = max(slots * page_bytes, 4 * _TILE_QUERIES * head_dim) + 4 * _TILE_QUERIES
     shared_bytes = _DECODE_WARPS * warp_bytes + 16
     return Kernel(gpu, "attention/mma_decode.cu", constants, 32 * _DECODE_WARPS, shared_bytes)
@@ -126,4 +130,4 @@ def _decode_kernel(gpu: Gpu, head_dim: int, itemsize: int, **constants: Constant
 @cache
 def _arrivals(device: torch.device, kv_heads: int) -> Tensor:
     """Counts each decode tile's finished splits, or prefill's jobs. Kernels leave it zero."""
-    return torch.zeros(_FEW_TILES, kv_heads, dtype=torch.int32, device=device)
+    return torch.zeros(FEW_TILES, kv_heads, dtype=torch.int32, device=device)

@@ -5,10 +5,11 @@
 // results are merged. As in mma_gemv.cu, a thread's terms of a sum are 16 neighbouring bytes. A
 // tile's last block to finish merges its splits.
 //
-// Constants: those of softmax.cuh; HEADS, KV_HEADS, HEAD_DIM, PAGE_SIZE, STRIDE and QUERY_STEP,
-// as in wgmma_prefill.cu; SLOTS, the pages of keys or values that a warp has in flight;
-// MAX_TILES; and SHARES, into how many the contexts of all tiles are cut. With no SHARES, each
-// tile has `most_splits` rows of the grid, and uses as many as `split_size` calls for.
+// Constants: those of decode_tiles.cuh and softmax.cuh; HEADS, KV_HEADS, HEAD_DIM, STRIDE and
+// QUERY_STEP, as in wgmma_prefill.cu; and SLOTS, the pages of keys or values that a warp has in
+// flight. With no SHARES, each tile has `most_splits` rows of the grid, and uses as many as
+// `split_size` calls for.
+#include "attention/decode_tiles.cuh"
 #include "attention/softmax.cuh"
 
 constexpr int WARPS = THREADS / 32, GROUP = HEADS / KV_HEADS, QUERIES = 16;
@@ -30,49 +31,6 @@ struct Shared {
   bool is_last;
 };
 static_assert(sizeof(Shared) <= SHARED_BYTES);
-
-// A decode tile, and the pages that its queries see.
-struct Context {
-  int first_token, count, first_position;
-
-  static DEVICE Context of(i64 const* tiles, i64 const* positions, int tile) {
-    return {int(tiles[2 * tile]), int(tiles[2 * tile + 1]), int(positions[tiles[2 * tile]])};
-  }
-
-  DEVICE int oldest() const { return WINDOW ? larger(first_position + 1 - WINDOW, 0) : 0; }
-  DEVICE int end() const { return first_position + count; }
-  DEVICE int pages() const { return count ? ceil_div(end(), PAGE_SIZE) - oldest() / PAGE_SIZE : 0; }
-};
-
-struct Work {
-  int tile, split, splits;
-};
-
-// Gives each tile splits in proportion to its context, and each row of the grid the next split.
-DEVICE Work find_work(i64 const* tiles, i64 const* positions, int tile_count) {
-  constexpr int OWN = ceil_div(MAX_TILES, 32);
-  int splits[OWN], pages = 0, own = 0;
-#pragma unroll
-  for (int index = 0; index < OWN; index++) {
-    int tile = lane() * OWN + index;
-    pages += splits[index] = tile < tile_count ? Context::of(tiles, positions, tile).pages() : 0;
-  }
-  pages = larger(__reduce_add_sync(ALL_LANES, pages), 1);
-#pragma unroll
-  for (int& size : splits) {
-    own += size =
-        smaller(smaller(larger(size * SHARES / pages, 1), MAX_SPLITS), ceil_div(size, LEAST_PAGES));
-  }
-  int split = blockIdx.y - sum_of_earlier_lanes(own);
-  Work found{};
-#pragma unroll
-  for (int index = 0; index < OWN; index++) {
-    if (split >= 0 && split < splits[index]) found = {lane() * OWN + index, split, splits[index]};
-    split -= splits[index];
-  }
-  auto from_finder = [](int value) { return __reduce_max_sync(ALL_LANES, value); };
-  return {from_finder(found.tile), from_finder(found.split), from_finder(found.splits)};
-}
 
 // A mean of partial results. Each one's weight is given as a base-2 logarithm.
 struct Mean {
@@ -311,7 +269,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT)
                int* arrivals) {
   Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
   int const warp = __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), kv_head = blockIdx.x;
-  Work work = SHARES ? find_work(tiles, positions, tile_count)
+  Work work = SHARES ? find_work(tiles, positions, tile_count, LEAST_PAGES, MAX_SPLITS)
                      : Work{int(blockIdx.y / most_splits), int(blockIdx.y % most_splits)};
   Context const context = Context::of(tiles, positions, work.tile);
   if constexpr (!SHARES)

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from tgi_trtllm._embedded.kernels.attention import cuda
+from tgi_trtllm._embedded.kernels.attention import cuda, wide
 from tgi_trtllm._embedded.kernels.attention.decode import decode_attention
 from tgi_trtllm._embedded.kernels.attention.params import AttentionParams
 from tgi_trtllm._embedded.kernels.attention.prefill import prefill_attention
@@ -14,6 +14,9 @@ __all__ = ["attend", "store_kv"]
 
 
 def attend(gpu: Gpu, qkv: Tensor, layer: AttentionParams, batch: Batch) -> Tensor:
+    if wide.suits(gpu, layer, batch):
+        queries = qkv.unflatten(1, (-1, layer.head_dim))[:, : layer.heads]
+        return wide.attend(gpu, queries, None, layer, batch).flatten(1)
     output = qkv.new_empty(len(qkv), layer.heads * layer.head_dim)
     if batch.decode_tiled_tokens:
         decode = (

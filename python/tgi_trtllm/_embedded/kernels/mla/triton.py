@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from tgi_trtllm._embedded.kernels.attention import wide
 from tgi_trtllm._embedded.kernels.attention.decode import merge_splits
 from tgi_trtllm._embedded.kernels.attention.online_softmax import LOG2_E, NEG_INF, PAGE_SIZE
 from tgi_trtllm._embedded.kernels.attention.params import PREFILL_TILE
@@ -42,31 +43,29 @@ def _store(
     cos, sin = tl.load(angles, is_pair), tl.load(angles + PAIRS, is_pair)
     source = entries + token * (LATENT + 2 * PAIRS)
     target = cache + tl.load(slot_mapping + token) * (LATENT + 2 * PAIRS)
-    first = pair * (2 if INTERLEAVED else 1)
-    SPAN: tl.constexpr = 1 if INTERLEAVED else PAIRS
+    own = queries + (token * HEADS + head + 1) * QUERY_DIM - 2 * PAIRS
+    lane, channel = tl.arange(0, LATENT_BLOCK), tl.arange(0, 2 * PAIR_BLOCK)[None, :]
+    is_rotated = channel < 2 * PAIRS
+    if not INTERLEAVED:
+        channel = channel // 2 + channel % 2 * PAIRS
+    weight = tl.load(norm_weight + lane, lane < LATENT, 0.0).to(tl.float32)
     wait_for_inputs(PDL)
 
-    own = queries + (token * HEADS + head + 1) * QUERY_DIM - 2 * PAIRS + first
-    inside = (head < HEADS) & is_pair
-    low, high = _rotated(own, inside, cos, sin, SPAN)
-    tl.store(own, low, inside)
-    tl.store(own + SPAN, high, inside)
-
-    low, high = _rotated(source + LATENT + first, is_pair, cos, sin, SPAN)
-    _write(target + LATENT + first, low, is_pair)
-    _write(target + LATENT + first + SPAN, high, is_pair)
-
-    lane = tl.arange(0, LATENT_BLOCK)
+    # The loads come before the first store, so that they are in flight together.
+    query = tl.load(own + channel, (head < HEADS) & is_rotated, 0.0)
+    key = tl.load(source + LATENT + channel, is_rotated, 0.0)
     x = tl.load(source + lane, lane < LATENT, 0.0).to(tl.float32)
+    tl.store(own + channel, _rotated(query, cos, sin), (head < HEADS) & is_rotated)
+    _write(target + LATENT + channel, _rotated(key, cos, sin), is_rotated)
     x *= tl.rsqrt(tl.sum(x * x) / LATENT + eps)
-    x *= tl.load(norm_weight + lane, lane < LATENT, 0.0).to(tl.float32)
-    _write(target + lane, x.to(entries.dtype.element_ty), lane < LATENT)
+    _write(target + lane, (x * weight).to(entries.dtype.element_ty), lane < LATENT)
 
 
 @triton.jit
-def _rotated(firsts, inside, cos, sin, SPAN: tl.constexpr):
-    low, high = tl.load(firsts, inside, 0.0), tl.load(firsts + SPAN, inside, 0.0)
-    return (low * cos - high * sin).to(low.dtype), (high * cos + low * sin).to(low.dtype)
+def _rotated(x, cos, sin):
+    """A pair's channels are neighbours in `x`."""
+    low, high = tl.split(tl.reshape(x, [x.shape[0], x.shape[1] // 2, 2]))
+    return tl.interleave(low * cos - high * sin, high * cos + low * sin).to(x.dtype)
 
 
 @triton.jit
@@ -80,6 +79,10 @@ def _write(targets, x, inside):
 def attend_latent(
     gpu: Gpu, absorbed: Tensor, queries: Tensor, layer: MlaParams, batch: Batch
 ) -> Tensor:
+    # The CUDA kernel copies the queries 16 bytes at a time.
+    if wide.suits(gpu, layer, batch, layer.rotated_dim) and queries.shape[2] % 8 == 0:
+        rotated = queries[..., -layer.rotated_dim :]
+        return wide.attend(gpu, absorbed.transpose(0, 1), rotated, layer, batch)
     heads, tokens, size = absorbed.shape
     cache, block_table, _ = batch.layer_cache(layer.layer)
     output = absorbed.new_empty(tokens, heads, size)
