@@ -13,19 +13,18 @@ from unittest.mock import patch
 from benchmarks.h100.figure import Figure
 from benchmarks.h100.model import save_model
 from benchmarks.h100.served import run, serve, throughput
-from benchmarks.h100.shapes import SHAPES, config_of
+from benchmarks.h100.shapes import config_of, experts_of
 from tgi_trtllm._bench.workload import Workload
 
 # Streams, tokens in and out, and requests.
-LOADS = (1, (128, 128), 4), (8, (1024, 256), 8), (32, (1024, 256), 32), (256, (1024, 256), 256)
+LOADS = (1, (128, 128), 4), *((n, (1024, 256), n) for n in (4, 8, 16, 32, 64, 128, 256))
 _SATURATED = 1000, (1000, 1000), 1000
 COUNTED_PROMPT_TOKENS = 32_000
 """Of all streams together. Many streams get shorter prompts, so that all decode in one step."""
 
 
 def measure_family(name: str, llama: Path) -> Iterator[Figure]:
-    shape, model = SHAPES[name], save_model(llama.parent / name, config_of(name))
-    experts = shape.get("num_experts") or shape.get("num_local_experts")
+    model, experts = save_model(llama.parent / name, config_of(name)), experts_of(name)
     batched: dict[int, Figure] = {}
     try:
         with serve(model) as (server, seconds):
@@ -37,8 +36,7 @@ def measure_family(name: str, llama: Path) -> Iterator[Figure]:
                 else:
                     yield figure
         if experts:
-            top_k = shape.get("top_k_experts") or shape["num_experts_per_tok"]
-            for streams, note in _distinct_experts(model, list(batched), experts, top_k):
+            for streams, note in _distinct_experts(model, list(batched), *experts):
                 batched[streams] = batched[streams]._replace(
                     note=f"{batched[streams].note}; {note}"
                 )

@@ -23,7 +23,7 @@ import torch
 
 from benchmarks.h100.families import COUNTED_PROMPT_TOKENS, LOADS
 from benchmarks.h100.figure import Figure
-from benchmarks.h100.shapes import SHAPES, config_of
+from benchmarks.h100.shapes import SHAPES, config_of, experts_of
 from tgi_trtllm._bench.workload import Workload
 from tgi_trtllm._embedded.weights.checkpoint import RANDOM_EMBEDDING_GAIN
 
@@ -43,6 +43,7 @@ _ARCHITECTURES = {
     "qwen3_5_text": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe_text": "Qwen3_5MoeForConditionalGeneration",
     "gemma4_text": "Gemma4ForCausalLM",
+    "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
 }
 # Streams and prompt tokens. Triton compiles a kernel anew for each range of sizes.
 _WARM_UP = (1, 128), (1, 301), (1, 601), (1, 1024), (1, 1101), (2, 1051), (4, 1051), (18, 1024)
@@ -70,15 +71,14 @@ def measure_peer(name: str, config: dict[str, Any], **options: Any) -> Iterator[
         for streams, length in _WARM_UP:
             _generate(llm, streams, (length, 3))
         for streams, lengths, _ in LOADS:
-            runs = 2 if streams < 256 else 1
+            runs = 2 if streams <= 8 else 1
             rates = [_generate(llm, streams, lengths) for _ in range(runs)]
             label = "one stream" if streams == 1 else f"{streams} at once"
             note = "runs: " + ", ".join(f"{rate:,.0f}" for rate in rates)
             label = f"vLLM, {name}, {label}, {lengths[0]}/{lengths[1]}"
             yield Figure(label, max(rates), "tokens/s", note)
-        text = config.get("text_config", config)
-        if experts := text.get("num_experts") or text.get("num_local_experts"):
-            top_k = text.get("top_k_experts") or text["num_experts_per_tok"]
+        if routing := experts_of(name):
+            experts, top_k = routing
             for streams, _, _ in LOADS[1:]:
                 tokens, count = _distinct_experts(llm, streams, top_k)
                 even = experts * (1 - (1 - top_k / experts) ** tokens)
@@ -136,6 +136,8 @@ def _fill(model: torch.nn.Module) -> None:
             weight.copy_(torch.empty_like(weight, dtype=torch.bfloat16).normal_(std=0.02 * 2**10))
         elif "weight_scale" in name:
             weight.fill_(2**-10)
+        elif name.endswith("e_score_correction_bias"):
+            weight.zero_()
         elif weight.dim() == 1 and name.endswith(".weight"):
             weight.fill_(1)
         elif weight.is_floating_point() and "scale" not in name:

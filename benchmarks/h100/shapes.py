@@ -96,8 +96,36 @@ SHAPES: dict[str, dict[str, Any]] = {
         "final_logit_softcapping": 30.0,
         "max_position_embeddings": 262_144,
     },
+    "glm-4.7-flash": {
+        "model_type": "glm4_moe_lite",
+        "vocab_size": 154_880,
+        "hidden_size": 2048,
+        "intermediate_size": 10_240,
+        "moe_intermediate_size": 1536,
+        "n_routed_experts": 64,
+        "num_experts_per_tok": 4,
+        "num_hidden_layers": 47,
+        "first_k_dense_replace": 1,
+        "num_attention_heads": 20,
+        "num_key_value_heads": 20,
+        "q_lora_rank": 768,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 192,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 256,
+        "max_position_embeddings": 202_752,
+    },
 }
 """What they leave out is transformers' default, or does not change the work of a step."""
+
+
+def experts_of(name: str) -> tuple[int, int] | None:
+    """Those of a layer, and those that a token chooses."""
+    shape = SHAPES[name]
+    for key in "num_experts", "num_local_experts", "n_routed_experts":
+        if key in shape:
+            return shape[key], shape.get("top_k_experts") or shape["num_experts_per_tok"]
+    return None
 
 
 def config_of(name: str) -> dict[str, Any]:

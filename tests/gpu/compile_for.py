@@ -40,7 +40,7 @@ from tgi_trtllm._embedded.worker.state import DeviceState
 
 SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "12.0": 99}
 """The most that a program can have, from CUDA's programming guide."""
-MODELS = SHAPES | {"llama-8b": CONFIG, "glm-4.7-flash": {"model_type": "glm4_moe_lite"}}
+MODELS = SHAPES | {"llama-8b": CONFIG}
 MODELS["other-kernels"] = {}
 LAYERS, PROCESSORS = 6, 128
 NO_DATA = torch.device("meta")

@@ -66,6 +66,8 @@ def random_tensor(
     """What transformers would start training from. The name is the seed."""
     if len(shape) == 1 and name.endswith((".weight", "scale", "scalar")):
         return torch.ones(shape, dtype=dtype, device=device)
+    if name.endswith("e_score_correction_bias"):  # Any other would favour some experts.
+        return torch.zeros(shape, dtype=dtype, device=device)
     generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
     if dtype == torch.uint8:
         return torch.empty(shape, dtype=dtype, device=device).random_(generator=generator)
