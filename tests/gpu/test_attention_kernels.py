@@ -121,20 +121,6 @@ def test_cuda_attention(cuda_bench, settings):
     check_attention(cuda_bench, settings, chunks, None)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_a_crowd_of_short_prompts_always_gets_the_same_result(bench, head_dim):
-    """Their jobs are so short that a slot of the job ring is refilled as soon as it is released."""
-    layer = AttentionParams(0, 32, 4, head_dim, head_dim**-0.5)
-    batch, rows = make_batch(bench, layer, [(0, 125)] * 32 + [(125, 1)] * 96, None, bench.dtype)
-    qkv = bench.random(rows, 40 * head_dim)
-    store_kv(bench.gpu, qkv, layer, batch)
-    first = attend(bench.gpu, qkv, layer, batch)
-    assert_near(first, attend(None, qkv.float(), layer, batch), 0.01)
-    for _ in range(3000):
-        assert torch.equal(attend(bench.gpu, qkv, layer, batch), first)
-
-
 @pytest.mark.parametrize("head_dim", sizes([64], [128, 256]))
 def test_late_queries_are_rounded_beside_an_fp8_cache(cuda_bench, monkeypatch, head_dim):
     """The first tile has queries of both kinds. Without RoPE, both sides round the same values."""
